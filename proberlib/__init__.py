@@ -1,0 +1,1 @@
+"""Prove that nginx and its modules give back what they take."""

@@ -1,0 +1,1 @@
+"""Apply pressure and judge the snapshots."""

@@ -1,0 +1,1 @@
+"""Results as text, TAP, JUnit and HTML."""

@@ -1,0 +1,1 @@
+"""Run a scenario directory, or a suite of them."""

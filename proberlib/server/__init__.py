@@ -1,0 +1,1 @@
+"""Find, configure, boot, wait for and stop nginx."""
