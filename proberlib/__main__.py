@@ -1,0 +1,5 @@
+import sys
+
+from proberlib.cli.main import main
+
+sys.exit(main())

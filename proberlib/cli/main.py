@@ -1,0 +1,64 @@
+"""proberlib: prove that nginx and its modules do not leak or fall over under resource pressure."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from proberlib.cli.edge import run_command
+from proberlib.errors import UsageError
+
+# Each is a module here with `add_arguments`, `run` and `ERROR_STATUS`, imported only when it is chosen.
+COMMANDS = {
+    "run": "run scenarios and print TAP",
+    "hunt": "find and name leaks, with no scenario",
+    "snapshot": "print every gauge of a running nginx",
+    "bound": "run any command with a time and memory limit, and sweep up after it",
+    "doctor": "say what this host can measure and enforce",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}\n{self.format_usage().rstrip()}")
+
+
+def _overview() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="proberlib", description=__doc__)
+    parser.add_argument("--version", action="store_true", help="print the version")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    if not words or words[0] not in COMMANDS:
+        overview = _overview()
+        if overview.parse_args(words).version:
+            from importlib.metadata import version
+
+            print("proberlib", version("proberlib"))
+            return 0
+        overview.print_help(sys.stderr)
+        return 2
+
+    module = importlib.import_module(f"proberlib.cli.{words[0]}")
+    parser = _Parser(
+        prog=f"proberlib {words[0]}",
+        description=module.__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        # An abbreviation that works today would break when a later release adds a similar flag.
+        allow_abbrev=False,
+    )
+    module.add_arguments(parser)
+    return run_command(
+        parser.prog,
+        lambda: module.run(parser.parse_args(words[1:])),
+        error_status=module.ERROR_STATUS,
+        usage_status=module.ERROR_STATUS,
+    )

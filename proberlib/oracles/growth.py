@@ -1,0 +1,46 @@
+"""The one subtraction under every oracle: how much a gauge grew between two snapshots."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from proberlib.errors import CheckFailed
+from proberlib.probe.snapshot import Snapshot
+
+
+class Growth(NamedTuple):
+    gauge: str
+    before: int
+    after: int
+
+    @property
+    def amount(self) -> int:
+        return self.after - self.before
+
+    def __str__(self) -> str:
+        return f"{self.gauge}: {self.before} -> {self.after} is {self.amount:+}"
+
+
+def growth(before: Snapshot, after: Snapshot, gauge: str) -> Growth:
+    """Raises GaugeUnavailable, naming the gauge, unless both snapshots hold a number for it."""
+    return Growth(gauge, before.number(gauge), after.number(gauge))
+
+
+def require_same_workers(before: Snapshot, after: Snapshot) -> None:
+    """A new worker starts from zero, so comparing across a crash would hide what the old one leaked."""
+    old, new = ({worker.pid for worker in snapshot.workers} for snapshot in (before, after))
+    if old != new:
+        raise CheckFailed(f"worker replaced: pid {_listed(old - new)} gave way to {_listed(new - old)}")
+
+
+def _listed(pids: set[int]) -> str:
+    return ", ".join(map(str, sorted(pids))) or "none"
+
+
+def evidence(before: Snapshot, after: Snapshot, gauges: Sequence[str]) -> list[str]:
+    """Name what was left behind, as far as both snapshots were taken with an inventory."""
+    # Only a failure pays for loading the symbol reader.
+    from proberlib.probe.evidence import explain
+
+    return explain(before.workers, after.workers, gauges)

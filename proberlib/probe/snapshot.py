@@ -1,0 +1,128 @@
+"""The state of one nginx at one moment, whichever source it came from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Protocol, cast
+
+from proberlib.errors import GaugeUnavailable, ProberError
+from proberlib.probe import gauges
+from proberlib.probe.gauges import Unavailable, Value
+
+Role = Literal["master", "worker", "retiring", "helper"]
+# How much is listed beside the numbers: nothing, what each counted thing is, or also the text that it holds.
+Detail = Literal["numbers", "inventory", "contents"]
+
+
+class NoSnapshot(ProberError):
+    """The server is gone, or its probe gave no document."""
+
+
+class Item(NamedTuple):
+    """One kind of thing that a process holds. `evidence` turns the ones that multiplied into words."""
+
+    kind: str
+    label: str
+    note: str = ""
+
+
+class ProcessSnapshot(NamedTuple):
+    pid: int
+    role: Role
+    values: Mapping[str, Value]
+    inventory: Mapping[Item, int] = {}
+
+    def path_of(self, name: str) -> str:
+        """The dotted path for a path or a leaf name. Of several leaves, the document's first counts."""
+        if name in self.values:
+            return name
+        return next((path for path in self.values if path.rpartition(".")[2] == name), name)
+
+    def get(self, name: str) -> Value:
+        path = self.path_of(name)
+        return self.values[path] if path in self.values else gauges.unknown(name)
+
+    def number(self, name: str) -> int:
+        """The gauge's value. Raises GaugeUnavailable, naming the gauge, if it is anything but a number."""
+        value = self.get(name)
+        if isinstance(value, Unavailable):
+            raise GaugeUnavailable(f'gauge "{name}" is unavailable: {value.reason}')
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            raise GaugeUnavailable(f'gauge "{name}" is {value!r}, not a number')
+        return cast(int, value)
+
+
+class Snapshot:
+    """`snapshot["fds"]` is the sum over all workers, or `Unavailable`; `.workers` and `.master` give each."""
+
+    def __init__(self, processes: Iterable[ProcessSnapshot], answered_by: int | None = None) -> None:
+        self.processes = tuple(processes)
+        self.workers = tuple(process for process in self.processes if process.role == "worker")
+        self.master = next((process for process in self.processes if process.role == "master"), None)
+        self._answered_by = answered_by
+
+    def __repr__(self) -> str:
+        return f"<Snapshot of {', '.join(f'{process.role} {process.pid}' for process in self.processes)}>"
+
+    def __getitem__(self, name: str) -> Value:
+        if not self.workers:
+            return Unavailable("nginx has no worker")
+        values = [worker.get(name) for worker in self.workers]
+        for value in values:
+            if isinstance(value, Unavailable):
+                return value
+        if gauges.is_summed(self.workers[0].path_of(name)) and all(type(v) in (int, float) for v in values):
+            return sum(cast("list[int]", values))
+        return values[0]
+
+    def number(self, name: str) -> int:
+        """As `snapshot[name]`, but raises GaugeUnavailable for anything that is not a number."""
+        return ProcessSnapshot(0, "worker", {name: self[name]}).number(name)
+
+    @property
+    def answering(self) -> ProcessSnapshot:
+        """The worker that answered the probe request, or the first if there was no request."""
+        answered = (process for process in self.processes if process.pid == self._answered_by)
+        return next(answered, None) or self.workers[0]
+
+
+class Source(Protocol):
+    def snapshot(self, names: Sequence[str] | None = None, detail: Detail = "numbers") -> Snapshot:
+        """At least the gauges in `names`; all of them for None. Raises NoSnapshot."""
+
+
+class OutsideSource(Protocol):
+    def snapshot(
+        self, names: Sequence[str] | None = None, detail: Detail = "numbers", worker: int | None = None
+    ) -> Snapshot:
+        """As a Source, for every process. `worker` picks that worker's master when there are several."""
+
+
+def to_json(snapshot: Snapshot) -> list[Any]:
+    return [
+        {
+            "pid": process.pid,
+            "role": process.role,
+            "gauges": {
+                path: {"unavailable": value.reason} if isinstance(value, Unavailable) else value
+                for path, value in process.values.items()
+            },
+            "inventory": [[*item, count] for item, count in process.inventory.items()],
+        }
+        for process in snapshot.processes
+    ]
+
+
+def from_json(processes: list[Any]) -> Snapshot:
+    return Snapshot(
+        ProcessSnapshot(
+            process["pid"],
+            process["role"],
+            {
+                path: Unavailable(value["unavailable"]) if isinstance(value, dict) else value
+                for path, value in process["gauges"].items()
+            },
+            {Item(*item): count for *item, count in process["inventory"]},
+        )
+        for process in processes
+    )
