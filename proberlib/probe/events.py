@@ -1,0 +1,89 @@
+"""A worker's connection slots and timers."""
+
+from __future__ import annotations
+
+import re
+from itertools import pairwise
+
+from proberlib.probe import cycle
+from proberlib.probe.memory import MAX_NODES, Memory, Unreadable, require
+from proberlib.probe.reading import Reading
+from proberlib.probe.snapshot import Detail, Item
+
+_EVENT_HANDLER = 16
+_EVENT_TIMER_NODE = 40
+_MAX_CONNECTION_WORDS = 128
+_REQUEST_WORDS = 160
+_REQUEST_LINE = re.compile(rb"([A-Z]+ [!-~]+) HTTP/\d\.\d")
+
+
+def read_connections(memory: Memory, detail: Detail) -> Reading:
+    located = cycle.locate(memory)
+    total, first = located.connection_count, located.connections
+    require(2 <= total <= MAX_NODES, "a plausible number of connection slots")
+    stride = _stride(memory, located)
+    slots = memoryview(memory.read(first, total * stride * 8)).cast("Q")
+
+    # A free slot's first word points at the next free one.
+    next_free = dict(zip(range(first, first + total * stride * 8, stride * 8), slots[::stride], strict=True))
+    address = located.free_connections
+    while address in next_free:
+        address = next_free.pop(address)
+    free = total - len(next_free)
+    require(address == 0 and free == located.free_connection_count, "a free list as long as its count")
+
+    in_use = () if detail == "numbers" else next_free.items()
+    items = [_describe(memory, data, slots[(slot - first) // 8 + 1], detail) for slot, data in in_use]
+    return Reading(
+        {"connections.total": total, "connections.free": free, "connections_used": total - free}, items
+    )
+
+
+def _stride(memory: Memory, located: cycle.Cycle) -> int:
+    """Words per connection: the distance to the slot whose two events both come one event further on."""
+    words = memory.words(located.connections, min(_MAX_CONNECTION_WORDS, 20 * located.connection_count))
+    require(words[1:3] == (located.read_events, located.write_events), "slot 0 to point at both event arrays")
+    for stride in range(4, len(words) - 2):
+        step = words[stride + 1] - located.read_events
+        if 0 < step < 1024 and step == words[stride + 2] - located.write_events:
+            return stride
+    raise Unreadable("unknown memory layout in this nginx build (expected a second connection slot)")
+
+
+def _describe(memory: Memory, data: int, read_event: int, detail: Detail) -> Item:
+    handler = memory.word(read_event + _EVENT_HANDLER)
+    line = _request_line(memory, data)
+    if detail != "contents":
+        # A query string often carries a token.
+        line = re.sub(r"\?\S*", "?...", line)
+    return Item("connection", line, memory.code_location(handler) if handler else "")
+
+
+def _request_line(memory: Memory, data: int) -> str:
+    """The first string in an HTTP request's struct that looks like a request line; empty for anything else."""
+    try:
+        if memory.read(data, 4) != b"HTTP":
+            return ""
+        for length, address in pairwise(memory.words(data, _REQUEST_WORDS)):
+            if 14 <= length <= 8192 and _REQUEST_LINE.fullmatch(line := memory.string(address, length)):
+                return line[:200].decode()
+    except Unreadable:
+        pass
+    return ""
+
+
+def read_timers(memory: Memory, detail: Detail) -> Reading:
+    root, sentinel, insert = memory.words(memory.nginx["ngx_event_timer_rbtree"], 3)
+    require(insert == memory.nginx["ngx_rbtree_insert_timer_value"], "the timer tree's insert function")
+    nodes: set[int] = set()
+    pending = [root]
+    while pending:
+        node = pending.pop()
+        if node != sentinel:
+            require(node not in nodes and len(nodes) < MAX_NODES, "a timer tree without loops")
+            nodes.add(node)
+            pending += memory.words(node + 8, 2)
+
+    listed = () if detail == "numbers" else nodes
+    handlers = [memory.word(node - _EVENT_TIMER_NODE + _EVENT_HANDLER) for node in listed]
+    return Reading({"timers": len(nodes)}, [Item("timer", "", memory.code_location(h)) for h in handlers])

@@ -1,0 +1,134 @@
+"""The memory of one nginx process, and where its globals are in it."""
+
+from __future__ import annotations
+
+import os
+import re
+import struct
+from collections.abc import Iterator
+from functools import cached_property
+
+from proberlib.probe import procfs, symbols
+
+PAGE_SIZE = os.sysconf("SC_PAGE_SIZE")
+# Far above any real list, and low enough that a corrupt one ends in seconds.
+MAX_NODES = 2_000_000
+
+_GLOBALS = (
+    "ngx_cycle",
+    "ngx_pid",
+    "ngx_process",
+    "ngx_exiting",
+    "ngx_event_timer_rbtree",
+    "ngx_rbtree_insert_timer_value",
+    "ngx_os_argv",
+    "ngx_argc",
+)
+_PRINTABLE_RUN = re.compile(rb"[ -~]{6,}")
+
+
+class Unreadable(Exception):
+    """Why some gauges have no value."""
+
+
+def require(invariant: bool, description: str) -> None:
+    if not invariant:
+        raise Unreadable(f"unknown memory layout in this nginx build (expected {description})")
+
+
+def printable_runs(data: bytes) -> list[str]:
+    return [run[:60].decode() for run in _PRINTABLE_RUN.findall(data)]
+
+
+class Memory:
+    """Reads with pread. process_vm_readv would unshare copy-on-write pages and so move private_dirty."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        try:
+            self._file = os.open(f"/proc/{pid}/mem", os.O_RDONLY)
+        except (FileNotFoundError, ProcessLookupError):
+            raise procfs.Gone(pid) from None
+
+    def close(self) -> None:
+        os.close(self._file)
+
+    def read(self, address: int, size: int) -> bytes:
+        try:
+            data = os.pread(self._file, size, address)
+        except (OSError, OverflowError):
+            data = b""
+        require(len(data) == size, f"{size} readable bytes at {address:#x}")
+        return data
+
+    def words(self, address: int, count: int) -> tuple[int, ...]:
+        return struct.unpack(f"{count}Q", self.read(address, 8 * count))
+
+    def word(self, address: int) -> int:
+        return self.words(address, 1)[0]
+
+    def integer(self, address: int) -> int:
+        return int(struct.unpack("i", self.read(address, 4))[0])
+
+    def string(self, address: int, limit: int) -> bytes:
+        """A NUL-terminated string, which may end just before an unmapped page."""
+        try:
+            return os.pread(self._file, limit, address).partition(b"\0")[0]
+        except (OSError, OverflowError):
+            return b""
+
+    def chain(self, address: int, count: int, next_index: int) -> Iterator[tuple[int, tuple[int, ...]]]:
+        """The address and first `count` words of each node in a list that ends with NULL."""
+        seen = set()
+        while address:
+            require(address not in seen and len(seen) < MAX_NODES, "a list that ends")
+            seen.add(address)
+            node = self.words(address, count)
+            yield address, node
+            address = node[next_index]
+
+    @cached_property
+    def mappings(self) -> list[procfs.Mapping]:
+        return procfs.mappings(self.pid)
+
+    @cached_property
+    def _file_starts(self) -> dict[str, int]:
+        return {m.path: m.start for m in reversed(self.mappings) if m.path.startswith("/")}
+
+    @cached_property
+    def executable(self) -> tuple[str, int]:
+        """A path at which nginx's binary can be opened, and the address at which it is loaded."""
+        link = f"/proc/{self.pid}/exe"
+        try:
+            name = os.readlink(link)
+        except (FileNotFoundError, ProcessLookupError):
+            raise procfs.Gone(self.pid) from None
+        # The link still opens a binary that was replaced on disk. Under valgrind it leads to valgrind.
+        code = sorted({m.path for m in self.mappings if "x" in m.permissions} & self._file_starts.keys())
+        candidates = [(link, name), *((path, path) for path in code if ".so" not in os.path.basename(path))]
+        for path, mapped in candidates:
+            if os.path.isfile(path) and len(symbols.exported(path, _GLOBALS)) == len(_GLOBALS):
+                return path, self._file_starts[mapped]
+        raise Unreadable(f"{name} is not a 64-bit nginx that exports its symbols")
+
+    @cached_property
+    def nginx(self) -> dict[str, int]:
+        """The address of each of nginx's globals."""
+        path, start = self.executable
+        addresses = {name: start + offset for name, offset in symbols.exported(path, _GLOBALS).items()}
+        require(self.integer(addresses["ngx_pid"]) == self.pid, "ngx_pid to hold the process's pid")
+        return addresses
+
+    def glibc_global(self, name: str) -> int | None:
+        for path, start in self._file_starts.items():
+            if os.path.basename(path).startswith(("libc.so.6", "libc-2.")) and os.path.isfile(path):
+                offset = symbols.exported(path, (name,)).get(name)
+                return None if offset is None else start + offset
+        return None
+
+    def code_location(self, address: int) -> str:
+        """`FILE+0xOFFSET`, which `evidence` turns into a function name only if it is ever shown."""
+        for mapping in self.mappings:
+            if mapping.start <= address < mapping.end and mapping.path in self._file_starts:
+                return f"{mapping.path}+{address - self._file_starts[mapping.path]:#x}"
+        return f"{address:#x}"

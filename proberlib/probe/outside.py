@@ -1,0 +1,109 @@
+"""Snapshots of a whole nginx, read from outside while each process sleeps between events."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Collection, Sequence
+
+from proberlib.probe import gauges, procfs
+from proberlib.probe.gauges import Unavailable, Value
+from proberlib.probe.generation import GenerationCounter
+from proberlib.probe.sections import ProcessReader
+from proberlib.probe.snapshot import Detail, NoSnapshot, ProcessSnapshot, Snapshot
+from proberlib.waiting import wait_until
+
+SETTLE_SECONDS = 3.0
+_RETRY_SECONDS = 0.0002
+_UNCOUNTED = "nginx keeps no count of its reloads; they are counted only for a server that proberlib started"
+
+
+def master_of(pid: int) -> int:
+    """The master of a worker, or `pid` itself if that is a master or a lone process."""
+    if ProcessReader(pid, "numbers").read(()).role == "master":
+        return pid
+    parent = procfs.status(pid).ppid
+    return parent if parent and _name(parent) == _name(pid) else pid
+
+
+def _name(pid: int) -> bytes:
+    return procfs.read(pid, "comm")
+
+
+class OutsideReader:
+    def __init__(
+        self,
+        master: Callable[[], int],
+        settle_seconds: float = SETTLE_SECONDS,
+        generations: GenerationCounter | None = None,
+    ) -> None:
+        self._master = master
+        self._settle_seconds = settle_seconds
+        self._generations = generations
+
+    def snapshot(
+        self, names: Sequence[str] | None = None, detail: Detail = "numbers", worker: int | None = None
+    ) -> Snapshot:
+        sections = gauges.sections_of(names)
+
+        def attempt() -> Snapshot | None:
+            master = self._master()
+            try:
+                if worker is not None and worker not in procfs.children(master) and procfs.is_alive(worker):
+                    master = master_of(worker)
+                return self._read_family(master, sections, detail)
+            except procfs.Gone:
+                if not procfs.is_alive(master):
+                    raise NoSnapshot(f"nginx (pid {master}) is not running") from None
+                return None
+
+        snapshot = wait_until(attempt, self._settle_seconds, _RETRY_SECONDS)
+        if snapshot is None:
+            raise NoSnapshot(f"nginx's workers kept exiting for {self._settle_seconds:g} s")
+        return snapshot
+
+    def _read_family(self, master: int, sections: set[str], detail: Detail) -> Snapshot | None:
+        """None if a worker came or went meanwhile."""
+        deadline = time.monotonic() + self._settle_seconds
+        own_sections = sections - {"zones"}
+        # The master first: once it rests, it has replaced any worker whose death it was told of.
+        processes = [self._read_settled(master, [master], own_sections, detail, deadline)]
+        children = procfs.children(master) if processes[0].role == "master" else None
+        for child in children or ():
+            # Piped loggers and a binary upgrade's new master are children too, but no part of this server.
+            if _name(child) == _name(master):
+                process = self._read_settled(child, [child], own_sections, detail, deadline)
+                processes += [process] if process.role != "master" else []
+
+        workers = [process.pid for process in processes if process.role == "worker"]
+        shared = ProcessSnapshot(master, "master", {})
+        if "zones" in sections and workers:
+            # Any worker may write to a zone, so all of them must rest at once.
+            shared = self._read_settled(workers[0], workers, {"zones"}, detail, deadline)
+        processes = [self._complete(process, master, sections, shared) for process in processes]
+        return Snapshot(processes) if children is None or children == procfs.children(master) else None
+
+    def _complete(
+        self, process: ProcessSnapshot, master: int, sections: set[str], shared: ProcessSnapshot
+    ) -> ProcessSnapshot:
+        values: dict[str, Value] = {**process.values, **shared.values}
+        if "generation" in sections:
+            counter = self._generations
+            values["config_generation"] = (
+                counter.generation_of(process.pid, master) if counter else Unavailable(_UNCOUNTED)
+            )
+        return process._replace(values=values, inventory={**process.inventory, **shared.inventory})
+
+    def _read_settled(
+        self, pid: int, at_rest: list[int], sections: Collection[str], detail: Detail, deadline: float
+    ) -> ProcessSnapshot:
+        def attempt() -> ProcessSnapshot | None:
+            marks = [procfs.rest_mark(other) for other in at_rest]
+            if None in marks:
+                return None
+            process = ProcessReader(pid, detail).read(sections)
+            # If anything ran meanwhile, the reading is void, and so is any layout error in it.
+            return process if marks == [procfs.rest_mark(other) for other in at_rest] else None
+
+        busy = f"nginx (pid {pid}) never came to rest in {self._settle_seconds:g} s; it is stuck or under steady load"
+        process = wait_until(attempt, deadline - time.monotonic(), _RETRY_SECONDS)
+        return process or ProcessReader(pid, detail, unsettled=busy).read(sections)

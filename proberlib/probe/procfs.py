@@ -1,0 +1,157 @@
+"""What /proc says about a process. Nothing here reads its memory."""
+
+from __future__ import annotations
+
+import os
+import signal
+from typing import NamedTuple
+
+from proberlib.probe.snapshot import Role
+
+# x86-64 and arm64: every call in which a worker waits for events, and a master for signals.
+_WAITING_CALLS = {
+    "x86_64": {b"7", b"23", b"130", b"232", b"270", b"271", b"281", b"441"},
+    "aarch64": {b"22", b"72", b"73", b"133", b"441"},
+}.get(os.uname().machine)
+
+
+class Gone(Exception):
+    """The process has exited."""
+
+
+def read(pid: int, name: str) -> bytes:
+    """A file of /proc/PID. Raises Gone or PermissionError."""
+    try:
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+            return file.readall()
+    except (FileNotFoundError, ProcessLookupError):
+        raise Gone(pid) from None
+
+
+def _field(text: bytes, name: bytes) -> bytes:
+    return text[text.index(b"\n" + name + b":") :].split(maxsplit=2)[1]
+
+
+class Status(NamedTuple):
+    state: str
+    ppid: int
+    threads: int
+    switches: int
+    pending: int
+    blocked: int
+
+    @property
+    def awaits_signals(self) -> bool:
+        """An nginx master blocks SIGHUP at all times, except while it sleeps with nothing left to do."""
+        return self.state == "S" and not self.pending and not self.blocked >> (signal.SIGHUP - 1) & 1
+
+
+def status(pid: int) -> Status:
+    """Raises Gone, also for a zombie."""
+    text = read(pid, "status")
+    state = _field(text, b"State").decode()
+    if state in "ZX":
+        raise Gone(pid)
+    return Status(
+        state,
+        int(_field(text, b"PPid")),
+        int(_field(text, b"Threads")),
+        int(_field(text, b"voluntary_ctxt_switches")) + int(_field(text, b"nonvoluntary_ctxt_switches")),
+        int(_field(text, b"SigPnd"), 16) | int(_field(text, b"ShdPnd"), 16),
+        int(_field(text, b"SigBlk"), 16),
+    )
+
+
+def is_alive(pid: int) -> bool:
+    try:
+        status(pid)
+    except Gone:
+        return False
+    return True
+
+
+def rest_mark(pid: int) -> int | None:
+    """A number that stays the same for as long as the process sleeps between events; None while it works."""
+    now = status(pid)
+    if now.state != "S":
+        return None
+    try:
+        call = read(pid, "syscall").split(b" ", 1)[0]
+    except (PermissionError, Gone):
+        # Sleeping is all that can be seen without ptrace access, or on a kernel without this file.
+        return now.switches
+    return now.switches if _WAITING_CALLS is None or call in _WAITING_CALLS else None
+
+
+def children(pid: int) -> list[int]:
+    try:
+        return sorted(map(int, read(pid, f"task/{pid}/children").split()))
+    except Gone:
+        # The file also lacks on a kernel built without CONFIG_PROC_CHILDREN.
+        import psutil
+
+        try:
+            return sorted(child.pid for child in psutil.Process(pid).children())
+        except psutil.NoSuchProcess:
+            raise Gone(pid) from None
+
+
+def start_time(pid: int) -> float:
+    """Seconds after boot."""
+    return int(read(pid, "stat").rpartition(b")")[2].split()[19]) / os.sysconf("SC_CLK_TCK")
+
+
+def role_by_title(pid: int) -> Role | None:
+    """None for a process that nginx has not titled, as under valgrind."""
+    title = read(pid, "cmdline").partition(b": ")[2]
+    if title.startswith(b"master process"):
+        return "master"
+    if title.startswith(b"worker process"):
+        return "retiring" if b"is shutting down" in title else "worker"
+    return "helper" if title.startswith((b"cache ", b"privileged agent")) else None
+
+
+def descriptors(pid: int) -> list[int]:
+    try:
+        return sorted(map(int, os.listdir(f"/proc/{pid}/fd")))
+    except (FileNotFoundError, ProcessLookupError):
+        raise Gone(pid) from None
+
+
+def descriptor_targets(pid: int) -> list[str]:
+    targets = []
+    for descriptor in descriptors(pid):
+        try:
+            targets.append(os.readlink(f"/proc/{pid}/fd/{descriptor}"))
+        except (FileNotFoundError, ProcessLookupError):
+            continue
+    return targets
+
+
+def descriptor_limit(pid: int) -> int:
+    """The soft RLIMIT_NOFILE."""
+    return int(read(pid, "limits").partition(b"Max open files")[2].split()[0])
+
+
+def memory_kb(pid: int) -> tuple[int, int]:
+    """Pss and Private_Dirty."""
+    text = read(pid, "smaps_rollup")
+    return int(_field(text, b"Pss")), int(_field(text, b"Private_Dirty"))
+
+
+class Mapping(NamedTuple):
+    start: int
+    end: int
+    permissions: str
+    path: str
+
+
+def mappings(pid: int) -> list[Mapping]:
+    found = []
+    for line in os.fsdecode(read(pid, "maps")).split("\n")[:-1]:
+        span, permissions, _, _, _, *path = line.split(maxsplit=5)
+        start, _, end = span.partition("-")
+        found.append(Mapping(int(start, 16), int(end, 16), permissions, "".join(path)))
+    if not found:
+        raise Gone(pid)
+    return found
