@@ -1,0 +1,68 @@
+"""Writing a request slowly."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from proberlib.traffic.chunks import BadFraming, chunk_at, is_whole
+from proberlib.waiting import pause
+
+_SMALLEST_CHUNK = len(b"0\r\n\r\n")
+
+
+class Pace(NamedTuple):
+    """From `offset` to the next Pace, the request goes out in pieces, with `ms` of sleep before each."""
+
+    offset: int
+    ms: int
+    piece: int | Literal["chunk", "all"] = "all"
+
+
+def _spans(paces: Sequence[Pace], length: int) -> Iterator[tuple[Pace, int]]:
+    reached = [pace for pace in paces if pace.offset <= length]
+    return zip([Pace(0, 0), *reached], [*(pace.offset for pace in reached), length], strict=True)
+
+
+def longest_stall_ms(paces: Sequence[Pace], length: int) -> int:
+    """The most that writing `length` bytes can sleep, whatever they are."""
+    total = 0
+    for pace, end in _spans(paces, length):
+        size = _SMALLEST_CHUNK if pace.piece == "chunk" else pace.piece
+        total += pace.ms * (1 if size == "all" else max(1, -((pace.offset - end) // size)))
+    return total
+
+
+def pieces(request: bytes, paces: Sequence[Pace]) -> Iterator[tuple[int, bytes]]:
+    """Each write, with the milliseconds to sleep before it."""
+    for pace, end in _spans(paces, len(request)):
+        span = request[pace.offset : end]
+        start = 0
+        while True:
+            stop = _piece_end(span, start, pace)
+            yield pace.ms, span[start:stop]
+            if (start := stop) >= len(span):
+                break
+
+
+def _piece_end(span: bytes, start: int, pace: Pace) -> int:
+    if isinstance(pace.piece, int):
+        return start + pace.piece
+    try:
+        chunk = chunk_at(span, start) if pace.piece == "chunk" else None
+    except BadFraming:
+        chunk = None
+    return chunk.end if chunk and is_whole(span, chunk) else len(span)
+
+
+def write_paced(sock: socket.socket, request: bytes, paces: Sequence[Pace], timeout: float) -> None:
+    """Raises OSError, as when the peer takes no byte for `timeout` seconds."""
+    sock.settimeout(timeout)
+    for ms, piece in pieces(request, paces):
+        if ms:
+            pause(ms / 1000)
+        # Not sendall, whose timeout would cover the whole of a large piece.
+        unsent = memoryview(piece)
+        while unsent:
+            unsent = unsent[sock.send(unsent[: 1 << 20]) :]
