@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING, AnyStr
 
-from proberlib.errors import UsageError
+from proberlib.errors import CheckFailed, UsageError
 
 if TYPE_CHECKING:
     import regex
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 MAX_REPEAT = 32767
 # The engine unrolls counted repeats, so nested ones multiply.
 MAX_UNROLLED = 200_000
+# Unlike the C library's, this engine backtracks, and some patterns would keep it busy for ever.
+MAX_SEARCH_SECONDS = 10
 
 _CLASSES = {
     *("alnum", "alpha", "blank", "cntrl", "digit", "graph"),
@@ -46,10 +48,16 @@ def compile_posix(pattern: AnyStr) -> regex.Pattern[AnyStr]:
         source = _translate(text)
         return regex.compile(source if isinstance(pattern, str) else source.encode("latin-1"), regex.DOTALL)
     except (ValueError, RecursionError, regex.error) as error:
-        reason = (
-            "it is nested too deeply" if isinstance(error, RecursionError) else getattr(error, "msg", error)
-        )
+        reason = "it is nested too deeply" if isinstance(error, RecursionError) else getattr(error, "msg", error)
         raise UsageError(f"{text[:80]!r} is not a POSIX extended regular expression: {reason}") from None
+
+
+def matches(pattern: regex.Pattern[bytes], text: bytes) -> bool:
+    """Raises CheckFailed if the search does not end, since neither answer would be true."""
+    try:
+        return pattern.search(text, timeout=MAX_SEARCH_SECONDS) is not None
+    except TimeoutError:
+        raise CheckFailed(f"a pattern searched for over {MAX_SEARCH_SECONDS} s; simplify its repeats") from None
 
 
 def _translate(text: str) -> str:

@@ -1,0 +1,74 @@
+"""Judging a response."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from proberlib.errors import CheckFailed
+from proberlib.rules.model import Exchange, Expectation
+from proberlib.rules.pattern import matches
+from proberlib.rules.text import quoted
+from proberlib.rules.transforms import transformed
+from proberlib.traffic.request import Response
+
+
+def failures(exchange: Exchange, response: Response) -> Iterator[str]:
+    head = response.head
+    body: bytes | None = None
+    try:
+        body = transformed(head or b"", response.body, exchange.lines)
+    except CheckFailed as error:
+        yield str(error)
+
+    for expectation in exchange.expectations:
+        subject = expectation.subject
+        if subject in ("status=", "error_code_like"):
+            problem = _status_problem(expectation, response.status)
+        elif head is None:
+            problem = f"the response has no complete head ({len(response.raw)} bytes)" if expectation.wanted else None
+        elif subject.startswith("body"):
+            problem = None if body is None else _body_problem(expectation, body)
+        else:
+            problem = _head_problem(expectation, head)
+        if problem:
+            yield f"{_written(expectation)}: {problem}"
+
+
+def _written(expectation: Expectation) -> str:
+    if expectation.subject == "error_code_like":
+        return f"error_code_like {quoted(expectation.text)}"
+    text = expectation.value if isinstance(expectation.value, int) else quoted(expectation.text)
+    return f"{'expect' if expectation.wanted else 'expect_not'} {expectation.subject}{text}"
+
+
+def _status_problem(expectation: Expectation, status: int) -> str | None:
+    value = expectation.value
+    if status == value if isinstance(value, int | bytes) else matches(value, b"%d" % status):
+        return None
+    return f"have {status}" + (" (no valid status line)" if status < 0 else "")
+
+
+def _body_problem(expectation: Expectation, body: bytes) -> str | None:
+    if expectation.subject == "body_sha256=":
+        import hashlib
+
+        digest = hashlib.sha256(body).hexdigest()
+        well_formed = re.fullmatch(b"[0-9a-f]{64}", expectation.text)
+        note = "" if well_formed else " (a digest is 64 hex digits in lower case)"
+        return None if digest.encode() == expectation.text else f"have {digest} of {len(body)} bytes{note}"
+    offset = body.find(expectation.text)
+    if (offset >= 0) == expectation.wanted:
+        return None
+    return f"found at byte {offset}" if offset >= 0 else f"not in the {len(body)} bytes {quoted(body)}"
+
+
+def _head_problem(expectation: Expectation, head: bytes) -> str | None:
+    # The head is not shown: its Date would make two runs differ.
+    if not isinstance(expectation.value, int | bytes):
+        return None if matches(expectation.value, head) else "the head does not match"
+    text = expectation.text.lower()
+    found = next((line for line in head.split(b"\r\n") if text in line.lower()), None)
+    if (found is not None) == expectation.wanted:
+        return None
+    return "no line of the head contains it" if found is None else f"found in {quoted(found)}"

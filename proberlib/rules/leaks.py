@@ -1,0 +1,66 @@
+"""`delta` judges one case. `probe_baseline` judges the run so far, and so sees a drip that each delta allows."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from proberlib.errors import CheckFailed
+from proberlib.oracles.growth import evidence, growth
+from proberlib.probe.snapshot import Snapshot, Source
+from proberlib.rules.comparisons import double, holds, want
+from proberlib.rules.findings import Findings
+from proberlib.rules.model import Comparison
+from proberlib.rules.snapshots import comparable, paths_of
+from proberlib.waiting import pause
+
+# A worker may still be closing the case's connections, so a failure stands only if it lasts.
+SETTLE_TRIES = 8
+SETTLE_SECONDS = 0.025
+
+
+class Reference(NamedTuple):
+    """The lines of one directive, and the snapshot that they subtract."""
+
+    directive: str
+    comparisons: list[Comparison]
+    snapshot: Snapshot
+    may_be_replaced: bool
+
+
+class _Failure(NamedTuple):
+    text: str
+    path: str
+    pair: tuple[Snapshot, Snapshot] | None = None
+
+
+def judge(source: Source, references: list[Reference], tries: int, findings: Findings) -> None:
+    paths = paths_of(comparison for reference in references for comparison in reference.comparisons)
+    for tries_left in reversed(range(tries)):
+        after = source.snapshot(paths, "inventory")
+        failures = (_first_failure(source, reference, after, paths) for reference in references)
+        if (failure := next(filter(None, failures), None)) is None:
+            return
+        if tries_left:
+            pause(SETTLE_SECONDS)
+            continue
+        findings.fail(f"{failure.text} (after {tries} tries)")
+        if failure.pair:
+            findings.evidence += evidence(*failure.pair, [failure.path])
+
+
+def _first_failure(source: Source, reference: Reference, after: Snapshot, paths: list[str]) -> _Failure | None:
+    pair = None
+    for comparison in reference.comparisons:
+        path = comparison.path
+        subject = f"{reference.directive} {path}"
+        try:
+            pair = pair or comparable(
+                source, reference.snapshot, after, paths, may_be_replaced=reference.may_be_replaced
+            )
+            grown = growth(*pair, path)
+            old, new = double(grown.before), double(grown.after)
+            if not holds(new - old, comparison):
+                return _Failure(f"{subject}: {old:g} -> {new:g} is {new - old:+g}, {want(comparison)}", path, pair)
+        except CheckFailed as error:
+            return _Failure(f"{subject}: {error}", path)
+    return None

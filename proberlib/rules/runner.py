@@ -1,0 +1,157 @@
+"""The steps of a case, in their order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from proberlib.errors import CheckFailed, UsageError
+from proberlib.probe import document
+from proberlib.probe.snapshot import NoSnapshot, OutsideSource, Snapshot
+from proberlib.rules import leaks, shared_state
+from proberlib.rules.comparisons import probe_failure
+from proberlib.rules.error_log import LogWindow
+from proberlib.rules.findings import Findings
+from proberlib.rules.model import Case, Fanout
+from proberlib.rules.snapshots import StrictProbeSource, paths_of, pids_of
+from proberlib.rules.wire import Wire, failing_as
+from proberlib.traffic.connection import Endpoint
+from proberlib.traffic.held import HeldConnections
+from proberlib.traffic.request import fetch
+
+
+class Settings(NamedTuple):
+    endpoint: Endpoint
+    timeout: float
+    probe_uri: str = document.PROBE_URI
+    error_log: str | None = None
+    outside: OutsideSource | None = None
+    timeout_scale: int = 1
+    verbose: bool = False
+
+
+class Runner:
+    def __init__(self, cases: Sequence[Case], settings: Settings) -> None:
+        """Takes the origin snapshot if any case needs one. Raises NoSnapshot."""
+        self._settings = settings
+        self._source = StrictProbeSource(settings.endpoint, settings.timeout, settings.outside, uri=settings.probe_uri)
+        paths = paths_of(comparison for case in cases for comparison in case.baselines)
+        try:
+            self._origin = self._source.snapshot(paths, "inventory") if paths else Snapshot([])
+        except NoSnapshot as error:
+            raise NoSnapshot(f"no origin snapshot for probe_baseline: {error}") from None
+        self._may_have_exited: set[int] = set()
+        """Workers last seen in a case with `pid_may_change`."""
+
+    def run(self, case: Case) -> Findings:
+        findings = Findings(verbose=self._settings.verbose)
+        try:
+            self._run_steps(case, findings)
+        except CheckFailed as error:
+            findings.fail(str(error))
+        except NoSnapshot as error:
+            findings.fail(f"no snapshot: {error}")
+        return findings
+
+    def _run_steps(self, case: Case, findings: Findings) -> None:
+        if not case.exchanges[0].length:
+            raise CheckFailed("this case sends nothing; it needs a send line")
+        log = LogWindow(self._settings.error_log) if case.log_checks else None
+        if case.fault:
+            self._arm(case)
+        before = self._source.snapshot(paths_of(case.deltas), "inventory" if case.deltas else "numbers")
+        if case.pid_may_change:
+            self._may_have_exited |= pids_of(before)
+        else:
+            self._may_have_exited -= pids_of(before)
+
+        self._send(case, findings)
+        if case.fanout and case.invariants:
+            self._quiesce(case)
+            findings.fail_each(shared_state.invariant_failures(self._source, case.invariants, case.fanout.legs))
+        self._probe(case, findings)
+        self._judge_pid(case, before, findings)
+        if case.deltas or case.baselines:
+            self._judge_growth(case, before, findings)
+        if log:
+            findings.fail_each(log.failures(case.log_checks))
+
+    def _arm(self, case: Case) -> None:
+        settings, step = self._settings, f"arming the fault {case.fault}"
+        try:
+            with failing_as(step):
+                uri = f"{settings.probe_uri}?{case.fault}"
+                response = fetch(settings.endpoint, uri, settings.timeout, source=case.source)
+        except UsageError as error:
+            raise CheckFailed(f"{step} failed: {error}") from None
+        if response.status != 200:
+            raise CheckFailed(f"{step} failed: the probe answered {response.status}")
+        # A module may answer an arming request with anything it likes.
+        with suppress(NoSnapshot):
+            if document.is_stub(document.parse(response.body)):
+                raise CheckFailed(f"{step} failed: only a module's own probe can, and this server has none")
+
+    def _send(self, case: Case, findings: Findings) -> None:
+        wire = Wire(case, self._settings.endpoint, self._settings.timeout, findings)
+        if case.has_blocks:
+            wire.blocks()
+        elif case.concurrent:
+            wire.concurrent()
+        elif case.fanout:
+            self._fan_out(wire, case.fanout, findings)
+        else:
+            wire.single()
+
+    def _fan_out(self, wire: Wire, fanout: Fanout, findings: Findings) -> None:
+        legs, pids = fanout.legs, set()
+        for leg in range(1, legs + 1):
+            wire.single(f"fanout leg {leg}/{legs}: ")
+            pids.add(self._source.ask()[1].pid)
+        if len(pids) < fanout.min_workers:
+            findings.fail(
+                f"fanout coverage: {legs} of {legs} responses came from {len(pids)} distinct "
+                f"worker{'' if len(pids) == 1 else 's'}, need >= {fanout.min_workers} "
+                "(`listen ... reuseport` spreads connections over the workers)"
+            )
+
+    def _quiesce(self, case: Case) -> None:
+        if case.quiesce:
+            shared_state.quiesce(self._source, case.quiesce)
+
+    def _probe(self, case: Case, findings: Findings) -> None:
+        with HeldConnections(self._settings.endpoint, self._settings.timeout) as held:
+            for number in range(1, case.open_conns + 1):
+                with failing_as(f"open_conns: connection {number} of {case.open_conns}"):
+                    held.open(source=case.source)
+            if not case.invariants:
+                self._quiesce(case)
+            if not case.probes:
+                return
+            worker = self._source.snapshot(paths_of(case.probes)).answering
+        findings.fail_each(filter(None, (probe_failure(worker, probe) for probe in case.probes)))
+
+    def _judge_pid(self, case: Case, before: Snapshot, findings: Findings) -> None:
+        """nginx replaces a crashed worker at once, so without this a crash would pass."""
+        after = self._source.snapshot([])
+        key = "ppid" if case.pid_may_change else "pid"
+        try:
+            old, new = before.answering.number(key), after.answering.number(key)
+        except CheckFailed as error:
+            findings.fail(f"{key}: {error}")
+            return
+        if old != new and case.pid_may_change:
+            findings.fail(f"ppid changed from {old} to {new}: the master was replaced")
+        elif old != new:
+            findings.fail(
+                f"pid changed from {old} to {new}: the worker died or was replaced "
+                "(with several workers or a reload, the case needs pid_may_change)"
+            )
+
+    def _judge_growth(self, case: Case, before: Snapshot, findings: Findings) -> None:
+        excused = case.pid_may_change or pids_of(self._origin) <= self._may_have_exited
+        references = [
+            leaks.Reference("delta", case.deltas, before, case.pid_may_change),
+            leaks.Reference("probe_baseline", case.baselines, self._origin, excused),
+        ]
+        leaks.judge(self._source, references, leaks.SETTLE_TRIES * self._settings.timeout_scale, findings)

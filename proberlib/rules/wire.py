@@ -1,0 +1,109 @@
+"""A case's traffic: one exchange, blocks on one connection, or concurrent legs."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from proberlib.errors import CheckFailed
+from proberlib.rules import expectations
+from proberlib.rules.findings import Findings
+from proberlib.rules.model import Case, Exchange
+from proberlib.traffic.connection import Endpoint, reset
+from proberlib.traffic.framing import Framer
+from proberlib.traffic.pacing import write_paced
+from proberlib.traffic.reading import Reader, read_together, watch_idle
+from proberlib.waiting import pause
+
+
+@contextmanager
+def failing_as(step: str) -> Iterator[None]:
+    """A transport error is the case's failure, not the run's."""
+    try:
+        yield
+    except OSError as error:
+        raise CheckFailed(f"{step} failed: {error.strerror or error}") from None
+
+
+class Wire:
+    """Failed assertions go to `findings`. CheckFailed means that the case cannot go on."""
+
+    def __init__(self, case: Case, endpoint: Endpoint, timeout: float, findings: Findings) -> None:
+        self._case = case
+        self._endpoint = endpoint
+        self._timeout = timeout
+        self._findings = findings
+
+    def single(self, prefix: str = "") -> None:
+        with self._connect(prefix) as sock:
+            self._exchange(sock, self._case.exchanges[0], prefix)
+
+    def blocks(self) -> None:
+        blocks = self._case.exchanges
+        with self._connect("") as sock:
+            for done, block in enumerate(blocks, 1):
+                try:
+                    self._exchange(sock, block, f'block "{block.name}": ', framed=done < len(blocks))
+                except CheckFailed as error:
+                    self._findings.fail(str(error), *(f'block "{b.name}": not reached' for b in blocks[done:]))
+                    return
+
+    def concurrent(self) -> None:
+        exchange, count = self._case.exchanges[0], self._case.concurrent
+        prefixes = [f"concurrent leg {leg}/{count}: " for leg in range(1, count + 1)]
+        with ExitStack() as stack:
+            legs = {prefix: stack.enter_context(self._connect(prefix)) for prefix in prefixes}
+            readers: list[Reader] = []
+            for prefix, sock in legs.items():
+                # Pacing every leg would let the first be answered before the last was sent.
+                self._write(sock, exchange, prefix, paced=not readers)
+                readers.append(self._start_reading(sock, exchange))
+            read_together(readers)
+        for prefix, reader in zip(prefixes, readers, strict=True):
+            self._judge(reader, exchange, prefix)
+
+    def _connect(self, prefix: str) -> socket.socket:
+        source = self._case.source
+        with failing_as(f"{prefix}connecting" + (f" from {source}" if source else "")):
+            return self._endpoint.connect(self._timeout, source=source, rcvbuf=self._case.exchanges[0].rcvbuf)
+
+    def _exchange(self, sock: socket.socket, exchange: Exchange, prefix: str, *, framed: bool = False) -> None:
+        self._write(sock, exchange, prefix)
+        if exchange.abort_at is not None:
+            reset(sock)
+        elif exchange.hold_ms:
+            pause(exchange.hold_ms / 1000)
+        elif exchange.idle_ms:
+            with failing_as(f"{prefix}waiting"):
+                event = watch_idle(sock, exchange.idle_ms / 1000)
+            if event:
+                self._findings.fail(f"{prefix}expect_idle {exchange.idle_ms}: the server {event}")
+        else:
+            reader = self._start_reading(sock, exchange, framed=framed)
+            read_together([reader])
+            self._judge(reader, exchange, prefix)
+
+    def _write(self, sock: socket.socket, exchange: Exchange, prefix: str, *, paced: bool = True) -> None:
+        with failing_as(f"{prefix}writing the request"):
+            write_paced(sock, exchange.request()[: exchange.abort_at], exchange.paces if paced else (), self._timeout)
+
+    def _start_reading(self, sock: socket.socket, exchange: Exchange, *, framed: bool = False) -> Reader:
+        if exchange.shutdown is not None:
+            # A peer that has already reset makes this fail, and the read then sees the reset.
+            with suppress(OSError):
+                # A TLS socket's own method would also drop the session that decrypts the response.
+                socket.socket.shutdown(sock, exchange.shutdown)
+        return Reader(sock, self._timeout, exchange.read_pace, Framer().find_end if framed else None)
+
+    def _judge(self, reader: Reader, exchange: Exchange, prefix: str) -> None:
+        limit = exchange.close_within_ms
+        if reader.error and not (isinstance(reader.error, TimeoutError) and limit is not None):
+            with failing_as(f"{prefix}reading the response"):
+                raise reader.error
+        response = reader.response
+        self._findings.remark(f"<- status {response.status}, {len(response.body)} body bytes")
+        self._findings.fail_each(expectations.failures(exchange, response), prefix)
+        if limit is not None and (reader.closed_after is None or int(reader.closed_after * 1000) > limit):
+            event = "left the connection open" if reader.closed_after is None else "closed later than that"
+            self._findings.fail(f"{prefix}expect_close_within {limit}: the server {event}")
