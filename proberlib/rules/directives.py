@@ -83,6 +83,8 @@ def apply(case: Case, directive: str, argument: bytes, line: int) -> None:
     if directive == "block" and exchange.lines and not case.has_blocks:
         stray, lines = next(iter(exchange.lines.items()))
         raise UsageError(f"{stray} on line {lines[0]} stands before the first block; move it into one")
+    if directive == "send" and argument[-1:].isspace() and argument.rstrip().endswith(b"\\n"):
+        case.hint = case.hint or f"the send on line {line} has blanks after its last \\n, and they are sent"
     try:
         if not USAGE[directive]:
             words(argument, 0, 0)

@@ -60,7 +60,8 @@ def _cases(data: bytes, path: str) -> Iterator[Case]:
         try:
             if directive not in directives.USAGE:
                 guess = nearest(directive, directives.USAGE)
-                raise UsageError(f'unknown directive {quoted(word)}; the nearest is "{guess}"')
+                note = "" if directive.isprintable() else ", with a no-break space or another hidden character"
+                raise UsageError(f'unknown directive {quoted(word)}{note}; the nearest is "{guess}"')
             if case is None:
                 raise UsageError(f"{directive} is outside a case; name opens one, and a blank line closes it")
             directives.apply(case, directive, argument, number)

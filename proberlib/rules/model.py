@@ -98,6 +98,8 @@ class Case(Scope):
         self.baselines: list[Comparison] = []
         self.invariants: list[Invariant] = []
         self.log_checks: list[LogCheck] = []
+        self.hint: str | None = None
+        """A likely slip that is also valid, shown if the case fails."""
 
     @property
     def has_blocks(self) -> bool:

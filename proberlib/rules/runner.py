@@ -52,6 +52,8 @@ class Runner:
             findings.fail(str(error))
         except NoSnapshot as error:
             findings.fail(f"no snapshot: {error}")
+        if findings.failed and case.hint:
+            findings.fail(f"note: {case.hint}")
         return findings
 
     def _run_steps(self, case: Case, findings: Findings) -> None:

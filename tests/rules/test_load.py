@@ -26,7 +26,7 @@ def case_of(lines):
 
 def meaning(cases):
     def fields(scope):
-        return {key: value for key, value in vars(scope).items() if key not in ("line", "lines", "exchanges")}
+        return {key: value for key, value in vars(scope).items() if key not in ("line", "lines", "hint", "exchanges")}
 
     return [(fields(case), [fields(exchange) for exchange in case.exchanges]) for case in cases]
 
@@ -70,6 +70,7 @@ def test_a_value_is_the_rest_of_the_line_less_one_pair_of_quotes(written, value)
     ("lines", "line", "message"),
     [
         ("detla fds == 0", 2, 'unknown directive "detla"; the nearest is "delta"'),
+        ("send\xa0a", 2, "no-break space"),
         ("SEND a", 2, 'the nearest is "send"'),
         ("send a; ; send b", 4, "outside a case"),
         (r"send \q", 2, "no escape"),
