@@ -22,6 +22,7 @@ from proberlib.traffic.connection import Endpoint
 from proberlib.traffic.request import build_request
 from proberlib.waiting import timeout_scale
 
+_DAY_MS = 86_400_000
 _EPILOG = r"""a rule file:
   name    a request leaves nothing behind
   send    GET / HTTP/1.1\r\nHost: prober\r\nConnection: close\r\n\r\n
@@ -60,7 +61,7 @@ def _parser() -> argparse.ArgumentParser:
         "-t",
         dest="timeout_ms",
         metavar="MS",
-        type=_whole_number(2**31 - 1),
+        type=_whole_number(_DAY_MS),
         default=DEFAULT_TIMEOUT_MS,
         help="the longest wait to connect, write or read (%(default)s)",
     )

@@ -86,9 +86,7 @@ class Reader:
         if not data:
             self.done, self.closed_after = True, now - self._began
             if self._find_end:
-                raise ConnectionError(
-                    f"the server closed after {len(self._data)} bytes, before a whole response"
-                )
+                raise ConnectionError(f"the server closed after {len(self._data)} bytes, before a whole response")
             return
 
         self._data += data
