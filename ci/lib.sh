@@ -51,7 +51,8 @@ is_installed() {
 
 has_nginx() {
     local built
-    [[ -x $venv/bin/nginx || -n ${PROBER_NGINX-} ]] && return
+    [[ -n ${PROBER_NGINX-} ]] && return
+    [[ -x $venv/bin/nginx && -x $cache/nginx/usr/sbin/nginx ]] && return
     for built in "${PROBER_BUILD:-/dev/null}"/objs/{nginx,angie} \
         "${PROBER_ROOT:-/dev/null}"/.build/*/objs/{nginx,angie} \
         /usr/sbin/nginx /usr/local/nginx/sbin/nginx; do

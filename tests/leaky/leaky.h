@@ -20,12 +20,12 @@ typedef enum {
 
 typedef struct leaky_rule_s  leaky_rule_t;
 
-/* The request is NULL when there is none: at a configuration load, or once it has ended. */
-typedef void (*leaky_plant_pt)(leaky_rule_t *rule, ngx_http_request_t *r);
+/* The request is NULL when there is none: at a configuration load, or as a connection closes. */
+typedef void leaky_plant_t(leaky_rule_t *rule, ngx_http_request_t *r);
 
 typedef struct {
     const char      *name;
-    leaky_plant_pt   plant;
+    leaky_plant_t   *plant;
     size_t           default_size;
     unsigned         descriptor:1;
     unsigned         pooled:1;          /* has a meaning with on=keepalive */
@@ -65,30 +65,17 @@ ngx_flag_t leaky_is_kind(const leaky_rule_t *rule, const char *name);
 ngx_flag_t leaky_afford(size_t size);
 void leaky_lose_block(size_t size, ngx_uint_t serial);
 void leaky_fill_pool(ngx_pool_t *pool, size_t size, ngx_uint_t serial);
-void leaky_plant_malloc(leaky_rule_t *rule, ngx_http_request_t *r);
-void leaky_plant_cycle(leaky_rule_t *rule, ngx_http_request_t *r);
-void leaky_plant_large(leaky_rule_t *rule, ngx_http_request_t *r);
-void leaky_plant_mmap(leaky_rule_t *rule, ngx_http_request_t *r);
-void leaky_plant_slab(leaky_rule_t *rule, ngx_http_request_t *r);
-void leaky_plant_deferred(leaky_rule_t *rule, ngx_http_request_t *r);
+leaky_plant_t  leaky_plant_malloc, leaky_plant_cycle, leaky_plant_large, leaky_plant_mmap,
+               leaky_plant_slab, leaky_plant_deferred;
 
 /* handles.c */
 void leaky_start_timer(ngx_event_t *ev, ngx_event_handler_pt handler, ngx_msec_t due);
-void leaky_plant_file(leaky_rule_t *rule, ngx_http_request_t *r);
-void leaky_plant_socket(leaky_rule_t *rule, ngx_http_request_t *r);
-void leaky_plant_eventfd(leaky_rule_t *rule, ngx_http_request_t *r);
-void leaky_plant_timer(leaky_rule_t *rule, ngx_http_request_t *r);
-void leaky_plant_cleanup(leaky_rule_t *rule, ngx_http_request_t *r);
-void leaky_plant_connection(leaky_rule_t *rule, ngx_http_request_t *r);
-void leaky_plant_thread(leaky_rule_t *rule, ngx_http_request_t *r);
-void leaky_plant_request(leaky_rule_t *rule, ngx_http_request_t *r);
+leaky_plant_t  leaky_plant_file, leaky_plant_socket, leaky_plant_eventfd, leaky_plant_timer,
+               leaky_plant_cleanup, leaky_plant_connection, leaky_plant_thread, leaky_plant_request;
 
 /* failures.c */
-void leaky_plant_crash(leaky_rule_t *rule, ngx_http_request_t *r);
-void leaky_plant_use_after_free(leaky_rule_t *rule, ngx_http_request_t *r);
-void leaky_plant_alert(leaky_rule_t *rule, ngx_http_request_t *r);
-void leaky_plant_hang(leaky_rule_t *rule, ngx_http_request_t *r);
-void leaky_plant_deaf(leaky_rule_t *rule, ngx_http_request_t *r);
+leaky_plant_t  leaky_plant_crash, leaky_plant_use_after_free, leaky_plant_alert, leaky_plant_hang,
+               leaky_plant_deaf;
 void leaky_arm_faults(ngx_http_request_t *r);
 ngx_flag_t leaky_fault_is_due(void);
 

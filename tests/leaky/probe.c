@@ -90,7 +90,9 @@ leaky_write_pool(u_char *p, ngx_pool_t *pool)
     ngx_uint_t  used = 0, blocks = 0, large = 0, cleanups = 0;
 
     for (ngx_pool_t *block = pool; block; block = block->d.next) {
-        used += block->d.last - (u_char *) block - (block == pool ? sizeof(ngx_pool_t) : sizeof(ngx_pool_data_t));
+        size_t  header = block == pool ? sizeof(ngx_pool_t) : sizeof(ngx_pool_data_t);
+
+        used += block->d.last - (u_char *) block - header;
         blocks++;
     }
 
