@@ -29,16 +29,17 @@ no_error_log \[alert\]
 
 def _figure(name: str, work: Callable[[int], object]) -> Figure:
     def seconds_per_case(count: int) -> float:
-        began = time.monotonic()
+        # CPU time, since a neighbour on the machine would stretch a long run more often than a short one.
+        began = time.process_time()
         work(count)
-        return (time.monotonic() - began) / count
+        return (time.process_time() - began) / count
 
     # The small size goes on both sides, so that a machine that speeds up or slows down cancels out.
     before, many, after = map(seconds_per_case, (FEW, MANY, FEW))
     ratio = many / ((before + after) / 2)
     return Figure(
         f"{name}: time per case, {MANY:,} cases against {FEW:,}",
-        f"{ratio:.2f}x ({many * 1000:.2f} ms a case)",
+        f"{ratio:.2f}x ({many * 1000:.2f} ms of CPU a case)",
         f"at most {MOST_PER_CASE}x",
         ratio <= MOST_PER_CASE,
     )
@@ -48,8 +49,9 @@ def figures() -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as folder:
         for count in FEW, MANY:
             Path(folder, str(count)).write_text("".join(CASE.format(number=n) for n in range(count)))
-        cases = load([f"{folder}/{MANY}"])
+        load([f"{folder}/{FEW}"])  # Imports and the first compilation are paid once, and not by a case.
         yield _figure("load rule files", lambda count: load([f"{folder}/{count}"]))
+        cases = load([f"{folder}/{MANY}"])
 
     # The stub's own document is enough here, so the time is the client's and not the outside reader's.
     with Server.start() as server:

@@ -9,7 +9,6 @@ from proberlib.rules.model import Case, Exchange, Scope
 from proberlib.traffic.pacing import longest_stall_ms
 
 MAX_STALL_MS = 10_000
-MAX_REQUEST_BYTES = 256 << 20
 
 # A line and what is wrong with it.
 Problem = tuple[int, str]
@@ -49,7 +48,7 @@ def problems(case: Case, timeout_ms: int) -> Iterator[Problem]:
         yield from _block_problems(case)
     if case.concurrent:
         yield from _concurrent_problems(case.exchanges[0])
-    yield from _size_problems(case)
+    yield from _stall_problems(case)
 
 
 def _clashes(scope: Scope, these: tuple[str, ...], those: tuple[str, ...], why: str) -> Iterator[Problem]:
@@ -78,10 +77,7 @@ def _concurrent_problems(exchange: Exchange) -> Iterator[Problem]:
     yield from _clashes(exchange, ("recv_slow",), ("expect_close_within",), "the case is concurrent")
 
 
-def _size_problems(case: Case) -> Iterator[Problem]:
-    length = sum(exchange.length for exchange in case.exchanges)
-    if length > MAX_REQUEST_BYTES:
-        yield case.line, f"this case sends {length} bytes; the limit is {MAX_REQUEST_BYTES >> 20} MiB"
+def _stall_problems(case: Case) -> Iterator[Problem]:
     stall = sum(
         longest_stall_ms(exchange.paces, exchange.length) + (exchange.hold_ms or 0) + (exchange.idle_ms or 0)
         for exchange in case.exchanges

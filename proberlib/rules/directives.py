@@ -10,6 +10,7 @@ from proberlib.rules.text import as_text
 from proberlib.traffic.pacing import Pace
 from proberlib.traffic.reading import ReadPace
 
+MAX_REQUEST_BYTES = 256 << 20
 MAX_BLOCKS = 16
 MAX_ASSERTIONS = 32
 MAX_PACES = 16
@@ -95,6 +96,8 @@ def apply(case: Case, directive: str, argument: bytes, line: int) -> None:
     except UsageError as error:
         usage = f"{directive} {USAGE[directive]}".rstrip()
         raise UsageError(f"{directive}: {error} (usage: {usage})") from None
+    if directive in ("send", "repeat") and sum(block.length for block in case.exchanges) > MAX_REQUEST_BYTES:
+        raise UsageError(f"a case sends at most {MAX_REQUEST_BYTES >> 20} MiB")
 
 
 def _count(scope: Scope, directive: str, line: int) -> None:

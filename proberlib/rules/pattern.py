@@ -14,6 +14,7 @@ from proberlib.errors import CheckFailed, UsageError
 if TYPE_CHECKING:
     import regex
 
+MAX_LENGTH = 32 << 10
 MAX_REPEAT = 32767
 # The engine unrolls counted repeats, so nested ones multiply.
 MAX_UNROLLED = 200_000
@@ -35,7 +36,7 @@ _ANCHORS = {
     r"\B": r"\B",
 }
 _KEPT = {".", r"\w", r"\W", r"\s", r"\S"}
-_ELEMENT = r"\[:.*?:\]|\[\..+?\.\]|\[=.+?=\]"
+_ELEMENT = r"\[:\w*:\]|\[\..\.\]|\[=.=\]"
 _TOKEN = rf"\[(?:\^|(?!\^))(?:\]|(?!\]))(?:{_ELEMENT}|\[(?![:.=])|[^\[\]])*\]|\{{[0-9]*,?[0-9]*\}}|\\.|."
 
 
@@ -63,10 +64,12 @@ def matches(pattern: regex.Pattern[bytes], text: bytes) -> bool:
 def _translate(text: str) -> str:
     if not text:
         raise ValueError("it is empty")
+    if len(text) > MAX_LENGTH:
+        raise ValueError(f"it is longer than {MAX_LENGTH >> 10} KiB")
     # For each open group, its pieces so far and the unrolled size of each. Size 0 cannot be repeated.
     groups: list[list[tuple[str, int]]] = [[]]
-    for token in re.findall(_TOKEN, text, re.DOTALL):
-        pieces = groups[-1]
+    for match in re.finditer(_TOKEN, text, re.DOTALL):
+        token, pieces = match[0], groups[-1]
         if token == "(":
             groups.append([])
         elif token == ")" and len(groups) > 1:

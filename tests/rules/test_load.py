@@ -122,7 +122,7 @@ def test_a_value_is_the_rest_of_the_line_less_one_pair_of_quotes(written, value)
         ("open_conns 1; delta fds == 0", 2, "needs a probe"),
         ("zone_invariant coherent a", 2, "needs a fanout"),
         ("quiesce fds", 2, "needs a probe or delta"),
-        ("repeat 100000 " + "x" * 100_000, 1, "the limit is 256 MiB"),
+        ("repeat 100000 " + "x" * 100_000, 2, "at most 256 MiB"),
         ("send " + "x" * (1 << 20), 2, "at most 1 MiB"),
     ],
     ids=lambda value: str(value)[:40],

@@ -36,6 +36,7 @@ def test_posix_meaning_for_text_and_bytes(pattern, matched, unmatched):
     "pattern",
     [
         *("", "(", "[a", "[]", "a\\", "*a", "(?i)a", "a{", "a{2,1}", "[z-a]", "[[:word:]]", r"\1"),
+        *("[" + "[:digit:]" * 999, "[[:" * 9999, "a" * 40000),
         *("a{40000}", "(a{30000}){30000}", "(" * 5000 + ")" * 5000),
     ],
     ids=lambda pattern: pattern[:20],
