@@ -1,0 +1,76 @@
+"""Messages between a caller and its supervisor. Both ends run one interpreter, so marshal is enough."""
+
+from __future__ import annotations
+
+import marshal
+import select
+import socket
+from contextlib import suppress
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+    from typing import Any
+
+# One-byte requests on the lifeline. START and ASK each bring a socket for their answers, so that
+# threads need no lock and an interrupted request leaves no stale answer for the next.
+START, ASK, ABORT = b"s", b"?", b"!"
+
+# The kernel passes at most 253 descriptors in one message.
+MAX_DESCRIPTORS = 250
+
+_HEADER = 4
+_LONGEST_POLL_S = 86400
+
+
+def readable(descriptors: Iterable[int], timeout: float | None) -> list[int]:
+    """Those with data or at their end. A timeout of more than a day returns early."""
+    poller = select.poll()
+    for descriptor in descriptors:
+        poller.register(descriptor, select.POLLIN)
+    milliseconds = None if timeout is None else max(0, min(timeout, _LONGEST_POLL_S)) * 1000
+    return [descriptor for descriptor, _ in poller.poll(milliseconds)]
+
+
+class Channel:
+    def __init__(self, connection: socket.socket) -> None:
+        # socket.setdefaulttimeout() in the caller must not apply.
+        connection.setblocking(True)
+        self.socket = connection
+
+    @classmethod
+    def pair(cls) -> tuple[Channel, socket.socket]:
+        ours, theirs = socket.socketpair()
+        return cls(ours), theirs
+
+    @classmethod
+    def adopt(cls, descriptor: int) -> Channel:
+        return cls(socket.socket(fileno=descriptor))
+
+    def send(self, **message: object) -> None:
+        """A peer that is gone is no error here: the next `receive` says so."""
+        body = marshal.dumps(message)
+        with suppress(ConnectionError):
+            self.socket.sendall(len(body).to_bytes(_HEADER, "big") + body, socket.MSG_NOSIGNAL)
+
+    def receive(self) -> dict[str, Any]:
+        """The next message; an empty one once the peer is gone."""
+        try:
+            message: dict[str, Any] = marshal.loads(self._read(int.from_bytes(self._read(_HEADER), "big")))
+        except (EOFError, ConnectionError):
+            return {}
+        return message
+
+    def hang_up(self) -> None:
+        """Unlike closing, this reaches the peer even if a fork of ours holds the socket too."""
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_WR)
+
+    def _read(self, size: int) -> bytes:
+        data = b""
+        while len(data) < size:
+            more = self.socket.recv(size - len(data), socket.MSG_WAITALL)
+            if not more:
+                raise EOFError
+            data += more
+        return data

@@ -1,0 +1,183 @@
+"""How a run ended and why, as one line and as outcomes.json."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal as signals
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal
+
+from proberlib.process.sizes import format_size
+
+Status = Literal["passed", "failed", "skipped", "timeout"]
+
+_NAMED_ON_THE_LINE = 5
+
+
+def signal_name(signum: int) -> str:
+    try:
+        return signals.Signals(signum).name
+    except ValueError:
+        return f"SIGRTMIN{signum - signals.SIGRTMIN:+}"
+
+
+def _measured(fields: dict[str, object]) -> dict[str, object]:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+@dataclass(frozen=True)
+class Reaped:
+    """A process that a sweep had to end, and the last signal that it was sent."""
+
+    pid: int
+    command: str
+    signal: str
+    phase: str
+
+    def __str__(self) -> str:
+        return f"{self.command} (pid {self.pid}, {self.signal})"
+
+
+@dataclass(frozen=True)
+class MemoryReport:
+    """None stands for a figure that was not measured."""
+
+    limit: int
+    mechanism: str
+    peak: int | None = None
+    exceeded: bool | None = None
+    oom_kill: int | None = None
+
+    @property
+    def out_of_memory(self) -> bool:
+        return bool(self.exceeded or self.oom_kill)
+
+    def __str__(self) -> str:
+        peak = "" if self.peak is None else f"peak {format_size(self.peak)}, "
+        kills = f", oom_kill {self.oom_kill}" if self.oom_kill else ""
+        figures = f"{peak}limit {format_size(self.limit)} ({self.mechanism}){kills}"
+        if self.exceeded:
+            return f"out of memory: {figures}"
+        return f"out of memory at a limit outside this run: {figures}" if self.oom_kill else figures
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What the supervisor knows once a run is over."""
+
+    timed_out: bool = False
+    memory: MemoryReport | None = None
+    reaped: Sequence[Reaped] = ()
+    duration_s: float = 0.0
+    warnings: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    status: Status
+    exit_code: int | None = None
+    signal: str | None = None
+    duration_s: float = 0.0
+    memory: MemoryReport | None = None
+    reaped: Sequence[Reaped] = ()
+    log: str | None = None
+    reason: str | None = None
+    """Why it was skipped, or why it failed."""
+    warnings: Sequence[str] = ()
+
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        returncode: int | None,
+        ending: Ending,
+        *,
+        skipped: bool = False,
+        reason: str | None = None,
+        log: str | None = None,
+    ) -> Outcome:
+        """A `returncode` of None, for a command that never ran or never ended, is not a pass."""
+        status: Status = "skipped" if skipped else "passed" if returncode == 0 else "failed"
+        exit_code, signal = returncode, None
+        if returncode is not None and returncode < 0:
+            exit_code, signal = None, signal_name(-returncode)
+        elif ending.memory and ending.memory.out_of_memory:
+            signal = "SIGKILL"
+        return cls(
+            name,
+            "timeout" if ending.timed_out else status,
+            exit_code,
+            signal,
+            ending.duration_s,
+            ending.memory,
+            ending.reaped,
+            log,
+            reason,
+            ending.warnings,
+        )
+
+    @property
+    def out_of_memory(self) -> bool:
+        """It failed, and the kernel or the watchdog is known to have killed it for its memory."""
+        return self.status == "failed" and self.memory is not None and self.memory.out_of_memory
+
+    def line(self) -> str:
+        parts = [f"{self.name}: {self.status} after {self.duration_s:.2f} s"]
+        if self.reason:
+            parts.append(self.reason)
+        if self.exit_code:
+            parts.append(f"exit code {self.exit_code}")
+        if self.signal:
+            parts.append(f"killed by {self.signal}")
+        if self.memory:
+            parts.append(str(self.memory))
+            if self.status == "failed" and self.memory.mechanism == "rlimit" and not self.out_of_memory:
+                parts.append("an allocation that RLIMIT_AS refused would show only in the output")
+        if self.reaped:
+            named = ", ".join(map(str, self.reaped[:_NAMED_ON_THE_LINE]))
+            more = len(self.reaped) - _NAMED_ON_THE_LINE
+            parts.append(f"reaped {named}" + (f" and {more} more" if more > 0 else ""))
+        parts += (f"warning: {warning}" for warning in self.warnings)
+        # A command line may hold newlines and terminal escapes.
+        return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in "; ".join(parts))
+
+    def document(self) -> dict[str, object]:
+        return _measured(
+            {
+                "name": self.name,
+                "status": self.status,
+                "exit_code": self.exit_code,
+                "signal": self.signal,
+                "duration_s": round(self.duration_s, 3),
+                "memory": self.memory and _measured(asdict(self.memory)),
+                "reaped": [{"pid": r.pid, "command": r.command, "signal": r.signal} for r in self.reaped],
+                "log": self.log,
+                "reason": self.reason,
+                "warnings": list(self.warnings) or None,
+            }
+        )
+
+
+def summarize(outcomes: Sequence[Outcome]) -> dict[str, int]:
+    """`out_of_memory` counts some of the `failed` a second time."""
+    summary = dict.fromkeys(("passed", "failed", "skipped", "timeout", "out_of_memory"), 0)
+    for outcome in outcomes:
+        summary[outcome.status] += 1
+        summary["out_of_memory"] += outcome.out_of_memory
+    return summary
+
+
+def write_outcomes(path: Path, outcomes: Sequence[Outcome]) -> None:
+    """A reader sees the old file or the new one, never a part."""
+    document = {"version": 1, "outcomes": [o.document() for o in outcomes], "summary": summarize(outcomes)}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        draft.write_text(json.dumps(document, indent=1) + "\n")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

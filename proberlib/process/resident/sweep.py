@@ -1,0 +1,93 @@
+"""Ending every descendant of this process: SIGTERM and SIGCONT, a grace period, SIGKILL."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+
+from proberlib.process.channel import readable
+from proberlib.process.resident import tree
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Container
+
+# A process caught between fork and exec bears its parent's name and signal handlers.
+_SETTLE_S = 0.05
+# What outlasts SIGKILL for this long is stuck in the kernel or is another user's.
+_GIVE_UP_S = 10
+_LOOK_EVERY_S = 0.002
+# The report must fit a socket buffer, so that sending it never blocks.
+MAX_LISTED = 200
+
+
+class Sweep:
+    """`any_left` reaps what has exited and says whether anything remains."""
+
+    def __init__(self, any_left: Callable[[], bool], spare: Container[int] = ()) -> None:
+        self._any_left = any_left
+        self._spare = spare
+        self._signalled: dict[tuple[int, int], tuple[int, str, str]] = {}
+        self._survivors: list[str] = []
+
+    def ask(self, grace: float, hurry: int) -> None:
+        """The polite part, which is cut short once the descriptor `hurry` is readable."""
+        self._repeat(lambda members: any(member.busy for member in members), _SETTLE_S, hurry)
+        self._repeat(self._terminate, grace, hurry)
+
+    def kill(self) -> None:
+        self._repeat(self._kill, _GIVE_UP_S)
+        if self._any_left():
+            for member in tree.members(self._spare):
+                self._signalled.pop(member.identity, None)
+                if member.alive:
+                    self._survivors.append(f"pid {member.pid} ({member.command()}) survived SIGKILL")
+
+    def report(self) -> dict[str, object]:
+        reaped = list(self._signalled.values())
+        warnings = self._survivors[:10]
+        if len(reaped) > MAX_LISTED:
+            warnings.append(f"{len(reaped) - MAX_LISTED} more processes were reaped than are listed")
+        return {"reaped": reaped[:MAX_LISTED], "warnings": warnings}
+
+    def _repeat(self, step: Callable[[list[tree.Member]], bool], seconds: float, *hurry: int) -> None:
+        began = time.monotonic()
+        while self._any_left() and not readable(hurry, 0):
+            if not step(tree.members(self._spare)):
+                return
+            elapsed = time.monotonic() - began
+            if elapsed >= seconds:
+                return
+            readable(hurry, max(_LOOK_EVERY_S, min(elapsed / 10, 0.02)))
+
+    def _terminate(self, members: list[tree.Member]) -> bool:
+        # Later on, a new child of a process that is cleaning up is left to it: it may be doing the cleaning.
+        doomed = {os.getpid()}
+        targets = []
+        for member in members:
+            if member.parent in doomed and member.identity not in self._signalled:
+                doomed.add(member.pid)
+                targets.append(member)
+        self._signal(targets, signal.SIGTERM)
+        for member in targets:
+            tree.send(member.pid, signal.SIGCONT)
+        return True
+
+    def _kill(self, members: list[tree.Member]) -> bool:
+        self._signal(members, signal.SIGKILL)
+        # No fork outruns a signal to its group. Any session but ours was founded within the tree.
+        for group in {member.group for member in members if member.session != os.getsid(0)}:
+            if group > 1:
+                tree.send(-group, signal.SIGKILL)
+        return True
+
+    def _signal(self, members: list[tree.Member], signum: signal.Signals) -> None:
+        # Name them all first: the end of one often ends the next.
+        for member in members:
+            if member.alive:
+                known = self._signalled.get(member.identity)
+                command = known[1] if known else member.command()
+                self._signalled[member.identity] = (member.pid, command, signum.name)
+        for member in members:
+            tree.send(member.pid, signum)

@@ -1,0 +1,198 @@
+"""The caller's side of a run's supervisor, a process that outlives the caller for long enough to sweep."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from proberlib.errors import ProberError, UsageError
+from proberlib.process.channel import ABORT, ASK, MAX_DESCRIPTORS, START, Channel
+from proberlib.process.job import Job
+from proberlib.process.limits import Limits
+from proberlib.process.outcome import Ending, MemoryReport, Reaped
+
+__all__ = ["CannotStart", "Job", "RunEnded", "Supervisor"]
+
+_BOOT = Path(__file__).absolute().with_name("resident") / "boot.py"
+_UNLIMITED = Limits()
+
+
+class CannotStart(ProberError):
+    def __init__(self, what: str, errno: int) -> None:
+        super().__init__(f"cannot {what}: {os.strerror(errno)}")
+        self.errno = errno
+
+
+class RunEnded(ProberError):
+    """Nothing more can be started."""
+
+
+def _encode_command(argv: Sequence[str], env: Mapping[str, str]) -> dict[str, object]:
+    if isinstance(argv, str | bytes) or not argv:
+        raise UsageError(f"a command is a list of words, such as ['sh', '-c', 'make test'], not {argv!r}")
+    words = [os.fsencode(word) for word in argv]
+    variables = {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
+    if any(b"\0" in text for text in (*words, *variables, *variables.values())):
+        raise UsageError("a command and its environment cannot hold a NUL character")
+    search = [b""] if b"/" in words[0] else map(os.fsencode, os.get_exec_path(env))
+    paths = [os.path.join(directory, words[0]) for directory in search if words[0]]
+    return {"argv": words, "env": variables, "paths": paths}
+
+
+class Supervisor:
+    """One run: any number of jobs under one deadline and one memory limit. Safe to share between threads.
+
+    Jobs get sessions of their own, unless `foreground` keeps them in our process group, on our terminal.
+    """
+
+    def __init__(self, limits: Limits = _UNLIMITED, *, foreground: bool = False) -> None:
+        self._caller = os.getpid()
+        self._group = os.getpgrp() if foreground else None
+        self._jobs: list[Job] = []
+        self._closing = threading.Lock()
+        self._last_word: dict[str, Any] | None = None
+        self._cgroup: bytes | None = None
+        self._lifeline, theirs = Channel.pair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", *["-B"] * sys.dont_write_bytecode, str(_BOOT)],
+                stdin=theirs,
+                stdout=subprocess.DEVNULL,
+                cwd="/",
+                # Nothing preloaded into the caller may apply, but the interpreter must find its libraries.
+                env={name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"},
+                start_new_session=not foreground,
+            )
+        try:
+            self.mechanism_note: str | None = self._set_up(limits)
+        except BaseException:
+            self._lifeline.hang_up()
+            self._process.wait()
+            self._lifeline.socket.close()
+            raise
+
+    def _set_up(self, limits: Limits) -> str | None:
+        psutil = importlib.util.find_spec("psutil")
+        self._lifeline.send(
+            caller=self._caller,
+            path=[os.fsencode(Path(psutil.origin).parents[1])] if psutil and psutil.origin else [],
+            **{**vars(limits), "timeout": limits.timeout and float(limits.timeout)},
+        )
+        answer = self._lifeline.receive()
+        if "note" not in answer:
+            raise ProberError(answer.get("error", f"the supervisor did not start under {sys.executable}"))
+        self._cgroup = answer.get("cgroup")
+        note: str | None = answer["note"]
+        return note
+
+    def __enter__(self) -> Supervisor:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # A fork of the caller that unwinds its stack must not end the caller's run.
+        if os.getpid() == self._caller:
+            self.close()
+
+    def start(
+        self,
+        argv: Sequence[str],
+        *,
+        phase: str,
+        env: Mapping[str, str] | None = None,
+        cwd: str | Path | None = None,
+        stdin: int | None = None,
+        stdout: int | None = None,
+        stderr: int | None = None,
+        rlimits: Mapping[int, tuple[int, int]] | None = None,
+        umask: int | None = None,
+        pass_fds: Sequence[int] = (),
+    ) -> Job:
+        """A stream left at None is /dev/null; `pass_fds` keep their numbers. Raises CannotStart, RunEnded."""
+        command = _encode_command(argv, os.environ if env is None else env)
+        streams = {0: stdin, 1: stdout, 2: stderr, **{descriptor: descriptor for descriptor in pass_fds}}
+        if len(streams) > MAX_DESCRIPTORS:
+            raise UsageError(f"a command can be given at most {MAX_DESCRIPTORS} open descriptors")
+        with ExitStack() as opened:
+            try:
+                directory = os.open(cwd or ".", getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY)
+            except OSError as error:
+                raise CannotStart(f"enter {cwd}", error.errno or 0) from None
+            opened.callback(os.close, directory)
+            null = opened.enter_context(open(os.devnull, "r+b", buffering=0)).fileno()
+            keeper = self._request(START, directory, *(null if fd is None else fd for fd in streams.values()))
+        with ExitStack() as undo:
+            undo.enter_context(keeper.socket)
+            limits = {int(which): tuple(pair) for which, pair in (rlimits or {}).items()}
+            keeper.send(**command, targets=list(streams), rlimits=limits, umask=umask, group=self._group)
+            answer = keeper.receive()
+            if "errno" in answer:
+                raise CannotStart(f"run {argv[0]}", answer["errno"])
+            if "pid" not in answer:
+                raise RunEnded(f"cannot run {argv[0]}: the run has ended ({self.ended_early or 'closed'})")
+            job = Job(answer["pid"], phase, keeper)
+            self._jobs.append(job)
+            undo.pop_all()
+        return job
+
+    def _request(self, verb: bytes, *descriptors: int) -> Channel:
+        """The channel for the answer. It is at its end if the supervisor is gone."""
+        ours, theirs = Channel.pair()
+        with theirs:
+            try:
+                socket.send_fds(self._lifeline.socket, [verb], [theirs.fileno(), *descriptors])
+            except OSError as error:
+                if not isinstance(error, ConnectionError) and self._lifeline.socket.fileno() >= 0:
+                    ours.socket.close()
+                    raise
+        return ours
+
+    def abort(self) -> None:
+        """Have everything swept now. Returns at once; those who wait on a job wake as it ends."""
+        with suppress(OSError):
+            self._lifeline.socket.send(ABORT, socket.MSG_NOSIGNAL)
+
+    @property
+    def ended_early(self) -> str | None:
+        """Why the run was stopped before it was closed: "timeout", "memory" or "aborted"."""
+        channel = self._request(ASK)
+        with channel.socket:
+            answer = channel.receive()
+        ended: str | None = (answer or self._finish()).get("ended", "aborted")
+        return ended
+
+    def close(self) -> Ending:
+        """Sweep all that is left and remove the cgroup. May be called again, also after an interruption."""
+        last = self._finish()
+        reaped = [process for job in self._jobs for process in job.sweep()]
+        reaped += (Reaped(pid, command, sent, "run") for pid, command, sent in last.get("reaped", ()))
+        warnings = [warning for job in self._jobs for warning in job.warnings]
+        warnings += last["warnings"] + last["memory_warnings"] if last else ["the supervisor was killed"]
+        return Ending(
+            timed_out=last.get("ended") == "timeout",
+            memory=MemoryReport(**last["memory"]) if last.get("memory") else None,
+            reaped=reaped,
+            duration_s=last.get("duration_s", 0.0),
+            warnings=warnings,
+        )
+
+    def _finish(self) -> dict[str, Any]:
+        with self._closing:
+            if self._last_word is None:
+                self._lifeline.hang_up()
+                self._last_word = self._lifeline.receive()
+                self._lifeline.socket.close()
+                if not self._last_word and self._cgroup:
+                    from proberlib.process.resident.cgroup import remove
+
+                    with suppress(OSError):
+                        remove(os.fsdecode(self._cgroup))
+            self._process.wait()
+            return self._last_word
