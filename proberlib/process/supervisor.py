@@ -19,7 +19,7 @@ from proberlib.process.job import Job
 from proberlib.process.limits import Limits
 from proberlib.process.outcome import Ending, MemoryReport, Reaped
 
-__all__ = ["CannotStart", "Job", "RunEnded", "Supervisor"]
+__all__ = ["CannotStart", "Job", "RunEnded", "Supervisor", "command_words"]
 
 _BOOT = Path(__file__).absolute().with_name("resident") / "boot.py"
 _UNLIMITED = Limits()
@@ -35,10 +35,14 @@ class RunEnded(ProberError):
     """Nothing more can be started."""
 
 
-def _encode_command(argv: Sequence[str], env: Mapping[str, str]) -> dict[str, object]:
-    if isinstance(argv, str | bytes) or not argv:
+def command_words(argv: Sequence[str | Path]) -> list[str]:
+    if isinstance(argv, str | bytes | Path) or not argv:
         raise UsageError(f"a command is a list of words, such as ['sh', '-c', 'make test'], not {argv!r}")
-    words = [os.fsencode(word) for word in argv]
+    return [os.fsdecode(word) for word in argv]
+
+
+def _encode_command(argv: Sequence[str], env: Mapping[str, str]) -> dict[str, object]:
+    words = [os.fsencode(word) for word in command_words(argv)]
     variables = {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
     if any(b"\0" in text for text in (*words, *variables, *variables.values())):
         raise UsageError("a command and its environment cannot hold a NUL character")
@@ -64,7 +68,7 @@ class Supervisor:
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-I", "-S", *["-B"] * sys.dont_write_bytecode, str(_BOOT)],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 cwd="/",
                 # Nothing preloaded into the caller may apply, but the interpreter must find its libraries.
@@ -118,6 +122,8 @@ class Supervisor:
         """A stream left at None is /dev/null; `pass_fds` keep their numbers. Raises CannotStart, RunEnded."""
         command = _encode_command(argv, os.environ if env is None else env)
         streams = {0: stdin, 1: stdout, 2: stderr, **{descriptor: descriptor for descriptor in pass_fds}}
+        if any(descriptor is not None and descriptor < 0 for descriptor in streams.values()):
+            raise UsageError("a stream is an open file or descriptor; subprocess.PIPE and its like do not apply")
         if len(streams) > MAX_DESCRIPTORS:
             raise UsageError(f"a command can be given at most {MAX_DESCRIPTORS} open descriptors")
         with ExitStack() as opened:

@@ -1,0 +1,99 @@
+"""Run a command with a time and a memory limit, and end whatever it leaves behind.
+
+Input and output pass through. One line on stderr says how the command ended.
+
+Exit status: the command's own, or
+  124    the time limit ran out
+  125    proberlib itself failed
+  126    the command could not be run
+  127    the command was not found
+  128+N  signal N ended the command (137 when out of memory), or interrupted proberlib
+"""
+
+from __future__ import annotations
+
+import argparse
+import errno
+import os
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from proberlib.cli import limits
+from proberlib.cli.settings import setting
+from proberlib.errors import UsageError
+from proberlib.process import inherited
+from proberlib.process.bounded import fit_limits
+from proberlib.process.outcome import Outcome, write_outcomes
+from proberlib.process.supervisor import CannotStart, RunEnded, Supervisor
+
+ERROR_STATUS = 125
+_TIMED_OUT, _CANNOT_RUN, _NOT_FOUND = 124, 126, 127
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] -- COMMAND [ARGUMENT...]"
+    limits.add_arguments(parser)
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def run(args: argparse.Namespace) -> int:
+    argv = args.command[1:] if args.command[:1] == ["--"] else args.command
+    if not argv:
+        raise UsageError("no command to run; try: proberlib bound --timeout 60 -- make test")
+    env, descriptors = inherited.environment(), inherited.descriptors()
+    stdin, stdout, stderr = (fd if fd in descriptors else None for fd in range(3))
+    bounds = fit_limits(limits.from_arguments(args), argv, env)
+    output = setting(args, "output", Path)
+    if output:
+        _prepare(output)
+
+    on_terminal = inherited.on_terminal()
+    job = returncode = reason = interruption = None
+    with Supervisor(bounds, foreground=on_terminal) as supervisor:
+        try:
+            _say(supervisor.mechanism_note)
+            others = [fd for fd in descriptors if fd > 2]
+            job = supervisor.start(
+                argv, phase="command", env=env, stdin=stdin, stdout=stdout, stderr=stderr, pass_fds=others
+            )
+            returncode = job.wait()
+        except CannotStart as error:
+            returncode, reason = _NOT_FOUND if error.errno == errno.ENOENT else _CANNOT_RUN, str(error)
+        except RunEnded as error:
+            reason = str(error)
+        except KeyboardInterrupt as error:
+            interruption, reason = error, "interrupted"
+            if job and on_terminal and getattr(error, "signum", signal.SIGINT) == signal.SIGINT:
+                # The command got the same Ctrl-C: let it act on that before it gets SIGTERM too.
+                with suppress(KeyboardInterrupt):
+                    job.wait(bounds.grace)
+    if job and interruption:
+        # Exiting cleanly when told to stop is no pass.
+        returncode = job.wait(0) or None
+
+    outcome = Outcome.of(os.path.basename(argv[0]), returncode, supervisor.close(), reason=reason)
+    if output:
+        write_outcomes(output / "outcomes.json", [outcome])
+    _say(outcome.line())
+    if interruption:
+        raise interruption
+    if outcome.status == "timeout":
+        return _TIMED_OUT
+    return ERROR_STATUS if returncode is None else 128 - returncode if returncode < 0 else returncode
+
+
+def _prepare(output: Path) -> None:
+    """Before the command runs: finding out afterwards would lose its outcome."""
+    try:
+        write_outcomes(output / "outcomes.json", [])
+    except OSError as error:
+        raise UsageError(f"cannot write to the output folder {output}: {error.strerror}") from None
+
+
+def _say(line: str | None) -> None:
+    # The exit status must get through even if the terminal or the reader has gone.
+    if line and sys.stderr:
+        with suppress(OSError):
+            os.write(2, f"proberlib bound: {line}\n".encode(errors="replace"))

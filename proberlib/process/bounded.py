@@ -1,0 +1,125 @@
+"""Running one command to its end, bounded and swept."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from proberlib.errors import ProberError
+from proberlib.process.limits import Limits, parse_size
+from proberlib.process.outcome import Outcome
+from proberlib.process.supervisor import RunEnded, Supervisor, command_words
+from proberlib.process.tail import Tail
+
+Stream = int | IO[Any] | None
+
+
+@dataclass(frozen=True)
+class Completed(Outcome):
+    returncode: int | None = None
+    """As in subprocess. None only if the time ran out before the command could start."""
+    stdout: str = field(default="", repr=False)
+    stderr: str = field(default="", repr=False)
+    truncated: bool = False
+    """More than a MiB went to `stdout` or `stderr`, which hold only the last."""
+    mechanism_note: str | None = None
+
+
+def run_bounded(
+    argv: Sequence[str | Path],
+    *,
+    timeout: float | None = None,
+    max_memory: int | str | None = None,
+    memory_mechanism: str = "auto",
+    env: Mapping[str, str] | None = None,
+    cwd: str | Path | None = None,
+    stdin: Stream = None,
+    stdout: Stream = None,
+    stderr: Stream = None,
+) -> Completed:
+    """Run a command, end whatever it leaves behind, and say how it went.
+
+    Each stream is an open file or a descriptor. Left out, stdin is empty and the last MiB of stdout and of
+    stderr is captured. A command that fails, times out or runs out of memory is a result, not an exception.
+    Raises ProberError if the command cannot start or the limit cannot be enforced.
+    """
+    words = command_words(argv)
+    size = parse_size(max_memory) if isinstance(max_memory, str) else max_memory
+    limits = fit_limits(Limits(timeout, size, memory_mechanism), words, os.environ if env is None else env, cwd)
+    with ExitStack() as stack:
+        out, err = (stack.enter_context(Tail()) if stream is None else None for stream in (stdout, stderr))
+        supervisor = stack.enter_context(Supervisor(limits))
+        try:
+            returncode = supervisor.start(
+                words,
+                phase="command",
+                env=env,
+                cwd=cwd,
+                stdin=_descriptor(stdin),
+                stdout=out.descriptor if out else _descriptor(stdout),
+                stderr=err.descriptor if err else _descriptor(stderr),
+            ).wait()
+        except RunEnded:
+            returncode = None
+    return Completed(
+        **vars(Outcome.of(os.path.basename(words[0]), returncode, supervisor.close())),
+        returncode=returncode,
+        stdout=out.text() if out else "",
+        stderr=err.text() if err else "",
+        truncated=any(tail.truncated for tail in (out, err) if tail),
+        mechanism_note=supervisor.mechanism_note,
+    )
+
+
+def _descriptor(stream: Stream) -> int | None:
+    return stream if stream is None or isinstance(stream, int) else stream.fileno()
+
+
+def fit_limits(limits: Limits, argv: Sequence[str], env: Mapping[str, str], cwd: str | Path | None = None) -> Limits:
+    """`limits`, marked as instrumented if the command is valgrind or carries a sanitizer."""
+    if limits.max_memory and (
+        os.path.basename(argv[0]).startswith("valgrind")
+        or env.get("PROBER_SANITIZED") == "1"
+        or re.search(r"lib(hwa|[almt])san|libclang_rt\.", env.get("LD_PRELOAD", ""))
+        or _has_sanitizer(os.path.join(cwd or "", argv[0]) if "/" in argv[0] else argv[0], env)
+    ):
+        return replace(limits, instrumented=True)
+    return limits
+
+
+def _has_sanitizer(program: str, env: Mapping[str, str]) -> bool:
+    try:
+        path = shutil.which(program, path=env.get("PATH", os.defpath)) or ""
+        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as image:
+            return re.search(rb"\0__(hwa|[almt])san_init\0", image) is not None
+    except (OSError, ValueError):
+        # Starting it will say what is wrong.
+        return False
+
+
+class MechanismAdvice(NamedTuple):
+    mechanism: str | None
+    """What `auto` would pick: "cgroup", "rlimit" or "watchdog". None if a run would be refused."""
+    note: str
+    cure: str | None
+    """How to get a cgroup. None if there is one."""
+
+
+def describe_mechanism(max_memory: int = 512 << 20) -> MechanismAdvice:
+    """Find out by setting up a run as the commands would, with no job in it."""
+    from proberlib.process.resident.choice import CGROUP_CURE
+
+    try:
+        with Supervisor(Limits(max_memory=max_memory, may_move=True)) as supervisor:
+            memory = supervisor.close().memory
+    except ProberError as error:
+        return MechanismAdvice(None, str(error), CGROUP_CURE)
+    name = memory.mechanism if memory else None
+    return MechanismAdvice(name, supervisor.mechanism_note or "", None if name == "cgroup" else CGROUP_CURE)
