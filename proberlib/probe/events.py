@@ -34,9 +34,7 @@ def read_connections(memory: Memory, detail: Detail) -> Reading:
 
     in_use = () if detail == "numbers" else next_free.items()
     items = [_describe(memory, data, slots[(slot - first) // 8 + 1], detail) for slot, data in in_use]
-    return Reading(
-        {"connections.total": total, "connections.free": free, "connections_used": total - free}, items
-    )
+    return Reading({"connections.total": total, "connections.free": free, "connections_used": total - free}, items)
 
 
 def _stride(memory: Memory, located: cycle.Cycle) -> int:

@@ -23,9 +23,7 @@ _MAX_LINES_PER_KIND = 5
 _MAX_SAMPLES = 3
 
 
-def explain(
-    before: Sequence[ProcessSnapshot], after: Sequence[ProcessSnapshot], names: Sequence[str]
-) -> list[str]:
+def explain(before: Sequence[ProcessSnapshot], after: Sequence[ProcessSnapshot], names: Sequence[str]) -> list[str]:
     """One line per group of things, the most numerous first. Sockets are looked up now, so call this soon."""
     sections = gauges.sections_of(names)
     kinds = dict.fromkeys(kind for section in sorted(sections) for kind in _KINDS_BY_SECTION.get(section, ()))
@@ -68,9 +66,7 @@ def _sentence(item: Item, count: int) -> str:
             return f'{_counted(count, "slot")} of {size} bytes in zone "{zone}"'
         case Item("connection", request, handler):
             reader = f"read by {_function(handler)}" if handler else "with no read handler"
-            return f"{_counted(count, 'connection')} {reader}" + (
-                f', in request "{request}"' if request else ""
-            )
+            return f"{_counted(count, 'connection')} {reader}" + (f', in request "{request}"' if request else "")
         case _:
             return f"{_counted(count, item.kind)} with handler {_function(item.note)}"
 
@@ -117,11 +113,7 @@ def _samples(kind: str, texts: Iterable[Item], gained: Counter[Item]) -> list[st
     ranked = sorted(texts, key=lambda item: -gained[Item("heap", item.label)])
     leaked = [item.note for item in ranked if kind == "pool text" or gained[Item("heap", item.label)]]
     quoted = ", ".join(f'"{text}"' for text in leaked[:_MAX_SAMPLES])
-    return (
-        [f"{'new in the cycle pool' if kind == 'pool text' else 'the blocks hold'}: {quoted}"]
-        if leaked
-        else []
-    )
+    return [f"{'new in the cycle pool' if kind == 'pool text' else 'the blocks hold'}: {quoted}"] if leaked else []
 
 
 def _printable(line: str) -> str:

@@ -58,11 +58,7 @@ class ProbeSource:
         extra = [name for name in wanted if gauges.is_outside_only(name) and name not in answer.values]
         if self._outside is None:
             return Snapshot(
-                [
-                    answer._replace(
-                        values={**answer.values, **dict.fromkeys(extra, Unavailable(_NEEDS_RUNNER))}
-                    )
-                ]
+                [answer._replace(values={**answer.values, **dict.fromkeys(extra, Unavailable(_NEEDS_RUNNER))})]
             )
         if extra or detail != "numbers":
             seen = _find(self._outside.snapshot(names, detail, answer.pid), answer.pid)

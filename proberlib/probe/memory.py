@@ -79,7 +79,7 @@ class Memory:
 
     def chain(self, address: int, count: int, next_index: int) -> Iterator[tuple[int, tuple[int, ...]]]:
         """The address and first `count` words of each node in a list that ends with NULL."""
-        seen = set()
+        seen: set[int] = set()
         while address:
             require(address not in seen and len(seen) < MAX_NODES, "a list that ends")
             seen.add(address)

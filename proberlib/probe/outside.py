@@ -17,6 +17,13 @@ _RETRY_SECONDS = 0.0002
 _UNCOUNTED = "nginx keeps no count of its reloads; they are counted only for a server that proberlib started"
 
 
+def is_nginx(pid: int) -> bool:
+    """By its title or, for one with none (no master process, or under valgrind), by its binary."""
+    if procfs.role_by_title(pid) or _name(pid).startswith((b"nginx", b"angie")):
+        return True
+    return not isinstance(ProcessReader(pid, "numbers").read({"flavor"}).get("flavor"), Unavailable)
+
+
 def master_of(pid: int) -> int:
     """The master of a worker, or `pid` itself if that is a master or a lone process."""
     if ProcessReader(pid, "numbers").read(()).role == "master":

@@ -16,9 +16,7 @@ def read_pool(memory: Memory, detail: Detail) -> Reading:
     pool = located.pool
     _, end, _, _, largest_small, current, _, large, cleanup = memory.words(pool, 9)
     size = end - pool
-    require(
-        largest_small == min(size - _FIRST_HEADER, PAGE_SIZE - 1), "the pool's max to follow from its size"
-    )
+    require(largest_small == min(size - _FIRST_HEADER, PAGE_SIZE - 1), "the pool's max to follow from its size")
 
     used = {}
     for block, (last, end, _) in memory.chain(pool, 3, next_index=2):
@@ -29,18 +27,14 @@ def read_pool(memory: Memory, detail: Detail) -> Reading:
 
     allocations = [allocation for _, (_, allocation) in memory.chain(large, 2, next_index=0) if allocation]
     # With NGX_DEBUG_PALLOC everything goes to the large list, the cycle too.
-    require(
-        located.address in (pool + _FIRST_HEADER, *allocations), "ngx_cycle to be its pool's first allocation"
-    )
+    require(located.address in (pool + _FIRST_HEADER, *allocations), "ngx_cycle to be its pool's first allocation")
     handlers = [handler for _, (handler, _, _) in memory.chain(cleanup, 3, next_index=2)]
 
     items = []
     if detail != "numbers":
         items += [Item("cleanup", "", memory.code_location(handler)) for handler in handlers]
     if detail == "contents":
-        items += [
-            Item("pool text", "", run) for span in used.values() for run in printable_runs(memory.read(*span))
-        ]
+        items += [Item("pool text", "", run) for span in used.values() for run in printable_runs(memory.read(*span))]
     values = {
         "pool.cycle_used": sum(length for _, length in used.values()),
         "pool.cycle_blocks": len(used),

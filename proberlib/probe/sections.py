@@ -31,7 +31,7 @@ def denial(pid: int) -> str:
         return f"/proc hides process {pid}; run as its user"
     if owner != os.geteuid():
         if os.geteuid() == 0:
-            return f"root needs CAP_SYS_PTRACE to read a process of uid {owner}; add it, or put `user root;` in the conf"
+            return f"root needs CAP_SYS_PTRACE to read uid {owner}'s process; add it, or put `user root;` in the conf"
         return f"process {pid} belongs to uid {owner}; run as that user or as root"
     return (
         f"the kernel refuses access to process {pid} (kernel.yama.ptrace_scope, or it changed its user); "
@@ -104,9 +104,7 @@ class ProcessReader:
 
     def _identity(self) -> Reading:
         status = procfs.status(self._pid)
-        return Reading(
-            {"pid": self._pid, "ppid": status.ppid, "page_size": PAGE_SIZE, "threads": status.threads}
-        )
+        return Reading({"pid": self._pid, "ppid": status.ppid, "page_size": PAGE_SIZE, "threads": status.threads})
 
     def _flavor(self) -> Reading:
         try:
@@ -134,18 +132,12 @@ class ProcessReader:
         return Reading({}, [Item("fd", target) for target in self._targets])
 
     def _descriptor_kinds(self) -> Reading:
-        kinds = Counter(
-            next(k for start, k in _FD_KINDS.items() if t.startswith(start)) for t in self._targets
-        )
+        kinds = Counter(next(k for start, k in _FD_KINDS.items() if t.startswith(start)) for t in self._targets)
         return Reading({f"fds_by_kind.{kind}": kinds[kind] for kind in _FD_KINDS.values()})
 
     def _smaps(self) -> Reading:
-        return Reading(
-            dict(zip(("smaps.pss", "smaps.private_dirty"), procfs.memory_kb(self._pid), strict=True))
-        )
+        return Reading(dict(zip(("smaps.pss", "smaps.private_dirty"), procfs.memory_kb(self._pid), strict=True)))
 
     def _mappings(self) -> Reading:
-        anonymous = [
-            m for m in procfs.mappings(self._pid) if m.path in _ANONYMOUS or m.path.startswith("[anon")
-        ]
+        anonymous = [m for m in procfs.mappings(self._pid) if m.path in _ANONYMOUS or m.path.startswith("[anon")]
         return Reading({"mapped_kb": sum(m.end - m.start for m in anonymous if "w" in m.permissions) // 1024})

@@ -79,6 +79,12 @@ class Snapshot:
         """As `snapshot[name]`, but raises GaugeUnavailable for anything that is not a number."""
         return ProcessSnapshot(0, "worker", {name: self[name]}).number(name)
 
+    def of_master(self) -> Snapshot:
+        """The master alone, in the place of the workers, so that whatever judges them can judge it."""
+        if self.master is None:
+            raise NoSnapshot("there is no master to read: nginx runs without one, or is known only by its probe")
+        return Snapshot([self.master._replace(role="worker")])
+
     @property
     def answering(self) -> ProcessSnapshot:
         """The worker that answered the probe request, or the first if there was no request."""

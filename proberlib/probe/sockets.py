@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import os
+import re
+import select
 import socket
 import struct
+from contextlib import suppress
 from typing import NamedTuple
 
 from proberlib.probe import procfs
 
-_STATES = (
-    "- ESTABLISHED SYN_SENT SYN_RECV FIN_WAIT1 FIN_WAIT2 TIME_WAIT CLOSE CLOSE_WAIT LAST_ACK LISTEN CLOSING"
-)
+_STATES = "- ESTABLISHED SYN_SENT SYN_RECV FIN_WAIT1 FIN_WAIT2 TIME_WAIT CLOSE CLOSE_WAIT LAST_ACK LISTEN CLOSING"
 
 
 class TcpSocket(NamedTuple):
@@ -48,3 +50,14 @@ def tcp_sockets(pid: int) -> dict[str, TcpSocket]:
 def held_by(pid: int) -> list[TcpSocket]:
     table = tcp_sockets(pid)
     return [table[target] for target in procfs.descriptor_targets(pid) if target in table]
+
+
+def awaiting_room(pid: int) -> set[str]:
+    """The link targets of the sockets for which the process has asked epoll when it can write again."""
+    targets = set()
+    for descriptor in procfs.descriptors(pid):
+        with suppress(FileNotFoundError, procfs.Gone):
+            if os.readlink(f"/proc/{pid}/fd/{descriptor}") == "anon_inode:[eventpoll]":
+                watched = re.findall(rb"events: *(\w+) .* ino:(\w+)", procfs.read(pid, f"fdinfo/{descriptor}"))
+                targets |= {f"socket:[{int(ino, 16)}]" for events, ino in watched if int(events, 16) & select.EPOLLOUT}
+    return targets

@@ -43,9 +43,7 @@ def _look_up(path: str, names: tuple[str, ...]) -> dict[str, int]:
             return {}
         first = _first_address(elf)
         symbols = {name: table.get_symbol(name) for name in names}
-        return {
-            name: s["st_value"] - first for name, s in symbols.items() if s and s["st_shndx"] != "SHN_UNDEF"
-        }
+        return {name: s["st_value"] - first for name, s in symbols.items() if s and s["st_shndx"] != "SHN_UNDEF"}
 
 
 def function_at(path: str, offset: int) -> str | None:
@@ -64,6 +62,4 @@ def _functions(path: str, _: object) -> dict[int, str]:
         if not isinstance(table, SymbolTableSection):
             return {}
         first = _first_address(elf)
-        return {
-            s["st_value"] - first: s.name for s in table.iter_symbols() if s["st_info"]["type"] == "STT_FUNC"
-        }
+        return {s["st_value"] - first: s.name for s in table.iter_symbols() if s["st_info"]["type"] == "STT_FUNC"}

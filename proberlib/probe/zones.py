@@ -49,9 +49,9 @@ def read_zones(memory: Memory, detail: Detail) -> Reading:
                 in_use += slab.bytes_used
             items |= {Item("slab", name, str(slot)): used for slot, used in slab.slots_used.items()}
             items[Item("slab", name, "page")] = slab.whole_pages
-        zone = {"size": size, **dict(zip(_SLAB_KEYS, accounting, strict=True))}
+        zone: dict[str, Value] = {"size": size, **dict(zip(_SLAB_KEYS, accounting, strict=True))}
         if not values:
-            values = {"zone.present": True, "zone.name": name} | {f"zone.{k}": v for k, v in zone.items()}
+            values = {f"zone.{key}": value for key, value in {"present": True, "name": name, **zone}.items()}
         values |= {f"zones.{name}.{key}": value for key, value in zone.items()}
 
     if not zones:
@@ -92,13 +92,9 @@ def _read_slab(memory: Memory, address: int, size: int) -> _Slab:
     require(counted == pages_free, "the free runs to add up to the free page count")
 
     table = memory.words(stats, 4 * len(_SLOT_SIZES))
-    slot_pages = sum(
-        total // _slots_per_page(slot) for slot, total in zip(_SLOT_SIZES, table[::4], strict=True)
-    )
+    slot_pages = sum(total // _slots_per_page(slot) for slot, total in zip(_SLOT_SIZES, table[::4], strict=True))
     slots_used = dict(zip(_SLOT_SIZES, table[1::4], strict=True))
-    return _Slab(
-        pages_free, sum(table[2::4]), sum(table[3::4]), slots_used, page_count - pages_free - slot_pages
-    )
+    return _Slab(pages_free, sum(table[2::4]), sum(table[3::4]), slots_used, page_count - pages_free - slot_pages)
 
 
 def _slots_per_page(slot: int) -> int:

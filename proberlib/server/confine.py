@@ -1,0 +1,67 @@
+"""Adds what a conf needs to run on a distribution's nginx, whose built-in paths lead to /var and /run."""
+
+from __future__ import annotations
+
+import os
+import pwd
+from pathlib import Path
+
+from proberlib.server import conf
+from proberlib.server.binary import Nginx
+
+ERROR_LOG = "logs/error.log"
+_MARK = "# added by proberlib"
+# The name in the configure argument --http-NAME-temp-path, which Angie shares.
+_TEMP_PATHS = ("client-body", "proxy", "fastcgi", "uwsgi", "scgi")
+
+
+def confine(text: str, nginx: Nginx, prefix: Path, *, foreground: bool = False) -> str:
+    """Only what is missing is added, on lines of its own after the user's, so line numbers still hold."""
+    parsed = conf.Conf(text, prefix / "conf")
+    http = next((d for d in conf.parse(text) if d.name == "http" and not d.context), None)
+    if http and (missing := _missing_in_http(parsed, nginx)):
+        line_start = text.rfind("\n", 0, http.end) + 1
+        if text[line_start : http.end].strip():
+            text = f"{text[: http.end]} {' '.join(missing)} {text[http.end :]}"
+        else:
+            text = f"{text[:line_start]}    {' '.join(missing)} {_MARK}\n{text[line_start:]}"
+    # After an unclosed block or directive, an addition would replace nginx's message with a misleading one.
+    if _ends_at_main_level(text) and (missing := _missing_in_main(parsed, nginx, prefix, foreground)):
+        text = f"{text.removesuffix(chr(10))}\n{' '.join(missing)} {_MARK}\n"
+    return text
+
+
+def _ends_at_main_level(text: str) -> bool:
+    return any(d.name == "-end-" and not d.context for d in conf.parse(text + "\n-end-;"))
+
+
+def _missing_in_http(parsed: conf.Conf, nginx: Nginx) -> list[str]:
+    missing = []
+    for name in _TEMP_PATHS:
+        directive = f"{name.replace('-', '_')}_temp_path"
+        built_in = (
+            f"http-{name}-temp-path" in nginx.configured and f"without-http_{name}_module" not in nginx.configured
+        )
+        if built_in and not parsed.all(directive, "http"):
+            missing.append(f"{directive} {directive.removesuffix('_path')};")
+    if "http-log-path" in nginx.configured and not parsed.all("access_log", "http"):
+        missing.append("access_log logs/access.log;")
+    return missing
+
+
+def _missing_in_main(parsed: conf.Conf, nginx: Nginx, prefix: Path, foreground: bool) -> list[str]:
+    missing = []
+    if foreground and not parsed.all("daemon"):
+        missing.append("daemon off;")
+    if "pid-path" in nginx.configured and not parsed.all("pid"):
+        missing.append("pid logs/nginx.pid;")
+    # Beside any log of the user's own, since the gates read this one and an empty log would pass them.
+    if not any((prefix / path).resolve() == (prefix / ERROR_LOG).resolve() for path, *_ in parsed.all("error_log")):
+        missing.append(f"error_log {ERROR_LOG};")
+    # Workers then run as we do, as they would for an ordinary user. Root in a container cannot read `nobody`.
+    if os.geteuid() == 0 and not parsed.all("user"):
+        missing.append(f"user {pwd.getpwuid(0).pw_name};")
+    # A binary upgrade passes on only the variables that the conf names.
+    if parsed.value("daemon") == "on" and ("GLIBC_TUNABLES",) not in parsed.all("env"):
+        missing.append("env GLIBC_TUNABLES;")
+    return missing

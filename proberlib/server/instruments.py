@@ -1,0 +1,74 @@
+"""The environment that makes nginx measurable: allocator settings, sanitizers and valgrind."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from elftools.common.exceptions import ELFError
+from elftools.elf.dynamic import DynamicSection
+from elftools.elf.elffile import ELFFile
+
+from proberlib.errors import ProberError
+from proberlib.probe.heap import TUNABLES
+
+VALGRIND_SCALE = 40
+# nginx never frees some start-up memory, and a module may repeat a symbol of the binary.
+_ASAN_OPTIONS = "detect_leaks=0:detect_odr_violation=0:halt_on_error=1:abort_on_error=1"
+
+
+def is_sanitized(files: Sequence[Path], variables: Mapping[str, str]) -> bool:
+    if variables.get("PROBER_SANITIZED") == "1" or "libasan" in variables.get("LD_PRELOAD", ""):
+        return True
+    return any(b"__asan_" in data or b"__ubsan_" in data for data in map(Path.read_bytes, files))
+
+
+def checking_variables(sanitized: bool, inherited: Mapping[str, str]) -> dict[str, str]:
+    variables = {
+        "ASAN_OPTIONS": ":".join(filter(None, [_ASAN_OPTIONS, inherited.get("ASAN_OPTIONS")])),
+        "PROBER_SANITIZED": str(int(sanitized)),
+    }
+    # Without a sanitizer, glibc's own poisoning still turns many a use after free into a crash.
+    return variables if sanitized else {**variables, "MALLOC_PERTURB_": "165", "MALLOC_CHECK_": "3"}
+
+
+def server_variables(inherited: Mapping[str, str], modules: Sequence[Path], tunables: bool) -> dict[str, str]:
+    """For nginx alone: a driver and its tools run without these."""
+    variables = dict(inherited)
+    if tunables:
+        variables["GLIBC_TUNABLES"] = ":".join(filter(None, [inherited.get("GLIBC_TUNABLES"), TUNABLES]))
+    # ASan refuses to start unless it is loaded first, and a stock nginx does not link it.
+    runtimes = [name for module in modules for name in _needed_libraries(module) if name.startswith("libasan")]
+    if runtimes and "libasan" not in inherited.get("LD_PRELOAD", ""):
+        variables["LD_PRELOAD"] = ":".join(filter(None, [runtimes[0], inherited.get("LD_PRELOAD")]))
+    return variables
+
+
+def _needed_libraries(module: Path) -> list[str]:
+    try:
+        with module.open("rb") as file:
+            section = ELFFile(file).get_section_by_name(".dynamic")
+            tags = section.iter_tags("DT_NEEDED") if isinstance(section, DynamicSection) else ()
+            return [vars(tag)["needed"] for tag in tags]
+    except (OSError, ELFError):
+        # nginx will say what is wrong with the file.
+        return []
+
+
+def memcheck_command() -> list[str]:
+    if not shutil.which("valgrind"):
+        raise ProberError("valgrind is not installed; install it with `apt-get install valgrind`")
+    return [
+        "valgrind",
+        "--error-exitcode=99",
+        "--leak-check=full",
+        "--errors-for-leak-kinds=definite",
+        "--show-leak-kinds=definite",
+        "--track-origins=yes",
+        # A module's symbols would otherwise be dropped when nginx unloads it, just before leaks are listed.
+        "--keep-debuginfo=yes",
+        "--vgdb=no",
+        "--gen-suppressions=all",
+        f"--suppressions={Path(__file__).with_name('nginx.supp')}",
+    ]

@@ -1,0 +1,40 @@
+"""Leases blocks of loopback ports, so that parallel scenarios and separate runs never share one."""
+
+from __future__ import annotations
+
+import random
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from proberlib.errors import ProberError, UsageError
+
+# Scenarios use ports up to 40 above their own.
+_BLOCK = 48
+# Below the kernel's ephemeral range, where an outgoing connection could take a port at any moment.
+_FIRST, _LAST = 20016, 32700
+
+
+def parse_port(text: str, origin: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 20 and 1 <= int(text) <= 65535):
+        raise UsageError(f"{origin} must be a port from 1 to 65535, not {text!r}")
+    return int(text)
+
+
+@contextmanager
+def lease_ports() -> Iterator[int]:
+    """The first port of a free block. The lease is an abstract socket, which dies with its holder."""
+    blocks = range(_FIRST, _LAST, _BLOCK)
+    for first in random.SystemRandom().sample(blocks, len(blocks)):
+        with socket.socket(socket.AF_UNIX) as lease:
+            try:
+                lease.bind(f"\0proberlib-ports-{first}")
+                for port in range(first, first + _BLOCK):
+                    with socket.socket() as trial:
+                        trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                        trial.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+            yield first
+            return
+    raise ProberError(f"no block of {_BLOCK} free ports between {_FIRST} and {_LAST}; set PROBER_PORT")

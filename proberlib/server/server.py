@@ -1,0 +1,116 @@
+"""The public handle on a running nginx, which every oracle takes."""
+
+from __future__ import annotations
+
+import os
+import re
+import socket
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from proberlib.errors import CheckFailed, ProberError
+from proberlib.probe.link import RunnerLink
+from proberlib.probe.snapshot import Snapshot
+from proberlib.server.target import LOOPBACK, Target
+from proberlib.traffic.request import Response
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+
+class Server:
+    """A running nginx. Get one from `Server.start` or, inside a scenario's driver.py, `Server.current`."""
+
+    def __init__(self, target: Target, stop: Callable[[], object] = lambda: None) -> None:
+        self.host = target.endpoint.host
+        self.port = target.endpoint.port
+        self._target = target
+        self._stop = stop
+
+    @classmethod
+    def start(
+        cls,
+        conf: str | os.PathLike[str] | None = None,
+        *,
+        nginx: str | os.PathLike[str] | None = None,
+        load: Sequence[str | os.PathLike[str]] = (),
+        location: str | None = None,
+        http: str | None = None,
+        env: Mapping[str, str] | None = None,
+        tunables: bool = True,
+    ) -> Server:
+        """Boot nginx from a conf template or, without one, from `location` and `http` directives alone."""
+        from proberlib.server.launch import Recipe
+
+        launched = Recipe(conf, nginx, load, location, http, env or {}, tunables).launch()
+        return cls(launched.target, launched.close)
+
+    @classmethod
+    def current(cls) -> Server:
+        """The server that `proberlib run` booted for this driver."""
+        if RunnerLink.from_environment() is None:
+            raise ProberError("Server.current() works only in a driver that `proberlib run` started")
+        return cls(Target.at(LOOPBACK, None))
+
+    def __repr__(self) -> str:
+        return f"<Server on {self._target.endpoint}>"
+
+    @property
+    def pid(self) -> int:
+        """The master's."""
+        return self._target.master()
+
+    @property
+    def prefix(self) -> Path:
+        from pathlib import Path
+
+        if self._target.prefix is None:
+            raise ProberError("proberlib did not start this server and does not know its prefix")
+        return Path(self._target.prefix)
+
+    @property
+    def error_log(self) -> Path:
+        return self.prefix / "logs" / "error.log"
+
+    def get(self, path: str = "/") -> Response:
+        """One GET on a connection of its own. The response has `.status`, `.head` and `.body`."""
+        return self._target.get(path)
+
+    def connect(self) -> socket.socket:
+        """A connected socket, past the handshake if the listener speaks TLS."""
+        return self._target.endpoint.connect(self._target.timeout)
+
+    def snapshot(self, *names: str) -> Snapshot:
+        """The named gauges of every process, or all gauges."""
+        return self._target.snapshot(names or None)
+
+    def reload(self, *, drain: bool = True) -> None:
+        """Send SIGHUP and wait for the new workers and, with `drain`, for the old ones to be gone."""
+        from proberlib.server.reload import reload
+
+        reload(self._target, drain=drain)
+
+    def check_log(self, allow: str | None = None) -> None:
+        """Fail on a sanitizer report, or on an alert, crit or emerg line that the regex `allow` does not match."""
+        from proberlib.server.logs import log_gate, sanitizer_gate
+
+        excuses = [*self._target.expected_in_log, *([allow] if allow else [])]
+        logs = self.error_log.parent
+        for gate in sanitizer_gate(logs), log_gate(logs, lambda line: any(re.search(e, line) for e in excuses)):
+            if gate.failure:
+                raise CheckFailed("\n".join(gate.lines))
+
+    def stop(self) -> None:
+        """Stop a server from `Server.start`, sweep up after it and delete its prefix."""
+        self._stop()
+
+    def __enter__(self) -> Server:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+
+def target_of(server: Server) -> Target:
+    """The oracles' way in, which keeps Target out of the public interface."""
+    return server._target
