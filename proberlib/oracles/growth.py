@@ -29,9 +29,12 @@ def growth(before: Snapshot, after: Snapshot, gauge: str) -> Growth:
 
 def require_same_workers(before: Snapshot, after: Snapshot) -> None:
     """A new worker starts from zero, so comparing across a crash would hide what the old one leaked."""
-    old, new = ({worker.pid for worker in snapshot.workers} for snapshot in (before, after))
+    require_same_pids({worker.pid for worker in before.workers}, {worker.pid for worker in after.workers})
+
+
+def require_same_pids(old: set[int], new: set[int]) -> None:
     if old != new:
-        raise CheckFailed(f"worker replaced: pid {_listed(old - new)} gave way to {_listed(new - old)}")
+        raise CheckFailed(f"worker replaced (pid {_listed(old - new)} by {_listed(new - old)})")
 
 
 def _listed(pids: set[int]) -> str:

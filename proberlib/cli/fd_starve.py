@@ -1,0 +1,40 @@
+"""prober_fd_starve HOST PORT [-- COMMAND...]
+
+Holds connections until accept() fails with EMFILE in the worker, runs COMMAND
+while it is starved, then lets go and waits for the server to recover. The conf
+needs a low limit, such as `worker_rlimit_nofile 32;`, and more
+worker_connections than that.
+
+nginx logs the failure as [crit], so excuse it in the scenario's env:
+
+    PROBER_ALLOW_LOG='accept4?\\(\\) failed \\(24: '
+
+Exit status: 0 starved and recovered, 1 not or COMMAND failed, 64 bad arguments.
+"""
+
+from __future__ import annotations
+
+import subprocess
+from collections.abc import Sequence
+
+from proberlib.cli.helper import address, run_helper
+from proberlib.errors import UsageError
+from proberlib.oracles.starvation import starve_fds
+from proberlib.server.server import Server
+from proberlib.server.target import Target
+
+
+def _starve(host: str, port: str, *rest: str) -> int:
+    if rest and (rest[0] != "--" or len(rest) == 1):
+        raise UsageError("after HOST and PORT there can only be `--` and a command")
+    with starve_fds(Server(Target.at(*address(host, port)))) as starved:
+        print(f"# fd-starve: {starved.held} connections held; {starved.log_line}", flush=True)
+        status = subprocess.run(rest[1:], check=False).returncode if rest else 0
+    print(f"# fd-starve: recovered {starved.recovery_s * 1000:.0f} ms after release")
+    if status:
+        print(f"# fd-starve: the command failed with status {status}")
+    return int(status != 0)
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    return run_helper(__doc__, _starve, words)

@@ -1,0 +1,51 @@
+"""What the prober_* helpers share. They take fixed words, and argparse would cost more than their work."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+
+from proberlib.cli.edge import run_command
+from proberlib.errors import UsageError
+
+# Drivers read status 2 as "skip", so a mistake in a call must not give that.
+USAGE_STATUS = 64
+
+
+def run_helper(manual: str | None, command: Callable[..., int], words: Sequence[str] | None) -> int:
+    """The manual's first line is the usage, and says how many words `command` takes."""
+    usage = (manual or "").partition("\n")[0]
+    program, *parameters = usage.partition(" [")[0].split()
+    given = sys.argv[1:] if words is None else words
+
+    def call() -> int:
+        if list(given) in (["-h"], ["--help"]):
+            print(f"usage: {manual}".rstrip())
+            return 0
+        if len(given) < len(parameters) or (len(given) > len(parameters) and "[" not in usage):
+            raise UsageError(f"needs {len(parameters)} arguments, got {len(given)}\nusage: {usage}")
+        return command(*given)
+
+    return run_command(program, call, error_status=1, usage_status=USAGE_STATUS)
+
+
+def integer(text: str, name: str, least: int = 0, most: int = 10**15) -> int:
+    """Blanks around it are fine, as in what `wc -l` or a pid file holds."""
+    digits = text.strip().removeprefix("-")
+    if not (digits.isascii() and digits.isdigit() and len(digits) < 20):
+        raise UsageError(f"{name} must be a whole number, not {text[:40]!r}")
+    if not least <= int(text) <= most:
+        raise UsageError(
+            f"{name} must be {f'at least {least}' if int(text) < least else f'at most {most}'}, not {text}"
+        )
+    return int(text)
+
+
+def address(host: str, port: str) -> tuple[str, int]:
+    if not host or not host.isascii():
+        raise UsageError(f"HOST must be a name or an address, not {host!r}")
+    return host, integer(port, "PORT", 1, 65535)
+
+
+def seconds(timeout_ms: str) -> float:
+    return integer(timeout_ms, "TIMEOUT_MS") / 1000

@@ -1,0 +1,81 @@
+"""Delta and fixed-origin baseline: gauges now, against the same gauges earlier."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from proberlib.errors import CheckFailed
+from proberlib.oracles.growth import Growth, evidence, growth, require_same_workers
+from proberlib.probe import gauges
+from proberlib.probe.snapshot import Snapshot
+from proberlib.server.server import Server, target_of
+from proberlib.waiting import wait_until
+
+# Exact on every build, and not moved by what nginx rightly keeps, as the heap and the shared zones are.
+_MASTER_GAUGES = ("fds", "cycle_used", "cycle_blocks", "cycle_large", "cycle_cleanup")
+_WORKER_GAUGES = (*_MASTER_GAUGES, "connections_used", "timers")
+# Time for nginx to finish with connections that were just closed.
+_GIVE_BACK_SECONDS = 1.0
+
+
+def delta(before: Snapshot, after: Snapshot, gauge: str) -> int:
+    """After minus before. Fails if either lacks the gauge, or if a worker was replaced in between."""
+    require_same_workers(before, after)
+    return growth(before, after, gauge).amount
+
+
+class Baseline:
+    """A fixed origin, taken now. Checked again and again, it finds a drip that each delta is too short for.
+
+    It follows the workers, or with `master` the master. A change of workers fails it, unless `across_reloads`.
+    """
+
+    def __init__(self, server: Server, *names: str, master: bool = False, across_reloads: bool = False) -> None:
+        self._target = target_of(server)
+        self._names = names or (_MASTER_GAUGES if master else _WORKER_GAUGES)
+        self._master = master
+        self._across_reloads = across_reloads
+        self._origin = self._look()
+        for name in self._names:
+            self._origin.number(name)
+
+    def _look(self) -> Snapshot:
+        snapshot = self._target.snapshot(self._names, "inventory")
+        return snapshot.of_master() if self._master else snapshot
+
+    def check(self, *, at_most: int = 0, exact: bool = False) -> dict[str, int]:
+        """Return each gauge's growth. Fail if one stays above `at_most` or, with `exact`, off the origin at all."""
+        now = self._origin
+
+        def changes() -> list[Growth]:
+            return [growth(self._origin, now, name) for name in self._names]
+
+        def offenders() -> list[Growth]:
+            return [change for change in changes() if (change.amount != 0 if exact else _leaked(change) > at_most)]
+
+        def given_back() -> bool:
+            nonlocal now
+            now = self._look()
+            if not self._across_reloads:
+                require_same_workers(self._origin, now)
+            return not offenders()
+
+        if not wait_until(given_back, _GIVE_BACK_SECONDS * self._target.scale, interval=0.01):
+            want = "no change" if exact else f"at most +{at_most}" if at_most else "no growth"
+            named = evidence(self._origin, now, [change.gauge for change in offenders()])
+            raise CheckFailed("\n".join(f"{change}, want {want}" for change in offenders()), named)
+        return {change.gauge: change.amount for change in changes()}
+
+
+def _leaked(change: Growth) -> int:
+    gauge = gauges.find(change.gauge)
+    return -change.amount if gauge and gauge.rising else change.amount
+
+
+@contextmanager
+def no_growth(server: Server, *names: str, at_most: int = 0) -> Iterator[None]:
+    """Fail if the block leaves any of the gauges higher than it found them, and name what was left."""
+    baseline = Baseline(server, *names)
+    yield
+    baseline.check(at_most=at_most)
