@@ -1,0 +1,50 @@
+"""Passes one of lib.sh's shell functions to the runner, and prints the shell code that completes it."""
+
+from __future__ import annotations
+
+import os
+import resource
+import shlex
+from collections.abc import Sequence
+
+from proberlib.errors import ProberError
+from proberlib.probe import procfs
+from proberlib.probe.link import RunnerLink
+
+_RLIMITS = {value for name, value in vars(resource).items() if name.startswith("RLIMIT_")}
+
+
+def _inherited_state(settings: Sequence[str]) -> dict[str, object]:
+    """This process has just inherited all that a command started by the shell would."""
+    # Not os.environ, to which Python may have added a locale.
+    exported = os.fsdecode(procfs.read(os.getpid(), "environ")).split("\0")[:-1]
+    return {
+        "env": dict(entry.partition("=")[::2] for entry in exported),
+        "settings": dict(entry.partition("=")[::2] for entry in settings),
+        "cwd": os.getcwd(),
+        "rlimits": [[which, *resource.getrlimit(which)] for which in _RLIMITS],
+        "umask": os.umask(0),
+    }
+
+
+def _echo(lines: Sequence[str]) -> list[str]:
+    return [f"printf '%s\\n' {shlex.quote(line)}" for line in lines]
+
+
+def ask_runner(words: list[str]) -> int:
+    """`words` are NAME=VALUE..., `--`, the function's name and its arguments."""
+    split = words.index("--")
+    name, *arguments = words[split + 1 :]
+    try:
+        link = RunnerLink.from_environment()
+        if link is None:
+            raise ProberError(f"prober_{name} works only under `proberlib run`")
+        reply = link.call("shell", name=name, arguments=arguments, state=_inherited_state(words[:split]))
+    except ProberError as error:
+        headline, *details = str(error).splitlines()
+        code = [*_echo([f"Bail out! {headline}", *(f"# {line}" for line in details)]), "exit 1"]
+    else:
+        code = [f"{variable}={shlex.quote(value)}" for variable, value in reply["variables"].items()]
+        code += [*_echo([f"# {line}" for line in reply["lines"]]), f"return {reply['status']}"]
+    os.write(1, os.fsencode("\n".join(code)))
+    return 0

@@ -1,0 +1,71 @@
+"""The private folder of one scenario. Drivers start in its kit directory, beside ./prober and lib.sh."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+from proberlib.server.build import Build
+
+LIB = Path(__file__).with_name("lib.sh")
+_COMMANDS = {
+    "prober": "proberlib.cli.lib prober",
+    "prober_slope_check": "proberlib.cli.lib slope_check",
+    "prober_signal_wait": "proberlib.cli.lib signal_wait",
+    "prober_drain_wait": "proberlib.cli.lib drain_wait",
+    "prober_fd_starve": "proberlib.cli.lib fd_starve",
+    "proberlib": "proberlib",
+}
+
+
+class Kit:
+    def __init__(self, private: Path, fakesrv: str | None) -> None:
+        self._private = private
+        self.folder = private / "kit"
+        # Launchers of our own, since the venv that holds the console scripts need not be on PATH.
+        self.bin = private / "bin"
+        self.folder.mkdir()
+        self.bin.mkdir()
+        for name, module in _COMMANDS.items():
+            (self.bin / name).write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m {module} "$@"\n')
+            (self.bin / name).chmod(0o755)
+        (self.folder / "prober").symlink_to(self.bin / "prober")
+        (self.folder / "lib.sh").symlink_to(LIB)
+        if fakesrv:
+            (self.folder / "fakesrv").symlink_to(os.path.abspath(shutil.which(fakesrv) or fakesrv))
+
+    def stand_in_build(self, build: Build) -> Path:
+        """A packaged nginx laid out as a source build, where drivers and `requires` look for it and its modules."""
+        objs = self._private / "build" / "objs"
+        objs.mkdir(parents=True)
+        packaged = [module for folder in build.nginx.module_folders() for module in folder.glob("*_module.so")]
+        for name, path in {p.name: p for p in (*packaged, *build.modules)}.items():
+            (objs / name).symlink_to(path)
+        (objs / build.nginx.flavor).symlink_to(build.nginx.path)
+        return objs.parent
+
+    def with_unix_line_ends(self, script: Path) -> Path:
+        """The script, or if it has a BOM or CRLF, which no shell reads, a clean copy among links to its neighbours."""
+        data = script.read_bytes()
+        if b"\0" in data or not (data.startswith(codecs.BOM_UTF8) or data.partition(b"\n")[0].endswith(b"\r")):
+            return script
+        mirror = self._private / f"clean-{script.name}"
+        mirror.mkdir()
+        for neighbour in script.parent.iterdir():
+            if neighbour != script:
+                (mirror / neighbour.name).symlink_to(neighbour)
+        (mirror / script.name).write_bytes(data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n"))
+        shutil.copymode(script, mirror / script.name)
+        return mirror / script.name
+
+    def command_for(self, script: Path) -> list[str]:
+        if script.suffix == ".py":
+            return [sys.executable, str(script)]
+        script = self.with_unix_line_ends(script)
+        with script.open("rb") as file:
+            # As a shell does with an executable that has no #! line.
+            return [str(script)] if file.read(4).startswith((b"#!", b"\x7fELF")) else ["bash", str(script)]

@@ -1,0 +1,43 @@
+"""The runner's end of the private socket through which a driver's helpers reach it."""
+
+from __future__ import annotations
+
+import json
+import socket
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+from proberlib.errors import CheckFailed, ProberError
+from proberlib.probe.link import with_short_address
+
+
+class Service:
+    """`path` must lie in a folder that only we can enter: whoever connects can read nginx and start it."""
+
+    def __init__(self, path: str, verbs: Mapping[str, Callable[..., object]]) -> None:
+        self._verbs = verbs
+        self._listener = socket.socket(socket.AF_UNIX)
+        with_short_address(path, self._listener.bind)
+        self._listener.listen(socket.SOMAXCONN)
+        self._acceptor = threading.Thread(target=self._accept, name="proberlib-service", daemon=True)
+        self._acceptor.start()
+
+    def _accept(self) -> None:
+        with suppress(OSError):
+            while True:
+                threading.Thread(target=self._answer, args=(self._listener.accept()[0],), daemon=True).start()
+
+    def _answer(self, client: socket.socket) -> None:
+        with suppress(OSError, ValueError), client, client.makefile("rb") as stream:
+            verb, arguments = json.loads(stream.readline())
+            try:
+                reply = {"result": self._verbs[verb](**arguments)}
+            except (ProberError, CheckFailed, OSError) as error:
+                reply = {"error": str(error)}
+            client.sendall(json.dumps(reply).encode() + b"\n")
+
+    def close(self) -> None:
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._acceptor.join()
+        self._listener.close()

@@ -1,0 +1,192 @@
+"""The steps of one scenario, in order: requires, env, backend, server, driver or rules, gates."""
+
+from __future__ import annotations
+
+import glob
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+from proberlib.errors import ProberError
+from proberlib.process.supervisor import Job, Supervisor
+from proberlib.scenario import backend, variables
+from proberlib.scenario.conf_gates import check_conf
+from proberlib.scenario.directory import Scenario
+from proberlib.scenario.kit import LIB, Kit
+from proberlib.scenario.plan import Plan
+from proberlib.scenario.service import Service
+from proberlib.scenario.shell import Shell
+from proberlib.scenario.stage import Stage, excuse, log_gates
+from proberlib.scenario.transcript import Transcript
+from proberlib.scenario.verbs import Verbs
+from proberlib.server.logs import read_lines, valgrind_gate
+from proberlib.server.ports import lease_ports
+from proberlib.server.target import LOOPBACK
+from proberlib.waiting import timeout_scale, wait_until
+
+_CLIENT_TIMEOUT_MS = 5000
+
+
+class Verdict(NamedTuple):
+    returncode: int | None
+    reason: str | None = None
+
+
+class Steps:
+    """`cleanup` is for what must outlast the supervisor: files are kept or deleted only once all is swept."""
+
+    def __init__(
+        self,
+        scenario: Scenario,
+        plan: Plan,
+        supervisor: Supervisor,
+        transcript: Transcript,
+        private: Path,
+        cleanup: ExitStack,
+    ) -> None:
+        self._scenario = scenario
+        self._plan = plan
+        self._supervisor = supervisor
+        self._transcript = transcript
+        self._private = private
+        self._cleanup = cleanup
+        self._kit = Kit(private, plan.variables.get("PROBER_FAKESRV"))
+        self.prefix: Path | None = None
+
+    def run(self) -> Verdict:
+        """Raises ProberError to bail out."""
+        socket_path = str(self._private / "socket")
+        shell = variables.first_shell(self._plan, self._kit, socket_path)
+        if reason := self._unmet_requirement(shell):
+            return self._skip(reason)
+        build = self._plan.build
+        if isinstance(build, ProberError):
+            raise ProberError(str(build))
+        timeout_scale(shell.settings)
+        port = shell.get("PROBER_PORT") or str(self._cleanup.enter_context(lease_ports()))
+
+        stage = Stage(self._supervisor, self._plan, build)
+        self._cleanup.callback(stage.remove_prefixes)
+        verbs = Verbs(self._supervisor, stage, variables.for_env(shell, self._plan, build, port), self._transcript)
+        self._cleanup.callback(Service(socket_path, verbs.table()).close)
+        with ExitStack() as running:
+            running.callback(stage.stop_all)
+            if (status := self._source_env(verbs, running)) is not None:
+                return self._after_env_exited(status)
+            running.callback(lambda: backend.stop_backend(verbs.shell))
+            if self._scenario.file("backend") and not verbs.shell.get("PROBER_FAKESRV"):
+                return self._skip(backend.NO_FAKESRV)
+            return self._test(stage, verbs)
+
+    def _skip(self, reason: str) -> Verdict:
+        first, *more = reason.splitlines()
+        self._transcript.say(f"1..0 # SKIP {first}")
+        self._transcript.comment(*more)
+        return Verdict(0)
+
+    def _unmet_requirement(self, shell: Shell) -> str | None:
+        script = self._scenario.file("requires")
+        if script is None:
+            return None
+        if not os.access(script, os.X_OK):
+            self._transcript.comment(f"{script} is ignored, since it is not executable", stream=2)
+            return None
+        argv = [*self._kit.command_for(script), self._scenario.path, self._plan.flavor, self._plan.version]
+        with (self._private / "requires.out").open("wb") as said:
+            job = shell.context.start(self._supervisor, argv, "requires", stdout=said.fileno(), stderr=said.fileno())
+        if self._finish(job) == 0:
+            return None
+        lines = [line for _, line in zip(range(50), read_lines(said.name), strict=False)]
+        return "\n".join(lines).strip() or "the scenario's requirements are not met"
+
+    def _finish(self, job: Job) -> int | None:
+        """Wait for a phase and sweep up after it. A kill by the supervisor is no answer of the phase's own."""
+        status = job.wait()
+        job.sweep()
+        if job.phase != "driver" and self._supervisor.ended_early:
+            raise ProberError(f"the run ended during {job.phase}")
+        return status
+
+    def _source_env(self, verbs: Verbs, running: ExitStack) -> int | None:
+        """Its shell lives until the scenario ends, as do its traps and jobs. Returns its status if it exits instead."""
+        script = self._scenario.file("env")
+        if script is None:
+            return None
+        argv = ["bash", LIB.with_name("source_env.sh"), self._scenario.path, self._kit.with_unix_line_ends(script)]
+        held, release = os.pipe()
+        with open(release, "wb") as lifeline, open(held, "rb"):
+            streams = {"stdin": held, "stdout": self._transcript.stdout, "stderr": self._transcript.stderr}
+            job = verbs.shell.context.start(self._supervisor, argv, "env", **streams)
+            running.callback(job.wait, 5 * timeout_scale(verbs.shell.settings))
+            running.callback(os.close, os.dup(lifeline.fileno()))
+        wait_until(lambda: verbs.env_is_sourced or job.wait(0) is not None, float("inf"))
+        return None if verbs.env_is_sourced else self._finish(job)
+
+    def _after_env_exited(self, status: int) -> Verdict:
+        self._transcript.say()
+        if status == 0 and self._transcript.head.startswith(b"1..0"):
+            return Verdict(0)
+        if b"Bail out!" not in self._transcript.head:
+            raise ProberError(f"env ended with status {status} before the scenario began")
+        return Verdict(status or 1, "env bailed out")
+
+    def _test(self, stage: Stage, verbs: Verbs) -> Verdict:
+        shell = verbs.shell
+        shell = shell.exporting(PROBER_RESOLVED_PORT=shell.get("PROBER_PORT") or shell.get("PROBER_RESOLVED_PORT"))
+        excuse(shell)
+        checks, source = self._checks(shell), self._template(shell)
+        shell = shell.setting(
+            PROBER_PREFIX=str(shell.prefix if shell.get("PROBER_PREFIX") else stage.make_prefix(shell))
+        )
+        self.prefix = shell.prefix
+        if script := self._scenario.file("backend"):
+            shell = shell.setting(**backend.start_backend(self._supervisor, shell, str(script), self._transcript))
+        verbs.shell = shell
+        stage.render(shell, source)
+        check_conf(shell)
+        verbs.shell = shell = shell.setting(PROBER_SERVER_PID=str(stage.boot(shell)))
+
+        context = variables.for_driver(shell, self._scenario).context
+        streams = {"stdout": self._transcript.stdout, "stderr": self._transcript.stderr}
+        status = self._finish(context.start(self._supervisor, checks, "driver", **streams))
+        if self._supervisor.ended_early:
+            return Verdict(status or None)
+
+        gates = [backend.backend_gate(shell)]
+        backend.stop_backend(shell)
+        stage.stop_all()
+        gates += [*log_gates(shell), valgrind_gate(shell.prefix / "logs")]
+        self._transcript.comment(*(line for gate in gates for line in gate.lines))
+        failures = [gate.failure for gate in gates if gate.failure]
+        return Verdict(1, "; ".join(failures)) if failures else Verdict(status)
+
+    def _template(self, shell: Shell) -> Path:
+        source = self._scenario.file("nginx.conf") or Path(shell.get("PROBER_CONF") or "conf/prober.conf").absolute()
+        if not source.is_file():
+            raise ProberError(f"no conf template: {self._scenario.path} has no nginx.conf, and there is no {source}")
+        return source
+
+    def _checks(self, shell: Shell) -> Sequence[object]:
+        scale = timeout_scale(shell.settings)
+        if driver := self._scenario.driver():
+            if driver.suffix == ".sh" and not os.access(driver, os.X_OK):
+                raise ProberError(f"driver.sh is not executable\nrun: chmod +x {driver}")
+            return self._kit.command_for(driver)
+        patterns = (shell.get("PROBER_RULES") or "rules/*.rule").split()
+        rules = self._scenario.rules() or [os.path.abspath(p) for word in patterns for p in sorted(glob.glob(word))]
+        if not rules:
+            raise ProberError(f"nothing to assert: {self._scenario.path} has no driver.sh, driver.py or *.rule file")
+        tls = ["--tls"] if shell.get("PROBER_TLS") else []
+        return [
+            self._kit.folder / "prober",
+            "-H",
+            LOOPBACK,
+            "-p",
+            shell.port,
+            "-t",
+            _CLIENT_TIMEOUT_MS * scale,
+            *tls,
+            *rules,
+        ]

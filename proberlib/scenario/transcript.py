@@ -1,0 +1,81 @@
+"""Carries a scenario's output to its log and, for a lone scenario, on to our own stdout and stderr."""
+
+from __future__ import annotations
+
+import os
+import select
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+_HEAD_BYTES = 4096
+_CHUNK = 1 << 20
+
+
+class Transcript:
+    """Only a chunk is ever held in memory. `stdout` and `stderr` are the descriptors to give to commands."""
+
+    def __init__(self, path: Path, echo: bool) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # A file of our own, which stays readable as it is if another run writes to the same folder.
+        path.unlink(missing_ok=True)
+        self.log = path.open("w+b")
+        self.head = b""
+        self._echo = echo
+        self._at_line_start = True
+        self._lock = threading.Lock()
+        self._closing = False
+        (from_stdout, self.stdout), (from_stderr, self.stderr) = os.pipe(), os.pipe()
+        self._streams = {from_stdout: 1, from_stderr: 2}
+        for pipe in self._streams:
+            os.set_blocking(pipe, False)
+        self._pump = threading.Thread(target=self._run_pump, name="proberlib-transcript", daemon=True)
+        self._pump.start()
+
+    def _run_pump(self) -> None:
+        poller = select.poll()
+        for pipe in self._streams:
+            poller.register(pipe, select.POLLIN)
+        while not self._closing:
+            poller.poll(200)
+            with self._lock:
+                self._catch_up()
+
+    def _catch_up(self) -> None:
+        for pipe, stream in self._streams.items():
+            with suppress(BlockingIOError):
+                self._write(stream, os.read(pipe, _CHUNK))
+
+    def _write(self, stream: int, data: bytes) -> None:
+        if not data:
+            return
+        if stream == 1:
+            self.head += data[: _HEAD_BYTES - len(self.head)]
+        self._at_line_start = data.endswith(b"\n")
+        # A full disk or a reader that went away must not leave the driver blocked on its pipe.
+        with suppress(OSError):
+            self.log.write(data)
+            self.log.flush()
+        with suppress(OSError):
+            while self._echo and data:
+                data = data[os.write(stream, data) :]
+
+    def say(self, *lines: str, stream: int = 1) -> None:
+        """Add lines of our own, after everything that commands have written so far."""
+        with self._lock:
+            self._catch_up()
+            for line in lines:
+                self._write(stream, b"\n" * (not self._at_line_start) + os.fsencode(line) + b"\n")
+
+    def comment(self, *texts: str, stream: int = 1) -> None:
+        self.say(*(f"# {line}" for text in texts for line in text.splitlines()), stream=stream)
+
+    def finish(self) -> None:
+        """Stop carrying. The log stays open for reading."""
+        self._closing = True
+        os.close(self.stdout)
+        os.close(self.stderr)
+        self._pump.join()
+        self._catch_up()
+        for pipe in self._streams:
+            os.close(pipe)

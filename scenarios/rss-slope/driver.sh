@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# After a warm-up, a request must add nothing to the cycle pool and next to nothing to resident memory.
+set -euo pipefail
+# shellcheck source=proberlib/scenario/lib.sh
+. "$PROBER_LIB"
+status=0
+
+check() {
+    local number=$1 description=$2 field=$3 max=$4 verdict=ok
+    prober_slope_check 127.0.0.1 "$PROBER_RESOLVED_PORT" "$field" / \
+        "${PROBER_SLOPE_WARMUP:-10}" "${PROBER_SLOPE_OPS:-60}" "$max" || { verdict="not ok" status=1; }
+    echo "$verdict $number - $description"
+}
+
+echo 1..2
+check 1 "the cycle pool is flat" cycle_used 0
+
+max_dirty=${PROBER_SLOPE_MAX_DIRTY:-4}
+description="private dirty memory grows by at most $max_dirty kB a request"
+if [[ $PROBER_SANITIZED == 1 || -n ${PROBER_VALGRIND-} ]]; then
+    echo "ok 2 - $description # SKIP sanitizers and valgrind hold on to freed memory"
+else
+    check 2 "$description" private_dirty "$max_dirty"
+fi
+exit "$status"

@@ -1,0 +1,69 @@
+import itertools
+import os
+from contextlib import ExitStack
+
+import pytest
+
+import proberlib
+from tests import support
+
+pytest_plugins = ["pytester"]
+
+
+@pytest.fixture(autouse=True)
+def _known_nginx(monkeypatch):
+    """A developer's own PROBER_* settings must not decide a test."""
+    for name in [name for name in os.environ if name.startswith("PROBER_") and name != "PROBER_TEST_NGINX"]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("PROBER_NGINX", str(support.NGINX))
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """serve(location, ...) boots a real nginx; the keywords are those of `support.conf`.
+
+    leaky=True loads the leaky module, as any location that mentions `leak` does; probe=True also makes it answer
+    /__probe.
+    """
+    numbers = itertools.count()
+
+    def start(location=support.OK, *, leaky=False, probe=False, load=(), env=None, tunables=True, **parts):
+        text = support.conf(location, **parts)
+        load = list(load) or ([support.LEAKY] if leaky or probe or "leak" in text.replace(str(tmp_path), "") else [])
+        support.skip_if_modules_cannot_load(*load)
+        path = tmp_path / f"nginx-{next(numbers)}.conf"
+        path.write_text(text)
+        env = {**(env or {}), **({"PROBER_PROBE": "leaky_probe;"} if probe else {})}
+        return servers.enter_context(proberlib.Server.start(path, load=load, env=env, tunables=tunables))
+
+    with ExitStack() as servers:
+        yield start
+
+
+@pytest.fixture
+def run(tmp_path):
+    """run(*arguments) is `proberlib run`, in a scratch folder."""
+
+    def run(*arguments, env=None):
+        done = support.command("proberlib", "run", *arguments, env=env, cwd=tmp_path)
+        return support.Run(done.returncode, done.stdout, done.stderr, tmp_path / "prober.out")
+
+    return run
+
+
+@pytest.fixture
+def run_scenario(tmp_path, run):
+    """run_scenario({"driver.sh": ..., "a.rule": ..., "nginx.conf": support.conf(...)}, *flags) runs such a folder."""
+    return lambda files, *flags, env=None: run(support.write_scenario(tmp_path / "case", files), *flags, env=env)
+
+
+@pytest.fixture(scope="session")
+def tls(tmp_path_factory):
+    """The keywords for `support.conf` that make its listener speak TLS."""
+    folder = tmp_path_factory.mktemp("tls")
+    made = support.command(
+        *("/usr/bin/env", "openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1"),
+        *("-nodes", "-subj", "/CN=prober", "-keyout", folder / "key.pem", "-out", folder / "cert.pem"),
+    )
+    assert made.returncode == 0, made.stderr
+    return {"listen": "ssl", "server": f"ssl_certificate {folder}/cert.pem; ssl_certificate_key {folder}/key.pem;"}
