@@ -157,7 +157,7 @@ class Steps:
         gates = [backend.backend_gate(shell)]
         backend.stop_backend(shell)
         stage.stop_all()
-        gates += [*log_gates(shell), valgrind_gate(shell.prefix / "logs")]
+        gates += [*log_gates(shell), valgrind_gate(shell.prefix / "logs", required=bool(self._plan.memcheck))]
         self._transcript.comment(*(line for gate in gates for line in gate.lines))
         failures = [gate.failure for gate in gates if gate.failure]
         return Verdict(1, "; ".join(failures)) if failures else Verdict(status)

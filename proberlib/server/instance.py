@@ -19,6 +19,7 @@ from proberlib.process.supervisor import Job, Supervisor
 from proberlib.server.binary import Nginx
 from proberlib.server.conf import Conf
 from proberlib.server.confine import ERROR_LOG
+from proberlib.server.instruments import let_workers_finish
 from proberlib.server.logs import LogTail, read_lines
 from proberlib.waiting import wait_until
 
@@ -61,6 +62,7 @@ class Instance:
         self._supervisor = supervisor
         self._jobs: list[Job] = []
         self._master = 0
+        self._under_valgrind = False
         self._pid_file: Path | None = None
         self._generations = GenerationCounter(self.master)
         self.reader = OutsideReader(self.master, SETTLE_SECONDS * scale, self._generations)
@@ -97,6 +99,7 @@ class Instance:
 
         conf, logs = self.conf(), self.prefix / "logs"
         log = LogTail(self.prefix / ERROR_LOG)
+        self._under_valgrind = bool(wrapper)
         wrapper = [*wrapper, f"--log-file={logs}/valgrind.%p"] if wrapper else []
         with (logs / "server.err").open("ab") as file:
             job = context.start(
@@ -165,6 +168,8 @@ class Instance:
         for pid in pids:
             with suppress(ProcessLookupError):
                 os.kill(pid, signum)
+            if self._under_valgrind and signum == signal.SIGTERM:
+                let_workers_finish(pid, self.scale)
         # Until it is reaped a pid still answers `kill -0`, which drivers poll.
         left = wait_until(lambda: not any(map(psutil.pid_exists, pids)), _STOP_SECONDS * self.scale)
         for job in list(self._jobs):

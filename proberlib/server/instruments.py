@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import shutil
+import signal
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from elftools.common.exceptions import ELFError
@@ -11,7 +14,9 @@ from elftools.elf.dynamic import DynamicSection
 from elftools.elf.elffile import ELFFile
 
 from proberlib.errors import ProberError
+from proberlib.probe import procfs
 from proberlib.probe.heap import TUNABLES
+from proberlib.waiting import wait_until
 
 VALGRIND_SCALE = 40
 # nginx never frees some start-up memory, and a module may repeat a symbol of the binary.
@@ -72,3 +77,14 @@ def memcheck_command() -> list[str]:
         "--gen-suppressions=all",
         f"--suppressions={Path(__file__).with_name('nginx.supp')}",
     ]
+
+
+def let_workers_finish(master: int, seconds: float) -> None:
+    """Hold still a master that was just sent SIGTERM. After 1.5 s it would kill workers in their leak check."""
+    with suppress(procfs.Gone, ProcessLookupError):
+        wait_until(lambda: procfs.status(master).awaits_signals, seconds)
+        try:
+            os.kill(master, signal.SIGSTOP)
+            wait_until(lambda: not any(map(procfs.is_alive, procfs.children(master))), seconds, interval=0.01)
+        finally:
+            os.kill(master, signal.SIGCONT)

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import NamedTuple
 
 _MAX_LINE_BYTES = 64 << 10
 _MAX_QUOTED_LINES = 20
+_FRAMES_SHOWN = 6
 
 SEVERE = r"\[(?:alert|crit|emerg)\]"
 _SANITIZER = r"(?:Address|Leak|Thread|UndefinedBehavior)Sanitizer|SUMMARY: .*Sanitizer|runtime error:"
-_VALGRIND = r"ERROR SUMMARY: [1-9]|definitely lost: [1-9]"
+_VALGRIND_TOTALS = r"ERROR SUMMARY: [1-9]|definitely lost: [1-9]"
+# These are written as they happen, so they also convict a process that never got to its summary.
+_VALGRIND_ERROR = r"Invalid (?:read|write|free)|Mismatched free|uninitialised|unaddressable|are definitely lost"
+_VALGRIND_NO_ERROR = r"Open |File descriptor|FILE DESCRIPTORS|possibly lost|indirectly lost|still reachable"
 
 
 def read_lines(path: str | os.PathLike[str], offset: int = 0) -> Iterator[str]:
@@ -74,7 +80,7 @@ def sanitizer_gate(logs: str | os.PathLike[str]) -> Gate:
             frames = 0
             for line in read_lines(os.path.join(logs, name)):
                 if re.search(_SANITIZER, line):
-                    frames = 6
+                    frames = _FRAMES_SHOWN
                     yield line
                 elif frames and re.match(r"\s+#\d+ ", line):
                     frames -= 1
@@ -83,26 +89,49 @@ def sanitizer_gate(logs: str | os.PathLike[str]) -> Gate:
     return failing_gate("a sanitizer reported an error", reports())
 
 
-def valgrind_gate(logs: str | os.PathLike[str]) -> Gate:
-    def reports() -> Iterator[str]:
-        for name in sorted(os.listdir(logs) if os.path.isdir(logs) else ()):
-            path = os.path.join(logs, name)
-            if name.startswith("valgrind.") and any(re.search(_VALGRIND, line) for line in read_lines(path)):
-                yield from _valgrind_findings(path)
+def valgrind_gate(logs: str | os.PathLike[str], *, required: bool = False) -> Gate:
+    """With `required`, the server has stopped and each of its processes must have been checked to its end."""
+    paths = sorted(glob.glob(os.path.join(glob.escape(os.fspath(logs)), "valgrind.*")))
+    convicted = [path for path in paths if _holds(path, f"{_VALGRIND_TOTALS}|^==\\d+== .*(?:{_VALGRIND_ERROR})")]
+    if convicted:
+        # Every worker, and every reload's, reports the same fault at its own addresses.
+        findings = {re.sub(r"\d[\dA-Fx,]*", "", "".join(f)): f for path in convicted for f in _valgrind_findings(path)}
+        totals = (line for path in convicted for line in read_lines(path) if re.search(_VALGRIND_TOTALS, line))
+        gate = failing_gate("valgrind reported errors", chain(*findings.values(), totals), limit=60)
+        first = next(iter(findings.values()), None)
+        return Gate(f"valgrind reported errors{f': {_headline(first)}' if first else ''}", gate.lines)
+    if required and not paths:
+        return Gate("valgrind wrote no log", ["valgrind wrote no log: the server did not run under it"])
+    unfinished = [path for path in paths if required and not _holds(path, "ERROR SUMMARY: ")]
+    return failing_gate(
+        "valgrind did not finish its check",
+        (f"{os.path.basename(path)} has no summary: the process was killed, or ran exec()" for path in unfinished),
+    )
 
-    return failing_gate("valgrind reported errors", reports(), limit=60)
+
+def _holds(path: str, pattern: str) -> bool:
+    return any(map(re.compile(pattern).search, read_lines(path)))
 
 
-def _valgrind_findings(path: str) -> Iterator[str]:
-    """The paragraphs that hold an error, without the banner and the lists of open descriptors."""
+def _valgrind_findings(path: str) -> Iterator[list[str]]:
+    """Each paragraph that holds an error, with the top of its stacks."""
     paragraph: list[str] = []
-    for line in read_lines(path):
-        if re.search(_VALGRIND, line):
-            yield line
-        elif re.fullmatch(r"==\d+== \S.*|==\d+==  .*", line):
-            paragraph.append(line)
+    frames = 0
+    for line in chain(read_lines(path), [""]):
+        if match := re.fullmatch(r"==\d+== (.*\S.*)", line):
+            frames = frames + 1 if re.match(r" +(?:at|by) 0x", match[1]) else 0
+            # The name of a thread comes before the error that it made.
+            if frames <= _FRAMES_SHOWN and not re.match(r"Thread \d+", match[1]):
+                paragraph.append(match[1])
         else:
-            has_stack = any(" at 0x" in text for text in paragraph)
-            if has_stack and not re.search("Open |FILE DESCRIPTORS|possibly lost|still reachable", paragraph[0]):
-                yield from paragraph
+            if any(" at 0x" in text for text in paragraph[1:]) and not re.search(_VALGRIND_NO_ERROR, paragraph[0]):
+                yield paragraph
             paragraph = []
+
+
+def _headline(finding: list[str]) -> str:
+    """What went wrong, and the nearest function that is not an allocator."""
+    what = finding[0].partition(" in loss record")[0]
+    places = (line.partition(": ")[2] for line in finding[1:] if re.match(r" +(?:at|by) 0x", line))
+    where = next((place for place in places if not re.search(r"vgpreload|vg_replace|^ngx_\w*alloc", place)), None)
+    return f"{what}, at {where}" if where else what
