@@ -2,7 +2,7 @@
 # The shell harness's command line for a suite: the folders that PROBER_SCENARIOS matches, PROBER_SCENARIO_JOBS at a time.
 set -euo pipefail
 if [[ ${1-} == -h || ${1-} == --help ]]; then
-    echo "usage: $(basename "$0") [FLAVOR] [VERSION] [flags of \`proberlib run\`, such as --no-skips --allow-skip NAME]"
+    echo "usage: {test,valgrind}-scenarios.sh [FLAVOR] [VERSION] [flags of \`proberlib run\`, such as --no-skips --allow-skip NAME]"
     exit 0
 fi
 here=$(dirname "$(readlink -f "$0")")
@@ -12,8 +12,12 @@ old_command_line "$@"
 
 pattern=${PROBER_SCENARIOS:-./scenarios/*/}
 folders=()
-for match in $pattern; do
-    if [[ -d $match ]]; then folders+=("$match"); fi
+# First as one pattern, whose path may hold blanks; then as a list of patterns.
+for IFS in '' $' \t\n'; do
+    for match in $pattern; do
+        if [[ -d $match ]]; then folders+=("$match"); fi
+    done
+    [[ ${#folders[@]} -eq 0 ]] || break
 done
 if [[ ${#folders[@]} -eq 0 ]]; then
     echo "Bail out! no scenario folder matches $pattern"
@@ -21,5 +25,5 @@ if [[ ${#folders[@]} -eq 0 ]]; then
 fi
 # Each scenario gets a port of its own, and a shard makes even one folder a suite.
 unset PROBER_PORT
-export PROBER_SHARD=${PROBER_SHARD:-1/1}
-exec "$here/proberlib" run --jobs "${PROBER_SCENARIO_JOBS:-$(nproc)}" "${run_flags[@]}" -- "${folders[@]}"
+exec "$here/proberlib" run --jobs "${PROBER_SCENARIO_JOBS:-$(nproc)}" --shard "${PROBER_SHARD:-1/1}" \
+    "${run_flags[@]}" -- "${folders[@]}"

@@ -24,14 +24,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     return group
 
 
-def _switch(text: str) -> bool:
+def parse_switch(text: str) -> bool:
     if text.lower() not in ("1", "on", "yes", "true", "0", "off", "no", "false"):
         raise UsageError(f"must be 1 or 0, not {text!r}")
     return text.lower() in ("1", "on", "yes", "true")
 
 
 def wants_tunables(args: argparse.Namespace) -> bool:
-    return setting(args, "tunables", _switch) is not False
+    return setting(args, "tunables", parse_switch) is not False
 
 
 def named_nginx(args: argparse.Namespace) -> str | None:

@@ -1,7 +1,9 @@
-"""A line on the terminal that says what is running. Nothing is written if stderr is not one."""
+"""A line on the terminal that says what is running. Nothing is written anywhere else."""
 
 from __future__ import annotations
 
+import os
+import stat
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,20 +15,28 @@ if TYPE_CHECKING:
     from rich.progress import Progress as Display
 
 
+def _has_terminal_to_itself() -> bool:
+    """The reader of a pipe, such as prove or tee, would write into the middle of the line."""
+    piped = stat.S_ISFIFO(os.fstat(sys.stdout.fileno()).st_mode)
+    return sys.stderr.isatty() and not piped and os.environ.get("TERM") not in ("dumb", "unknown")
+
+
 class Progress:
     def __init__(self, total: int, *, wanted: bool = True) -> None:
         self._running: list[str] = []
         self._display: Display | None = None
-        if wanted and sys.stderr.isatty():
+        if wanted and _has_terminal_to_itself():
             from rich import progress
             from rich.console import Console
+            from rich.table import Column
 
             self._display = progress.Progress(
                 progress.SpinnerColumn(),
                 progress.MofNCompleteColumn(),
                 progress.TimeElapsedColumn(),
-                progress.TextColumn("{task.description}", markup=False),
+                progress.TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1)),
                 console=Console(stderr=True),
+                expand=True,
                 transient=True,
                 redirect_stdout=False,
                 refresh_per_second=5,

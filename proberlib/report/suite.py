@@ -1,26 +1,80 @@
-"""A suite's results as nested TAP."""
+"""Reports a run as its results arrive: nested TAP for a suite, and JUnit XML if that is wanted."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 from proberlib.process.outcome import summarize
-from proberlib.report.tap import test_line
-from proberlib.scenario.result import Result
+from proberlib.report.junit import JUnit
+from proberlib.report.tap import one_line, test_line
+from proberlib.scenario.result import Result, SkipPolicy
 
 
-def nested(number: int, result: Result, forbidden_skip: str | None) -> Iterator[str]:
+class Report:
+    """A lone scenario has printed its own TAP already, so without `is_suite` only comments are added."""
+
+    def __init__(self, skips: SkipPolicy, junit: Path | None, rerun: Callable[[Result], str], is_suite: bool) -> None:
+        self.results: list[Result] = []
+        self.failed = False
+        self._skips = skips
+        self._junit, self._junit_path = JUnit(), junit
+        self._rerun = rerun
+        self._is_suite = is_suite
+
+    def begin(self, planned: int) -> None:
+        # Now, so that a bad path is found before the work, and a killed run leaves no earlier run's green file.
+        self._write_junit("the run did not finish")
+        if self._is_suite and planned:
+            print(f"1..{planned}", flush=True)
+
+    def add(self, result: Result) -> None:
+        self.results.append(result)
+        objection = self._skips.objection(result)
+        self._junit.add(result, objection)
+        if self._is_suite:
+            sys.stdout.writelines(f"{line}\n" for line in nested(len(self.results), result, objection))
+        elif objection:
+            print(f"# {one_line(objection)}")
+        if result.failed or objection:
+            self.failed = True
+            print(f"# rerun: {self._rerun(result)}", file=sys.stdout if self._is_suite else sys.stderr)
+        elif result.outcome.name in self._skips.allowed and not result.skipped:
+            print(f"# {one_line(result.outcome.name)} is allowed to skip, but did not", file=sys.stderr)
+        sys.stdout.flush()
+
+    def end(self) -> None:
+        if not self._is_suite or any(result.outcome.status != "skipped" for result in self.results):
+            self._close(None)
+        else:
+            self._close(f"nothing ran: {'every scenario was skipped' if self.results else 'no scenario was selected'}")
+
+    def cut_short(self) -> None:
+        self._close("the run did not finish")
+
+    def _close(self, failure: str | None) -> None:
+        self.failed |= bool(failure)
+        self._write_junit(failure)
+        if self._is_suite:
+            print(f"# {summary(self.results)}" + (f"\nBail out! {failure}" if failure else ""), flush=True)
+
+    def _write_junit(self, failure: str | None) -> None:
+        if self._junit_path:
+            self._junit.write(self._junit_path, failure)
+
+
+def nested(number: int, result: Result, objection: str | None) -> Iterator[str]:
     for line in result.lines():
         # prove stops the whole suite at a bail-out, however deeply it is indented.
         yield "    " + re.sub(r"^(\s*)(?=Bail out!)", r"\1# ", line)
     outcome = result.outcome
-    if forbidden_skip is not None:
-        yield test_line(False, number, f"{outcome.name} (skipped but not allowlisted: {forbidden_skip})")
+    if objection:
+        yield test_line(False, number, f"{outcome.name} ({objection})")
     else:
-        yield test_line(
-            not result.failed, number, outcome.name, outcome.reason if outcome.status == "skipped" else None
-        )
+        skip = outcome.reason if outcome.status == "skipped" else None
+        yield test_line(not result.failed, number, outcome.name, skip)
 
 
 def summary(results: Sequence[Result]) -> str:
@@ -31,4 +85,4 @@ def summary(results: Sequence[Result]) -> str:
     if counts["timeout"]:
         parts.append(f"{counts['timeout']} timed out")
     checks = [f"{len(r.skipped_checks)} in {r.outcome.name}" for r in results if r.skipped_checks]
-    return ", ".join(parts) + (f"; checks skipped: {', '.join(checks)}" if checks else "")
+    return one_line(", ".join(parts) + (f"; checks skipped: {', '.join(checks)}" if checks else ""))

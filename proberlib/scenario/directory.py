@@ -44,9 +44,12 @@ def _members(folder: Path) -> list[Path]:
     """The scenarios in a folder of them. One that has a conf but no checks counts, and will fail."""
     if asserts_something(folder):
         return []
-    visible = [child for child in sorted(folder.iterdir()) if child.is_dir() and not child.name.startswith(".")]
     markers = ("nginx.conf", "env", "requires", "backend")
-    return [child for child in visible if asserts_something(child) or any((child / m).is_file() for m in markers)]
+    return [c for c in _subfolders(folder) if asserts_something(c) or any((c / m).is_file() for m in markers)]
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return [child for child in sorted(folder.iterdir()) if child.is_dir() and not child.name.startswith((".", "__"))]
 
 
 def _locate(word: str) -> Path:
@@ -76,6 +79,13 @@ def discover(words: Sequence[str]) -> tuple[list[Scenario], bool]:
         taken[name] += 1
         scenarios.append(Scenario(path, name))
     return scenarios, len(folders) > 1 or paths != folders
+
+
+def passed_over(words: Sequence[str], found: Sequence[Scenario]) -> list[Path]:
+    """Folders among the scenarios that are not one themselves, but hold some, which the user may expect to run."""
+    taken = {scenario.path for scenario in found}
+    others = [child for folder in map(_locate, words) if folder not in taken for child in _subfolders(folder)]
+    return [child for child in others if child not in taken and set(filter(asserts_something, _members(child))) - taken]
 
 
 def select(scenarios: Sequence[Scenario], lane: str, shard: tuple[int, int] | None) -> list[Scenario]:
