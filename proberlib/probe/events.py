@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import re
+from collections import Counter
 from itertools import pairwise
 
 from proberlib.probe import cycle
@@ -83,5 +85,8 @@ def read_timers(memory: Memory, detail: Detail) -> Reading:
             pending += memory.words(node + 8, 2)
 
     listed = () if detail == "numbers" else nodes
-    handlers = [memory.word(node - _EVENT_TIMER_NODE + _EVENT_HANDLER) for node in listed]
-    return Reading({"timers": len(nodes)}, [Item("timer", "", memory.code_location(h)) for h in handlers])
+    handlers = Counter(memory.word(node - _EVENT_TIMER_NODE + _EVENT_HANDLER) for node in listed)
+    items = Counter({Item("timer", "", memory.code_location(handler)): count for handler, count in handlers.items()})
+    # A timer's key is the millisecond of the monotonic clock at which it is due.
+    items.update(Item("due", str(math.ceil(memory.word(node) / 10) / 100)) for node in listed)
+    return Reading({"timers": len(nodes)}, items)

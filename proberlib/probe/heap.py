@@ -12,6 +12,7 @@ from proberlib.probe.snapshot import Detail, Item
 
 # With no caches, no mmapped chunks and one arena, every block lies in [heap] and every free shows in a header.
 TUNABLES = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0:glibc.malloc.mmap_max=0:glibc.malloc.arena_max=1"
+FOREIGN_ALLOCATOR = "nginx does not allocate from glibc's heap (ASan, jemalloc and valgrind bring their own)"
 
 _WINDOW = 1 << 20
 _HEADER = 16
@@ -21,7 +22,7 @@ _MAX_PREVIEWS = 200_000
 def read_heap(memory: Memory, detail: Detail) -> Reading:
     spans = [mapping for mapping in memory.mappings if mapping.path == "[heap]"]
     if not spans or not spans[0].start <= cycle.locate(memory).pool < spans[-1].end:
-        raise Unreadable("nginx does not allocate from glibc's heap (ASan, jemalloc and valgrind bring their own)")
+        raise Unreadable(FOREIGN_ALLOCATOR)
     break_address = memory.glibc_global("__curbrk")
     if break_address is None:
         raise Unreadable("nginx does not run on glibc, or its libc was replaced on disk after it started")

@@ -59,6 +59,8 @@ class Recipe:
     http: str | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     tunables: bool = True
+    http_defaults: Mapping[str, str] = field(default_factory=dict)
+    """Directives for the http block, each added unless the conf sets it there."""
 
     def launch(self) -> Launched:
         variables = {**os.environ, **self.env}
@@ -90,6 +92,7 @@ class Recipe:
                 _link_neighbours(text, Path(self.conf).absolute().parent, prefix)
             if not (prefix / "html").is_symlink():
                 template.write_index_page(prefix)
+            text = _with_http_defaults(text, self.http_defaults, prefix)
             conf.write_text(prefix / CONF, confine(text, nginx, prefix, foreground=True))
 
             instance = Instance(resources.enter_context(Supervisor()), prefix, scale)
@@ -110,6 +113,13 @@ class Recipe:
                 scale=scale,
             )
             return Launched(target, instance, resources.pop_all())
+
+
+def _with_http_defaults(text: str, defaults: Mapping[str, str], prefix: Path) -> str:
+    parsed = conf.Conf(text, prefix / "conf")
+    missing = "".join(f" {name} {value}; " for name, value in defaults.items() if not parsed.all(name, "http"))
+    end = next((d.end for d in conf.parse(text) if d.name == "http" and not d.context), None)
+    return text if end is None else text[:end] + missing + text[end:]
 
 
 def _endpoint(parsed: conf.Conf, port: int) -> Endpoint | None:

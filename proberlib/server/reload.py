@@ -23,6 +23,10 @@ _HANDOVER_SECONDS = 1.0
 _EMERG = r"\[emerg\]"
 
 
+class StillRetiring(CheckFailed):
+    """An old worker has not exited."""
+
+
 def signal_until_answered(target: Target, signum: int, pid: int, timeout: float) -> int:
     """Signal `pid`, and return the pid of the first worker to answer that was born after the signal."""
 
@@ -47,17 +51,18 @@ def signal_until_answered(target: Target, signum: int, pid: int, timeout: float)
     return _signal_and_wait(target, signum, pid, first, answering, timeout)
 
 
-def reload(target: Target, *, drain: bool) -> None:
+def reload(target: Target, *, drain: bool, retire_seconds: int = RELOAD_SECONDS) -> None:
     """Sends no request, so that a leak per request is not charged to the reload."""
     master, timeout = target.master(), RELOAD_SECONDS * target.scale
     old = [process.pid for process in target.snapshot(["pid"]).processes if process.pid != master]
     _signal_and_wait(target, signal.SIGHUP, master, master, lambda: _newest_worker(target), timeout)
-    if drain and not wait_until(lambda: have_exited(master, old), timeout):
+    patience = retire_seconds * target.scale
+    if drain and not wait_until(lambda: _have_exited(master, old), patience):
         left = ", ".join(str(pid) for pid in old if procfs.is_alive(pid))
-        raise CheckFailed(f"old worker {left} was still shutting down {timeout} s after the reload")
+        raise StillRetiring(f"old worker {left} was still shutting down {patience} s after the reload")
 
 
-def have_exited(master: int, workers: list[int]) -> bool:
+def _have_exited(master: int, workers: list[int]) -> bool:
     """Whether they are gone, and the master has taken note."""
     try:
         return not set(workers).intersection(procfs.children(master)) and procfs.status(master).awaits_signals

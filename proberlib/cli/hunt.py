@@ -1,0 +1,124 @@
+"""Find and name leaks, with no scenario: boot nginx, repeat each operation, and see what stays.
+
+    proberlib hunt --load ./ngx_http_foo_module.so --location 'foo on;'
+    proberlib hunt nginx.conf --path /a --path /b --request upload.http --op get,abort,reload
+
+CONF is a template with `listen 127.0.0.1:@PORT@;` in it. Without one, --location
+and --http fill a minimal conf.
+
+Exit status: 0 clean, 1 a finding, 2 no verdict.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from proberlib.cli import server_options
+from proberlib.cli.helper import integer
+from proberlib.errors import UsageError
+from proberlib.oracles.hunt import pace
+from proberlib.oracles.hunt.campaign import Campaign
+from proberlib.oracles.hunt.operations import DEFAULT_OPERATIONS
+from proberlib.process.limits import parse_seconds
+from proberlib.report import hunt_json, hunt_text
+from proberlib.report.progress import Progress
+from proberlib.server.launch import Recipe
+from proberlib.traffic.request_file import read_request
+
+ERROR_STATUS = 2
+_STATUS = {"clean": 0, "leak": 1, "inconclusive": ERROR_STATUS}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("conf", metavar="CONF", nargs="?", help="a conf template")
+    server_options.add_arguments(parser)
+
+    add = parser.add_argument_group("what to do").add_argument
+    add("--op", metavar="LIST", action="append", default=[], help=f"some of {','.join(DEFAULT_OPERATIONS)} (all)")
+    add("--path", action="append", default=[], help="what to request; repeatable (/)")
+    add("--request", metavar="FILE", action="append", default=[], help="also repeat this raw HTTP request; repeatable")
+
+    add = parser.add_argument_group("the verdict").add_argument
+    add(
+        "--expect-status",
+        metavar="LIST",
+        action="append",
+        default=[],
+        help="error statuses that are meant, such as 404",
+    )
+    add(
+        "--ops",
+        metavar="N",
+        default=str(pace.QUIET_OPS),
+        help="operations without growth that make clean (%(default)s)",
+    )
+    add(
+        "--settle",
+        metavar="N",
+        default=str(pace.SETTLE_OPS),
+        help="operations a worker's caches get to fill (%(default)s)",
+    )
+    add(
+        "--max-seconds",
+        metavar="S",
+        default=str(pace.MAX_SECONDS),
+        help="give up on an operation after this (%(default)s)",
+    )
+    add(
+        "--ignore", metavar="LIST", action="append", default=[], help="gauges that are meant to grow, such as shm_bytes"
+    )
+
+    add = parser.add_argument_group("the report").add_argument
+    add("--show-contents", action="store_true", help="quote text from leaked memory, which may hold secrets")
+    add("--json", metavar="FILE", type=Path, help="also write the report as JSON")
+    add("--html", metavar="FILE", type=Path, help="also write one page with a plot of each gauge")
+
+
+def _items(lists: list[str]) -> list[str]:
+    return [item.strip() for text in lists for item in text.split(",")]
+
+
+def _campaign(args: argparse.Namespace) -> Campaign:
+    if not (args.conf or args.location or args.http or args.load):
+        raise UsageError("nothing to hunt in: give a CONF, or --load and --location")
+    nginx, tunables = server_options.named_nginx(args), server_options.wants_tunables(args)
+    return Campaign(
+        Recipe(args.conf, nginx, args.load, args.location, args.http, tunables=tunables),
+        _items(args.op) or DEFAULT_OPERATIONS,
+        args.path,
+        [read_request(Path(name)) for name in args.request],
+        pace.Effort(
+            integer(args.ops, "--ops", 1), integer(args.settle, "--settle", 1), parse_seconds(args.max_seconds)
+        ),
+        _items(args.ignore),
+        [integer(status, "--expect-status", 100, 999) for status in _items(args.expect_status)],
+        args.show_contents,
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    campaign = _campaign(args)
+    inputs = {Path(name).resolve() for name in (args.conf, *args.request, *args.load) if name}
+    for path in filter(None, (args.json, args.html)):
+        if path.resolve() in inputs:
+            raise UsageError(f"the report would overwrite {path}")
+        # Now, so that a bad path costs no hunt.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise UsageError(f"cannot write a report to {path}")
+    if not (args.conf or args.location):
+        print("proberlib hunt: with no --location, requests reach only a plain `return 200`", file=sys.stderr)
+
+    with Progress(len(campaign.steps())) as progress:
+        report = campaign.run(progress.started, progress.finished)
+    if args.json:
+        args.json.write_text(hunt_json.render(report))
+    if args.html:
+        from proberlib.report import hunt_html
+
+        args.html.write_text(hunt_html.render(report), encoding="utf-8", errors="replace")
+    print(hunt_text.render(report, colour=sys.stdout.isatty()))
+    return _STATUS[report.verdict]

@@ -1,0 +1,102 @@
+"""What a hunt hands back."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from proberlib.errors import CheckFailed
+from proberlib.traffic.request import NO_STATUS
+
+Verdict = Literal["clean", "leak", "inconclusive"]
+
+
+class Key(NamedTuple):
+    process: str
+    """"worker" for all of them together, or "master"."""
+    gauge: str
+
+
+@dataclass(frozen=True)
+class Finding:
+    operation: str
+    process: str
+    gauge: str
+    """A gauge's name, or one of crashes, hangs, exhaustion, retiring_workers and open_sockets."""
+    per_op: float
+    evidence: Sequence[str]
+    ops: int
+    """The operations over which `per_op` and the evidence were taken."""
+    path: str | None = None
+
+    def __str__(self) -> str:
+        label = " ".join(filter(None, [self.operation, self.path]))
+        return f"{label}: {self.process} {self.gauge} {self.per_op:+.4g} per operation, over {self.ops}"
+
+
+class Settled(NamedTuple):
+    key: Key
+    growth: int
+    by_ops: int
+
+
+@dataclass
+class Trial:
+    """One operation, repeated until the answer was clear."""
+
+    operation: str
+    path: str | None = None
+    ops: int = 0
+    seconds: float = 0.0
+    statuses: Counter[int] = field(default_factory=Counter)
+    series: Mapping[Key, Sequence[tuple[int, int]]] = field(default_factory=dict)
+    """For each gauge, its value after so many operations."""
+    findings: list[Finding] = field(default_factory=list)
+    settled: list[Settled] = field(default_factory=list)
+    doubt: str | None = None
+    """Why a trial without findings still proves nothing."""
+    quiet_ops: int = 0
+    rules_out_one_in: int = 0
+    not_measured: dict[str, str] = field(default_factory=dict)
+    logged: list[str] = field(default_factory=list)
+    """Severe log lines that are no finding."""
+
+    @property
+    def label(self) -> str:
+        return " ".join(filter(None, [self.operation, self.path]))
+
+    @property
+    def verdict(self) -> Verdict:
+        return "leak" if self.findings else "inconclusive" if self.doubt else "clean"
+
+    @property
+    def statuses_seen(self) -> str:
+        return ", ".join(f"{'none' if s == NO_STATUS else s} x{n}" for s, n in sorted(self.statuses.items()))
+
+
+@dataclass(frozen=True)
+class Report:
+    trials: Sequence[Trial]
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [finding for trial in self.trials for finding in trial.findings]
+
+    @property
+    def verdict(self) -> Verdict:
+        verdicts = {trial.verdict for trial in self.trials}
+        return "leak" if "leak" in verdicts else "clean" if verdicts == {"clean"} else "inconclusive"
+
+    @property
+    def not_measured(self) -> dict[str, str]:
+        """The reason for each gauge that could not be read."""
+        return {gauge: reason for trial in self.trials for gauge, reason in trial.not_measured.items()}
+
+    def check(self) -> None:
+        """Fail, with the evidence, unless the verdict is clean."""
+        lines = [line for f in self.findings for line in (str(f), *(f"  {text}" for text in f.evidence))]
+        lines += [f"{trial.label}: {trial.doubt}" for trial in self.trials if trial.verdict == "inconclusive"]
+        if self.verdict != "clean":
+            raise CheckFailed(f"hunt: {self.verdict}", lines)

@@ -1,0 +1,107 @@
+"""What can befall a server other than growth: crashes, exhaustion, hangs and workers that never leave."""
+
+from __future__ import annotations
+
+import os
+import re
+from contextlib import suppress
+from typing import NamedTuple
+
+from proberlib.probe import procfs
+from proberlib.probe.evidence import explain
+from proberlib.probe.gauges import Unavailable
+from proberlib.probe.snapshot import Snapshot
+from proberlib.server.logs import SEVERE, read_lines
+from proberlib.waiting import wait_until
+
+_SIGNS = {
+    "crashes": r"exited on signal|exited with (fatal )?code [1-9]|ERROR: \w+Sanitizer",
+    "exhaustion": r"Too many open files|worker_connections are not enough|failed: no memory|Cannot allocate memory",
+    "open_sockets": r"open socket #\d+ left in connection",
+}
+_ANY_SIGN = re.compile("|".join(f"(?P<{name}>{pattern})" for name, pattern in _SIGNS.items()) + f"|{SEVERE}")
+_MAX_QUOTED = 3
+
+
+class Incident(NamedTuple):
+    gauge: str
+    times: int
+    evidence: list[str]
+
+
+class LogWatch:
+    """Reads each line of the error log once."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._offset = os.path.getsize(path) if os.path.isfile(path) else 0
+        self._found: dict[str, Incident] = {}
+        self.other_severe: list[str] = []
+
+    def poll(self) -> list[Incident]:
+        """All incidents so far."""
+        size = os.path.getsize(self._path) if os.path.isfile(self._path) else 0
+        if size != self._offset:
+            offset, self._offset = self._offset, size
+            for line in read_lines(self._path, offset):
+                self._classify(line)
+        return list(self._found.values())
+
+    def _classify(self, line: str) -> None:
+        matches = list(_ANY_SIGN.finditer(line))
+        if not matches:
+            return
+        # Without the time, the pids and the client's request, which would make every line unique.
+        text = re.sub(r"^.*?(\[\w+\]) \d+#\d+:(?: \*\d+)?|, client: .*", lambda match: match[1] or "", line)
+        gauge = next(filter(None, (match.lastgroup for match in matches)), None)
+        # nginx itself reports a request's failures at these levels; a [warn] or [error] may only quote a client.
+        if gauge is None:
+            if text not in self.other_severe and len(self.other_severe) < _MAX_QUOTED and "aborting" not in text:
+                self.other_severe.append(text)
+        elif "reusing connections" not in line:
+            _, count, quoted = self._found.get(gauge, Incident(gauge, 0, []))
+            is_new = len(quoted) < _MAX_QUOTED and _shape(text) not in map(_shape, quoted)
+            self._found[gauge] = Incident(gauge, count + 1, [*quoted, text] if is_new else quoted)
+
+
+def _shape(text: str) -> str:
+    return re.sub(r"\d+", "", text)
+
+
+def replaced_workers(before: Snapshot, after: Snapshot) -> Incident | None:
+    lost = {worker.pid for worker in before.workers} - {worker.pid for worker in after.workers}
+    return Incident("crashes", len(lost), [f"worker {pid} exited" for pid in sorted(lost)]) if lost else None
+
+
+def full_zones(before: Snapshot, after: Snapshot) -> Incident | None:
+    """A zone that evicts fails and then succeeds. One in which every allocation fails has stopped growing for good."""
+    if not (before.workers and after.workers):
+        return None
+    evidence, failures = [], 0
+    for path, now in after.workers[0].values.items():
+        zone, _, leaf = path.rpartition(".")
+        if zone.startswith("zones.") and leaf == "slab_fails" and not isinstance(now, Unavailable):
+            failed, asked = (after.number(f"{zone}.{n}") - before.number(f"{zone}.{n}") for n in (leaf, "slab_reqs"))
+            if failed == asked > 0:
+                evidence.append(f'zone "{zone.removeprefix("zones.")}" is full: all {failed} allocations failed')
+                failures += failed
+    return Incident("exhaustion", failures, evidence) if evidence else None
+
+
+def stuck_workers(workers: list[int], timeout: float) -> Incident | None:
+    def is_stuck(pid: int) -> bool:
+        with suppress(procfs.Gone):
+            return not wait_until(lambda: procfs.rest_mark(pid) is not None, timeout)
+        return False
+
+    evidence = [f"worker {pid} does not return to its event loop" for pid in workers if is_stuck(pid)]
+    return Incident("hangs", len(evidence), evidence) if evidence else None
+
+
+def retiring_workers(snapshot: Snapshot, message: str) -> Incident:
+    """What an old worker still holds is what keeps it alive."""
+    old = [process for process in snapshot.processes if process.role == "retiring"]
+    held = explain([], old[:1], ["timers", "connections_used"])
+    return Incident(
+        "retiring_workers", len(old), [message, *(f"it holds {line}" for line in held if "channel" not in line)]
+    )

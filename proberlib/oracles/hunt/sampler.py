@@ -1,0 +1,105 @@
+"""Takes a hunt's samples, once the work in flight has had its time to finish."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from proberlib.errors import UsageError
+from proberlib.oracles.hunt.findings import Key
+from proberlib.probe.gauges import Unavailable
+from proberlib.probe.heap import FOREIGN_ALLOCATOR
+from proberlib.probe.snapshot import Detail, ProcessSnapshot, Snapshot
+from proberlib.server.target import Target
+from proberlib.waiting import wait_until
+
+# Causes before their effects: a forgotten connection also holds a descriptor, a timer and heap blocks.
+GAUGES = (
+    *("connections_used", "fds", "timers", "threads", "cycle_cleanup", "cycle_large", "cycle_used"),
+    *("shm_bytes", "heap_chunks", "heap_bytes", "mapped_kb"),
+)
+_NOT_IN_MASTER = ("connections_used", "timers", "shm_bytes")
+# What a timer due within this time will free is not a leak.
+GRACE_SECONDS = 5.0
+# Covers the lag between a timer's deadline and its handler, and nginx's work on connections just closed.
+_LAG_SECONDS = 0.03
+
+
+class Sample(NamedTuple):
+    ops: int
+    snapshot: Snapshot
+    values: dict[Key, tuple[int, ...]]
+
+    def processes(self, key: Key) -> Sequence[ProcessSnapshot]:
+        return self.snapshot.of_master().workers if key.process == "master" else self.snapshot.workers
+
+    def above(self, earlier: Sample) -> set[Key]:
+        return {key for key, now in self.values.items() if sum(now) > sum(earlier.values.get(key, now))}
+
+
+def check_gauges(names: Collection[str]) -> None:
+    if unknown := set(names).difference(GAUGES):
+        raise UsageError(f"a hunt has no gauge {', '.join(sorted(unknown))}; it watches {', '.join(GAUGES)}")
+    if set(names) == set(GAUGES):
+        raise UsageError("with every gauge ignored, there is nothing to measure")
+
+
+class Sampler:
+    def __init__(self, target: Target, ignore: Collection[str], detail: Detail) -> None:
+        self._target = target
+        self._names = [name for name in GAUGES if name not in ignore]
+        self._detail = detail
+        self.not_measured = {name: "ignored on request" for name in GAUGES if name in ignore}
+        self.blind: str | None = None
+        """Why nginx's own structures cannot be read, which leaves too little for a clean verdict."""
+
+    def look(self, ops: int) -> Sample:
+        snapshot = self._target.snapshot([*GAUGES, "config_generation"], self._detail)
+        heap = snapshot["heap_chunks"]
+        if isinstance(heap, Unavailable) and heap.reason == FOREIGN_ALLOCATOR and "mapped_kb" in self._names:
+            self._names.remove("mapped_kb")
+            self.not_measured["mapped_kb"] = "that allocator maps and keeps memory as it sees fit"
+        for name in ("cycle_used", "timers", "connections_used"):
+            if isinstance(value := snapshot[name], Unavailable):
+                self.blind = value.reason
+
+        values = {}
+        for name in self._names:
+            groups = {"worker": snapshot.workers[:1] if name == "shm_bytes" else snapshot.workers}
+            if snapshot.master and name not in _NOT_IN_MASTER:
+                groups["master"] = (snapshot.master,)
+            for group, processes in groups.items():
+                reasons = [value.reason for p in processes if isinstance(value := p.get(name), Unavailable)]
+                if reasons:
+                    self.not_measured[name] = reasons[0]
+                elif processes:
+                    values[Key(group, name)] = tuple(process.number(name) for process in processes)
+        return Sample(ops, snapshot, values)
+
+    def take(self, ops: int, previous: Sample, latency: float, *, patient: bool) -> Sample:
+        """If anything is up since `previous`, wait for it to come down for as long as there is reason to hope.
+
+        Timers that the operations added are always waited for. `patient` waits for all, as for a periodic sweeper.
+        """
+        sample = self.look(ops)
+        grown = sample.above(previous)
+        if not grown:
+            return sample
+        patience = 2 * latency + _LAG_SECONDS * self._target.scale
+        if patient or Key("worker", "timers") in grown:
+            patience += _time_to_last_timer(sample.snapshot, GRACE_SECONDS * self._target.scale)
+
+        def came_down() -> bool:
+            nonlocal sample
+            sample = self.look(ops)
+            return not sample.above(previous)
+
+        wait_until(came_down, patience, interval=min(patience, 0.05))
+        return sample
+
+
+def _time_to_last_timer(snapshot: Snapshot, within: float) -> float:
+    now = time.monotonic()
+    waits = (float(item.label) - now for worker in snapshot.workers for item in worker.inventory if item.kind == "due")
+    return max([0.0, *(wait for wait in waits if wait <= within)])

@@ -1,0 +1,18 @@
+"""A path that only ever gave errors was probably not the code that the user meant to test."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from proberlib.oracles.hunt.findings import Trial
+
+
+def doubt_if_only_errors(trials: Sequence[Trial], expected: Collection[int]) -> None:
+    """`trials` are those of one path. One good status will do: a static file rightly refuses a POST."""
+    seen = {status for trial in trials for status in trial.statuses}
+    if seen and not any(100 <= status < 400 or status in expected for status in seen):
+        answers = sorted(status for status in seen if status > 0)
+        only = f"only ever answered {', '.join(map(str, answers))}" if answers else "never answered"
+        cure = f"; if that is meant, expect status {answers[0]} (--expect-status)" if answers else ""
+        for trial in trials:
+            trial.doubt = trial.doubt or f"it {only}, so the code under test may never have run{cure}"
