@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import importlib
+import os
 import sys
 
-_COMMANDS = ("prober", "slope_check", "signal_wait", "drain_wait", "fd_starve")
+# Each command that a scenario finds on its PATH, and its module here.
+_COMMANDS = {
+    "proberlib": "main",
+    "prober": "prober",
+    **{f"prober_{name}": name for name in ("slope_check", "signal_wait", "drain_wait", "fd_starve")},
+}
 
 
 def main() -> int:
     name = sys.argv.pop(1)
     if name in _COMMANDS:
-        return int(importlib.import_module(f"proberlib.cli.{name}").main())
+        sys.argv[0] = name
+        return int(importlib.import_module(f"proberlib.cli.{_COMMANDS[name]}").main())
     if name == "runner":
         from proberlib.cli.lib_runner import ask_runner
 
@@ -25,4 +32,7 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    # `-m` puts the driver's directory first, where a file of its own could pass for a standard module.
+    if os.path.isdir(sys.path[0]) and os.path.samefile(sys.path[0], "."):
+        del sys.path[0]
     sys.exit(main())

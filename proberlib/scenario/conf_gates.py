@@ -14,8 +14,9 @@ def check_conf(shell: Shell) -> None:
     text = read_text(shell.prefix / CONF)
 
     def values(directive: str) -> list[str]:
-        found = re.findall(rf"^[ \t]*{directive}\s+([^;#]*?)\s*;", text, re.MULTILINE)
-        return [value.strip("\"'") for value in found]
+        # --load puts its directives in front of the first line of a conf that has no @LOAD@.
+        found = re.findall(rf"^[ \t]*(?:load_module [^;\n]*; )*{directive}\s([^;\n]*);", text, re.MULTILINE)
+        return [value.strip().strip("\"'") for value in found]
 
     workers = (values("worker_processes") or ["1"])[-1]
     if workers != "1" and shell.get("PROBER_ALLOW_MULTIWORKER") != "1":

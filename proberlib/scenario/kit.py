@@ -3,23 +3,16 @@
 from __future__ import annotations
 
 import codecs
-import os
-import shlex
 import shutil
 import sys
 from pathlib import Path
 
+from proberlib.errors import UsageError
+from proberlib.server.binary import program_name
 from proberlib.server.build import Build
 
 LIB = Path(__file__).with_name("lib.sh")
-_COMMANDS = {
-    "prober": "proberlib.cli.lib prober",
-    "prober_slope_check": "proberlib.cli.lib slope_check",
-    "prober_signal_wait": "proberlib.cli.lib signal_wait",
-    "prober_drain_wait": "proberlib.cli.lib drain_wait",
-    "prober_fd_starve": "proberlib.cli.lib fd_starve",
-    "proberlib": "proberlib",
-}
+_COMMANDS = ("proberlib", "prober", "prober_slope_check", "prober_signal_wait", "prober_drain_wait", "prober_fd_starve")
 
 
 class Kit:
@@ -30,27 +23,28 @@ class Kit:
         self.bin = private / "bin"
         self.folder.mkdir()
         self.bin.mkdir()
-        for name, module in _COMMANDS.items():
-            (self.bin / name).write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m {module} "$@"\n')
-            (self.bin / name).chmod(0o755)
+        for name in _COMMANDS:
+            (self.bin / name).symlink_to(LIB.with_name("launcher.sh"))
         (self.folder / "prober").symlink_to(self.bin / "prober")
         (self.folder / "lib.sh").symlink_to(LIB)
         if fakesrv:
-            (self.folder / "fakesrv").symlink_to(os.path.abspath(shutil.which(fakesrv) or fakesrv))
+            (self.folder / "fakesrv").symlink_to(fakesrv)
 
-    def stand_in_build(self, build: Build) -> Path:
+    def stand_in_build(self, build: Build, flavor: str) -> Path:
         """A packaged nginx laid out as a source build, where drivers and `requires` look for it and its modules."""
         objs = self._private / "build" / "objs"
         objs.mkdir(parents=True)
         packaged = [module for folder in build.nginx.module_folders() for module in folder.glob("*_module.so")]
         for name, path in {p.name: p for p in (*packaged, *build.modules)}.items():
             (objs / name).symlink_to(path)
-        (objs / build.nginx.flavor).symlink_to(build.nginx.path)
+        (objs / program_name(flavor)).symlink_to(build.nginx.path)
         return objs.parent
 
     def with_unix_line_ends(self, script: Path) -> Path:
         """The script, or if it has a BOM or CRLF, which no shell reads, a clean copy among links to its neighbours."""
         data = script.read_bytes()
+        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise UsageError(f"{script} is UTF-16, which no shell reads; save it as UTF-8")
         if b"\0" in data or not (data.startswith(codecs.BOM_UTF8) or data.partition(b"\n")[0].endswith(b"\r")):
             return script
         mirror = self._private / f"clean-{script.name}"

@@ -11,9 +11,9 @@ _prober_runner() {
     eval "$_reply"
 }
 
-prober_slope_check() { _prober slope_check "$@"; }
-prober_signal_wait() { _prober signal_wait "$@"; }
-prober_drain_wait() { _prober drain_wait "$@"; }
+prober_slope_check() { _prober prober_slope_check "$@"; }
+prober_signal_wait() { _prober prober_signal_wait "$@"; }
+prober_drain_wait() { _prober prober_drain_wait "$@"; }
 prober_probe_body() { _prober probe_body "$@"; }
 prober_probe_pid() { _prober probe_pid "$@"; }
 prober_probe_normalize() { printf %s "$1" | _prober probe_normalize; }

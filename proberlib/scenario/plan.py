@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from proberlib.server.binary import DEFAULT_FLAVOR, DEFAULT_VERSION
 from proberlib.server.build import Build, resolve_build
 
 # Everything starts in the kit directory, so what the user wrote relative to their own is made absolute.
-_PATH_VARIABLES = ("PROBER_ROOT", "PROBER_BUILD", "PROBER_CONF", "PROBER_RULES", "PROBER_PREFIX", "TMPDIR")
+_PATH_VARIABLES = ("PROBER_ROOT", "PROBER_BUILD", "PROBER_CONF", "PROBER_PREFIX", "TMPDIR")
 
 
 @dataclass(frozen=True)
@@ -46,10 +47,22 @@ class Plan:
         sanitized = isinstance(self.build, Build) and self.build.sanitized
         return replace(self.options.limits, instrumented=sanitized or bool(self.variables.get("PROBER_VALGRIND")))
 
+    @property
+    def warnings(self) -> list[str]:
+        """VERSION is free text that names a build folder. Without that folder it may not be what runs."""
+        if isinstance(self.build, Build) and not self.build.folder:
+            nginx = self.build.nginx
+            if self.flavor != nginx.flavor or not self.version.startswith(nginx.version):
+                wanted = f"{self.flavor}-{self.version}"
+                return [f"ran {nginx.flavor} {nginx.version}, not {wanted}; PROBER_ROOT or PROBER_BUILD names a build"]
+        return []
+
 
 def make_plan(options: Options) -> Plan:
     variables = dict(os.environ)
     variables |= {name: os.path.abspath(variables[name]) for name in _PATH_VARIABLES if variables.get(name)}
+    if fakesrv := variables.get("PROBER_FAKESRV"):
+        variables["PROBER_FAKESRV"] = os.path.abspath(shutil.which(fakesrv) or fakesrv)
     flags = {"PROBER_LOCATION": options.location, "PROBER_HTTP": options.http}
     variables |= {name: value for name, value in flags.items() if value is not None}
     memcheck = instruments.memcheck_command() if options.valgrind else []

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import re
 import shutil
 import tempfile
 import threading
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from proberlib.errors import ProberError
 from proberlib.process.outcome import Outcome
 from proberlib.process.supervisor import Supervisor
+from proberlib.scenario import log_scan
 from proberlib.scenario.directory import Scenario
 from proberlib.scenario.plan import Plan
-from proberlib.scenario.result import Result, skipped_checks
+from proberlib.scenario.result import Result
 from proberlib.scenario.steps import Steps, Verdict
 from proberlib.scenario.transcript import Transcript
 
@@ -40,7 +41,7 @@ class ScenarioRun:
         """Raises ProberError only if the limits cannot be enforced. The caller closes the result's log."""
         output, name = self._plan.options.output, self.scenario.name
         log = f"logs/{name}.log"
-        with ExitStack() as cleanup:
+        with ExitStack() as on_error, ExitStack() as cleanup:
             private = Path(
                 cleanup.enter_context(tempfile.TemporaryDirectory(prefix="proberlib.", ignore_cleanup_errors=True))
             )
@@ -49,6 +50,7 @@ class ScenarioRun:
                 if self._aborted.is_set():
                     supervisor.abort()
                 transcript = Transcript(output / log, self._echo)
+                on_error.enter_context(transcript.log)
                 cleanup.callback(transcript.finish)
                 if supervisor.mechanism_note:
                     transcript.comment(supervisor.mechanism_note, stream=2)
@@ -57,12 +59,15 @@ class ScenarioRun:
                 ending = supervisor.close()
 
             transcript.say()
-            skip = re.match(rb"1\.\.0 # SKIP\S* *(.*)", transcript.head) if verdict.returncode == 0 else None
-            reason = skip[1].decode(errors="replace") if skip else verdict.reason
-            outcome = Outcome.of(name, verdict.returncode, ending, skipped=bool(skip), reason=reason, log=log)
+            outcome = Outcome.of(
+                name, verdict.returncode, ending, skipped=verdict.skipped, reason=verdict.reason, log=log
+            )
+            doubts = log_scan.doubts_about_a_pass(transcript.log) if outcome.status == "passed" else []
+            outcome = replace(outcome, warnings=[*outcome.warnings, *self._plan.warnings, *doubts])
             transcript.comment(outcome.line(), stream=2)
             self._keep_files(steps.prefix, outcome, transcript)
-        return Result(self.scenario, outcome, skipped_checks(transcript.log), transcript.log)
+            on_error.pop_all()
+        return Result(self.scenario, outcome, log_scan.skips(transcript.log), transcript.log)
 
     def _keep_files(self, prefix: Path | None, outcome: Outcome, transcript: Transcript) -> None:
         output = self._plan.options.output

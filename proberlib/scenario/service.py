@@ -20,13 +20,16 @@ class Service:
         self._listener = socket.socket(socket.AF_UNIX)
         with_short_address(path, self._listener.bind)
         self._listener.listen(socket.SOMAXCONN)
+        self._answering: list[threading.Thread] = []
         self._acceptor = threading.Thread(target=self._accept, name="proberlib-service", daemon=True)
         self._acceptor.start()
 
     def _accept(self) -> None:
         with suppress(OSError):
             while True:
-                threading.Thread(target=self._answer, args=(self._listener.accept()[0],), daemon=True).start()
+                thread = threading.Thread(target=self._answer, args=(self._listener.accept()[0],), daemon=True)
+                thread.start()
+                self._answering = [*filter(threading.Thread.is_alive, self._answering), thread]
 
     def _answer(self, client: socket.socket) -> None:
         with suppress(OSError, ValueError), client, client.makefile("rb") as stream:
@@ -38,6 +41,9 @@ class Service:
             client.sendall(json.dumps(reply).encode() + b"\n")
 
     def close(self) -> None:
+        """Call it once the helpers are swept, since it waits for the answers under way."""
         self._listener.shutdown(socket.SHUT_RDWR)
         self._acceptor.join()
         self._listener.close()
+        for thread in self._answering:
+            thread.join()

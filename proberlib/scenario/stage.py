@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -18,7 +17,7 @@ from proberlib.server.build import Build
 from proberlib.server.confine import confine
 from proberlib.server.instance import CONF, Instance
 from proberlib.server.logs import Gate, log_gate, sanitizer_gate
-from proberlib.server.prefix import make_prefix
+from proberlib.server.prefix import make_prefix, remove_prefix
 from proberlib.waiting import timeout_scale
 
 
@@ -36,7 +35,7 @@ class Stage:
 
     def has_probe(self, shell: Shell) -> bool:
         """Without its module, a probe directive that `env` names gives way to reading from outside."""
-        return self._build.has_module and bool(shell.get("PROBER_PROBE"))
+        return self._build.can_serve(shell.get("PROBER_PROBE"))
 
     def _nginx(self, shell: Shell) -> Nginx:
         return find_nginx(Path(shell.context.cwd, shell.get("PROBER_SERVER_BIN")))
@@ -84,7 +83,7 @@ class Stage:
 
     def remove_prefixes(self) -> None:
         for prefix in self._owned:
-            shutil.rmtree(prefix, ignore_errors=True)
+            remove_prefix(prefix)
 
 
 def excuse(shell: Shell) -> Callable[[str], object]:

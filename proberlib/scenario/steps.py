@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import os
+import re
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -22,16 +23,19 @@ from proberlib.scenario.stage import Stage, excuse, log_gates
 from proberlib.scenario.transcript import Transcript
 from proberlib.scenario.verbs import Verbs
 from proberlib.server.logs import read_lines, valgrind_gate
-from proberlib.server.ports import lease_ports
+from proberlib.server.ports import is_taken, lease_ports
 from proberlib.server.target import LOOPBACK
 from proberlib.waiting import timeout_scale, wait_until
 
 _CLIENT_TIMEOUT_MS = 5000
+# As long as nginx itself would wait for an earlier server to let go.
+_PORT_SECONDS = 2.5
 
 
 class Verdict(NamedTuple):
     returncode: int | None
     reason: str | None = None
+    skipped: bool = False
 
 
 class Steps:
@@ -69,6 +73,8 @@ class Steps:
 
         stage = Stage(self._supervisor, self._plan, build)
         self._cleanup.callback(stage.remove_prefixes)
+        # Once more, for a server that a helper was still booting when the run was cut short.
+        self._cleanup.callback(stage.stop_all)
         verbs = Verbs(self._supervisor, stage, variables.for_env(shell, self._plan, build, port), self._transcript)
         self._cleanup.callback(Service(socket_path, verbs.table()).close)
         with ExitStack() as running:
@@ -84,7 +90,12 @@ class Steps:
         first, *more = reason.splitlines()
         self._transcript.say(f"1..0 # SKIP {first}")
         self._transcript.comment(*more)
-        return Verdict(0)
+        return Verdict(0, first, skipped=True)
+
+    def _verdict(self, status: int | None) -> Verdict:
+        self._transcript.say()
+        skip = re.match(rb"1\.\.0 # SKIP\S* *(.*)", self._transcript.head) if status == 0 else None
+        return Verdict(0, skip[1].decode(errors="replace"), skipped=True) if skip else Verdict(status)
 
     def _unmet_requirement(self, shell: Shell) -> str | None:
         script = self._scenario.file("requires")
@@ -125,16 +136,14 @@ class Steps:
         return None if verbs.env_is_sourced else self._finish(job)
 
     def _after_env_exited(self, status: int) -> Verdict:
-        self._transcript.say()
-        if status == 0 and self._transcript.head.startswith(b"1..0"):
-            return Verdict(0)
+        if (verdict := self._verdict(status)).skipped:
+            return verdict
         if b"Bail out!" not in self._transcript.head:
             raise ProberError(f"env ended with status {status} before the scenario began")
         return Verdict(status or 1, "env bailed out")
 
     def _test(self, stage: Stage, verbs: Verbs) -> Verdict:
-        shell = verbs.shell
-        shell = shell.exporting(PROBER_RESOLVED_PORT=shell.get("PROBER_PORT") or shell.get("PROBER_RESOLVED_PORT"))
+        shell = variables.after_env(verbs.shell)
         excuse(shell)
         checks, source = self._checks(shell), self._template(shell)
         shell = shell.setting(
@@ -142,31 +151,36 @@ class Steps:
         )
         self.prefix = shell.prefix
         if script := self._scenario.file("backend"):
+            script = self._kit.with_unix_line_ends(script)
             shell = shell.setting(**backend.start_backend(self._supervisor, shell, str(script), self._transcript))
         verbs.shell = shell
         stage.render(shell, source)
         check_conf(shell)
+        # nginx alone would not notice if its conf shares the port with `reuseport`, or listens elsewhere.
+        if not wait_until(lambda: not is_taken(shell.port), _PORT_SECONDS, interval=0.05):
+            raise ProberError(f"port {shell.port} is in use by another program\nunset PROBER_PORT to get a free one")
         verbs.shell = shell = shell.setting(PROBER_SERVER_PID=str(stage.boot(shell)))
 
-        context = variables.for_driver(shell, self._scenario).context
+        context = variables.for_driver(shell, self._scenario, stage.has_probe(shell)).context
+        self._transcript.restart_head()
         streams = {"stdout": self._transcript.stdout, "stderr": self._transcript.stderr}
         status = self._finish(context.start(self._supervisor, checks, "driver", **streams))
         if self._supervisor.ended_early:
             return Verdict(status or None)
 
-        gates = [backend.backend_gate(shell)]
+        verdict, gates = self._verdict(status), [backend.backend_gate(shell)]
         backend.stop_backend(shell)
         stage.stop_all()
         gates += [*log_gates(shell), valgrind_gate(shell.prefix / "logs", required=bool(self._plan.memcheck))]
         self._transcript.comment(*(line for gate in gates for line in gate.lines))
         failures = [gate.failure for gate in gates if gate.failure]
-        return Verdict(1, "; ".join(failures)) if failures else Verdict(status)
+        return Verdict(1, "; ".join(failures)) if failures else verdict
 
     def _template(self, shell: Shell) -> Path:
-        source = self._scenario.file("nginx.conf") or Path(shell.get("PROBER_CONF") or "conf/prober.conf").absolute()
-        if not source.is_file():
-            raise ProberError(f"no conf template: {self._scenario.path} has no nginx.conf, and there is no {source}")
-        return source
+        named = shell.get("PROBER_CONF") or "conf/prober.conf"
+        if source := self._scenario.file("nginx.conf") or next(iter(_matches(shell, glob.escape(named))), None):
+            return Path(source)
+        raise ProberError(f"no conf template: {self._scenario.path} has no nginx.conf, and there is no {named}")
 
     def _checks(self, shell: Shell) -> Sequence[object]:
         scale = timeout_scale(shell.settings)
@@ -174,19 +188,20 @@ class Steps:
             if driver.suffix == ".sh" and not os.access(driver, os.X_OK):
                 raise ProberError(f"driver.sh is not executable\nrun: chmod +x {driver}")
             return self._kit.command_for(driver)
-        patterns = (shell.get("PROBER_RULES") or "rules/*.rule").split()
-        rules = self._scenario.rules() or [os.path.abspath(p) for word in patterns for p in sorted(glob.glob(word))]
+        named = shell.get("PROBER_RULES") or "rules/*.rule"
+        rules = (
+            self._scenario.rules() or _matches(shell, named) or [p for w in named.split() for p in _matches(shell, w)]
+        )
         if not rules:
             raise ProberError(f"nothing to assert: {self._scenario.path} has no driver.sh, driver.py or *.rule file")
         tls = ["--tls"] if shell.get("PROBER_TLS") else []
-        return [
-            self._kit.folder / "prober",
-            "-H",
-            LOOPBACK,
-            "-p",
-            shell.port,
-            "-t",
-            _CLIENT_TIMEOUT_MS * scale,
-            *tls,
-            *rules,
-        ]
+        options = ["-H", LOOPBACK, "-p", shell.port, "-t", _CLIENT_TIMEOUT_MS * scale, *tls]
+        return [self._kit.folder / "prober", *options, *rules]
+
+
+def _matches(shell: Shell, pattern: str) -> list[str]:
+    """A relative pattern is tried where `env` left off, and then where the run was started."""
+    for folder in (shell.context.cwd, os.getcwd()):
+        if found := glob.glob(os.path.join(glob.escape(str(folder)), pattern)):
+            return sorted(found)
+    return []

@@ -19,10 +19,11 @@ class Transcript:
         path.parent.mkdir(parents=True, exist_ok=True)
         # A file of our own, which stays readable as it is if another run writes to the same folder.
         path.unlink(missing_ok=True)
-        self.log = path.open("w+b")
+        self.log = path.open("a+b")
         self.head = b""
+        """The start of stdout."""
         self._echo = echo
-        self._at_line_start = True
+        self._mid_line = {1: False, 2: False}
         self._lock = threading.Lock()
         self._closing = False
         (from_stdout, self.stdout), (from_stderr, self.stderr) = os.pipe(), os.pipe()
@@ -51,7 +52,7 @@ class Transcript:
             return
         if stream == 1:
             self.head += data[: _HEAD_BYTES - len(self.head)]
-        self._at_line_start = data.endswith(b"\n")
+        self._mid_line[stream] = not data.endswith(b"\n")
         # A full disk or a reader that went away must not leave the driver blocked on its pipe.
         with suppress(OSError):
             self.log.write(data)
@@ -65,7 +66,14 @@ class Transcript:
         with self._lock:
             self._catch_up()
             for line in lines:
-                self._write(stream, b"\n" * (not self._at_line_start) + os.fsencode(line) + b"\n")
+                for unfinished in filter(self._mid_line.get, self._mid_line):
+                    self._write(unfinished, b"\n")
+                self._write(stream, os.fsencode(line) + b"\n")
+
+    def restart_head(self) -> None:
+        with self._lock:
+            self._catch_up()
+            self.head = b""
 
     def comment(self, *texts: str, stream: int = 1) -> None:
         self.say(*(f"# {line}" for text in texts for line in text.splitlines()), stream=stream)

@@ -67,7 +67,10 @@ class Verbs:
 
     def _shell_function(self, name: str, arguments: Sequence[str], state: Mapping[str, Any]) -> dict[str, object]:
         """Answer with the variables that the caller is to set, the lines to print and the status to return."""
-        stage, shell = self._stage, Shell.from_json(state, {} if name == "adopt" else self.shell.settings)
+        # A driver acts with what `env` set but did not export, except that the backend stays the runner's.
+        unseen = self.shell.settings.keys() - self.shell.context.env.keys() - {"PROBER_BACKEND_PID"}
+        inherited = {key: self.shell.settings[key] for key in unseen} if self.env_is_sourced else {}
+        stage, shell = self._stage, Shell.from_json(state, inherited)
         variables: dict[str, str] = {}
         gates: list[Gate] = []
         match [name, *arguments]:

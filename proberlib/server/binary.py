@@ -43,6 +43,10 @@ class Nginx:
         return [folder for folder in dict.fromkeys([real.parent, packaged, configured]) if folder.is_dir()]
 
 
+def program_name(flavor: str | None) -> str:
+    return "angie" if flavor == "angie" else "nginx"
+
+
 def build_folder(variables: Mapping[str, str], flavor: str | None, version: str | None) -> Path | None:
     """The source build that PROBER_BUILD or PROBER_ROOT names, or that lies under the current directory."""
     if variables.get("PROBER_BUILD"):
@@ -60,7 +64,7 @@ def find_nginx(
 ) -> Nginx:
     """The one that was named, else PROBER_NGINX, else the source build's, else the system's."""
     named = named or variables.get("PROBER_NGINX")
-    program = "angie" if flavor == "angie" else "nginx"
+    program = program_name(flavor)
     if not named and (build := build_folder(variables, flavor, version)):
         named = build / "objs" / program
         if flavor is None and not named.exists() and named.with_name("angie").exists():

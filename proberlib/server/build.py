@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from proberlib.errors import ProberError, UsageError
+from proberlib.probe.document import STUB_DIRECTIVES
 from proberlib.server import instruments
 from proberlib.server.binary import Nginx, build_folder, find_nginx
 
@@ -23,9 +25,12 @@ class Build:
     """The file that holds PROBER_MODULE's code: the module, or the binary of a static build."""
     sanitized: bool
 
-    @property
-    def has_module(self) -> bool:
-        return bool(self.modules or self.module_path)
+    def can_serve(self, probe: str) -> bool:
+        """Whether there is a module for these probe directives. A mistake in them is then nginx's to report."""
+        directive = os.fsencode(re.split(r"[\s;]", probe.strip())[0])
+        if not directive or probe == STUB_DIRECTIVES:
+            return False
+        return self.module_path is not None or any(directive in module.read_bytes() for module in self.modules)
 
 
 def find_module(name: str | os.PathLike[str], nginx: Nginx) -> Path:
@@ -42,8 +47,8 @@ def resolve_build(
 ) -> Build:
     nginx = find_nginx(named, variables, flavor, version)
     folder = build_folder(variables, flavor, version)
-    if folder is None and nginx.path.parent.name == "objs":
-        folder = nginx.path.parent.parent
+    if folder is None or not folder.is_dir():
+        folder = nginx.path.parent.parent if nginx.path.parent.name == "objs" else None
     module_path = _probe_module(variables, nginx, folder) if variables.get("PROBER_MODULE") else None
     own = [module_path] if module_path and module_path != nginx.path else []
     modules = list({path.resolve(): path for path in [*own, *(find_module(name, nginx) for name in load)]}.values())
@@ -54,7 +59,11 @@ def _probe_module(variables: Mapping[str, str], nginx: Nginx, folder: Path | Non
     name, directive = variables["PROBER_MODULE"], variables.get("PROBER_DIRECTIVE", "")
     if directive and os.fsencode(directive) in nginx.path.read_bytes():
         return nginx.path
-    module = folder / "objs" / name if folder else find_module(name, nginx)
+    try:
+        module = folder / "objs" / name if folder else find_module(name, nginx)
+    except UsageError as error:
+        # Like any missing build, this is for `requires` to skip on.
+        raise ProberError(f"PROBER_MODULE: {error}") from None
     if not module.is_file():
         raise ProberError(f"PROBER_MODULE is neither built into {nginx.path} nor at {module}")
     if os.fsencode(directive) not in module.read_bytes():

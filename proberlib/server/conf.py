@@ -52,6 +52,15 @@ def quote(value: str | Path) -> str:
     return text if re.fullmatch(r"[\w/.+:=@-]+", text) else '"' + re.sub(r'(["\\])', r"\\\1", text) + '"'
 
 
+def quote_words_with(text: str, part: str) -> str:
+    """Put quotes around each bare word that holds `part`."""
+
+    def quoted(token: re.Match[str]) -> str:
+        return f'"{token[0]}"' if part in token[0] and not re.search("^#|[\"']", token[0]) else token[0]
+
+    return _TOKEN.sub(quoted, text)
+
+
 def parse(text: str, context: tuple[str, ...] = ()) -> Iterator[Directive]:
     """Every directive; a block comes after its contents, and not at all if it is never closed."""
     blocks: list[list[str]] = []

@@ -16,23 +16,25 @@ _TEMP_PATHS = ("client-body", "proxy", "fastcgi", "uwsgi", "scgi")
 
 
 def confine(text: str, nginx: Nginx, prefix: Path, *, foreground: bool = False) -> str:
-    """Only what is missing is added, on lines of its own after the user's, so line numbers still hold."""
+    """Only what is missing is added, and where it moves none of the user's directives to another line."""
     parsed = conf.Conf(text, prefix / "conf")
     http = next((d for d in conf.parse(text) if d.name == "http" and not d.context), None)
-    if http and (missing := _missing_in_http(parsed, nginx)):
+    # After an unclosed block or directive, an addition would hide nginx's message or replace it with a wrong one.
+    if http and _ends_in(text[: http.end], "http") and (missing := _missing_in_http(parsed, nginx)):
         line_start = text.rfind("\n", 0, http.end) + 1
-        if text[line_start : http.end].strip():
+        # Drivers edit the conf line by line, so a line of our own is the safer place.
+        if text[line_start:].strip() != "}":
             text = f"{text[: http.end]} {' '.join(missing)} {text[http.end :]}"
         else:
             text = f"{text[:line_start]}    {' '.join(missing)} {_MARK}\n{text[line_start:]}"
-    # After an unclosed block or directive, an addition would replace nginx's message with a misleading one.
-    if _ends_at_main_level(text) and (missing := _missing_in_main(parsed, nginx, prefix, foreground)):
+    if _ends_in(text) and (missing := _missing_in_main(parsed, nginx, prefix, foreground)):
         text = f"{text.removesuffix(chr(10))}\n{' '.join(missing)} {_MARK}\n"
     return text
 
 
-def _ends_at_main_level(text: str) -> bool:
-    return any(d.name == "-end-" and not d.context for d in conf.parse(text + "\n-end-;"))
+def _ends_in(text: str, *context: str) -> bool:
+    """Whether a new directive could begin after `text`, and would stand directly within `context`."""
+    return any(d.name == "-end-" and d.context == context for d in conf.parse(text + "\n-end-;"))
 
 
 def _missing_in_http(parsed: conf.Conf, nginx: Nginx) -> list[str]:

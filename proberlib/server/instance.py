@@ -64,6 +64,7 @@ class Instance:
         self._master = 0
         self._under_valgrind = False
         self._pid_file: Path | None = None
+        self._is_daemon = False
         self._generations = GenerationCounter(self.master)
         self.reader = OutsideReader(self.master, SETTLE_SECONDS * scale, self._generations)
 
@@ -71,18 +72,21 @@ class Instance:
         return Conf.read(self.prefix / CONF)
 
     def master(self) -> int:
-        """After a binary upgrade, only the pid files name the live one."""
-        candidates = [*self._pids_on_file(), self._master]
-        if not any(candidates):
+        """After a binary upgrade, or a restart by a driver's own hand, only the pid files name the live one."""
+        if not self._is_daemon and procfs.is_alive(self._master):
+            return self._master
+        master = next(iter(self._pids_on_file()), self._master)
+        if not master:
             raise ProberError("nginx has not been booted")
-        return next((pid for pid in candidates if procfs.is_alive(pid)), self._master)
+        return master
 
-    def _pids_on_file(self) -> list[int]:
+    def _pids_on_file(self, suffixes: Sequence[str] = ("", ".oldbin")) -> list[int]:
+        """Those that are alive and ours. A file can outlive its process, and then name a stranger."""
         pids = []
-        for suffix in ("", ".oldbin") if self._pid_file else ():
+        for suffix in suffixes if self._pid_file else ():
             with suppress(OSError, ValueError):
                 pids.append(int(Path(f"{self._pid_file}{suffix}").read_text()))
-        return pids
+        return [pid for pid in pids if procfs.is_alive(pid) and (pid == self._master or is_ours(pid))]
 
     def listens_on(self, port: int) -> bool:
         with suppress(procfs.Gone, PermissionError):
@@ -107,17 +111,15 @@ class Instance:
             )
         self._jobs.append(job)
 
-        self._master = job.pid
-        if conf.value("daemon") != "off":
-            self._pid_file = self.prefix / (conf.value("pid") or "logs/nginx.pid")
-            if job.wait(_BOOT_SECONDS * self.scale) != 0 or not wait_until(self._detached, _STOP_SECONDS * self.scale):
+        self._master, self._is_daemon = job.pid, (conf.value("daemon") or "on").lower() != "off"
+        self._pid_file = self.prefix / (conf.value("pid") or f"logs/{nginx.flavor}.pid")
+        if self._is_daemon:
+            launched = job.wait(_BOOT_SECONDS * self.scale) == 0
+            if not (launched and (pids := wait_until(lambda: self._pids_on_file([""]), _STOP_SECONDS * self.scale))):
                 raise self._boot_failure("nginx did not go into the background", log)
-            self._master = self._pids_on_file()[0]
+            self._master = pids[0]
         self._await_workers(log, lone=conf.value("master_process") == "off")
         return self._master
-
-    def _detached(self) -> bool:
-        return any(map(procfs.is_alive, self._pids_on_file()[:1]))
 
     def _test_conf(self, context: Context, command: Sequence[object]) -> None:
         output = self.prefix / "logs" / "conftest"
@@ -164,7 +166,8 @@ class Instance:
 
     def stop(self, also: int | None = None, signum: int = signal.SIGTERM) -> bool:
         """Signal the masters, and say whether they left by themselves in time. The sweep ends whatever did not."""
-        pids = {pid for pid in (also or self._master, *self._pids_on_file()) if is_ours(pid)}
+        named = [also or self._master, *(self._pids_on_file() if self._is_daemon else ())]
+        pids = set(filter(is_ours, named))
         for pid in pids:
             with suppress(ProcessLookupError):
                 os.kill(pid, signum)
@@ -174,13 +177,13 @@ class Instance:
         left = wait_until(lambda: not any(map(psutil.pid_exists, pids)), _STOP_SECONDS * self.scale)
         for job in list(self._jobs):
             if job.pid in pids or job.wait(0) is not None:
-                self._jobs.remove(job)
                 job.sweep()
+                self._jobs = [other for other in self._jobs if other is not job]
         return left
 
     def close(self) -> None:
         self._generations.close()
-        for job in reversed(list(self._jobs)):
+        for job in self._jobs[::-1]:
             self.stop(job.pid)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import random
 import socket
 from collections.abc import Iterator
@@ -21,6 +22,17 @@ def parse_port(text: str, origin: str) -> int:
     return int(text)
 
 
+def is_taken(port: int) -> bool:
+    """Found by binding, since a connection would be traffic to a stranger."""
+    with socket.socket() as trial:
+        trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            trial.bind(("127.0.0.1", port))
+        except OSError as error:
+            return error.errno == errno.EADDRINUSE
+    return False
+
+
 @contextmanager
 def lease_ports() -> Iterator[int]:
     """The first port of a free block. The lease is an abstract socket, which dies with its holder."""
@@ -29,12 +41,9 @@ def lease_ports() -> Iterator[int]:
         with socket.socket(socket.AF_UNIX) as lease:
             try:
                 lease.bind(f"\0proberlib-ports-{first}")
-                for port in range(first, first + _BLOCK):
-                    with socket.socket() as trial:
-                        trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                        trial.bind(("127.0.0.1", port))
             except OSError:
                 continue
-            yield first
-            return
+            if not any(map(is_taken, range(first, first + _BLOCK))):
+                yield first
+                return
     raise ProberError(f"no block of {_BLOCK} free ports between {_FIRST} and {_LAST}; set PROBER_PORT")

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
+import shutil
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -13,3 +16,13 @@ def make_prefix(parent: str) -> Path:
     (prefix / "logs").mkdir()
     (prefix / "conf").mkdir()
     return prefix
+
+
+def remove_prefix(prefix: Path) -> None:
+    """Scenarios lock folders to make nginx fail, and only root could delete those as they are."""
+    for parent, folders, _ in os.walk(prefix):
+        for folder in (Path(parent, name) for name in folders):
+            with suppress(OSError):
+                if not folder.is_symlink():
+                    folder.chmod(0o700)
+    shutil.rmtree(prefix, ignore_errors=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -35,10 +36,15 @@ def render(template: str, settings: Mapping[str, str], *, objs: Path, port: int,
         "@BUILD_OBJS@": str(objs),
         "@PORT@": str(port),
         "@PREFIX@": str(prefix),
-        "@PROBE@": settings.get("PROBER_PROBE") or STUB_DIRECTIVES,
+        "@PROBE@": settings.get("PROBER_PROBE") or _stub_for(template),
         "@PROBE_ZONE@": settings.get("PROBER_PROBE_ZONE", ""),
         "@BACKEND_PORT@": settings.get("PROBER_BACKEND_PORT", ""),
     }
+    for placeholder in ("@BUILD_OBJS@", "@PREFIX@"):
+        # A TMPDIR with a blank in it would split the word that the path stands in.
+        if re.search(r"[\s;{]", later[placeholder]):
+            template = conf.quote_words_with(template, placeholder)
+            values |= {name: conf.quote_words_with(values[name], placeholder) for name in (LOCATION, HTTP)}
     for placeholder in (LOCATION, HTTP):
         for name, value in later.items():
             values[placeholder] = values[placeholder].replace(name, value)
@@ -47,8 +53,20 @@ def render(template: str, settings: Mapping[str, str], *, objs: Path, port: int,
 
     lines = template.split("\n")
     for placeholder, value in (values | later).items():
-        lines = [line.replace(placeholder, value, 1) for line in lines]
+        # Several lines would break out of a comment.
+        lines = [
+            line if "\n" in value and not mentions(line, placeholder) else line.replace(placeholder, value, 1)
+            for line in lines
+        ]
     return "\n".join(lines)
+
+
+def _stub_for(template: str) -> str:
+    """The stub sets a default_type, and nginx refuses a second one in the same block."""
+    blocks = re.split("[{}]", re.sub("#.*", "", template))
+    if any("@PROBE@" in block and "default_type" in block for block in blocks):
+        return re.sub("default_type [^;]*; *", "", STUB_DIRECTIVES)
+    return STUB_DIRECTIVES
 
 
 def with_load_placeholder(template: str) -> str:
