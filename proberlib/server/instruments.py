@@ -19,6 +19,7 @@ from proberlib.probe.heap import TUNABLES
 from proberlib.waiting import wait_until
 
 VALGRIND_SCALE = 40
+SUPPRESSIONS = Path(__file__).with_name("nginx.supp")
 # nginx never frees some start-up memory, and a module may repeat a symbol of the binary.
 _ASAN_OPTIONS = "detect_leaks=0:detect_odr_violation=0:halt_on_error=1:abort_on_error=1"
 
@@ -61,7 +62,7 @@ def _needed_libraries(module: Path) -> list[str]:
         return []
 
 
-def memcheck_command() -> list[str]:
+def memcheck_command(suppressions: Path = SUPPRESSIONS) -> list[str]:
     if not shutil.which("valgrind"):
         raise ProberError("valgrind is not installed; install it with `apt-get install valgrind`")
     return [
@@ -75,7 +76,7 @@ def memcheck_command() -> list[str]:
         "--keep-debuginfo=yes",
         "--vgdb=no",
         "--gen-suppressions=all",
-        f"--suppressions={Path(__file__).with_name('nginx.supp')}",
+        f"--suppressions={suppressions}",
     ]
 
 

@@ -1,0 +1,41 @@
+"""Say what this host can measure and enforce, and the cure for each gap.
+
+It boots a throwaway nginx, reads every gauge, reloads it, and sets up a memory
+limit. Name your module to learn whether it loads.
+
+    proberlib doctor
+    proberlib doctor --nginx objs/nginx --load objs/ngx_http_foo_module.so
+
+Exit status: 0 if scenarios and hunts can run, even with gaps; else 1.
+"""
+
+from __future__ import annotations
+
+import argparse
+
+from proberlib.cli import server_options
+from proberlib.report import doctor as report
+from proberlib.server.checkup import examine
+from proberlib.server.launch import Recipe
+
+ERROR_STATUS = 1
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    server_options.add_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    recipe = Recipe(
+        nginx=server_options.named_nginx(args),
+        load=args.load,
+        location=args.location,
+        http=args.http,
+        tunables=server_options.wants_tunables(args),
+    )
+    findings = []
+    for finding in examine(recipe):
+        findings.append(finding)
+        print(report.describe(finding), flush=True)
+    print(f"\n{report.conclusion(findings)}")
+    return int(any(finding.state == "fail" for finding in findings))

@@ -1,0 +1,56 @@
+"""Gathers the scenarios' outcomes from their test reports, which is how xdist's workers reach its controller."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from proberlib.process.outcome import MemoryReport, Outcome, Reaped, write_outcomes
+from proberlib.report.tap import one_line
+from proberlib.scenario.directory import Scenario
+from proberlib.scenario.result import Result
+
+RESULT = pytest.StashKey[Result]()
+
+
+class Outcomes:
+    def __init__(self, config: pytest.Config, scenarios: Sequence[Scenario], output: Path) -> None:
+        self._gathers = not hasattr(config, "workerinput") and not config.getoption("collectonly")
+        self._names = [scenario.name for scenario in scenarios]
+        self._path = output / "outcomes.json"
+        self._outcomes: dict[str, Outcome] = {}
+        self._notes: list[str] = []
+
+    def pytest_sessionstart(self) -> None:
+        # An earlier run's file must not pass for this one's.
+        if self._gathers and self._path.exists():
+            write_outcomes(self._path, [])
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, None]:
+        report = (yield).get_result()
+        if report.when == "call" and (result := item.stash.get(RESULT, None)):
+            report.prober = {"outcome": asdict(result.outcome), "skipped_checks": result.skipped_checks}
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if self._gathers and (sent := getattr(report, "prober", None)):
+            fields = sent["outcome"]
+            memory, reaped = fields["memory"], [Reaped(**process) for process in fields["reaped"]]
+            outcome = Outcome(**{**fields, "memory": memory and MemoryReport(**memory), "reaped": reaped})
+            self._outcomes[outcome.name] = outcome
+            self._notes += (f"{outcome.name} skipped a check: {reason}" for reason in sent["skipped_checks"])
+            write_outcomes(self._path, [self._outcomes[name] for name in self._names if name in self._outcomes])
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if {outcome.status for outcome in self._outcomes.values()} == {"skipped"}:
+            self._notes.append("nothing ran: every scenario was skipped, which fails the run")
+            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if self._notes:
+            terminalreporter.section("proberlib")
+            terminalreporter.line("\n".join(map(one_line, sorted(self._notes))))

@@ -1,0 +1,53 @@
+"""One test's settings: a marker beats a flag, which beats a PROBER_* variable, which beats the ini file."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from proberlib.errors import UsageError
+from proberlib.pytest_plugin import MARKER_SETTINGS, SETTINGS
+
+_VARIABLES = ("nginx", "location", "http", "timeout", "max_memory", "output")
+_PATHS = ("nginx", "load", "conf", "scenarios", "output")
+
+
+def of_run(config: pytest.Config) -> dict[str, Any]:
+    settings = {}
+    started_in = config.invocation_params.dir
+    for name in SETTINGS:
+        variable = os.environ.get(f"PROBER_{name.upper()}") if name in _VARIABLES else None
+        if value := config.getoption(f"prober_{name}") or variable:
+            settings[name] = _anchored(name, value, started_in)
+        else:
+            folder = config.inipath.parent if config.inipath else started_in
+            settings[name] = _anchored(name, config.getini(f"prober_{name}"), folder)
+    return settings
+
+
+def of_test(item: pytest.Item) -> dict[str, Any]:
+    """The markers of the module, the class and the test add up, and the nearest wins."""
+    settings = of_run(item.config)
+    for node in item.listchain():
+        for marker in reversed([marker for marker in node.own_markers if marker.name == "prober"]):
+            if marker.args or set(marker.kwargs) - set(MARKER_SETTINGS):
+                wrong = ", ".join([*map(repr, marker.args), *sorted(set(marker.kwargs) - set(MARKER_SETTINGS))])
+                raise UsageError(f"the prober marker takes the keywords {', '.join(MARKER_SETTINGS)}, not {wrong}")
+            folder = item.path if item.path.is_dir() else item.path.parent
+            settings |= {name: _anchored(name, value, folder) for name, value in marker.kwargs.items()}
+    return settings
+
+
+def _anchored(name: str, value: Any, folder: Path) -> Any:
+    """A path counts from where it was written. A bare name may mean a packaged module or a bundled scenario."""
+
+    def anchor(word: str | os.PathLike[str]) -> str:
+        is_here = (folder / word).is_dir() if name == "scenarios" else (folder / word).is_file()
+        return str(folder / word) if is_here or os.path.dirname(word) or name in ("conf", "output") else str(word)
+
+    if SETTINGS[name][1] == "linelist":
+        return [anchor(word) for word in ([value] if isinstance(value, str | os.PathLike) else value or ())]
+    return anchor(value) if value and name in _PATHS else value or None
