@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import configparser
+import difflib
 import os
 import re
 from collections.abc import Callable
@@ -30,11 +31,19 @@ def setting(args: argparse.Namespace, name: str, parse: Callable[[str], T]) -> T
         origin = f"PROBER_{name.upper()}"
         text = os.environ.get(origin) or None
     if text is None:
-        origin, text = f"{name} in [{SECTION}] of {CONFIG}", _section().get(name) or None
+        origin, text = f"{name} in [{SECTION}] of {CONFIG}", _configured(name)
     try:
         return None if text is None else parse(text)
     except ValueError as error:
         raise UsageError(f"{origin}: {error}") from None
+
+
+def _configured(name: str) -> str | None:
+    section = _section()
+    # A misspelt key would otherwise mean a run without its limit, and no word of it.
+    if name not in section and (misspelt := difflib.get_close_matches(name, section, 1, cutoff=0.85)):
+        raise UsageError(f"{CONFIG}: [{SECTION}] has no key {misspelt[0]}; did you mean {name}?")
+    return section.get(name) or None
 
 
 def _section() -> dict[str, str]:

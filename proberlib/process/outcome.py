@@ -55,6 +55,11 @@ class MemoryReport:
     def out_of_memory(self) -> bool:
         return bool(self.exceeded or self.oom_kill)
 
+    @property
+    def neared_rlimit(self) -> bool:
+        """A reason to look for ENOMEM, but no evidence of it."""
+        return self.mechanism == "rlimit" and not self.exceeded and (self.peak or 0) > self.limit / 2
+
     def __str__(self) -> str:
         peak = "" if self.peak is None else f"peak {format_size(self.peak)}, "
         kills = f", oom_kill {self.oom_kill}" if self.oom_kill else ""
@@ -135,8 +140,8 @@ class Outcome:
             parts.append(f"killed by {self.signal}")
         if self.memory:
             parts.append(str(self.memory))
-            if self.status == "failed" and self.memory.mechanism == "rlimit" and not self.out_of_memory:
-                parts.append("an allocation that RLIMIT_AS refused would show only in the output")
+            if self.status == "failed" and self.memory.neared_rlimit:
+                parts.append("RLIMIT_AS refuses allocations without telling us, so see the output")
         if self.reaped:
             named = ", ".join(map(str, self.reaped[:_NAMED_ON_THE_LINE]))
             more = len(self.reaped) - _NAMED_ON_THE_LINE

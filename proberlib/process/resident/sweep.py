@@ -13,8 +13,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Container
 
-# A process caught between fork and exec bears its parent's name and signal handlers.
-_SETTLE_S = 0.05
+# For the likes of a `tee` that is writing its last line, and for a child that has yet to exec.
+_SETTLE_S, _START_S = 0.05, 0.25
 # What outlasts SIGKILL for this long is stuck in the kernel or is another user's.
 _GIVE_UP_S = 10
 _LOOK_EVERY_S = 0.002
@@ -34,6 +34,7 @@ class Sweep:
     def ask(self, grace: float, hurry: int) -> None:
         """The polite part, which is cut short once the descriptor `hurry` is readable."""
         self._repeat(lambda members: any(member.busy for member in members), _SETTLE_S, hurry)
+        self._repeat(lambda members: any(member.starting() for member in members), _START_S, hurry)
         self._repeat(self._terminate, grace, hurry)
 
     def kill(self) -> None:

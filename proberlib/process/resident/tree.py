@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_PF_FORKNOEXEC = 0x40
 _MAX_COMMAND_BYTES = 200
 _KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 
@@ -84,9 +85,14 @@ class Member:
         self.parent, self.group, self.session = map(int, fields[1:4])
         self.identity = (pid, int(fields[19]))
         self.busy = fields[0] in b"RD"
+        self._forked = bool(int(fields[6]) & _PF_FORKNOEXEC)
         # A process whose first thread has ended shows as a zombie while the others run on.
         self.alive = fields[0] not in b"ZX" or int(fields[17]) > 1
         self._name = head.partition(b"(")[2]
+
+    def starting(self) -> bool:
+        """It may be on its way from fork to exec, still with its parent's name and signal handlers."""
+        return self.busy and (self._forked or not _read(f"/proc/{self.pid}/cmdline", 1))
 
     def command(self) -> str:
         words = _read(f"/proc/{self.pid}/cmdline", _MAX_COMMAND_BYTES).replace(b"\0", b" ").strip()

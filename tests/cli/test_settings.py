@@ -1,0 +1,81 @@
+import argparse
+
+import pytest
+
+from proberlib.cli import limits
+from proberlib.cli.settings import setting
+from proberlib.errors import UsageError
+from tests.process.trees import MIB
+
+
+@pytest.fixture(autouse=True)
+def config(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "setup.cfg"
+
+
+def max_memory(*flags):
+    parser = argparse.ArgumentParser()
+    limits.add_arguments(parser)
+    return limits.from_arguments(parser.parse_args(flags)).max_memory
+
+
+def test_a_flag_beats_a_variable_which_beats_the_file(config, monkeypatch):
+    assert max_memory() is None
+    config.write_text("[proberlib]\nmax_memory = 1M\n")
+    monkeypatch.setenv("PROBER_MAX_MEMORY", "")
+    assert max_memory() == MIB
+    monkeypatch.setenv("PROBER_MAX_MEMORY", "2M")
+    assert max_memory() == 2 * MIB
+    assert max_memory("--max-memory", "3M") == 3 * MIB
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        b"\xef\xbb\xbf[proberlib]\r\n\r\nmax_memory\t=\t8M \r\n",
+        b"[metadata]\nauthor = Ren\xe9\n[proberlib]\n  max-memory: 8M  # enough\n  timeout = 5\n",
+        b"[proberlib]\nmax_memory =\n    8M",
+    ],
+)
+def test_a_file_as_people_save_it(config, saved):
+    config.write_bytes(saved)
+    assert max_memory() == 8 * MIB
+
+
+def test_a_percent_sign_is_text(config):
+    config.write_text("[proberlib]\noutput = out/100%(x)s#1\n")
+    assert setting(argparse.Namespace(), "output", str) == "out/100%(x)s#1"
+
+
+def test_a_broken_file_that_is_not_for_us_is_ignored(config):
+    config.write_text("not an ini file\n")
+    assert max_memory() is None
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [
+        (b"[proberlib]\nmax_memory = lots\n", r"max_memory in \[proberlib\] of setup.cfg: 'lots' is not a size"),
+        (b"[proberlib]\nmax_memory = 1M\nmax_memory = 2M\n", r"setup.cfg.*line 3.*already exists"),
+        (b"[proberlib]\nmax_memory 1M\n", r"setup.cfg.*line 2"),
+        (b"[proberlib]\noutput = x\n\tmax_memory = 1M\n", "after output is indented"),
+        (b"[a]\nb = c\n [proberlib]\nmax_memory = 1M\n", r"\[proberlib\] is indented"),
+        (b"[proberlib]\nmax_memroy = 1M\n", "max_memroy.*max_memory"),
+        ("[proberlib]\nmax_memory = 1M\n".encode("utf-16"), "UTF-16"),
+    ],
+)
+def test_a_limit_is_never_silently_lost(config, saved, message):
+    config.write_bytes(saved)
+    with pytest.raises(UsageError, match=message):
+        max_memory()
+
+
+def test_a_bad_value_names_its_origin(monkeypatch):
+    with pytest.raises(UsageError, match=r"^--max-memory: .*at least 1M"):
+        max_memory("--max-memory", "0")
+    with pytest.raises(UsageError, match=r"^--max-memory needs a value"):
+        max_memory("--max-memory", "")
+    monkeypatch.setenv("PROBER_MEMORY_MECHANISM", "magic")
+    with pytest.raises(UsageError, match=r"^PROBER_MEMORY_MECHANISM: .*watchdog"):
+        max_memory()
