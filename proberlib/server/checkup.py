@@ -17,6 +17,7 @@ from proberlib.server.binary import find_nginx
 from proberlib.server.instruments import memcheck_command
 from proberlib.server.launch import Launched, Recipe
 from proberlib.server.reload import reload
+from proberlib.traffic.request import NO_STATUS
 
 # Without a zone there would be no telling whether zones can be read.
 _ZONE = "limit_req_zone $binary_remote_addr zone=proberlib_doctor:64k rate=1r/s;"
@@ -61,7 +62,9 @@ def _server(recipe: Recipe) -> Iterator[Finding]:
     yield Finding("ok", "nginx", f"{nginx.flavor} {nginx.version} at {nginx.path}")
     try:
         with closing(_launch(recipe)) as launched:
-            yield Finding("ok", "boot", f"it starts, and GET / answers {launched.target.get('/').status}")
+            if (status := launched.target.get("/").status) == NO_STATUS:
+                raise ProberError("nginx starts, but closes the connection without answering GET /")
+            yield Finding("ok", "boot", f"it starts, and GET / answers {status}")
             yield from _gauges(launched.target.snapshot(None))
             reload(launched.target, drain=True)
             yield Finding("ok", "reload", "new workers take over, and the old ones exit")

@@ -92,7 +92,7 @@ def sanitizer_gate(logs: str | os.PathLike[str]) -> Gate:
 def valgrind_gate(logs: str | os.PathLike[str], *, required: bool = False) -> Gate:
     """With `required`, the server has stopped and each of its processes must have been checked to its end."""
     paths = sorted(glob.glob(os.path.join(glob.escape(os.fspath(logs)), "valgrind.*")))
-    convicted = [path for path in paths if _holds(path, f"{_VALGRIND_TOTALS}|^==\\d+== .*(?:{_VALGRIND_ERROR})")]
+    convicted = list(filter(_has_errors, paths))
     if convicted:
         # Every worker, and every reload's, reports the same fault at its own addresses.
         findings = {re.sub(r"\d[\dA-Fx,]*", "", "".join(f)): f for path in convicted for f in _valgrind_findings(path)}
@@ -107,6 +107,10 @@ def valgrind_gate(logs: str | os.PathLike[str], *, required: bool = False) -> Ga
         "valgrind did not finish its check",
         (f"{os.path.basename(path)} has no summary: the process was killed, or ran exec()" for path in unfinished),
     )
+
+
+def _has_errors(path: str) -> bool:
+    return _holds(path, _VALGRIND_TOTALS) or any(re.search(_VALGRIND_ERROR, f[0]) for f in _valgrind_findings(path))
 
 
 def _holds(path: str, pattern: str) -> bool:

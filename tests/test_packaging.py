@@ -1,0 +1,67 @@
+"""Installs as a user would, into a fresh venv that is never activated. Needs the package index."""
+
+import os
+import shutil
+import sys
+import zipfile
+
+import pytest
+
+from tests import support
+
+pytestmark = pytest.mark.timeout(600)
+
+
+def check(*argv, cwd):
+    done = support.command(*argv, cwd=cwd, timeout=500)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A copy of the working tree, so that no build leaves anything in it or finds anything stale."""
+    made = [line.strip("/") for line in (support.ROOT / ".gitignore").read_text().split()]
+    return shutil.copytree(
+        support.ROOT, tmp_path / "source", symlinks=True, ignore=shutil.ignore_patterns(".git", *made)
+    )
+
+
+def data_files(package):
+    """Each file, and whether it may be executed."""
+    paths = [os.path.join(folder, name) for folder, _, names in os.walk(package, followlinks=True) for name in names]
+    return {os.path.relpath(path, package): os.access(path, os.X_OK) for path in paths if "__pycache__" not in path}
+
+
+def install_and_use(requirement, source, folder):
+    venv = folder / "a venv"
+    check(sys.executable, "-m", "venv", "--without-pip", venv, cwd=folder)
+    check(sys.executable, "-m", "pip", "--python", venv, "install", "--quiet", requirement, cwd=folder)
+    [installed] = venv.glob("lib/python*/site-packages/proberlib")
+    assert data_files(installed) == data_files(source / "proberlib")
+    assert {"py.typed", "scenario/lib.sh", "server/nginx.supp"} <= set(data_files(installed))
+    shutil.rmtree(source)
+
+    bare = ("/usr/bin/env", "-i", "PATH=/usr/bin:/bin", f"PROBER_NGINX={support.NGINX}", venv / "bin" / "proberlib")
+    assert "ok 6 - the same worker is back at its baseline" in check(*bare, "run", "fd-starve", cwd=folder)
+    # A driver.sh, which needs its execute bit, lib.sh and the helpers.
+    assert '# slope: "cycle_used"' in check(*bare, "run", "rss-slope", cwd=folder)
+    check(*bare, "hunt", "--location", support.OK, "--op", "get", "--html", "hunt.html", cwd=folder)
+    assert "</html>" in (folder / "hunt.html").read_text()
+
+
+def test_a_wheel_built_from_the_sdist(source, tmp_path):
+    check(sys.executable, "-m", "build", "--outdir", "dist", source, cwd=tmp_path)
+    [wheel] = (tmp_path / "dist").glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        assert {name.partition("/")[0].partition("-")[0] for name in archive.namelist()} == {"proberlib"}
+    install_and_use(wheel, source, tmp_path)
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
+def test_a_git_url(source, tmp_path):
+    """pip builds this wheel straight from the tree."""
+    git = ("/usr/bin/env", "-i", shutil.which("git"), "-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    for words in (("init",), ("add", "--all"), ("commit", "--message", "The working tree")):
+        check(*git, *words, cwd=source)
+    install_and_use(f"git+{source.as_uri()}", source, tmp_path)
