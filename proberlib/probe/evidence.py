@@ -27,12 +27,15 @@ def explain(before: Sequence[ProcessSnapshot], after: Sequence[ProcessSnapshot],
     """One line per group of things, the most numerous first. Sockets are looked up now, so call this soon."""
     sections = gauges.sections_of(names)
     kinds = dict.fromkeys(kind for section in sorted(sections) for kind in _KINDS_BY_SECTION.get(section, ()))
-    gained = _inventory(after) - _inventory(before)
+    earlier, later = _inventory(before), _inventory(after)
+    gained = later - earlier
     lines = []
     for kind in kinds:
         items = Counter({item: count for item, count in gained.items() if item.kind == kind})
         if kind == "fd":
-            items = _grouped_descriptors(items, after)
+            # A socket or pipe that merely took another's place has a new inode, but is no gain.
+            closed = Counter({item: count for item, count in (earlier - later).items() if item.kind == kind})
+            items = _grouped_descriptors(items, after) - _grouped_descriptors(closed, ())
         if kind.endswith(" text"):
             lines += _samples(kind, items, gained)
             continue
@@ -67,8 +70,10 @@ def _sentence(item: Item, count: int) -> str:
         case Item("connection", request, handler):
             reader = f"read by {_function(handler)}" if handler else "with no read handler"
             return f"{_counted(count, 'connection')} {reader}" + (f', in request "{request}"' if request else "")
+        case Item("cleanup", _, handler):
+            return f"{_counted(count, 'cleanup handler')}: {_function(handler)}"
         case _:
-            return f"{_counted(count, item.kind)} with handler {_function(item.note)}"
+            return f"{_counted(count, 'timer')} with handler {_function(item.note)}"
 
 
 def _function(location: str) -> str:
@@ -81,7 +86,7 @@ def _function(location: str) -> str:
 
 def _grouped_descriptors(items: Counter[Item], processes: Sequence[ProcessSnapshot]) -> Counter[Item]:
     has_sockets = any(item.label.startswith("socket:") for item in items)
-    table = sockets.tcp_sockets(processes[0].pid) if has_sockets else {}
+    table = sockets.tcp_sockets(processes[0].pid) if has_sockets and processes else {}
     listening = {entry.port for entry in table.values() if entry.state == "LISTEN"}
     patterns = Counter(_without_numbers(item.label) for item in items)
 

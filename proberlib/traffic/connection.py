@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import socket
 import struct
+from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,6 +16,7 @@ class Endpoint(NamedTuple):
     host: str
     port: int
     tls: bool = False
+    curve: str | None = None
 
     def __str__(self) -> str:
         return f"{self.host}:{self.port}"
@@ -45,7 +47,14 @@ class Endpoint(NamedTuple):
 
     def secure(self, sock: socket.socket) -> socket.socket:
         """Shake hands on `sock` if this is a TLS endpoint."""
-        return _tls_context().wrap_socket(sock) if self.tls else sock
+        return _tls_context(self.curve).wrap_socket(sock) if self.tls else sock
+
+    def with_quick_handshakes(self, timeout: float) -> Endpoint:
+        """For thousands of connections: P-256 if the server takes it, since P-384 costs five times as much."""
+        if self.tls:
+            with suppress(OSError), (quick := self._replace(curve="prime256v1")).connect(timeout):
+                return quick
+        return self
 
     def is_listening(self, timeout: float = 1.0) -> bool:
         try:
@@ -56,13 +65,15 @@ class Endpoint(NamedTuple):
 
 
 @cache
-def _tls_context() -> ssl.SSLContext:
+def _tls_context(curve: str | None) -> ssl.SSLContext:
     import ssl
 
     # The peer is a test server with a throwaway certificate.
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = False
     context.verify_mode = ssl.CERT_NONE
+    if curve:
+        context.set_ecdh_curve(curve)
     return context
 
 

@@ -39,12 +39,14 @@ class Response(NamedTuple):
         return self.raw.partition(b"\r\n\r\n")[2]
 
 
-def build_request(path: str, *, method: str = "GET", body: bytes = b"", keep_alive: bool = False) -> bytes:
+def build_request(
+    path: str, *, method: str = "GET", body: bytes = b"", keep_alive: bool = False, compressed: bool = False
+) -> bytes:
     if not path or any(character <= " " for character in path):
-        raise UsageError(
-            f"the path {path!r} is empty or holds a blank or a control character; write a blank as %20"
-        )
+        raise UsageError(f"the path {path!r} is empty or holds a blank or a control character; write a blank as %20")
     head = f"{method} {path} HTTP/1.1\r\nHost: prober\r\nConnection: {'keep-alive' if keep_alive else 'close'}\r\n"
+    if compressed:
+        head += "Accept-Encoding: gzip, deflate, br, zstd\r\n"
     if body:
         head += f"Content-Length: {len(body)}\r\n"
     return head.encode(errors="surrogateescape") + b"\r\n" + body

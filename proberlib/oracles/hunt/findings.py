@@ -12,6 +12,14 @@ from proberlib.traffic.request import NO_STATUS
 
 Verdict = Literal["clean", "leak", "inconclusive"]
 
+INCIDENTS = {
+    "crashes": "a worker crashed",
+    "hangs": "a worker hung",
+    "exhaustion": "a worker ran out of descriptors, slots or memory",
+    "retiring_workers": "an old worker failed to exit",
+    "open_sockets": "sockets were left open",
+}
+
 
 class Key(NamedTuple):
     process: str
@@ -24,7 +32,7 @@ class Finding:
     operation: str
     process: str
     gauge: str
-    """A gauge's name, or one of crashes, hangs, exhaustion, retiring_workers and open_sockets."""
+    """A gauge's name, or one of INCIDENTS."""
     per_op: float
     evidence: Sequence[str]
     ops: int
@@ -33,7 +41,10 @@ class Finding:
 
     def __str__(self) -> str:
         label = " ".join(filter(None, [self.operation, self.path]))
-        return f"{label}: {self.process} {self.gauge} {self.per_op:+.4g} per operation, over {self.ops}"
+        if self.gauge in INCIDENTS:
+            return f"{label}: {INCIDENTS[self.gauge]} within {self.ops} operation{'s' * (self.ops != 1)}"
+        rate = f"{self.per_op:+.4g}" if abs(self.per_op) < 1000 else f"{self.per_op:+.0f}"
+        return f"{label}: {self.process} {self.gauge} {rate} per operation, over {self.ops} operations"
 
 
 class Settled(NamedTuple):

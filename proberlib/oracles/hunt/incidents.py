@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 import re
 from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple
 
+from proberlib.errors import GaugeUnavailable
 from proberlib.probe import procfs
 from proberlib.probe.evidence import explain
 from proberlib.probe.gauges import Unavailable
@@ -21,6 +23,8 @@ _SIGNS = {
 }
 _ANY_SIGN = re.compile("|".join(f"(?P<{name}>{pattern})" for name, pattern in _SIGNS.items()) + f"|{SEVERE}")
 _MAX_QUOTED = 3
+# What one request needs for itself: its socket, a file, an upstream.
+_LAST_DESCRIPTORS = 3
 
 
 class Incident(NamedTuple):
@@ -54,7 +58,6 @@ class LogWatch:
         # Without the time, the pids and the client's request, which would make every line unique.
         text = re.sub(r"^.*?(\[\w+\]) \d+#\d+:(?: \*\d+)?|, client: .*", lambda match: match[1] or "", line)
         gauge = next(filter(None, (match.lastgroup for match in matches)), None)
-        # nginx itself reports a request's failures at these levels; a [warn] or [error] may only quote a client.
         if gauge is None:
             if text not in self.other_severe and len(self.other_severe) < _MAX_QUOTED and "aborting" not in text:
                 self.other_severe.append(text)
@@ -68,12 +71,29 @@ def _shape(text: str) -> str:
     return re.sub(r"\d+", "", text)
 
 
-def replaced_workers(before: Snapshot, after: Snapshot) -> Incident | None:
+def unlogged(before: Snapshot, after: Snapshot) -> list[Incident]:
+    """The first of the incidents that show only in the gauges."""
+    found = (look(before, after) for look in (_replaced_workers, _full_tables, _full_zones))
+    return list(islice(filter(None, found), 1))
+
+
+def _replaced_workers(before: Snapshot, after: Snapshot) -> Incident | None:
     lost = {worker.pid for worker in before.workers} - {worker.pid for worker in after.workers}
     return Incident("crashes", len(lost), [f"worker {pid} exited" for pid in sorted(lost)]) if lost else None
 
 
-def full_zones(before: Snapshot, after: Snapshot) -> Incident | None:
+def _full_tables(before: Snapshot, after: Snapshot) -> Incident | None:
+    """A module that ignores EMFILE stops leaking just short of the limit, which would look like a full cache."""
+    evidence = []
+    for earlier, worker in zip(before.workers, after.workers, strict=False):
+        with suppress(GaugeUnavailable, procfs.Gone):
+            count, limit = worker.number("fds"), procfs.descriptor_limit(worker.pid)
+            if count > earlier.number("fds") and limit - count <= _LAST_DESCRIPTORS:
+                evidence.append(f"worker {worker.pid} has {count} descriptors open, of at most {limit}")
+    return Incident("exhaustion", len(evidence), evidence) if evidence else None
+
+
+def _full_zones(before: Snapshot, after: Snapshot) -> Incident | None:
     """A zone that evicts fails and then succeeds. One in which every allocation fails has stopped growing for good."""
     if not (before.workers and after.workers):
         return None

@@ -10,8 +10,9 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 
-from proberlib.errors import UsageError
+from proberlib.errors import GaugeUnavailable, UsageError
 from proberlib.probe import procfs
+from proberlib.probe.snapshot import ProcessSnapshot
 from proberlib.server.reload import reload
 from proberlib.server.target import Target
 from proberlib.traffic.connection import reset
@@ -25,6 +26,9 @@ _BODY = b"field=" + b"x" * 1018
 # Requests go one at a time, which keeps pools and caches at one size, unless that would take minutes.
 _SLOW_SECONDS = 0.004
 _WIDE = 16
+_TIMED = 9
+# Room left for each request in flight, so that we never exhaust the server ourselves. A proxied one holds three.
+_HELD_PER_REQUEST = 6
 # An old worker with no client left has only timers to wait for.
 RETIRE_SECONDS = 5
 
@@ -52,7 +56,11 @@ class Request(Operation):
     def __init__(self, target: Target, name: str, path: str, request: bytes) -> None:
         super().__init__(target, name, path)
         self._request = request
+        self._endpoint = target.endpoint.with_quick_handshakes(target.timeout)
         self._timings: list[float] = []
+        workers = target.snapshot(["connections.free", "fds"]).workers
+        self._workers = [worker.pid for worker in workers]
+        self._wide = max(1, min([_WIDE, *(_room(worker) // _HELD_PER_REQUEST for worker in workers)]))
 
     def _open(self, held: HeldConnections, count: int) -> list[socket.socket]:
         for _ in range(count):
@@ -68,7 +76,7 @@ class Request(Operation):
     def _exchange(self, socks: list[socket.socket]) -> list[bool]:
         began = time.monotonic()
         replies = exchange(socks, self._request, self.target.timeout)
-        if len(self._timings) < 9:
+        if len(self._timings) < _TIMED:
             # The median, since a busy machine makes any single request look slow.
             self._timings.append(time.monotonic() - began)
             self.latency = sorted(self._timings)[(len(self._timings) - 1) // 2]
@@ -76,21 +84,27 @@ class Request(Operation):
         return [reply.keeps_alive for reply in replies]
 
     def _width(self) -> int:
-        return _WIDE if len(self._timings) == 9 and self.latency > _SLOW_SECONDS else 1
+        return self._wide if len(self._timings) == _TIMED and self.latency > _SLOW_SECONDS else 1
 
     def perform(self, count: int) -> int:
         count = min(count, self._width())
-        with HeldConnections(self.target.endpoint, self.target.timeout) as held:
+        with HeldConnections(self._endpoint, self.target.timeout) as held:
             self._exchange(self._open(held, count))
         return count
+
+
+def _room(worker: ProcessSnapshot) -> int:
+    with suppress(GaugeUnavailable, procfs.Gone):
+        return min(worker.number("connections.free"), procfs.descriptor_limit(worker.pid) - worker.number("fds"))
+    return 0
 
 
 class KeepAlive(Request):
     """Connections that stay open while the samples are taken, so that growth of their pools shows."""
 
     def __init__(self, target: Target, path: str) -> None:
-        super().__init__(target, "keepalive", path, build_request(path, keep_alive=True))
-        self._held = HeldConnections(target.endpoint, target.timeout)
+        super().__init__(target, "keepalive", path, build_request(path, keep_alive=True, compressed=True))
+        self._held = HeldConnections(self._endpoint, target.timeout)
 
     def perform(self, count: int) -> int:
         count = min(count, self._width())
@@ -118,15 +132,13 @@ class Abort(Request):
         super().__init__(target, "abort", path, build_request(path))
         cuts = (self._request, build_request(path, method="POST", body=_BODY)[: -len(_BODY) // 2], self._request[:-4])
         self._ways = itertools.cycle(list(itertools.product(cuts, (reset, socket.socket.close))))
-        self._workers: list[int] = []
 
     def perform(self, count: int) -> int:
         # Whole requests come first, to learn the path's status and how long it takes.
-        if len(self._timings) < 9:
-            self._workers = [worker.pid for worker in self.target.snapshot(["pid"]).workers]
+        if len(self._timings) < _TIMED:
             return super().perform(1)
-        count, open_before = min(count, _WIDE), self._open_descriptors()
-        with HeldConnections(self.target.endpoint, self.target.timeout) as held:
+        count, open_before = min(count, self._width()), self._open_descriptors()
+        with HeldConnections(self._endpoint, self.target.timeout) as held:
             ways = list(zip(self._open(held, count), self._ways, strict=False))
             for sock, (part, _) in ways:
                 with suppress(ConnectionError):
@@ -174,7 +186,8 @@ class Call(Operation):
 def built_in(target: Target, name: str, path: str) -> Operation:
     match name:
         case "get":
-            return Request(target, name, path, build_request(path))
+            # As a browser asks, or a compression filter would never run. A POST covers the plain reply.
+            return Request(target, name, path, build_request(path, compressed=True))
         case "post":
             return Request(target, name, path, build_request(path, method="POST", body=_BODY))
         case "keepalive":

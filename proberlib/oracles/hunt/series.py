@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -33,27 +34,32 @@ class Series:
 
     @property
     def flat_since(self) -> int:
-        """The operations after which it has gained nothing more."""
-        since = self.points[-1]
-        for point in reversed(self.points):
-            if self.points[-1].total - point.total > self._noise:
-                break
-            since = point
-        return since.ops
+        """The operations after which it set no new high. A pool that fills and empties sets few."""
+        high = self.points[0]
+        for point in self.points:
+            if point.total - high.total > self._noise:
+                high = point
+        return high.ops
 
     def is_quiet(self, quiet: int, horizon: int) -> bool:
         now = self.points[-1].ops
-        return now - self.flat_since >= quiet or (now >= max(horizon, 2 * quiet) and not self._leader_grew())
+        if now >= max(horizon, 2 * quiet) and self._grew_in_last(1) and not self._leader_grew():
+            return True
+        # After a drop, a leak climbs for a while without setting a high.
+        return now - self.flat_since >= quiet and not self._grew_in_last(2)
 
     def persists(self, windows: int = WINDOWS) -> bool:
-        last = list(pairwise(self.points))[-windows:]
-        if len(last) < windows or any(b.total - a.total <= self._noise for a, b in last):
+        if not self._grew_in_last(windows) or self.points[-2].total <= max(point.total for point in self.points[:-2]):
             return False
-        earlier, latest = ((b.total - a.total) / (b.ops - a.ops) for a, b in last[-2:])
+        earlier, latest = ((b.total - a.total) / (b.ops - a.ops) for a, b in pairwise(self.points[-3:]))
         return latest * _SLOWDOWN >= earlier and self._leader_grew()
+
+    def _grew_in_last(self, windows: int) -> bool:
+        last = list(pairwise(self.points))[-windows:]
+        return len(last) == windows and all(b.total - a.total > self._noise for a, b in last)
 
     def _leader_grew(self) -> bool:
         """Workers with less traffic fill their caches long after the busiest, but never past it."""
-        first, before, last = self.points[0].values, self.points[-2].values, self.points[-1].values
-        gains = [(now - origin, now - then) for origin, then, now in zip(first, before, last, strict=True)]
-        return max(gains)[1] > 0
+        origin = self.points[0].values
+        before, last = (max(map(operator.sub, point.values, origin)) for point in self.points[-2:])
+        return bool(last > before)

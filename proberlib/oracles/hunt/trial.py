@@ -134,6 +134,7 @@ class _Hunter:
 
     def _explain_failure(self, error: Exception) -> None:
         """Returns only for an error of the user's own operation that nothing in the server accounts for."""
+        self._trial.ops += 1
         workers = [worker.pid for worker in self._start.snapshot.workers]
         stuck = incidents.stuck_workers(workers, 0.5 * self._target.scale)
         if not stuck:
@@ -143,17 +144,11 @@ class _Hunter:
             raise _Stop(stuck, *self._log.poll()) from None
         if not isinstance(self._operation, Call):
             hint = "; for a slow handler, raise PROBER_PROBE_TIMEOUT" if isinstance(error, TimeoutError) else ""
-            raise _Stop(doubt=f"operation {self._trial.ops + 1} failed: {error}{hint}") from None
+            raise _Stop(doubt=f"operation {self._trial.ops} failed: {error}{hint}") from None
 
     def _sample(self, previous: Sample, *, patient: bool = False) -> Sample:
         sample = self._sampler.take(self._done, previous, self._operation.latency, patient=patient or self._patient)
-        before, after = previous.snapshot, sample.snapshot
-        if self._reloads:
-            found = self._log.poll()
-        else:
-            unlogged = incidents.replaced_workers(before, after) or incidents.full_zones(before, after)
-            found = self._log.poll() or ([unlogged] if unlogged else [])
-        if found:
+        if found := self._log.poll() or ([] if self._reloads else incidents.unlogged(previous.snapshot, sample.snapshot)):
             raise _Stop(*found)
         return sample
 
@@ -217,7 +212,7 @@ class _Hunter:
     def _after_incidents(self, found: list[Incident]) -> None:
         """An incident is often the end of a leak, or hides one. Name that too."""
         gauges = {incident.gauge for incident in found}
-        self._trial.findings += as_findings(self._trial, found)
+        incident_findings = as_findings(self._trial, found)
         if gauges & {"crashes", "exhaustion"} and (keys := self._persisting(2)):
             self._convict(keys, 2)
         elif "exhaustion" in gauges:
@@ -227,11 +222,13 @@ class _Hunter:
                 self._trial.findings += suspects.convict(self._trial, keys, first, last)
         elif "crashes" in gauges and not self._reloads:
             self._trial.findings += suspects.between_crashes(self._trial, self._samples_amid_crashes())
+        self._trial.findings += incident_findings
 
     def _samples_amid_crashes(self) -> list[Sample]:
         samples = [self._start]
         with suppress(NoSnapshot, TimeoutError):
             for ops in range(1, _OPS_AMID_CRASHES + 1):
+                self._trial.ops += 1
                 with suppress(ConnectionError):
                     self._operation.perform(1)
                 samples.append(self._sampler.look(ops))

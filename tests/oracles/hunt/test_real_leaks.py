@@ -1,0 +1,69 @@
+"""Leaks in Debian's own packages. Each test skips on a version that is not known to have its leak."""
+
+import pytest
+
+from proberlib.server.binary import find_nginx
+from tests import support
+
+LUA = ["--load", support.MODULES / "ndk_http_module.so", "--load", support.MODULES / "ngx_http_lua_module.so"]
+LUA_PATH = f'lua_package_path "{support.DEBS}/usr/share/lua/5.1/?.lua;;";'
+LUA_ENV = {"LD_LIBRARY_PATH": f"{support.LIBRARIES}:{support.DEBS / 'lib' / support.LIBRARIES.name}"}
+
+
+def require_known_version():
+    """The modules' versions go with the distribution's nginx."""
+    if (version := find_nginx().version) != "1.22.1":
+        pytest.skip(f"this leak is known in the packages that go with nginx 1.22.1, not {version}")
+
+
+def test_a_regex_location_leaks_one_block_per_reload(hunt):
+    require_known_version()
+    done = hunt("--location", r"location ~ \.php$ { return 204; }", "--op", "reload")
+    assert done.report["findings"] == [
+        {
+            "operation": "reload",
+            "process": "master",
+            "gauge": "heap_chunks",
+            "per_op": 1.0,
+            "evidence": ["10 blocks of 80 bytes"],
+            "ops": 10,
+        }
+    ]
+
+
+def test_a_prefix_location_does_not(hunt):
+    assert hunt("--location", "location /php { return 204; }", "--op", "reload").returncode == 0
+
+
+@pytest.mark.parametrize("mode", ["local", "subrequest"])
+def test_fancyindex_leaks_its_local_header_file_at_each_reload(hunt, tmp_path, mode):
+    require_known_version()
+    (header := tmp_path / "header.html").write_text("<h1>")
+    location = f"fancyindex on; fancyindex_header {header} {mode};"
+    done = hunt("--load", support.MODULES / "ngx_http_fancyindex_module.so", "--location", location, "--op", "reload")
+    found = [(f["process"], f["gauge"], f["per_op"], f["evidence"]) for f in done.report["findings"]]
+    assert found == ([("master", "fds", 1.0, [f"10 descriptors: {header}"])] if mode == "local" else [])
+
+
+@pytest.mark.parametrize(("condition", "gauges"), [("true", ["retiring_workers"]), ("not ngx.worker.exiting()", [])])
+def test_an_endless_lua_timer_keeps_old_workers_alive(hunt, condition, gauges):
+    require_known_version()
+    http = f"{LUA_PATH} init_worker_by_lua_block {{ ngx.timer.at(0, function() while {condition} do ngx.sleep(0.05) end end) }}"
+    done = hunt(*LUA, "--http", http, "--location", support.OK, "--op", "reload", env=LUA_ENV)
+    assert done.gauges == gauges, done.stdout + done.stderr
+    assert done.returncode == len(gauges)
+    assert ("ngx_http_lua_module.so" in done.stdout) == bool(gauges)
+
+
+def test_memory_that_a_periodic_timer_sweeps_is_no_leak(hunt):
+    require_known_version()
+    http = f"""{LUA_PATH} init_worker_by_lua_block {{
+        package.loaded.open = {{}}
+        ngx.timer.every(1, function()
+            for _, file in ipairs(package.loaded.open) do file:close() end
+            package.loaded.open = {{}}
+        end)
+    }}"""
+    location = "content_by_lua_block { if math.random(10) == 1 then table.insert(package.loaded.open, io.open('/dev/null')) end }"
+    done = hunt(*LUA, "--http", http, "--location", location, "--op", "get", "--ignore", "mapped_kb", env=LUA_ENV)
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -1,0 +1,221 @@
+import re
+
+import pytest
+
+from tests import support
+
+
+def test_a_finding_gives_the_next_operation_a_fresh_server(hunt_leak):
+    done = hunt_leak("leak malloc on=post;")
+    assert [(trial["operation"], trial["verdict"]) for trial in done.report["operations"]] == [
+        ("get", "clean"),
+        ("post", "leak"),
+        ("keepalive", "clean"),
+        # A third of the aborted requests are POSTs.
+        ("abort", "leak"),
+        ("reload", "clean"),
+    ]
+    post, keepalive = (
+        {s["gauge"]: s["points"] for s in t["series"] if s["process"] == "worker"}
+        for t in done.report["operations"][1:3]
+    )
+    assert keepalive["heap_chunks"][0][1] < post["heap_chunks"][-1][1] - 1000
+
+
+def test_keepalive_is_sampled_while_the_connection_is_open(hunt_leak):
+    done = hunt_leak("leak large on=keepalive;", "--op", "get,keepalive")
+    assert [(f["operation"], f["gauge"], f["per_op"]) for f in done.report["findings"]] == [
+        ("keepalive", "heap_chunks", pytest.approx(1, abs=0.1))
+    ]
+
+
+def test_an_abort_while_the_reply_is_awaited_reaches_a_slow_handler(hunt_leak):
+    done = hunt_leak("leak timer on=abort delay=10;", "--op", "abort", "--settle", "500")
+    # Of the three cuts, the one in the head never gets to the module.
+    assert [(f["gauge"], f["per_op"]) for f in done.report["findings"]] == [("timers", pytest.approx(2 / 3, abs=0.05))]
+
+
+def test_growth_that_stops_is_reported_as_settled(hunt_leak):
+    done = hunt_leak("leak malloc first=500;", "--op", "get")
+    assert done.returncode == 0
+    assert done.report["operations"][0]["settled"][0] == {
+        "process": "worker",
+        "gauge": "heap_chunks",
+        "growth": 490,
+        "by_ops": 500,
+    }
+    assert "Settled: get /: worker heap_chunks +490" in done.stdout
+
+
+def test_a_cache_that_fills_within_the_last_window_is_not_convicted(hunt_leak):
+    assert hunt_leak("leak malloc first=1900;", "--op", "get").report["verdict"] == "clean"
+
+
+def test_a_larger_cache_needs_a_longer_settle(hunt_leak):
+    assert hunt_leak("leak malloc first=3000;", "--op", "get").returncode == 1
+    assert hunt_leak("leak malloc first=3000;", "--op", "get", "--settle", "4000").returncode == 0
+
+
+def test_a_rare_leak_is_found_behind_a_cache(hunt_leak):
+    done = hunt_leak("leak malloc first=500; leak malloc size=200 every=100;", "--op", "get")
+    assert done.gauges == ["heap_chunks"]
+    assert any("of 208 bytes" in line for line in done.report["findings"][0]["evidence"])
+
+
+def test_a_clean_run_says_what_it_rules_out_and_ops_sharpens_it(hunt_leak):
+    usual = hunt_leak("leak malloc every=1500;", "--op", "get")
+    assert usual.returncode == 0
+    assert "on 1 request in 333 or more often" in " ".join(usual.stdout.split())
+    assert hunt_leak("leak malloc every=1500;", "--op", "get", "--ops", "5000").gauges == ["heap_chunks"]
+
+
+def test_each_path_is_judged_by_itself(hunt_leak):
+    done = hunt_leak(
+        "location /bad { leak eventfd; } location /good { leak none; }",
+        "--op",
+        "get",
+        "--path",
+        "/good",
+        "--path",
+        "/bad",
+    )
+    assert [(f["path"], f["gauge"]) for f in done.report["findings"] if f["gauge"] == "fds"] == [("/bad", "fds")]
+    assert done.report["operations"][0]["verdict"] == "clean"
+
+
+def test_only_404_is_inconclusive_unless_expected(hunt):
+    done = hunt("--location", "return 404;", "--op", "get,abort")
+    assert (done.returncode, done.report["verdict"]) == (2, "inconclusive")
+    assert done.report["operations"][0]["statuses"] == {"404": 1010}
+    assert "only ever answered 404" in done.stdout
+    assert hunt("--location", "return 404;", "--op", "get", "--expect-status", "404").returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("location", "http", "op", "gauge", "evidence"),
+    [
+        ("leak crash after=300;", "", "get", "crashes", "exited on signal 11"),
+        ("leak hang;", "", "get", "hangs", "does not return to its event loop"),
+        ("leak connection;", "", "get", "exhaustion", "worker_connections are not enough"),
+        ("leak slab;", "leaky_zone z 32k;", "get", "exhaustion", "no memory"),
+        ("leak request first=1;", "", "get", "open_sockets", "open socket #"),
+        ("leak none;", "leaky_linger;", "reload", "retiring_workers", "1 timer with handler leaky_"),
+    ],
+)
+def test_incidents_are_findings(hunt_leak, location, http, op, gauge, evidence):
+    done = hunt_leak(location, "--http", http, "--op", op, env={"PROBER_PROBE_TIMEOUT": "1"})
+    assert done.returncode == 1
+    assert evidence in "\n".join(next(f for f in done.report["findings"] if f["gauge"] == gauge)["evidence"])
+
+
+def test_exhaustion_names_the_leak_that_led_to_it(hunt, tmp_path):
+    (tmp_path / "a.conf").write_text(support.conf("leak file path=/etc/passwd;", main="worker_rlimit_nofile 64;"))
+    done = hunt("a.conf", "--load", support.LEAKY, "--op", "get")
+    assert done.gauges == ["fds", "exhaustion"]
+    assert "/etc/passwd" in done.stdout
+
+
+def test_a_slow_handler_with_few_slots_is_not_exhausted_by_the_hunt(hunt, tmp_path):
+    (tmp_path / "a.conf").write_text(support.conf("leak none delay=5;", events="worker_connections 16;"))
+    done = hunt("a.conf", "--load", support.LEAKY, "--op", "get,abort", "--ops", "100")
+    assert done.returncode == 0, done.stdout
+
+
+def test_a_runaway_leak_is_convicted_before_it_fills_the_machine(hunt_leak):
+    done = hunt_leak("leak mmap size=4m;", "--op", "get")
+    assert done.gauges == ["mapped_kb"]
+    assert done.report["operations"][0]["ops"] < 250
+
+
+def test_running_out_of_time_is_no_verdict(hunt_leak):
+    done = hunt_leak("leak malloc delay=20;", "--op", "get", "--max-seconds", "0.7")
+    assert done.returncode == 2
+    assert "when the time ran out" in done.stdout
+
+
+def test_contents_appear_only_on_request(hunt_leak, tmp_path):
+    arguments = (
+        "leak malloc; leak request after=1500;",
+        "--op",
+        "get",
+        "--path",
+        "/?token=hunter2",
+        "--html",
+        "r.html",
+    )
+    hidden = hunt_leak(*arguments)
+    assert "secret-" not in hidden.stdout + (tmp_path / "r.html").read_text() + str(hidden.report)
+    assert "hunter2" not in str([finding["evidence"] for finding in hidden.report["findings"]])
+    assert re.search(
+        r'the blocks hold: "secret-\d+"', hunt_leak("leak malloc;", "--op", "get", "--show-contents").stdout
+    )
+    assert re.search(r'cycle pool: "tenant=\d+"', hunt_leak("leak cycle;", "--op", "get", "--show-contents").stdout)
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "unread"),
+    [
+        (["--load", support.LEAKY, "--no-tunables"], {}, {"heap_chunks", "heap_bytes"}),
+        (["--load", support.LEAKY_ASAN], {}, {"heap_chunks", "heap_bytes", "mapped_kb"}),
+        (
+            ["--load", support.LEAKY],
+            {"LD_PRELOAD": str(support.LIBRARIES / "libjemalloc.so.2")},
+            {"heap_chunks", "heap_bytes", "mapped_kb"},
+        ),
+        (["--load", support.LEAKY, "--ignore", "heap_chunks,heap_bytes"], {}, {"heap_chunks", "heap_bytes"}),
+    ],
+    ids=["no-tunables", "asan", "jemalloc", "ignored"],
+)
+def test_the_report_says_what_was_not_measured(hunt, flags, env, unread):
+    done = hunt(*flags, "--location", "leak malloc;", "--op", "get", env=env)
+    assert (done.returncode, set(done.report["not_measured"])) == (0, unread), done.stdout + done.stderr
+    assert "Not measured: heap_chunks, heap_bytes" in done.stdout
+    assert "heap block" not in " ".join(done.stdout.split())
+    assert "timers" in hunt(*flags, "--location", "leak timer;", "--op", "get", env=env).gauges
+
+
+def test_a_leak_is_found_over_tls(hunt, tmp_path, tls):
+    (tmp_path / "a.conf").write_text(support.conf("leak timer;", **tls))
+    done = hunt("a.conf", "--load", support.LEAKY, "--op", "keepalive")
+    assert (done.gauges, done.report["operations"][0]["statuses"].keys()) == (["timers"], {"200"})
+
+
+def test_a_request_file_is_an_operation_of_its_own(hunt_leak, tmp_path):
+    (tmp_path / "upload.http").write_text("POST /up HTTP/1.1\nHost: x\n\nname=value\n")
+    done = hunt_leak("leak timer on=post;", "--request", "upload.http", "--op", "get")
+    assert [(t["operation"], t["path"], t["verdict"]) for t in done.report["operations"]] == [
+        ("get", "/up", "clean"),
+        ("request", "upload.http", "leak"),
+    ]
+
+
+def test_a_conf_needs_only_a_listener_and_keeps_its_relative_files(hunt, tmp_path):
+    (tmp_path / "site.inc").write_text("location / { root www; }")
+    (tmp_path / "www").mkdir()
+    (tmp_path / "www" / "a.txt").write_text("hello")
+    (tmp_path / "a.conf").write_bytes(
+        b"\xef\xbb\xbfevents {}\r\nhttp { server { listen 127.0.0.1:@PORT@; include site.inc; } }\r\n"
+    )
+    done = hunt("a.conf", "--path", "/a.txt", "--op", "get")
+    assert (done.returncode, done.report["operations"][0]["statuses"]) == (0, {"200": 1010})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "nothing to hunt in"),
+        (["missing.conf"], "cannot read missing.conf"),
+        (["--location", "bogus on;"], 'unknown directive "bogus"'),
+        (["--location", "return 200;", "--op", "gte"], "no operation 'gte'"),
+        (["--location", "return 200;", "--path", "/a b"], "write a blank as %20"),
+        (["--location", "return 200;", "--ops", "0"], "--ops must be at least 1"),
+        (["--location", "return 200;", "--ignore", "rss"], "no gauge rss"),
+        (["--location", "return 200;", "--html", "."], "cannot write a report"),
+        (["--load", "missing.module"], "no module missing.module"),
+    ],
+)
+def test_bad_input_is_no_verdict(hunt, arguments, message):
+    done = hunt(*arguments)
+    assert done.returncode == 2
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr

@@ -1,0 +1,57 @@
+import pytest
+
+import proberlib
+
+
+def test_no_growth_passes_a_healthy_server_and_names_a_leak(serve):
+    server = serve("leak none;", server="location /bad { leak file path=/etc/passwd; }")
+    with proberlib.no_growth(server):
+        server.get("/")
+    with pytest.raises(AssertionError) as failure, proberlib.no_growth(server, "fds", "timers"):
+        server.get("/bad")
+    assert str(failure.value).endswith("is +1, want no growth\n  1 descriptor: /etc/passwd")
+    assert "timers" not in str(failure.value)
+
+
+def test_a_drip_that_every_delta_allows_crosses_the_baseline(serve):
+    server = serve("leak cycle size=8;")
+    baseline = proberlib.Baseline(server, "cycle_used")
+    for _ in range(10):
+        with proberlib.no_growth(server, "cycle_used", at_most=16):
+            server.get()
+    assert baseline.check(at_most=80) == {"cycle_used": 80}
+    with pytest.raises(AssertionError, match=r"is \+80, want at most \+79"):
+        baseline.check(at_most=79)
+
+
+def test_a_gauge_that_falls_on_a_leak_is_judged_that_way(serve):
+    server = serve("leak connection;")
+    with pytest.raises(AssertionError, match=r"free: \d+ -> \d+ is -1"), proberlib.no_growth(server, "free"):
+        server.get()
+
+
+def test_what_a_timer_frees_soon_is_no_growth(serve):
+    server = serve("leak deferred;")
+    with proberlib.no_growth(server, "timers"):
+        assert server.get().status == 200
+
+
+def test_a_crash_does_not_wipe_the_slate(serve):
+    server = serve("leak file; leak crash after=3;")
+    before = server.snapshot()
+    with pytest.raises(AssertionError, match="worker replaced"), proberlib.no_growth(server, "fds"):
+        [server.get() for _ in range(3)]
+    with pytest.raises(AssertionError, match="worker replaced"):
+        proberlib.delta(before, server.snapshot(), "fds")
+
+
+@pytest.mark.parametrize("gauge", ["heap_chunks", "slab_used", "flavor", "no_such_gauge"])
+def test_a_gauge_with_no_number_is_rejected_by_name(serve, gauge):
+    with pytest.raises(proberlib.GaugeUnavailable, match=f'gauge "{gauge}"'):
+        proberlib.Baseline(serve(tunables=False), gauge)
+
+
+def test_the_blocks_own_exception_is_not_masked(serve):
+    server = serve("leak file;")
+    with pytest.raises(ZeroDivisionError), proberlib.no_growth(server):
+        server.get().status / 0
