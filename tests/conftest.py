@@ -59,11 +59,4 @@ def run_scenario(tmp_path, run):
 
 @pytest.fixture(scope="session")
 def tls(tmp_path_factory):
-    """The keywords for `support.conf` that make its listener speak TLS."""
-    folder = tmp_path_factory.mktemp("tls")
-    made = support.command(
-        *("/usr/bin/env", "openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1"),
-        *("-nodes", "-subj", "/CN=prober", "-keyout", folder / "key.pem", "-out", folder / "cert.pem"),
-    )
-    assert made.returncode == 0, made.stderr
-    return {"listen": "ssl", "server": f"ssl_certificate {folder}/cert.pem; ssl_certificate_key {folder}/key.pem;"}
+    return support.tls_parts(tmp_path_factory.mktemp("tls"))

@@ -66,6 +66,16 @@ def command(*argv, env=None, cwd=None, timeout=150, **options):
     )
 
 
+def tls_parts(folder):
+    """The keywords for `conf` that make its listener speak TLS."""
+    made = command(
+        *("/usr/bin/env", "openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1"),
+        *("-nodes", "-subj", "/CN=prober", "-keyout", folder / "key.pem", "-out", folder / "cert.pem"),
+    )
+    assert made.returncode == 0, made.stderr
+    return {"listen": "ssl", "server": f"ssl_certificate {folder}/cert.pem; ssl_certificate_key {folder}/key.pem;"}
+
+
 def write_scenario(folder, files):
     """Scripts get their execute bit, and driver.sh a preamble unless it has a #! line of its own."""
     folder.mkdir(parents=True, exist_ok=True)

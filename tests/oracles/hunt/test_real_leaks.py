@@ -48,7 +48,8 @@ def test_fancyindex_leaks_its_local_header_file_at_each_reload(hunt, tmp_path, m
 @pytest.mark.parametrize(("condition", "gauges"), [("true", ["retiring_workers"]), ("not ngx.worker.exiting()", [])])
 def test_an_endless_lua_timer_keeps_old_workers_alive(hunt, condition, gauges):
     require_known_version()
-    http = f"{LUA_PATH} init_worker_by_lua_block {{ ngx.timer.at(0, function() while {condition} do ngx.sleep(0.05) end end) }}"
+    loop = f"while {condition} do ngx.sleep(0.05) end"
+    http = f"{LUA_PATH} init_worker_by_lua_block {{ ngx.timer.at(0, function() {loop} end) }}"
     done = hunt(*LUA, "--http", http, "--location", support.OK, "--op", "reload", env=LUA_ENV)
     assert done.gauges == gauges, done.stdout + done.stderr
     assert done.returncode == len(gauges)
@@ -64,6 +65,8 @@ def test_memory_that_a_periodic_timer_sweeps_is_no_leak(hunt):
             package.loaded.open = {{}}
         end)
     }}"""
-    location = "content_by_lua_block { if math.random(10) == 1 then table.insert(package.loaded.open, io.open('/dev/null')) end }"
+    location = """content_by_lua_block {
+        if math.random(10) == 1 then table.insert(package.loaded.open, io.open("/dev/null")) end
+    }"""
     done = hunt(*LUA, "--http", http, "--location", location, "--op", "get", "--ignore", "mapped_kb", env=LUA_ENV)
     assert done.returncode == 0, done.stdout + done.stderr
