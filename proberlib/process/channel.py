@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import marshal
+import os
 import select
-import socket
 from contextlib import suppress
+
+from proberlib.process.light import socket
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -60,6 +62,17 @@ class Channel:
         except (EOFError, ConnectionError):
             return {}
         return message
+
+    def receive_request(self) -> tuple[bytes, list[int]]:
+        """A one-byte request and its descriptors; an empty one once the peer is gone."""
+        try:
+            verb, extras, _, _ = self.socket.recvmsg(1, socket.CMSG_SPACE(4 * (MAX_DESCRIPTORS + 2)))
+        except ConnectionError:
+            return b"", []
+        descriptors = [descriptor for _, _, data in extras for descriptor in memoryview(data).cast("i")]
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        return verb, descriptors
 
     def hang_up(self) -> None:
         """Unlike closing, this reaches the peer even if a fork of ours holds the socket too."""

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -65,9 +65,9 @@ class Supervisor:
         self._last_word: dict[str, Any] | None = None
         self._cgroup: bytes | None = None
         self._lifeline, theirs = Channel.pair()
-        with theirs:
+        with closing(theirs):
             self._process = subprocess.Popen(
-                [sys.executable, "-I", "-S", *["-B"] * sys.dont_write_bytecode, str(_BOOT)],
+                [sys.executable, "-I", "-S", str(_BOOT)],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 cwd="/",
@@ -135,7 +135,7 @@ class Supervisor:
             null = opened.enter_context(open(os.devnull, "r+b", buffering=0)).fileno()
             keeper = self._request(START, directory, *(null if fd is None else fd for fd in streams.values()))
         with ExitStack() as undo:
-            undo.enter_context(keeper.socket)
+            undo.callback(keeper.socket.close)
             limits = {int(which): tuple(pair) for which, pair in (rlimits or {}).items()}
             keeper.send(**command, targets=list(streams), rlimits=limits, umask=umask, group=self._group)
             answer = keeper.receive()
@@ -151,7 +151,7 @@ class Supervisor:
     def _request(self, verb: bytes, *descriptors: int) -> Channel:
         """The channel for the answer. It is at its end if the supervisor is gone."""
         ours, theirs = Channel.pair()
-        with theirs:
+        with closing(theirs):
             try:
                 socket.send_fds(self._lifeline.socket, [verb], [theirs.fileno(), *descriptors])
             except OSError as error:
@@ -169,7 +169,7 @@ class Supervisor:
     def ended_early(self) -> str | None:
         """Why the run was stopped before it was closed: "timeout", "memory" or "aborted"."""
         channel = self._request(ASK)
-        with channel.socket:
+        with closing(channel.socket):
             answer = channel.receive()
         ended: str | None = (answer or self._finish()).get("ended", "aborted")
         return ended

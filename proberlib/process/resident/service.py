@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import signal
-import socket
 import sys
 import time
 
 from proberlib.errors import ProberError
-from proberlib.process.channel import ABORT, MAX_DESCRIPTORS, START, Channel, readable
+from proberlib.process.channel import ABORT, START, Channel, readable
+from proberlib.process.light import signal
 from proberlib.process.resident import tree
 from proberlib.process.resident.keeper import keep
 from proberlib.process.resident.mechanism import Mechanism
@@ -85,12 +84,7 @@ class _Service:
         self._next_check = time.monotonic() + self._mechanism.interval
 
     def _answer(self) -> None:
-        try:
-            verb, descriptors, _, _ = socket.recv_fds(self._lifeline.socket, 1, MAX_DESCRIPTORS + 2)
-        except ConnectionError:
-            verb, descriptors = b"", []
-        for descriptor in descriptors:
-            os.set_inheritable(descriptor, False)
+        verb, descriptors = self._lifeline.receive_request()
         if not verb:
             self._close()
         elif verb == ABORT:

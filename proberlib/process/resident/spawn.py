@@ -6,7 +6,8 @@ import errno
 import fcntl
 import os
 import resource
-import signal
+
+from proberlib.process.light import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

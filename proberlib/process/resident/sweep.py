@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-import signal
 import time
 
 from proberlib.process.channel import readable
+from proberlib.process.light import signal
 from proberlib.process.resident import tree
 
 TYPE_CHECKING = False
@@ -70,25 +70,25 @@ class Sweep:
             if member.parent in doomed and member.identity not in self._signalled:
                 doomed.add(member.pid)
                 targets.append(member)
-        self._signal(targets, signal.SIGTERM)
+        self._signal(targets, "SIGTERM")
         for member in targets:
             tree.send(member.pid, signal.SIGCONT)
         return True
 
     def _kill(self, members: list[tree.Member]) -> bool:
-        self._signal(members, signal.SIGKILL)
+        self._signal(members, "SIGKILL")
         # No fork outruns a signal to its group. Any session but ours was founded within the tree.
         for group in {member.group for member in members if member.session != os.getsid(0)}:
             if group > 1:
                 tree.send(-group, signal.SIGKILL)
         return True
 
-    def _signal(self, members: list[tree.Member], signum: signal.Signals) -> None:
+    def _signal(self, members: list[tree.Member], name: str) -> None:
         # Name them all first: the end of one often ends the next.
         for member in members:
             if member.alive:
                 known = self._signalled.get(member.identity)
                 command = known[1] if known else member.command()
-                self._signalled[member.identity] = (member.pid, command, signum.name)
+                self._signalled[member.identity] = (member.pid, command, name)
         for member in members:
-            tree.send(member.pid, signum)
+            tree.send(member.pid, getattr(signal, name))

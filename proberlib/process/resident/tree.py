@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import os
-import signal
 import sys
 from contextlib import suppress
+
+from proberlib.process.light import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

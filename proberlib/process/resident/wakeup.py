@@ -1,8 +1,9 @@
 """Signals as a descriptor, so that one poll waits for children, requests and deadlines."""
 
 import os
-import signal
 from contextlib import suppress
+
+from proberlib.process.light import signal
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 

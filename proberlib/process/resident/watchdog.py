@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import resource
-import signal
 import time
 from contextlib import suppress
 
 import psutil
 
+from proberlib.process.light import signal
 from proberlib.process.resident import tree
 from proberlib.process.resident.mechanism import Mechanism
 from proberlib.process.resident.spawn import tighter
