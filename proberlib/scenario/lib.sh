@@ -43,7 +43,7 @@ prober_stop() { _prober_runner stop; }
 prober_scrape_log() { _prober_runner scrape_log; }
 prober_scrape_valgrind() { _prober_runner scrape_valgrind; }
 prober_backend_scrape() { _prober_runner backend_scrape; }
-prober_backend_stop() { _prober_runner backend_stop && PROBER_BACKEND_PID=; }
+prober_backend_stop() { _prober_runner backend_stop; }
 
 prober_backend_start() {
     [[ -f ${1-} ]] || return 0

@@ -76,5 +76,8 @@ def make_plan(options: Options) -> Plan:
         raise
     except ProberError as error:
         return Plan(options, variables, error, options.flavor or DEFAULT_FLAVOR, options.version or DEFAULT_VERSION, [])
-    flavor, version = options.flavor or build.nginx.flavor, options.version or build.nginx.version
-    return Plan(options, variables, build, flavor, version, memcheck)
+    flavor, version = build.nginx.flavor, build.nginx.version
+    # Scripts put the two together again to find the build.
+    if build.folder and build.folder.parent.name == ".build" and "-" in build.folder.name:
+        flavor, version = build.folder.name.split("-", 1)
+    return Plan(options, variables, build, options.flavor or flavor, options.version or version, memcheck)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shutil
-import tempfile
 import threading
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -16,6 +15,7 @@ from proberlib.scenario import log_scan
 from proberlib.scenario.directory import Scenario
 from proberlib.scenario.plan import Plan
 from proberlib.scenario.result import Result
+from proberlib.scenario.scratch import Scratch
 from proberlib.scenario.steps import Steps, Verdict
 from proberlib.scenario.transcript import Transcript
 
@@ -42,9 +42,7 @@ class ScenarioRun:
         output, name = self._plan.options.output, self.scenario.name
         log = f"logs/{name}.log"
         with ExitStack() as on_error, ExitStack() as cleanup:
-            private = Path(
-                cleanup.enter_context(tempfile.TemporaryDirectory(prefix="proberlib.", ignore_cleanup_errors=True))
-            )
+            scratch = cleanup.enter_context(Scratch())
             with Supervisor(self._plan.limits) as supervisor:
                 self._supervisor = supervisor
                 if self._aborted.is_set():
@@ -54,7 +52,7 @@ class ScenarioRun:
                 cleanup.callback(transcript.finish)
                 if supervisor.mechanism_note:
                     transcript.comment(supervisor.mechanism_note, stream=2)
-                steps = Steps(self.scenario, self._plan, supervisor, transcript, private, cleanup)
+                steps = Steps(self.scenario, self._plan, supervisor, transcript, scratch, cleanup)
                 verdict = _run_steps(steps, supervisor, transcript)
                 ending = supervisor.close()
 

@@ -10,6 +10,7 @@ from proberlib.errors import ProberError
 from proberlib.process.supervisor import Supervisor
 from proberlib.rules.pattern import compile_posix
 from proberlib.scenario.plan import Plan
+from proberlib.scenario.scratch import Scratch
 from proberlib.scenario.shell import Shell
 from proberlib.server import conf, instruments, template
 from proberlib.server.binary import Nginx, find_nginx
@@ -17,21 +18,21 @@ from proberlib.server.build import Build
 from proberlib.server.confine import confine
 from proberlib.server.instance import CONF, Instance
 from proberlib.server.logs import Gate, log_gate, sanitizer_gate
-from proberlib.server.prefix import make_prefix, remove_prefix
+from proberlib.server.prefix import make_prefix
 from proberlib.waiting import timeout_scale
 
 
 class Stage:
-    def __init__(self, supervisor: Supervisor, plan: Plan, build: Build) -> None:
+    def __init__(self, supervisor: Supervisor, plan: Plan, build: Build, scratch: Scratch) -> None:
         self._supervisor = supervisor
         self._plan = plan
         self._build = build
-        self._owned: list[Path] = []
+        self._scratch = scratch
         self._instances: dict[Path, Instance] = {}
 
     def make_prefix(self, shell: Shell) -> Path:
-        self._owned.append(make_prefix(shell.context.env.get("TMPDIR") or tempfile.gettempdir()))
-        return self._owned[-1]
+        parent = Path(shell.context.cwd, shell.context.env.get("TMPDIR") or tempfile.gettempdir())
+        return self._scratch.adopt(make_prefix(str(parent)))
 
     def has_probe(self, shell: Shell) -> bool:
         """Without its module, a probe directive that `env` names gives way to reading from outside."""
@@ -80,10 +81,6 @@ class Stage:
     def stop_all(self) -> None:
         for instance in list(self._instances.values()):
             instance.close()
-
-    def remove_prefixes(self) -> None:
-        for prefix in self._owned:
-            remove_prefix(prefix)
 
 
 def excuse(shell: Shell) -> Callable[[str], object]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 import os
 import re
+import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,6 +18,7 @@ from proberlib.scenario.conf_gates import check_conf
 from proberlib.scenario.directory import Scenario
 from proberlib.scenario.kit import LIB, Kit
 from proberlib.scenario.plan import Plan
+from proberlib.scenario.scratch import Scratch
 from proberlib.scenario.service import Service
 from proberlib.scenario.shell import Shell
 from proberlib.scenario.stage import Stage, excuse, log_gates
@@ -47,16 +49,17 @@ class Steps:
         plan: Plan,
         supervisor: Supervisor,
         transcript: Transcript,
-        private: Path,
+        scratch: Scratch,
         cleanup: ExitStack,
     ) -> None:
         self._scenario = scenario
         self._plan = plan
         self._supervisor = supervisor
         self._transcript = transcript
-        self._private = private
+        self._scratch = scratch
+        self._private = scratch.adopt(tempfile.mkdtemp(prefix="proberlib."))
         self._cleanup = cleanup
-        self._kit = Kit(private, plan.variables.get("PROBER_FAKESRV"))
+        self._kit = Kit(self._private, plan.variables.get("PROBER_FAKESRV"))
         self.prefix: Path | None = None
 
     def run(self) -> Verdict:
@@ -71,8 +74,7 @@ class Steps:
         timeout_scale(shell.settings)
         port = shell.get("PROBER_PORT") or str(self._cleanup.enter_context(lease_ports()))
 
-        stage = Stage(self._supervisor, self._plan, build)
-        self._cleanup.callback(stage.remove_prefixes)
+        stage = Stage(self._supervisor, self._plan, build, self._scratch)
         # Once more, for a server that a helper was still booting when the run was cut short.
         self._cleanup.callback(stage.stop_all)
         verbs = Verbs(self._supervisor, stage, variables.for_env(shell, self._plan, build, port), self._transcript)

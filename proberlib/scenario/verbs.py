@@ -90,6 +90,7 @@ class Verbs:
                 variables = backend.start_backend(self._supervisor, shell, script, self._transcript)
             case ["backend_stop"]:
                 backend.stop_backend(shell)
+                variables = {"PROBER_BACKEND_PID": ""}
             case ["backend_scrape"]:
                 gates = [backend.backend_gate(shell)]
             case ["scrape_log"]:

@@ -124,7 +124,7 @@ class Conf:
         found = []
         for address, *flags in self.all("listen", "http", "server"):
             host, _, port = address.rpartition(":")
-            if port.isdecimal() and host != "unix" and "quic" not in flags:
+            if port.isdecimal() and not address.startswith("unix:") and "quic" not in flags:
                 found.append((host.strip("[]"), int(port), "ssl" in flags))
         return found
 
