@@ -1,0 +1,80 @@
+"""The bundled pressure scenarios: green on healthy modules, red on a planted leak, red when the pressure fails."""
+
+import shutil
+
+import pytest
+
+from tests import support
+from tests.scenario.drivers import both_sources
+
+SIX = ("conn-delta", "soak-delta", "open-conns", "backpressure", "alloc-per-request", "reload-cycle")
+
+
+def assert_all_green(result):
+    assert result.returncode == 0 and result.outcomes["summary"]["passed"] == len(SIX), result
+    assert "SKIP" not in result.stdout and "warning" not in result.stdout, result
+
+
+@both_sources
+def test_green_as_they_come(run, source):
+    assert_all_green(run(*SIX, "--jobs", "2", env=source))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("--load", "ngx_http_echo_module.so", "--location", "echo hello; echo_flush; echo $request_uri;"),
+        ("--load", "ngx_http_headers_more_filter_module.so", "--http", "more_set_headers 'Server: other';"),
+        ("--load", "ngx_http_fancyindex_module.so", "--location", "fancyindex on; index absent;"),
+        ("--location", "root html;"),
+    ],
+    ids=["echo", "headers-more", "fancyindex", "static-file"],
+)
+def test_green_on_real_modules(run, flags):
+    assert_all_green(run(*SIX, "--jobs", "2", *flags))
+
+
+def test_green_on_a_proxy_that_keeps_its_upstream_connections(run, serve):
+    http = f"upstream app {{ server 127.0.0.1:{serve().port}; keepalive 4; }}"
+    location = 'proxy_pass http://app; proxy_http_version 1.1; proxy_set_header Connection "";'
+    assert_all_green(run(*SIX, "--jobs", "2", "--http", http, "--location", location))
+
+
+@pytest.mark.parametrize(
+    ("name", "flag", "leak", "red", "reason"),
+    [
+        ("conn-delta", "--location", "leak socket;", [2], "fds"),
+        ("conn-delta", "--location", "leak timer;", [2], "leaky_forgotten_timer"),
+        ("soak-delta", "--location", "leak cycle every=500;", [2], "cycle_used"),
+        ("open-conns", "--location", "leak connection;", [2], "connections.free"),
+        ("backpressure", "--location", "leak cycle;", [3], "cycle_used"),
+        ("backpressure", "--location", "leak malloc;", [4], "heap_chunks"),
+        ("alloc-per-request", "--location", "leak large;", [2, 3], "cycle_used"),
+        ("reload-cycle", "--http", "leak_on_reload file;", [2, 3], "fds"),
+        ("reload-cycle", "--http", "leak_on_reload cycle;", [2, 3], "cycle_used"),
+        ("reload-cycle", "--http", "leak_on_reload malloc;", [4], "heap_chunks"),
+    ],
+)
+@both_sources
+def test_a_planted_leak_turns_it_red(run, name, flag, leak, red, reason, source):
+    result = run(name, "--load", support.LEAKY, flag, leak, env=source)
+    assert (result.returncode, result.red) == (1, red) and reason in result.stdout + result.stderr, result
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "old", "new", "reason"),
+    [
+        ("conn-delta", "nginx.conf", "@PROBER_LOCATION@", "return 404;", "404"),
+        ("alloc-per-request", "nginx.conf", "@PROBER_LOCATION@", "return 500;", "500"),
+        ("soak-delta", "nginx.conf", "keepalive_requests 1000", "keepalive_requests 100", "served=301"),
+        ("open-conns", "nginx.conf", "@PORT@", "@PORT@ deferred", "connections.free"),
+        ("backpressure", "nginx.conf", "keepalive_requests 1000000", "keepalive_timeout 0", "never blocked"),
+        ("reload-cycle", "driver.py", "    server.reload()\n", "", "the generation advanced by [0, 0, 0, 0]"),
+    ],
+)
+def test_pressure_that_never_came_turns_it_red(run, tmp_path, name, file, old, new, reason):
+    path = shutil.copytree(support.ROOT / "scenarios" / name, tmp_path / "edited") / file
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+    result = run(path.parent)
+    assert result.returncode == 1 and reason in result.stdout + result.stderr, result
