@@ -1,0 +1,75 @@
+"""Runs the manual's examples as they are printed."""
+
+import json
+import os
+import re
+import sys
+
+import pytest
+
+from proberlib.server.binary import find_nginx
+from tests import support
+
+PAGES = [support.ROOT / "README.md", *sorted((support.ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (support.ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
+
+
+def shape(text):
+    """Without what differs between runs: numbers, and the width of columns."""
+    return [" ".join(re.sub(r"\d+", "N", line).split()) for line in text.splitlines()]
+
+
+@pytest.mark.parametrize(("page", "index"), [("README.md", 0), ("README.md", 1), ("docs/hunting.md", 0)])
+def test_a_console_example_prints_what_the_page_shows(tmp_path, page, index):
+    command, _, shown = blocks(page, "console")[index].removeprefix("$ ").partition("\n")
+    if "hunt" in command and find_nginx().version != "1.22.1":
+        pytest.skip("the example is a leak of nginx 1.22.1 and its modules")
+    for name in ("bin", "scenarios"):
+        (tmp_path / name).symlink_to(support.ROOT / name)
+    path = {"PATH": f"{support.SCRIPTS}:{os.environ['PATH']}"}
+    done = support.command("/bin/sh", "-c", f"{command} 2>&1", cwd=tmp_path, env=path)
+    # nginx logs EMFILE again at each retry.
+    assert list(dict.fromkeys(shape(done.stdout))) == list(dict.fromkeys(shape(shown)))
+
+
+@pytest.mark.parametrize(("index", "printed"), [(0, "= 0 total"), (1, "clean [] {}")])
+def test_the_python_examples(tmp_path, index, printed):
+    (tmp_path / "nginx.conf").write_text(blocks("docs/python.md", "nginx")[0])
+    done = support.command(sys.executable, "-c", blocks("docs/python.md", "python")[index], cwd=tmp_path)
+    assert (done.returncode, printed in done.stdout) == (0, True), done.stderr
+
+
+def test_the_python_driver_example(run_scenario):
+    done = run_scenario({"driver.py": blocks("docs/python.md", "python")[2]})
+    assert (done.returncode, done.stdout.count("\nok ")) == (0, 2), done
+
+
+def keys(node, prefix=""):
+    if isinstance(node, list):
+        return set().union(*(keys(item, prefix) for item in node))
+    if isinstance(node, dict):
+        return {prefix + key for key in node}.union(*(keys(value, f"{prefix}{key}.") for key, value in node.items()))
+    return set()
+
+
+def test_the_files_have_the_documented_keys(run_scenario, tmp_path):
+    outcomes, hunt, probe = (keys(json.loads(block)) for block in blocks("docs/formats.md", "json"))
+    done = run_scenario({"driver.sh": "echo 1..1; echo ok; prober_probe_body $AT"})
+    assert keys(done.outcomes) == outcomes
+    assert keys(json.loads(done.stdout.splitlines()[-1])) == probe
+    leak = ("--load", support.LEAKY, "--http", "leak_on_reload malloc;", "--op", "reload")
+    support.command("proberlib", "hunt", *leak, "--json", tmp_path / "r.json")
+    assert keys(json.loads((tmp_path / "r.json").read_text())) == hunt
+
+
+def test_every_link_leads_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {"", *(re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings)}
+
+    links = [(page, *link) for page in PAGES for link in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text())]
+    assert len(links) > 20
+    assert [link for link in links if link[2] not in anchors(link[0].parent / link[1] if link[1] else link[0])] == []
