@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -45,14 +46,17 @@ class Kit:
         data = script.read_bytes()
         if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise UsageError(f"{script} is UTF-16, which no shell reads; save it as UTF-8")
-        if b"\0" in data or not (data.startswith(codecs.BOM_UTF8) or data.partition(b"\n")[0].endswith(b"\r")):
+        # The first line decides: further down, a CR may be data in a here-document.
+        line_end = re.search(rb"\r\n?|\n", data)
+        clean = data.removeprefix(codecs.BOM_UTF8).replace(line_end[0] if line_end else b"\n", b"\n")
+        if b"\0" in data or clean == data:
             return script
         mirror = self._private / f"clean-{script.name}"
         mirror.mkdir()
         for neighbour in script.parent.iterdir():
             if neighbour != script:
                 (mirror / neighbour.name).symlink_to(neighbour)
-        (mirror / script.name).write_bytes(data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n"))
+        (mirror / script.name).write_bytes(clean)
         shutil.copymode(script, mirror / script.name)
         return mirror / script.name
 

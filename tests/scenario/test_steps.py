@@ -142,7 +142,7 @@ def test_a_python_driver(run_scenario):
     assert (result.returncode, result.stdout) == (0, "ok 1 - 200\n")
 
 
-def test_files_saved_on_windows_give_the_same_result(run_scenario, run, tmp_path):
+def test_a_bom_and_other_line_ends_give_the_same_result(run_scenario, run, tmp_path):
     files = {
         "nginx.conf": support.conf(),
         "requires": '#!/bin/sh\nif [ -f "$(dirname "$0")/env" ]; then\n  exit 0\nfi\nexit 1\n',
@@ -150,6 +150,7 @@ def test_files_saved_on_windows_give_the_same_result(run_scenario, run, tmp_path
         "driver.sh": support.PREAMBLE + asserting('is "$WORD" plain\necho "[alert] planted" >>"$PROBER_ERROR_LOG"'),
     }
     assert_held(run_scenario({name: "\ufeff" + text.replace("\n", "\r\n") for name, text in files.items()}))
+    assert_held(run_scenario({name: text.replace("\n", "\r") for name, text in files.items()}))
     for name in "nginx.conf", "env":
         (tmp_path / "case" / name).write_text(files[name], encoding="utf-16")
         assert_bailed(run(tmp_path / "case"), name, "UTF-16")
