@@ -240,6 +240,8 @@ def test_an_unrelated_run_is_the_same_and_loads_only_the_declarations(pytester, 
     assert {name for name in added if name.partition(".")[0] not in sys.stdlib_module_names} == {
         "proberlib",
         "proberlib.pytest_plugin",
+        "proberlib.pytest_support",
+        "proberlib.pytest_support.declared",
     }
 
 

@@ -1,1 +1,1 @@
-"""The work behind the pytest plugin, imported only by a run that uses it."""
+"""The work behind the pytest plugin. A run that does not use it imports only `declared`."""

@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 from proberlib.errors import UsageError
-from proberlib.pytest_plugin import MARKER_SETTINGS, SETTINGS
+from proberlib.pytest_support.declared import MARKER_SETTINGS, SETTINGS
 
 _VARIABLES = ("nginx", "location", "http", "timeout", "max_memory", "output")
 _PATHS = ("nginx", "load", "conf", "scenarios", "output")

@@ -54,9 +54,8 @@ def _ruled_out(report: Report) -> list[str]:
     for noun in ("request", "reload"):
         if rarest := [trial.rules_out_one_in for trial in clean if (trial.operation == "reload") == (noun == "reload")]:
             rates.append(f"on every {noun}" if min(rarest) < 3 else f"on 1 {noun} in {min(rarest)} or more often")
-    return [
-        f"This rules out a leak of one {', '.join(things[:-1])}{' or ' * (len(things) > 1)}{things[-1]}, {', or '.join(rates)}."
-    ]
+    listed = " or ".join(filter(None, [", ".join(things[:-1]), things[-1]]))
+    return [f"This rules out a leak of one {listed}, {', or '.join(rates)}."]
 
 
 def render(report: Report, *, colour: bool = False) -> str:

@@ -26,6 +26,7 @@ from proberlib.waiting import wait_until
 CONF = "conf/nginx.conf"
 _BOOT_SECONDS = 30
 _STOP_SECONDS = 5
+_NO_WORKERS = "nginx's workers cannot start"
 
 
 @dataclass(frozen=True)
@@ -148,7 +149,7 @@ class Instance:
             except procfs.Gone:
                 raise self._boot_failure("nginx exited while starting", log) from None
             if log.first("cannot be respawned"):
-                raise self._boot_failure("nginx's workers cannot start", log)
+                raise self._boot_failure(_NO_WORKERS, log)
             return False
 
         if not wait_until(ready, _BOOT_SECONDS * self.scale):
@@ -158,7 +159,7 @@ class Instance:
         except ProberError:
             has_workers = False
         if not has_workers:
-            raise self._boot_failure("nginx's workers do not stay up", log)
+            raise self._boot_failure(_NO_WORKERS, log)
 
     def _boot_failure(self, headline: str, log: LogTail) -> ProberError:
         said = list(dict.fromkeys(read_lines(self.prefix / "logs" / "server.err"))) or list(log.matching(""))

@@ -21,15 +21,11 @@ class Endpoint(NamedTuple):
     def __str__(self) -> str:
         return f"{self.host}:{self.port}"
 
-    def connect(
-        self, timeout: float, *, source: str | None = None, rcvbuf: int | None = None
-    ) -> socket.socket:
+    def connect(self, timeout: float, *, source: str | None = None, rcvbuf: int | None = None) -> socket.socket:
         """A connected socket, past the handshake if this is a TLS endpoint. Raises OSError."""
         return self.secure(self.connect_tcp(timeout, source=source, rcvbuf=rcvbuf))
 
-    def connect_tcp(
-        self, timeout: float, *, source: str | None = None, rcvbuf: int | None = None
-    ) -> socket.socket:
+    def connect_tcp(self, timeout: float, *, source: str | None = None, rcvbuf: int | None = None) -> socket.socket:
         """A socket that has sent nothing. It may still sit in the backlog, unseen by the server."""
         sock = socket.socket(socket.AF_INET6 if ":" in self.host else socket.AF_INET)
         try:

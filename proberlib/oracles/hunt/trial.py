@@ -148,7 +148,10 @@ class _Hunter:
 
     def _sample(self, previous: Sample, *, patient: bool = False) -> Sample:
         sample = self._sampler.take(self._done, previous, self._operation.latency, patient=patient or self._patient)
-        if found := self._log.poll() or ([] if self._reloads else incidents.unlogged(previous.snapshot, sample.snapshot)):
+        found = self._log.poll()
+        if not found and not self._reloads:
+            found = incidents.unlogged(previous.snapshot, sample.snapshot)
+        if found:
             raise _Stop(*found)
         return sample
 
