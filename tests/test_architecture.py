@@ -7,7 +7,7 @@ import proberlib
 from tests import support
 
 LAYERS = [
-    *("errors", "waiting", "process", "traffic", "probe", "server", "oracles", "rules", "scenario", "report"),
+    *("errors", "text", "waiting", "process", "traffic", "probe", "server", "oracles", "rules", "scenario", "report"),
     *("cli", "pytest_support", "pytest_plugin", "__main__", "__init__"),
 ]
 PACKAGE = support.ROOT / "proberlib"

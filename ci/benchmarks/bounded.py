@@ -4,8 +4,7 @@ import itertools
 import statistics
 import subprocess
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from proberlib import run_bounded
@@ -14,26 +13,21 @@ from proberlib.process.supervisor import Supervisor
 from tests.process.trees import LEFTOVERS, MIB, allocator, allocators, bash, existing, recorded
 
 from .figure import Figure
+from .timing import seconds
 
 LIMIT = 256 * MIB
 MIXED_RUNS = 200
 
 
-def _seconds(work: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
-
-
 def _time_to_stop() -> Figure:
     runs = []
-    seconds = [_seconds(lambda: runs.append(run_bounded(allocator(), max_memory=LIMIT, timeout=60))) for _ in range(7)]
+    times = [seconds(lambda: runs.append(run_bounded(allocator(), max_memory=LIMIT, timeout=60))) for _ in range(7)]
     stopped = all(run.out_of_memory or "MemoryError" in run.stderr for run in runs)
     return Figure(
         "an allocator under 256M and a 60 s timeout ends after",
-        f"{statistics.median(seconds):.2f} s, at worst {max(seconds):.2f} s ({runs[0].memory.mechanism})",
+        f"{statistics.median(times):.2f} s, at worst {max(times):.2f} s ({runs[0].memory.mechanism})",
         "under 1 s",
-        stopped and max(seconds) < 1,
+        stopped and max(times) < 1,
     )
 
 
@@ -50,10 +44,10 @@ def _overshoot(what: str, argv: list[str]) -> Figure:
 
 def _overhead() -> Figure:
     # In pairs, so that the machine's load weighs on both alike.
-    pairs = [(_seconds(lambda: run_bounded(["true"])), _seconds(lambda: subprocess.run(["true"]))) for _ in range(40)]
+    pairs = [(seconds(lambda: run_bounded(["true"])), seconds(lambda: subprocess.run(["true"]))) for _ in range(40)]
     added = statistics.median(ours - plain for ours, plain in pairs)
     return Figure(
-        'run_bounded(["true"]) adds to subprocess.run', f"{added * 1000:.0f} ms", "at most 50 ms", added <= 0.05
+        '`run_bounded(["true"])` adds to `subprocess.run`', f"{added * 1000:.0f} ms", "at most 50 ms", added <= 0.05
     )
 
 

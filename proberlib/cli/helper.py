@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from collections.abc import Callable, Sequence
 
@@ -26,7 +27,10 @@ def run_helper(manual: str | None, command: Callable[..., int], words: Sequence[
             raise UsageError(f"needs {len(parameters)} arguments, got {len(given)}\nusage: {usage}")
         return command(*given)
 
-    return run_command(program, call, error_status=1, usage_status=USAGE_STATUS)
+    status = run_command(program, call, error_status=1, usage_status=USAGE_STATUS)
+    # The interpreter's last collection would cost milliseconds, and free nothing that the exit does not.
+    gc.freeze()
+    return status
 
 
 def integer(text: str, name: str, least: int = 0, most: int = 10**15) -> int:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from proberlib.probe import gauges, sockets, symbols
 from proberlib.probe.snapshot import Item, ProcessSnapshot
+from proberlib.text import printable
 
 _KINDS_BY_SECTION = {
     "fds": ("fd",),
@@ -42,7 +43,7 @@ def explain(before: Sequence[ProcessSnapshot], after: Sequence[ProcessSnapshot],
         lines += [_sentence(item, count) for item, count in items.most_common(_MAX_LINES_PER_KIND)]
         if rest := items.most_common()[_MAX_LINES_PER_KIND:]:
             lines.append(f"and {sum(count for _, count in rest)} more in {_counted(len(rest), 'group')}")
-    return [_printable(line) for line in lines]
+    return [printable(line) for line in lines]
 
 
 def _inventory(processes: Sequence[ProcessSnapshot]) -> Counter[Item]:
@@ -119,8 +120,3 @@ def _samples(kind: str, texts: Iterable[Item], gained: Counter[Item]) -> list[st
     leaked = [item.note for item in ranked if kind == "pool text" or gained[Item("heap", item.label)]]
     quoted = ", ".join(f'"{text}"' for text in leaked[:_MAX_SAMPLES])
     return [f"{'new in the cycle pool' if kind == 'pool text' else 'the blocks hold'}: {quoted}"] if leaked else []
-
-
-def _printable(line: str) -> str:
-    """A file name may hold a newline or a terminal escape."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)

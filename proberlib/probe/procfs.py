@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import signal
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from proberlib.probe.snapshot import Role
+if TYPE_CHECKING:
+    from proberlib.probe.snapshot import Role
 
 # x86-64 and arm64: every call in which a worker waits for events, and a master for signals.
 _WAITING_CALLS = {

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from proberlib.process.sizes import format_size
+from proberlib.text import printable
 
 Status = Literal["passed", "failed", "skipped", "timeout"]
 
@@ -24,7 +25,8 @@ def signal_name(signum: int) -> str:
         return f"SIGRTMIN{signum - signals.SIGRTMIN:+}"
 
 
-def _measured(fields: dict[str, object]) -> dict[str, object]:
+def measured(fields: dict[str, object]) -> dict[str, object]:
+    """In the files that we write, a value that was not measured is absent."""
     return {key: value for key, value in fields.items() if value is not None}
 
 
@@ -147,18 +149,17 @@ class Outcome:
             more = len(self.reaped) - _NAMED_ON_THE_LINE
             parts.append(f"reaped {named}" + (f" and {more} more" if more > 0 else ""))
         parts += (f"warning: {warning}" for warning in self.warnings)
-        # A command line may hold newlines and terminal escapes.
-        return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in "; ".join(parts))
+        return printable("; ".join(parts))
 
     def document(self) -> dict[str, object]:
-        return _measured(
+        return measured(
             {
                 "name": self.name,
                 "status": self.status,
                 "exit_code": self.exit_code,
                 "signal": self.signal,
                 "duration_s": round(self.duration_s, 3),
-                "memory": self.memory and _measured(asdict(self.memory)),
+                "memory": self.memory and measured(asdict(self.memory)),
                 "reaped": [{"pid": r.pid, "command": r.command, "signal": r.signal} for r in self.reaped],
                 "log": self.log,
                 "reason": self.reason,

@@ -6,15 +6,12 @@ import json
 from dataclasses import asdict
 
 from proberlib.oracles.hunt.findings import Report, Trial
-
-
-def _present(fields: dict[str, object]) -> dict[str, object]:
-    return {key: value for key, value in fields.items() if value is not None}
+from proberlib.process.outcome import measured
 
 
 def _operation(trial: Trial) -> dict[str, object]:
     is_clean = trial.verdict == "clean"
-    return _present(
+    return measured(
         {
             "operation": trial.operation,
             "path": trial.path,
@@ -36,7 +33,7 @@ def render(report: Report) -> str:
     document = {
         "version": 1,
         "verdict": report.verdict,
-        "findings": [_present(asdict(finding)) for finding in report.findings],
+        "findings": [measured(asdict(finding)) for finding in report.findings],
         "not_measured": report.not_measured,
         "operations": [_operation(trial) for trial in report.trials],
     }

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from proberlib.errors import ProberError
+from proberlib.text import printable
 
 
 def one_line(text: str) -> str:
-    """Text that can neither start a new TAP line nor drive a terminal."""
-    return "".join(c if c.isprintable() else " " if c.isspace() else ascii(c)[1:-1] for c in text)
+    """As `printable`, but for prose: line ends and tabs become blanks."""
+    return printable(re.sub(r"\s", " ", text))
 
 
 def test_line(passed: bool, number: int, description: str, skip: str | None = None) -> str:

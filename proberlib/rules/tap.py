@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 from proberlib.rules.model import Case
 from proberlib.rules.runner import Runner, Settings
-from proberlib.rules.text import printable
+from proberlib.text import printable
 
 
 def run_cases(cases: Sequence[Case], settings: Settings, tap: BinaryIO, evidence: BinaryIO) -> int:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from proberlib.text import printable
+
 _SHOWN_BYTES = 120
 
 
@@ -14,7 +16,3 @@ def quoted(data: bytes) -> str:
     """For a message: short, and on one line."""
     shown = data[:_SHOWN_BYTES].decode(errors="backslashreplace")
     return f'"{printable(shown)}"' + ("..." if len(data) > _SHOWN_BYTES else "")
-
-
-def printable(text: str) -> str:
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import glob
 import os
 import re
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from proberlib.errors import UsageError
+from proberlib.text import read_up_to
 
 MAX_CONF_BYTES = 16 << 20
 _MAX_INCLUDE_DEPTH = 8
@@ -31,16 +31,10 @@ class Directive(NamedTuple):
 
 def read_text(path: Path) -> str:
     """The file without a BOM and with LF line ends. Any other byte survives `write_text` unchanged."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_CONF_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > MAX_CONF_BYTES:
-        raise UsageError(f"{path} is larger than {MAX_CONF_BYTES >> 20} MiB")
+    data = read_up_to(path, MAX_CONF_BYTES)
     if b"\0" in data:
         raise UsageError(f"{path} holds NUL bytes, as UTF-16 does; save it as UTF-8")
-    return re.sub(r"\r\n?", "\n", os.fsdecode(data.removeprefix(codecs.BOM_UTF8)))
+    return re.sub(r"\r\n?", "\n", os.fsdecode(data))
 
 
 def write_text(path: Path, text: str) -> None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 from pathlib import Path
 from typing import NamedTuple
 
 from proberlib.errors import UsageError
+from proberlib.text import read_up_to
 
 MAX_REQUEST_BYTES = 16 << 20
 _REQUEST_LINE = re.compile(rb"([A-Za-z_-]+)[ \t]+(\S+)[ \t]+(HTTP/1\.[01])")
@@ -21,15 +21,8 @@ class RawRequest(NamedTuple):
 
 def read_request(path: Path) -> RawRequest:
     """The head may have any line ends. The body goes out as it is, and must agree with its Content-Length."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_REQUEST_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > MAX_REQUEST_BYTES:
-        raise UsageError(f"{path} is larger than {MAX_REQUEST_BYTES >> 20} MiB")
-
-    head, *rest = re.split(rb"\r?\n[ \t]*\r?\n", data.removeprefix(codecs.BOM_UTF8).lstrip(), maxsplit=1)
+    data = read_up_to(path, MAX_REQUEST_BYTES)
+    head, *rest = re.split(rb"\r?\n[ \t]*\r?\n", data.lstrip(), maxsplit=1)
     first, *fields = [line.strip() for line in head.strip().splitlines()] or [b""]
     line = _REQUEST_LINE.fullmatch(first)
     if not line:

@@ -1,0 +1,28 @@
+"""Users' text on its way in and out."""
+
+from __future__ import annotations
+
+import codecs
+from typing import TYPE_CHECKING
+
+from proberlib.errors import UsageError
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+
+def read_up_to(path: Path, most_bytes: int) -> bytes:
+    """The file without its BOM. One that is too large, or endless, is refused without being read whole."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(most_bytes + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > most_bytes:
+        raise UsageError(f"{path} is larger than {most_bytes >> 20} MiB")
+    return data.removeprefix(codecs.BOM_UTF8)
+
+
+def printable(text: str) -> str:
+    """Text that can neither start a new line nor drive a terminal, as a file name or a command line could."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
