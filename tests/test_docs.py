@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import shlex
+import shutil
 import sys
 
 import pytest
@@ -33,6 +35,35 @@ def test_a_console_example_prints_what_the_page_shows(tmp_path, page, index):
     done = support.command("/bin/sh", "-c", f"{command} 2>&1", cwd=tmp_path, env=path)
     # nginx logs EMFILE again at each retry.
     assert list(dict.fromkeys(shape(done.stdout))) == list(dict.fromkeys(shape(shown)))
+
+
+def test_the_suite_example(tmp_path):
+    if not shutil.which("valgrind"):
+        pytest.skip("valgrind is not installed")
+    command, _, shown = blocks("docs/ci.md", "console")[0].removeprefix("$ ").partition("\n")
+    assert shape(support.command(*command.split(), cwd=tmp_path).stdout) == shape(shown)
+
+
+def test_the_bound_example():
+    command, _, shown = blocks("docs/bounded-runs.md", "console")[0].rpartition("$ ")[2].partition("\n")
+    assert shape(support.command(*shlex.split(command)).stderr) == shape(shown)
+
+
+@pytest.mark.parametrize(("recipe", "status"), [("true", 0), ("false", 1)])
+def test_the_run_bounded_example(tmp_path, recipe, status):
+    (tmp_path / "make").write_text(f"#!/bin/sh\n{recipe}\n")
+    (tmp_path / "make").chmod(0o755)
+    code = "import proberlib\n" + blocks("docs/bounded-runs.md", "python")[0]
+    done = support.command(sys.executable, "-c", code, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+    assert (done.returncode, "make: failed" in done.stderr) == (status, bool(status)), done.stderr
+
+
+def test_the_scenario_example_and_its_control(run_scenario):
+    conf, driver = blocks("docs/scenarios.md", "nginx")[0], blocks("docs/scenarios.md", "sh")[1]
+    healthy = run_scenario({"nginx.conf": conf, "driver.sh": driver})
+    assert (healthy.returncode, healthy.red) == (0, []), healthy
+    leaking = {"nginx.conf": conf.replace(support.OK, "leak file;"), "driver.sh": driver}
+    assert run_scenario(leaking, "--load", support.LEAKY).red == [1]
 
 
 @pytest.mark.parametrize(("index", "printed"), [(0, "= 0 total"), (1, "clean [] {}")])

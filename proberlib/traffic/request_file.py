@@ -10,6 +10,7 @@ from proberlib.errors import UsageError
 from proberlib.text import read_up_to
 
 MAX_REQUEST_BYTES = 16 << 20
+_EMPTY_LINE = re.compile(rb"\r?\n[ \t]*\r?\n|\r[ \t]*\r(?!\n)")
 _REQUEST_LINE = re.compile(rb"([A-Za-z_-]+)[ \t]+(\S+)[ \t]+(HTTP/1\.[01])")
 
 
@@ -22,7 +23,7 @@ class RawRequest(NamedTuple):
 def read_request(path: Path) -> RawRequest:
     """The head may have any line ends. The body goes out as it is, and must agree with its Content-Length."""
     data = read_up_to(path, MAX_REQUEST_BYTES)
-    head, *rest = re.split(rb"\r?\n[ \t]*\r?\n", data.lstrip(), maxsplit=1)
+    head, *rest = _EMPTY_LINE.split(data.lstrip(), maxsplit=1)
     first, *fields = [line.strip() for line in head.strip().splitlines()] or [b""]
     line = _REQUEST_LINE.fullmatch(first)
     if not line:

@@ -55,6 +55,8 @@ def rig(boot):
         (f"{POST}Content-Length: 2\\r\\n\\r\\n; send_slow 1 {{}}; send ab; expect status=200", "1", "250", ""),
         (f"{CHUNKED}; send_slow_chunks {{}}; send 1\\r\\na\\r\\n0\\r\\n\\r\\n; expect status=200", "1", "250", ""),
         (f"{HEAD}; {{}}; expect_close_within 400", "shutdown 1", "#", "left the connection open"),
+        ("GET /late; {}; expect status=-1", "shutdown 0", "#", "have 200"),
+        ("GET /late; {}; expect status=-1", "shutdown 2", "#", "have 200"),
         ("KEEP /{}; expect_close_within 450; expect status=200", "linger", "", "left the connection open"),
         ("GET /late; expect_close_within {}", "450", "20", "closed later"),
         ("GET /{}; expect_idle 100", "slow", "", "the server sent data"),

@@ -16,12 +16,13 @@ def read(tmp_path, data):
     [
         CLEAN,
         CLEAN.replace(b"\r\n", b"\n"),
+        CLEAN.replace(b"\r\n", b"\r"),
         CLEAN.replace(b"\r\n", b"\n").replace(b"\n", b"\r\n") + b"\r\n",
         b"\xef\xbb\xbf\n\n" + CLEAN + b"\n\n",
         CLEAN.replace(b"POST /up ", b"POST\t/up  ").replace(b"x\r\n", b"x \t\r\n"),
         CLEAN.replace(b"Content-Length: 7\r\n", b""),
     ],
-    ids=["clean", "lf", "crlf", "bom-and-blank-lines", "tabs", "no-length"],
+    ids=["clean", "lf", "cr", "crlf", "bom-and-blank-lines", "tabs", "no-length"],
 )
 def test_a_file_as_saved_gives_the_same_request(tmp_path, saved):
     assert read(tmp_path, saved) == ("r.http", "/up", CLEAN)
