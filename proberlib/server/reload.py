@@ -57,12 +57,12 @@ def reload(target: Target, *, drain: bool, retire_seconds: int = RELOAD_SECONDS)
     old = [process.pid for process in target.snapshot(["pid"]).processes if process.pid != master]
     _signal_and_wait(target, signal.SIGHUP, master, master, lambda: _newest_worker(target), timeout)
     patience = retire_seconds * target.scale
-    if drain and not wait_until(lambda: _have_exited(master, old), patience):
+    if drain and not wait_until(lambda: have_exited(master, old), patience):
         left = ", ".join(str(pid) for pid in old if procfs.is_alive(pid))
         raise StillRetiring(f"old worker {left} was still shutting down {patience} s after the reload")
 
 
-def _have_exited(master: int, workers: list[int]) -> bool:
+def have_exited(master: int, workers: list[int]) -> bool:
     """Whether they are gone, and the master has taken note."""
     try:
         return not set(workers).intersection(procfs.children(master)) and procfs.status(master).awaits_signals

@@ -42,7 +42,7 @@ class Finding:
     def __str__(self) -> str:
         label = " ".join(filter(None, [self.operation, self.path]))
         if self.gauge in INCIDENTS:
-            return f"{label}: {INCIDENTS[self.gauge]} within {self.ops} operation{'s' * (self.ops != 1)}"
+            return f"{label}: {INCIDENTS[self.gauge]}, in a run of {self.ops} operation{'s' * (self.ops != 1)}"
         rate = f"{self.per_op:+.4g}" if abs(self.per_op) < 1000 else f"{self.per_op:+.0f}"
         return f"{label}: {self.process} {self.gauge} {rate} per operation, over {self.ops} operations"
 

@@ -11,9 +11,10 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from proberlib.errors import GaugeUnavailable, UsageError
+from proberlib.oracles.hunt.sampler import time_to_last_timer
 from proberlib.probe import procfs
 from proberlib.probe.snapshot import ProcessSnapshot
-from proberlib.server.reload import reload
+from proberlib.server.reload import StillRetiring, have_exited, reload
 from proberlib.server.target import Target
 from proberlib.traffic.connection import reset
 from proberlib.traffic.held import HeldConnections
@@ -30,7 +31,8 @@ _TIMED = 9
 # Room left for each request in flight, so that we never exhaust the server ourselves. A proxied one holds three.
 _HELD_PER_REQUEST = 6
 # An old worker with no client left has only timers to wait for.
-RETIRE_SECONDS = 5
+_RETIRE_SECONDS = 5
+_LATE_TIMER_SECONDS = 25
 
 
 class Operation(ABC):
@@ -164,8 +166,18 @@ class Abort(Request):
 
 class Reload(Operation):
     def perform(self, count: int) -> int:
-        reload(self.target, drain=True, retire_seconds=RETIRE_SECONDS)
+        try:
+            reload(self.target, drain=True, retire_seconds=_RETIRE_SECONDS)
+        except StillRetiring as error:
+            self._await_pending_timers(error)
         return 1
+
+    def _await_pending_timers(self, overdue: StillRetiring) -> None:
+        """A worker that leaves once its timers have run was only late. One that sets new ones never will."""
+        old = [p for p in self.target.snapshot(["timers"], "inventory").processes if p.role == "retiring"]
+        patience = time_to_last_timer(old, _LATE_TIMER_SECONDS * self.target.scale) + 0.5 * self.target.scale
+        if not wait_until(lambda: have_exited(self.target.master(), [p.pid for p in old]), patience):
+            raise overdue
 
 
 class Call(Operation):

@@ -88,7 +88,7 @@ class Sampler:
             return sample
         patience = 2 * latency + _LAG_SECONDS * self._target.scale
         if patient or Key("worker", "timers") in grown:
-            patience += _time_to_last_timer(sample.snapshot, GRACE_SECONDS * self._target.scale)
+            patience += time_to_last_timer(sample.snapshot.workers, GRACE_SECONDS * self._target.scale)
 
         def came_down() -> bool:
             nonlocal sample
@@ -99,7 +99,7 @@ class Sampler:
         return sample
 
 
-def _time_to_last_timer(snapshot: Snapshot, within: float) -> float:
+def time_to_last_timer(workers: Sequence[ProcessSnapshot], within: float) -> float:
     now = time.monotonic()
-    waits = (float(item.label) - now for worker in snapshot.workers for item in worker.inventory if item.kind == "due")
+    waits = (float(item.label) - now for worker in workers for item in worker.inventory if item.kind == "due")
     return max([0.0, *(wait for wait in waits if wait <= within)])

@@ -56,6 +56,15 @@ def test_an_endless_lua_timer_keeps_old_workers_alive(hunt, condition, gauges):
     assert ("ngx_http_lua_module.so" in done.stdout) == bool(gauges)
 
 
+def test_an_old_worker_that_leaves_after_one_long_timer_is_no_finding(hunt):
+    require_known_version()
+    sleep_once = 'if ngx.shared.seen:add("first", true) then ngx.timer.at(0, function() ngx.sleep(7) end) end'
+    http = f"{LUA_PATH} lua_shared_dict seen 64k; init_worker_by_lua_block {{ {sleep_once} }}"
+    done = hunt(*LUA, "--http", http, "--location", support.OK, "--op", "reload", env=LUA_ENV)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.report["operations"][0]["duration_s"] > 5
+
+
 def test_memory_that_a_periodic_timer_sweeps_is_no_leak(hunt):
     require_known_version()
     http = f"""{LUA_PATH} init_worker_by_lua_block {{
