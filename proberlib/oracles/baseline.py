@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from proberlib.errors import CheckFailed
 from proberlib.oracles.growth import Growth, evidence, growth, require_same_workers
+from proberlib.oracles.pending import await_short_timers
 from proberlib.probe import gauges
 from proberlib.probe.snapshot import Snapshot
 from proberlib.server.server import Server, target_of
@@ -36,6 +37,8 @@ class Baseline:
         self._names = names or (_MASTER_GAUGES if master else _WORKER_GAUGES)
         self._master = master
         self._across_reloads = across_reloads
+        if not master:
+            await_short_timers(self._target.outside)
         self._origin = self._look()
         for name in self._names:
             self._origin.number(name)

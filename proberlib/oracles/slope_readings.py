@@ -137,6 +137,8 @@ class _ThroughProbe(Readings):
             self._workers = self._local_workers() if self._master else {pid}
         elif self._master and (pid not in self._workers or sample == self._ops):
             require_same_pids(self._workers, self._local_workers())
+            # Another master's worker, during a binary upgrade.
+            self._unheard |= {pid} - self._workers
         if sample in (0, self._ops):
             self._hear_from_all(self._workers | set(self._first), pid)
             if self._target.outside and gauges.find(self._name):

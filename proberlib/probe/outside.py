@@ -42,7 +42,10 @@ class OutsideReader:
         master: Callable[[], int],
         settle_seconds: float = SETTLE_SECONDS,
         generations: GenerationCounter | None = None,
+        all_masters: Callable[[], Collection[int]] = tuple,
     ) -> None:
+        """`all_masters` matters during a binary upgrade, when the workers of two masters serve."""
+        self._all_masters = all_masters
         self._master = master
         self._settle_seconds = settle_seconds
         self._generations = generations
@@ -57,7 +60,9 @@ class OutsideReader:
             try:
                 if worker is not None and worker not in procfs.children(master) and procfs.is_alive(worker):
                     master = master_of(worker)
-                return self._read_family(master, sections, detail)
+                masters = dict.fromkeys([master, *self._all_masters()])
+                families = [self._read_family(pid, sections, detail) for pid in masters]
+                return Snapshot(process for family in families for process in family) if all(families) else None
             except procfs.Gone:
                 if not procfs.is_alive(master):
                     raise NoSnapshot(f"nginx (pid {master}) is not running") from None
@@ -68,8 +73,8 @@ class OutsideReader:
             raise NoSnapshot(f"nginx's workers kept exiting for {self._settle_seconds:g} s")
         return snapshot
 
-    def _read_family(self, master: int, sections: set[str], detail: Detail) -> Snapshot | None:
-        """None if a worker came or went meanwhile."""
+    def _read_family(self, master: int, sections: set[str], detail: Detail) -> list[ProcessSnapshot]:
+        """Empty if a worker came or went meanwhile."""
         deadline = time.monotonic() + self._settle_seconds
         own_sections = sections - {"zones"}
         # The master first: once it rests, it has replaced any worker whose death it was told of.
@@ -87,7 +92,7 @@ class OutsideReader:
             # Any worker may write to a zone, so all of them must rest at once.
             shared = self._read_settled(workers[0], workers, {"zones"}, detail, deadline)
         processes = [self._complete(process, master, sections, shared) for process in processes]
-        return Snapshot(processes) if children is None or children == procfs.children(master) else None
+        return processes if children is None or children == procfs.children(master) else []
 
     def _complete(
         self, process: ProcessSnapshot, master: int, sections: set[str], shared: ProcessSnapshot

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from proberlib.errors import CheckFailed, UsageError
+from proberlib.oracles.pending import await_short_timers
 from proberlib.probe import document
 from proberlib.probe.snapshot import NoSnapshot, OutsideSource, Snapshot
 from proberlib.rules import leaks, shared_state
@@ -38,6 +39,8 @@ class Runner:
         self._source = StrictProbeSource(settings.endpoint, settings.timeout, settings.outside, uri=settings.probe_uri)
         paths = paths_of(comparison for case in cases for comparison in case.baselines)
         try:
+            if "timers" in paths:
+                await_short_timers(settings.outside)
             self._origin = self._source.snapshot(paths, "inventory") if paths else Snapshot([])
         except NoSnapshot as error:
             raise NoSnapshot(f"no origin snapshot for probe_baseline: {error}") from None
@@ -119,6 +122,8 @@ class Runner:
 
     def _quiesce(self, case: Case) -> None:
         if case.quiesce:
+            if case.quiesce.path == "timers":
+                await_short_timers(self._settings.outside)
             shared_state.quiesce(self._source, case.quiesce)
 
     def _probe(self, case: Case, findings: Findings) -> None:

@@ -1,13 +1,16 @@
 # shellcheck shell=bash
 # The functions that a scenario's env and driver.sh call. The logic behind them lives in Python.
 
-_prober() { "${PROBER_PYTHON:-python3}" -m proberlib.cli.lib "$@"; }
+_prober_python() { "${PROBER_PYTHON:-python3}" -m proberlib.cli.lib "$@"; }
+
+# A preloaded libfaketime would also step the clock that our deadlines follow.
+_prober() { FAKETIME_DONT_FAKE_MONOTONIC=1 _prober_python "$@"; }
 
 # Has the runner act for this shell, which is why even unexported settings go along. The reply is shell code.
 _prober_runner() {
     local _name _reply _settings=()
     for _name in "${!PROBER_@}"; do _settings+=("$_name=${!_name-}"); done
-    _reply=$(_prober runner "${_settings[@]}" -- "$@") || exit
+    _reply=$(_prober_python runner "${_settings[@]}" -- "$@") || exit
     eval "$_reply"
 }
 

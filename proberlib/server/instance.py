@@ -67,7 +67,7 @@ class Instance:
         self._pid_file: Path | None = None
         self._is_daemon = False
         self._generations = GenerationCounter(self.master)
-        self.reader = OutsideReader(self.master, SETTLE_SECONDS * scale, self._generations)
+        self.reader = OutsideReader(self.master, SETTLE_SECONDS * scale, self._generations, self._masters_on_file)
 
     def conf(self) -> Conf:
         return Conf.read(self.prefix / CONF)
@@ -80,6 +80,9 @@ class Instance:
         if not master:
             raise ProberError("nginx has not been booted")
         return master
+
+    def _masters_on_file(self) -> list[int]:
+        return self._pids_on_file() if self._is_daemon else []
 
     def _pids_on_file(self, suffixes: Sequence[str] = ("", ".oldbin")) -> list[int]:
         """Those that are alive and ours. A file can outlive its process, and then name a stranger."""

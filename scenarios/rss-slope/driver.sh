@@ -12,6 +12,15 @@ check() {
     echo "$verdict $number - $description"
 }
 
+# The slope check lets any status pass, but an error page would not exercise the module.
+request='send GET / HTTP/1.1\r\nHost: prober\r\nConnection: close\r\n\r\n'
+printf '%s\n' 'name GET /' "$request" 'error_code_like ^[23]' >served.rule
+if ! said=$(./prober -p "$PROBER_RESOLVED_PORT" -t $((5000 * 10#${PROBER_TIMEOUT_SCALE:-1})) served.rule); then
+    echo "Bail out! GET / must answer 2xx or 3xx"
+    grep '^# ' <<<"$said" | head -n 1
+    exit 1
+fi
+
 echo 1..2
 check 1 "the cycle pool is flat" cycle_used 0
 

@@ -36,6 +36,13 @@ def test_what_a_timer_frees_soon_is_no_growth(serve):
         assert server.get().status == 200
 
 
+def test_an_earlier_requests_timer_does_not_cancel_a_leak(serve):
+    server = serve("leak deferred hold=200;", server="location /bad { leak timer; }")
+    server.get()
+    with pytest.raises(AssertionError, match="leaky_forgotten_timer"), proberlib.no_growth(server, "timers"):
+        server.get("/bad")
+
+
 def test_a_crash_does_not_wipe_the_slate(serve):
     server = serve("leak file; leak crash after=3;")
     before = server.snapshot()

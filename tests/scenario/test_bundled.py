@@ -34,6 +34,20 @@ def test_green_on_real_modules(run, flags):
     assert_all_green(run(*SIX, "--jobs", "2", *flags))
 
 
+@both_sources
+def test_green_on_a_module_that_frees_by_timer(run, source):
+    result = run("bundled", "--jobs", "2", "--load", support.LEAKY, "--location", "leak deferred hold=300;", env=source)
+    assert (result.returncode, result.outcomes["summary"]["passed"]) == (0, 8), result
+
+
+@both_sources
+def test_the_soak_watches_shared_zones(run, source):
+    zone = ("soak-delta", "--load", support.LEAKY, "--http", "leaky_zone z 1m;", "--location")
+    assert run(*zone, "leak slab first=1;", env=source).returncode == 0
+    result = run(*zone, "leak slab every=500;", env=source)
+    assert result.red == [2] and "shm_bytes" in result.stdout, result
+
+
 def test_green_on_a_proxy_that_keeps_its_upstream_connections(run, serve):
     http = f"upstream app {{ server 127.0.0.1:{serve().port}; keepalive 4; }}"
     location = 'proxy_pass http://app; proxy_http_version 1.1; proxy_set_header Connection "";'
@@ -45,6 +59,8 @@ def test_green_on_a_proxy_that_keeps_its_upstream_connections(run, serve):
     [
         ("conn-delta", "--location", "leak socket;", [2], "fds"),
         ("conn-delta", "--location", "leak timer;", [2], "leaky_forgotten_timer"),
+        ("conn-delta", "--location", "leak deferred hold=150; leak timer;", [2], "leaky_forgotten_timer"),
+        ("open-conns", "--location", "leak deferred hold=150; leak timer;", [2], "leaky_forgotten_timer"),
         ("soak-delta", "--location", "leak cycle every=500;", [2], "cycle_used"),
         ("open-conns", "--location", "leak connection;", [2], "connections.free"),
         ("backpressure", "--location", "leak cycle;", [3], "cycle_used"),
@@ -66,6 +82,7 @@ def test_a_planted_leak_turns_it_red(run, name, flag, leak, red, reason, source)
     [
         ("conn-delta", "nginx.conf", "@PROBER_LOCATION@", "return 404;", "404"),
         ("alloc-per-request", "nginx.conf", "@PROBER_LOCATION@", "return 500;", "500"),
+        ("rss-slope", "nginx.conf", "@PROBER_LOCATION@", "return 444;", "have -1"),
         ("soak-delta", "nginx.conf", "keepalive_requests 1000", "keepalive_requests 100", "served=301"),
         ("open-conns", "nginx.conf", "@PORT@", "@PORT@ deferred", "connections.free"),
         ("backpressure", "nginx.conf", "keepalive_requests 1000000", "keepalive_timeout 0", "never blocked"),

@@ -112,9 +112,10 @@ def test_a_wall_clock_that_steps_back(run_scenario, source, real_monotonic):
         now() { get /now | cut -d. -f1; }
         before=$(now)
         step_back() { echo -3600 >next; mv next "$PROBER_PREFIX/clock"; }
-        # The wait below can only time out. Where there is a true clock to time it by, the step comes in its middle.
-        if ((FAKETIME_DONT_FAKE_MONOTONIC)); then (sleep 0.2; step_back) & else step_back; fi
-        gives 1 prober_drain_wait "$PROBER_SERVER_PID" 5 400
+        # These waits can only time out, and the step comes in their middle.
+        (sleep 0.3; step_back) &
+        gives 1 command prober_drain_wait "$PROBER_SERVER_PID" 5 600 &
+        gives 1 prober_drain_wait "$PROBER_SERVER_PID" 5 600
         wait
         gives 0 test $((before - $(now))) -gt 3500 -a $((before - $(date +%s))) -gt 3500
         prober_signal_wait HUP "$PROBER_SERVER_PID" $AT 5000

@@ -208,6 +208,33 @@ def test_a_binary_upgrade(run_scenario, source, retire):
     assert outcome_of(result)["reaped"] == []
 
 
+@both_sources
+def test_the_workers_of_both_masters_are_read_during_an_upgrade(run_scenario, source):
+    driver = r"""
+        old=$PROBER_SERVER_PID pid_file=$PROBER_PREFIX/nginx.pid
+        kill -USR2 "$old"
+        eventually test -s "$pid_file.oldbin" -a -s "$pid_file"
+        new=$(cat "$pid_file")
+        prober_drain_wait "$new" 1 5000
+        # Stopped only while the requests go out, so that the old worker takes them all.
+        worker=$(cat "/proc/$new/task/$new/children")
+        cat >judge.py <<END
+import os, signal, proberlib
+server = proberlib.Server.current()
+with proberlib.no_growth(server, "fds"):
+    os.kill($worker, signal.SIGSTOP)
+    [server.get() for _ in range(5)]
+    os.kill($worker, signal.SIGCONT)
+END
+        gives 1 "$PROBER_PYTHON" judge.py
+    """
+    conf = DAEMON_CONF.replace(support.OK, "leak file;")
+    files = {"nginx.conf": conf, "env": DAEMON, "driver.sh": asserting(driver)}
+    result = run_scenario(files, *([] if source else ["--load", support.LEAKY]), env=source)
+    assert_held(result)
+    assert "5 descriptors: /dev/null" in result.stderr, result
+
+
 def test_a_stale_pid_file_is_not_believed(run_scenario, serve):
     stranger = serve()
     env = f'{DAEMON}; prober_make_prefix; echo {stranger.pid} | tee "$PROBER_PREFIX"/nginx.pid{{,.oldbin}} >/dev/null'

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from proberlib.errors import GaugeUnavailable, UsageError
-from proberlib.oracles.hunt.sampler import time_to_last_timer
+from proberlib.oracles.pending import time_to_last_timer
 from proberlib.probe import procfs
 from proberlib.probe.snapshot import ProcessSnapshot
 from proberlib.server.reload import StillRetiring, have_exited, reload

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from proberlib.errors import UsageError
 from proberlib.oracles.hunt.findings import Key
+from proberlib.oracles.pending import time_to_last_timer
 from proberlib.probe.gauges import Unavailable
 from proberlib.probe.heap import FOREIGN_ALLOCATOR
 from proberlib.probe.snapshot import Detail, ProcessSnapshot, Snapshot
@@ -97,9 +97,3 @@ class Sampler:
 
         wait_until(came_down, patience, interval=min(patience, 0.05))
         return sample
-
-
-def time_to_last_timer(workers: Sequence[ProcessSnapshot], within: float) -> float:
-    now = time.monotonic()
-    waits = (float(item.label) - now for worker in workers for item in worker.inventory if item.kind == "due")
-    return max([0.0, *(wait for wait in waits if wait <= within)])
