@@ -66,6 +66,8 @@ def _sentence(item: Item, count: int) -> str:
             return f"{_counted(count, 'block')} of {size} bytes"
         case Item("slab", zone, "page"):
             return f'{_counted(count, "whole page")} in zone "{zone}"'
+        case Item("slab", zone, "sessions"):
+            return f'{count} bytes in zone "{zone}", which is nginx\'s own cache of TLS sessions'
         case Item("slab", zone, size):
             return f'{_counted(count, "slot")} of {size} bytes in zone "{zone}"'
         case Item("connection", request, handler):

@@ -6,16 +6,17 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from proberlib.probe import cycle, gauges
+from proberlib.probe import cycle, gauges, symbols
 from proberlib.probe.gauges import Unavailable, Value
 from proberlib.probe.memory import PAGE_SIZE, Memory, Unreadable, require
 from proberlib.probe.reading import Reading
-from proberlib.probe.snapshot import Detail, Item
+from proberlib.probe.snapshot import Detail, Item, ProcessSnapshot
 
 _MIN_SHIFT = 3
 _SLOT_SIZES = [1 << shift for shift in range(_MIN_SHIFT, PAGE_SIZE.bit_length() - 1)]
 _PAGE_DESCRIPTOR = 24
 _SLAB_KEYS = ("slab_pages_free", "slab_reqs", "slab_fails", "slab_used")
+_SESSION_CACHE_INIT = "ngx_ssl_session_cache_init"
 
 
 class _Slab(NamedTuple):
@@ -36,7 +37,7 @@ def read_zones(memory: Memory, detail: Detail) -> Reading:
     items: dict[Item, int] = {}
     in_use: int | Unavailable = 0
     zones = list(_zones(memory))
-    for name, address, size in zones:
+    for name, address, size, initializer in zones:
         accounting: tuple[Value, ...]
         try:
             slab = _read_slab(memory, address, size)
@@ -47,8 +48,8 @@ def read_zones(memory: Memory, detail: Detail) -> Reading:
             accounting = (slab.pages_free, slab.requests, slab.failures, sum(slab.slots_used.values()))
             if not isinstance(in_use, Unavailable):
                 in_use += slab.bytes_used
-            items |= {Item("slab", name, str(slot)): used for slot, used in slab.slots_used.items()}
-            items[Item("slab", name, "page")] = slab.whole_pages
+            if detail != "numbers":
+                items |= _inventory(name, slab, holds_sessions=initializer == _session_cache_initializer(memory))
         zone: dict[str, Value] = {"size": size, **dict(zip(_SLAB_KEYS, accounting, strict=True))}
         if not values:
             values = {f"zone.{key}": value for key, value in {"present": True, "name": name, **zone}.items()}
@@ -58,19 +59,37 @@ def read_zones(memory: Memory, detail: Detail) -> Reading:
         absent = Unavailable("this configuration has no shared-memory zone")
         values = {gauge.path: absent for gauge in gauges.CLASSIC if gauge.section == "zones"}
         values["zone.present"] = False
-    return Reading({**values, "shm_bytes": in_use}, {} if detail == "numbers" else items)
+    return Reading({**values, "shm_bytes": in_use}, items)
 
 
-def _zones(memory: Memory) -> Iterator[tuple[str, int, int]]:
+def _inventory(name: str, slab: _Slab, *, holds_sessions: bool) -> dict[Item, int]:
+    if holds_sessions:
+        return {Item("slab", name, "sessions"): slab.bytes_used}
+    slots = {Item("slab", name, str(slot)): used for slot, used in slab.slots_used.items()}
+    return {**slots, Item("slab", name, "page"): slab.whole_pages}
+
+
+def tls_session_bytes(process: ProcessSnapshot) -> dict[str, int]:
+    """From an inventory: the part of `shm_bytes` that is in each zone of `ssl_session_cache`."""
+    return {item.label: n for item, n in process.inventory.items() if (item.kind, item.note) == ("slab", "sessions")}
+
+
+def _session_cache_initializer(memory: Memory) -> int | None:
+    path, start = memory.executable
+    offset = symbols.exported(path, (_SESSION_CACHE_INIT,)).get(_SESSION_CACHE_INIT)
+    return None if offset is None else start + offset
+
+
+def _zones(memory: Memory) -> Iterator[tuple[str, int, int, int]]:
     zone_list = cycle.locate(memory).zone_list
     element_size = memory.word(zone_list + 32)
     require(64 <= element_size <= 256, "a plausible size of ngx_shm_zone_t")
     for _, (elements, count, _) in memory.chain(zone_list + 8, 3, next_index=2):
         require(count <= 4096, "a plausible number of zones")
         for index in range(count):
-            _, address, size, name_length, name = memory.words(elements + index * element_size, 5)
+            _, address, size, name_length, name, _, _, initializer = memory.words(elements + index * element_size, 8)
             require(name_length <= 4096, "a plausible zone name")
-            yield memory.read(name, name_length).decode(errors="replace"), address, size
+            yield memory.read(name, name_length).decode(errors="replace"), address, size, initializer
 
 
 def _read_slab(memory: Memory, address: int, size: int) -> _Slab:

@@ -33,6 +33,11 @@ def notes(report: Report) -> list[str]:
     lines = [f"Inconclusive: {', '.join(labels)}: {doubt}." for doubt, labels in doubted.items()]
 
     for trial in report.trials:
+        if trial.verdict == "clean" and 0 < 2 * trial.served < trial.statuses.total():
+            lines.append(
+                f"Mostly refused: {trial.label}: only {trial.served} of {trial.statuses.total()} requests got past"
+                " the errors, so a leak in the code behind them is not ruled out."
+            )
         if grown := [f"{key.process} {key.gauge} {growth:+}" for key, growth, _ in trial.settled]:
             by_ops = max(settled.by_ops for settled in trial.settled)
             lines.append(f"Settled: {trial.label}: {', '.join(grown)} within {by_ops} operations, then no more.")

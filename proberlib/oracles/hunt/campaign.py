@@ -15,7 +15,7 @@ from proberlib.oracles.hunt.incidents import LogWatch
 from proberlib.oracles.hunt.operations import DEFAULT_OPERATIONS, Operation, Request, built_in
 from proberlib.oracles.hunt.pace import Effort
 from proberlib.oracles.hunt.sampler import check_gauges
-from proberlib.oracles.hunt.statuses import doubt_if_only_errors
+from proberlib.oracles.hunt.statuses import judge_statuses
 from proberlib.oracles.hunt.trial import as_findings, run_trial
 from proberlib.probe import procfs
 from proberlib.probe.snapshot import Detail
@@ -84,7 +84,7 @@ class Campaign:
         # A path that was only taken from a request file need not answer a plain GET.
         meant = [trial for trial in trials if trial.operation == "request" or self.paths or not self.requests]
         for path in {trial.path for trial in meant}:
-            doubt_if_only_errors([trial for trial in meant if trial.path == path], self.expect_status)
+            judge_statuses([trial for trial in meant if trial.path == path], self.expect_status)
         return Report(trials)
 
 

@@ -62,6 +62,8 @@ class Trial:
     ops: int = 0
     seconds: float = 0.0
     statuses: Counter[int] = field(default_factory=Counter)
+    served: int = 0
+    """The replies that were no error, or an expected one."""
     series: Mapping[Key, Sequence[tuple[int, int]]] = field(default_factory=dict)
     """For each gauge, its value after so many operations."""
     findings: list[Finding] = field(default_factory=list)

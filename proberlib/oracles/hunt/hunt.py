@@ -11,7 +11,7 @@ from proberlib.oracles.hunt.findings import Report
 from proberlib.oracles.hunt.operations import Call, built_in
 from proberlib.oracles.hunt.pace import MAX_SECONDS, QUIET_OPS, SETTLE_OPS, Effort
 from proberlib.oracles.hunt.sampler import check_gauges
-from proberlib.oracles.hunt.statuses import doubt_if_only_errors
+from proberlib.oracles.hunt.statuses import judge_statuses
 from proberlib.oracles.hunt.trial import run_trial
 from proberlib.server.server import Server, target_of
 
@@ -44,7 +44,7 @@ def hunt(
     else:
         raise UsageError(f"the operation must be a callable or the name of a built-in one, not {operation!r}")
     trial = run_trial(repeated, Effort(ops, settle, max_seconds), ignore, "contents" if show_contents else "inventory")
-    doubt_if_only_errors([trial], expect_status)
+    judge_statuses([trial], expect_status)
     report = Report([trial])
     if check:
         report.check()

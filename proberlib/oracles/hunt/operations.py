@@ -36,7 +36,7 @@ _LATE_TIMER_SECONDS = 25
 
 
 class Operation(ABC):
-    """Belongs to one server. `perform` does at most `count` operations and says how many it did."""
+    """Belongs to one server. `perform` is asked for `count` more operations, and says how many it did."""
 
     def __init__(self, target: Target, name: str, path: str | None = None) -> None:
         self.target = target
@@ -107,9 +107,12 @@ class KeepAlive(Request):
     def __init__(self, target: Target, path: str) -> None:
         super().__init__(target, "keepalive", path, build_request(path, keep_alive=True, compressed=True))
         self._held = HeldConnections(self._endpoint, target.timeout)
+        self._widest = 1
 
     def perform(self, count: int) -> int:
-        count = min(count, self._width())
+        width = self._width()
+        # All at once, still within the warm-up, or our own connections would show as growth.
+        count, self._widest = width if width > self._widest else min(count, width), width
         # A second round replaces what nginx closed, so that every sample sees as many connections.
         if self._round(self._open(self._held, count - len(self._held.sockets))[:count]):
             still_open = len(self._held.sockets)

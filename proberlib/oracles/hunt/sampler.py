@@ -11,6 +11,7 @@ from proberlib.oracles.pending import time_to_last_timer
 from proberlib.probe.gauges import Unavailable
 from proberlib.probe.heap import FOREIGN_ALLOCATOR
 from proberlib.probe.snapshot import Detail, ProcessSnapshot, Snapshot
+from proberlib.probe.zones import tls_session_bytes
 from proberlib.server.target import Target
 from proberlib.waiting import wait_until
 
@@ -20,6 +21,7 @@ GAUGES = (
     *("shm_bytes", "heap_chunks", "heap_bytes", "mapped_kb"),
 )
 _NOT_IN_MASTER = ("connections_used", "timers", "shm_bytes")
+_SESSION_CACHE = "nginx's own TLS session cache is meant to grow with every handshake"
 # What a timer due within this time will free is not a leak.
 GRACE_SECONDS = 5.0
 # Covers the lag between a timer's deadline and its handler, and nginx's work on connections just closed.
@@ -75,6 +77,10 @@ class Sampler:
                     self.not_measured[name] = reasons[0]
                 elif processes:
                     values[Key(group, name)] = tuple(process.number(name) for process in processes)
+        if Key("worker", "shm_bytes") in values:
+            sessions = tls_session_bytes(snapshot.workers[0])
+            values[Key("worker", "shm_bytes")] = (snapshot.workers[0].number("shm_bytes") - sum(sessions.values()),)
+            self.not_measured |= {f"zones.{zone}": _SESSION_CACHE for zone in sessions}
         return Sample(ops, snapshot, values)
 
     def take(self, ops: int, previous: Sample, latency: float, *, patient: bool) -> Sample:

@@ -91,6 +91,23 @@ def test_only_404_is_inconclusive_unless_expected(hunt):
     assert hunt("--location", "return 404;", "--op", "get", "--expect-status", "404").returncode == 0
 
 
+def test_a_clean_run_admits_that_few_requests_got_past_a_rate_limit(hunt_leak):
+    arguments = ("--http", "limit_req_zone $binary_remote_addr zone=rate:1m rate=1r/m;", "--op", "get,post")
+    done = hunt_leak("limit_req zone=rate; leak malloc;", *arguments)
+    assert done.returncode == 0
+    assert "Mostly refused: get /: only 1 of 1010 requests got past" in done.stdout
+    assert "Mostly refused" not in hunt_leak("leak none;", *arguments).stdout
+
+
+def test_the_hunts_own_connections_to_a_slow_handler_are_no_growth(hunt_leak):
+    done = hunt_leak("leak none delay=10;", "--op", "keepalive")
+    (trial,) = done.report["operations"]
+    connections = next(series["points"] for series in trial["series"] if series["gauge"] == "connections_used")
+    assert trial["verdict"] == "clean"
+    assert len({value for _, value in connections}) == 1
+    assert connections[0][1] > 16
+
+
 @pytest.mark.parametrize(
     ("location", "http", "op", "gauge", "evidence"),
     [
@@ -178,6 +195,18 @@ def test_a_leak_is_found_over_tls(hunt, tmp_path, tls):
     (tmp_path / "a.conf").write_text(support.conf("leak timer;", **tls))
     done = hunt("a.conf", "--load", support.LEAKY, "--op", "keepalive")
     assert (done.gauges, done.report["operations"][0]["statuses"].keys()) == (["timers"], {"200"})
+
+
+@pytest.mark.parametrize(("kind", "gauges"), [("none", []), ("slab", ["shm_bytes"])])
+def test_the_tls_session_cache_is_no_leak_and_hides_none(hunt, tmp_path, tls, kind, gauges):
+    http = "ssl_session_cache shared:sessions:4m; ssl_session_tickets off; leaky_zone z 4m;"
+    (tmp_path / "a.conf").write_text(support.conf(f"leak {kind};", http=http, **tls))
+    done = hunt("a.conf", "--load", support.LEAKY, "--op", "get")
+    assert (done.gauges, list(done.report["not_measured"])) == (gauges, ["zones.sessions"])
+    for finding in done.report["findings"]:
+        assert finding["per_op"] == 32
+        assert 'slots of 32 bytes in zone "z"' in "\n".join(finding["evidence"])
+        assert 'zone "sessions", which is nginx\'s own cache' in "\n".join(finding["evidence"])
 
 
 def test_a_request_file_is_an_operation_of_its_own(hunt_leak, tmp_path):
