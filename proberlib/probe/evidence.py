@@ -22,6 +22,7 @@ _KINDS_BY_SECTION = {
 }
 _MAX_LINES_PER_KIND = 5
 _MAX_SAMPLES = 3
+_MALLOC_STEP = 16
 
 
 def explain(before: Sequence[ProcessSnapshot], after: Sequence[ProcessSnapshot], names: Sequence[str]) -> list[str]:
@@ -37,6 +38,8 @@ def explain(before: Sequence[ProcessSnapshot], after: Sequence[ProcessSnapshot],
             # A socket or pipe that merely took another's place has a new inode, but is no gain.
             closed = Counter({item: count for item, count in (earlier - later).items() if item.kind == kind})
             items = _grouped_descriptors(items, after) - _grouped_descriptors(closed, ())
+        if kind == "heap":
+            items = _without_padding(items)
         if kind.endswith(" text"):
             lines += _samples(kind, items, gained)
             continue
@@ -85,6 +88,16 @@ def _function(location: str) -> str:
         return location
     name, file = symbols.function_at(path, int(offset, 16)), os.path.basename(path)
     return f"{name} ({file})" if name else f"{file}+{offset}"
+
+
+def _without_padding(blocks: Counter[Item]) -> Counter[Item]:
+    """malloc throws in a remainder that is too small to keep, so a few blocks of any one leak are a size up."""
+    merged = blocks.copy()
+    for block in sorted(blocks, key=lambda block: int(block.label)):
+        padded = Item("heap", str(int(block.label) + _MALLOC_STEP))
+        if 0 < 2 * merged[padded] <= merged[block]:
+            merged[block] += merged.pop(padded)
+    return merged
 
 
 def _grouped_descriptors(items: Counter[Item], processes: Sequence[ProcessSnapshot]) -> Counter[Item]:

@@ -38,3 +38,17 @@ def test_temporary_files_are_grouped_and_a_replaced_pipe_is_no_gain():
 
 def test_a_long_list_is_cut_short():
     assert explain([], holding(*(f"/{letter}" for letter in "abcdefgh")), ["fds"])[-1] == "and 3 more in 3 groups"
+
+
+@pytest.mark.parametrize(
+    ("gained", "lines"),
+    [
+        ({80: 9, 96: 1}, ["10 blocks of 80 bytes"]),
+        ({80: 10, 96: 9}, ["10 blocks of 80 bytes", "9 blocks of 96 bytes"]),
+        ({80: 9, 64: 1}, ["9 blocks of 80 bytes", "1 block of 64 bytes"]),
+        ({80: 20, 96: 4, 112: 1}, ["24 blocks of 80 bytes", "1 block of 112 bytes"]),
+    ],
+)
+def test_the_few_blocks_that_malloc_padded_count_with_the_rest(gained, lines):
+    after = ProcessSnapshot(2, "worker", {}, {Item("heap", str(size)): count for size, count in gained.items()})
+    assert explain([], [after], ["heap_chunks"]) == lines
