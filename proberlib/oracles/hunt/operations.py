@@ -107,12 +107,13 @@ class KeepAlive(Request):
     def __init__(self, target: Target, path: str) -> None:
         super().__init__(target, "keepalive", path, build_request(path, keep_alive=True, compressed=True))
         self._held = HeldConnections(self._endpoint, target.timeout)
-        self._widest = 1
+        self._last_width = 1
 
     def perform(self, count: int) -> int:
         width = self._width()
         # All at once, still within the warm-up, or our own connections would show as growth.
-        count, self._widest = width if width > self._widest else min(count, width), width
+        count = width if width > self._last_width else min(count, width)
+        self._last_width = width
         # A second round replaces what nginx closed, so that every sample sees as many connections.
         if self._round(self._open(self._held, count - len(self._held.sockets))[:count]):
             still_open = len(self._held.sockets)
