@@ -1,5 +1,6 @@
 import itertools
 import os
+import shutil
 from contextlib import ExitStack
 
 import pytest
@@ -55,6 +56,20 @@ def run(tmp_path):
 def run_scenario(tmp_path, run):
     """run_scenario({"driver.sh": ..., "a.rule": ..., "nginx.conf": support.conf(...)}, *flags) runs such a folder."""
     return lambda files, *flags, env=None: run(support.write_scenario(tmp_path / "case", files), *flags, env=env)
+
+
+@pytest.fixture
+def edited(tmp_path):
+    """edited(name, file, old, new) is a copy of a bundled scenario with that one change."""
+
+    def copy(name, file, old, new):
+        folder = shutil.copytree(support.ROOT / "scenarios" / name, tmp_path / "edited")
+        text = (folder / file).read_text()
+        assert old in text
+        (folder / file).write_text(text.replace(old, new))
+        return folder
+
+    return copy
 
 
 @pytest.fixture(scope="session")

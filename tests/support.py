@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -29,6 +31,15 @@ LEAKY_PROBE = {"PROBER_MODULE": str(LEAKY), "PROBER_DIRECTIVE": "leaky_probe", "
 def skip_if_modules_cannot_load(*mentions):
     if OTHER_NGINX and any(".so" in str(text) for text in mentions):
         pytest.skip("the test modules are built for the distribution's nginx")
+
+
+def needs(program):
+    return pytest.mark.skipif(not shutil.which(program), reason=f"{program} is not installed")
+
+
+def examples(page, language):
+    """The code blocks of a page of the manual."""
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
 
 
 def conf(location=OK, *, main="", events="", http="", server="", listen="", workers=1):

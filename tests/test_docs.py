@@ -4,19 +4,15 @@ import json
 import os
 import re
 import shlex
-import shutil
 import sys
 
 import pytest
 
 from proberlib.server.binary import find_nginx
 from tests import support
+from tests.support import examples
 
 PAGES = [support.ROOT / "README.md", *sorted((support.ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (support.ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
 
 
 def shape(text):
@@ -26,7 +22,7 @@ def shape(text):
 
 @pytest.mark.parametrize(("page", "index"), [("README.md", 0), ("README.md", 1), ("docs/hunting.md", 0)])
 def test_a_console_example_prints_what_the_page_shows(tmp_path, page, index):
-    command, _, shown = blocks(page, "console")[index].removeprefix("$ ").partition("\n")
+    command, _, shown = examples(page, "console")[index].removeprefix("$ ").partition("\n")
     if "hunt" in command and find_nginx().version != "1.22.1":
         pytest.skip("the example is a leak of nginx 1.22.1 and its modules")
     for name in ("bin", "scenarios"):
@@ -37,15 +33,14 @@ def test_a_console_example_prints_what_the_page_shows(tmp_path, page, index):
     assert list(dict.fromkeys(shape(done.stdout))) == list(dict.fromkeys(shape(shown)))
 
 
+@support.needs("valgrind")
 def test_the_suite_example(tmp_path):
-    if not shutil.which("valgrind"):
-        pytest.skip("valgrind is not installed")
-    command, _, shown = blocks("docs/ci.md", "console")[0].removeprefix("$ ").partition("\n")
+    command, _, shown = examples("docs/ci.md", "console")[0].removeprefix("$ ").partition("\n")
     assert shape(support.command(*command.split(), cwd=tmp_path).stdout) == shape(shown)
 
 
 def test_the_bound_example():
-    command, _, shown = blocks("docs/bounded-runs.md", "console")[0].rpartition("$ ")[2].partition("\n")
+    command, _, shown = examples("docs/bounded-runs.md", "console")[0].rpartition("$ ")[2].partition("\n")
     assert shape(support.command(*shlex.split(command)).stderr) == shape(shown)
 
 
@@ -53,13 +48,13 @@ def test_the_bound_example():
 def test_the_run_bounded_example(tmp_path, recipe, status):
     (tmp_path / "make").write_text(f"#!/bin/sh\n{recipe}\n")
     (tmp_path / "make").chmod(0o755)
-    code = "import proberlib\n" + blocks("docs/bounded-runs.md", "python")[0]
+    code = "import proberlib\n" + examples("docs/bounded-runs.md", "python")[0]
     done = support.command(sys.executable, "-c", code, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
     assert (done.returncode, "make: failed" in done.stderr) == (status, bool(status)), done.stderr
 
 
 def test_the_scenario_example_and_its_control(run_scenario):
-    conf, driver = blocks("docs/scenarios.md", "nginx")[0], blocks("docs/scenarios.md", "sh")[1]
+    conf, driver = examples("docs/scenarios.md", "nginx")[0], examples("docs/scenarios.md", "sh")[1]
     healthy = run_scenario({"nginx.conf": conf, "driver.sh": driver})
     assert (healthy.returncode, healthy.red) == (0, []), healthy
     leaking = {"nginx.conf": conf.replace(support.OK, "leak file;"), "driver.sh": driver}
@@ -68,13 +63,13 @@ def test_the_scenario_example_and_its_control(run_scenario):
 
 @pytest.mark.parametrize(("index", "printed"), [(0, "= 0 total"), (1, "clean [] {}")])
 def test_the_python_examples(tmp_path, index, printed):
-    (tmp_path / "nginx.conf").write_text(blocks("docs/python.md", "nginx")[0])
-    done = support.command(sys.executable, "-c", blocks("docs/python.md", "python")[index], cwd=tmp_path)
+    (tmp_path / "nginx.conf").write_text(examples("docs/python.md", "nginx")[0])
+    done = support.command(sys.executable, "-c", examples("docs/python.md", "python")[index], cwd=tmp_path)
     assert (done.returncode, printed in done.stdout) == (0, True), done.stderr
 
 
 def test_the_python_driver_example(run_scenario):
-    done = run_scenario({"driver.py": blocks("docs/python.md", "python")[2]})
+    done = run_scenario({"driver.py": examples("docs/python.md", "python")[2]})
     assert (done.returncode, done.stdout.count("\nok ")) == (0, 2), done
 
 
@@ -87,7 +82,7 @@ def keys(node, prefix=""):
 
 
 def test_the_files_have_the_documented_keys(run_scenario, tmp_path):
-    outcomes, hunt, probe = (keys(json.loads(block)) for block in blocks("docs/formats.md", "json"))
+    outcomes, hunt, probe = (keys(json.loads(block)) for block in examples("docs/formats.md", "json"))
     done = run_scenario({"driver.sh": "echo 1..1; echo ok; prober_probe_body $AT"})
     assert keys(done.outcomes) == outcomes
     assert keys(json.loads(done.stdout.splitlines()[-1])) == probe

@@ -58,7 +58,7 @@ def test_a_wheel_built_from_the_sdist(source, tmp_path):
     install_and_use(wheel, source, tmp_path)
 
 
-@pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
+@support.needs("git")
 def test_a_git_url(source, tmp_path):
     """pip builds this wheel straight from the tree."""
     git = ("/usr/bin/env", "-i", shutil.which("git"), "-c", "user.name=test", "-c", "user.email=test@example.invalid")

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import subprocess
 import sys
 
@@ -144,7 +143,7 @@ def test_it(prober_server, n): pass
     assert not re.search(r"\.py:\d+|During handling", result.stdout.str())
 
 
-@pytest.mark.skipif(not shutil.which("valgrind"), reason="valgrind is not installed")
+@support.needs("valgrind")
 def test_the_fixture_under_valgrind(user):
     source = """
 def test_healthy(prober_server): prober_server.get("/")
@@ -246,5 +245,5 @@ def test_an_unrelated_run_is_the_same_and_loads_only_the_declarations(pytester, 
 
 
 def test_the_examples_in_the_manual(user):
-    examples = re.findall(r"(?s)```python\n(.*?)```", (support.ROOT / "docs" / "pytest.md").read_text())
+    examples = support.examples("docs/pytest.md", "python")
     user("\n".join(examples)).assert_outcomes(passed=3)

@@ -56,7 +56,7 @@ def recorded(folder):
 
 def existing(pids):
     """Zombies count: a driver's `kill -0` cannot tell them from the living."""
-    return [pid for pid in pids if Path(f"/proc/{pid}").exists()]
+    return [pid for pid in map(int, pids) if Path(f"/proc/{pid}").exists()]
 
 
 def all_end(pids, seconds=30):

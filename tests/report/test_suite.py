@@ -8,7 +8,7 @@ import pytest
 
 from tests import support
 
-pytestmark = pytest.mark.skipif(not shutil.which("prove"), reason="prove is not installed")
+pytestmark = support.needs("prove")
 PASS = "echo 1..1; echo ok 1"
 
 

@@ -1,9 +1,7 @@
 """Pieces of the scenarios that these tests write."""
 
 import re
-import shutil
 
-import psutil
 import pytest
 
 from tests import support
@@ -51,11 +49,3 @@ def outcome_of(result):
 def noted(result, name):
     """The value in a line `# NAME=VALUE` that a script printed."""
     return re.search(rf"^# {name}=(.*)", result.stdout + result.stderr, re.MULTILINE)[1]
-
-
-def survivors(pids):
-    return [pid for pid in map(int, pids) if psutil.pid_exists(pid)]
-
-
-def needs(program):
-    return pytest.mark.skipif(not shutil.which(program), reason=f"{program} is not installed")

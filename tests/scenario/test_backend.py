@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from tests import support
-from tests.scenario.drivers import PASS, assert_bailed, assert_held, asserting, noted, outcome_of, survivors
+from tests.process.trees import existing
+from tests.scenario.drivers import PASS, assert_bailed, assert_held, asserting, noted, outcome_of
 
 PROXY = support.conf("proxy_pass http://127.0.0.1:@BACKEND_PORT@;")
 OWN_BACKEND = 'sleep 300 & PROBER_BACKEND_PID=$!; export OWN=$!; echo "# pid=$!"\n'
@@ -34,7 +35,7 @@ def test_nginx_reaches_it_and_it_sees_one_connection_of_ours(run_scenario, fakes
     """
     result = run_scenario({"backend": "scripted\r\n", "nginx.conf": PROXY, "driver.sh": asserting(driver)}, env=fakesrv)
     assert_held(result)
-    assert not survivors([noted(result, "pid")]) and outcome_of(result)["reaped"] == []
+    assert not existing([noted(result, "pid")]) and outcome_of(result)["reaped"] == []
 
 
 def test_a_driver_can_start_and_stop_one(run_scenario, fakesrv):
@@ -74,4 +75,4 @@ def test_the_gate_and_the_teardown_take_over_one_that_env_started(run_scenario, 
     result = run_scenario({"env": OWN_BACKEND + env, "driver.sh": asserting(driver)})
     assert result.returncode == bool(failure) and "reached the end" in result.stdout, result
     assert (failure or "") in result.stdout
-    assert not survivors([noted(result, "pid")]) and outcome_of(result)["reaped"] == []
+    assert not existing([noted(result, "pid")]) and outcome_of(result)["reaped"] == []

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -18,9 +19,10 @@ from proberlib.scenario.plan import Options, make_plan
 from proberlib.scenario.run import ScenarioRun
 from proberlib.waiting import wait_until
 from tests import support
-from tests.scenario.drivers import PASS, RULE, assert_bailed, assert_held, asserting, outcome_of, survivors
+from tests.process.trees import all_end, allocator, existing
+from tests.scenario.drivers import PASS, RULE, assert_bailed, assert_held, asserting, outcome_of
 
-HOG = f"{sys.executable} -S -c 'kept = [b\"x\" * 2**20 for _ in range(1024)]'"
+HOG = shlex.join(allocator())
 WATCHED = ("--max-memory", "128M", "--memory-mechanism", "watchdog")
 RECORD_ALL = (
     'echo $$ $PROBER_SERVER_PID $(cat /proc/$PROBER_SERVER_PID/task/*/children) $FROM_ENV >"$PROBER_SCENARIO/all"'
@@ -61,7 +63,7 @@ def test_each_phase_is_swept_and_what_env_starts_lives_to_the_end(run_scenario, 
     assert_held(result)
     assert "# env outlived the driver" in result.stdout
     pids = [int(*recorded(tmp_path, n)) for n in ("from-requires", "from-env", "config-test", "server", "from-driver")]
-    assert not survivors(pids)
+    assert not existing(pids)
     reaped = {process["pid"]: process["command"] for process in outcome_of(result)["reaped"]}
     assert reaped == {pid: f"sleep {seconds}" for seconds, pid in enumerate(pids, 301)}
     for text in result.stderr, (result.output / outcome_of(result)["log"]).read_text():
@@ -73,7 +75,7 @@ def test_a_timeout_in_any_phase(run_scenario, tmp_path, phase):
     result = run_scenario({**PASS, phase: f"echo $$ >{tmp_path}/case/pid; exec sleep 300"}, "--timeout", "2")
     assert_bailed(result, "the time limit ran out")
     assert outcome_of(result)["status"] == "timeout" and result.outcomes["summary"]["timeout"] == 1
-    assert not survivors(recorded(tmp_path, "pid"))
+    assert not existing(recorded(tmp_path, "pid"))
 
 
 @pytest.mark.parametrize(
@@ -93,7 +95,7 @@ def test_a_hog_is_stopped_and_named(run_scenario, tmp_path, files):
     memory = outcome_of(result)["memory"]
     assert memory["exceeded"] and memory["limit"] == 128 << 20 and memory["peak"] < 512 << 20
     assert result.outcomes["summary"]["out_of_memory"] == 1 and "out of memory: peak" in result.stderr
-    assert not survivors(recorded(tmp_path))
+    assert not existing(recorded(tmp_path))
 
 
 def test_a_hog_in_nginx_fails_under_the_default_mechanism(run_scenario):
@@ -129,9 +131,9 @@ def test_an_interrupted_run_sweeps_and_keeps_the_outcomes_so_far(tmp_path, signu
 
     statuses = [o["status"] for o in json.loads((tmp_path / "prober.out/outcomes.json").read_text())["outcomes"]]
     if signum == signal.SIGKILL:
-        assert wait_until(lambda: not survivors(recorded(tmp_path)), 10) and statuses == ["passed"]
+        assert all_end(recorded(tmp_path), 10) and statuses == ["passed"]
     else:
-        assert not survivors(recorded(tmp_path)) and statuses == ["passed", "failed"]
+        assert not existing(recorded(tmp_path)) and statuses == ["passed", "failed"]
         assert runner.returncode == 128 + signum and "interrupted" in log.read_text()
     assert wait_until(lambda: not list(scratch.iterdir()), 10)
 

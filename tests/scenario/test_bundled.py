@@ -1,7 +1,5 @@
 """The bundled pressure scenarios: green on healthy modules, red on a planted leak, red when the pressure fails."""
 
-import shutil
-
 import pytest
 
 from tests import support
@@ -89,9 +87,6 @@ def test_a_planted_leak_turns_it_red(run, name, flag, leak, red, reason, source)
         ("reload-cycle", "driver.py", "    server.reload()\n", "", "the generation advanced by [0, 0, 0, 0]"),
     ],
 )
-def test_pressure_that_never_came_turns_it_red(run, tmp_path, name, file, old, new, reason):
-    path = shutil.copytree(support.ROOT / "scenarios" / name, tmp_path / "edited") / file
-    assert old in path.read_text()
-    path.write_text(path.read_text().replace(old, new))
-    result = run(path.parent)
+def test_pressure_that_never_came_turns_it_red(run, edited, name, file, old, new, reason):
+    result = run(edited(name, file, old, new))
     assert result.returncode == 1 and reason in result.stdout + result.stderr, result

@@ -1,29 +1,16 @@
 """The bundled fd-starve and rss-slope, each with the faults that must turn it red."""
 
-import shutil
-
 import pytest
 
 from tests import support
+from tests.scenario.drivers import both_sources
 
 LOAD = ("--load", support.LEAKY)
 
 
-@pytest.fixture
-def edited(tmp_path):
-    def copy(file, old, new):
-        folder = shutil.copytree(support.ROOT / "scenarios" / "fd-starve", tmp_path / "edited")
-        text = (folder / file).read_text()
-        assert old in text
-        (folder / file).write_text(text.replace(old, new))
-        return folder
-
-    return copy
-
-
-@pytest.mark.parametrize("env", [{}, support.LEAKY_PROBE], ids=["stock", "probe-module"])
-def test_fd_starve_is_green(run, env):
-    done = run("fd-starve", env=env)
+@both_sources
+def test_fd_starve_is_green(run, source):
+    done = run("fd-starve", env=source)
     assert (done.returncode, done.stdout.count("\nok ")) == (0, 6), done
     assert "failed (24: Too many open files)" in (done.output / "logs" / "fd-starve.error.log").read_text()
 
@@ -35,13 +22,13 @@ def test_a_location_that_needs_descriptors_itself_is_green(run):
 
 
 def test_the_limit_not_lowered(run, edited):
-    done = run(edited("nginx.conf", "worker_rlimit_nofile 32;", ""))
+    done = run(edited("fd-starve", "nginx.conf", "worker_rlimit_nofile 32;", ""))
     assert (done.returncode, done.red) == (1, [1, 2, 3, 4, 5]), done
     assert "the descriptor limit is not lowered" in done.stdout
 
 
 def test_worker_connections_too_low(run, edited):
-    done = run(edited("nginx.conf", "worker_connections 128;", "worker_connections 16;"))
+    done = run(edited("fd-starve", "nginx.conf", "worker_connections 128;", "worker_connections 16;"))
     assert (done.returncode, done.red) == (1, [2, 3, 4, 5]), done
     assert "connection slots ran out first" in done.stdout
     assert "this is slot exhaustion" in done.stdout

@@ -69,8 +69,7 @@ def test_no_folder_is_a_usage_error():
 
 
 def test_the_documented_lines_hand_the_old_functions_to_our_scripts(serve, tmp_path):
-    manual = (support.ROOT / "docs/shell-harness.md").read_text()
-    (recipe,) = re.findall(r"```sh\n(# At the end of .*?)```", manual, re.DOTALL)
+    (recipe,) = [sh for sh in support.examples("docs/shell-harness.md", "sh") if sh.startswith("# At the end of ")]
     old_functions = "".join(
         f"prober_{name}() {{ exit 99; }}\n" for name in ("slope_check", "signal_wait", "drain_wait")
     )

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests import support
-from tests.scenario.drivers import assert_held, asserting, needs, noted
+from tests.scenario.drivers import assert_held, asserting, noted
 
 NOBODY = 65534
 BARE_CONF = """\
@@ -94,12 +94,12 @@ def written_by_nginx(python, folder, conf):
     return {path for path in paths if not path.startswith(f"{prefix}/")}
 
 
-@needs("strace")
+@support.needs("strace")
 def test_nginx_writes_nothing_outside_its_prefix(python, public_folder):
     assert written_by_nginx(python, public_folder, BARE_CONF) == set()
 
 
-@needs("strace")
+@support.needs("strace")
 def test_a_write_outside_the_prefix_would_be_seen(public_folder):
     outside = f"{public_folder}/nginx.pid"
     assert written_by_nginx([sys.executable], public_folder, f"pid {outside};\n{BARE_CONF}") == {outside}

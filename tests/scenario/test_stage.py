@@ -6,6 +6,7 @@ import socket
 import pytest
 
 from tests import support
+from tests.process.trees import existing
 from tests.scenario.drivers import (
     DAEMON_CONF,
     PASS,
@@ -16,7 +17,6 @@ from tests.scenario.drivers import (
     both_sources,
     noted,
     outcome_of,
-    survivors,
 )
 
 DAEMON = "PROBER_DAEMON_MODE=on"
@@ -157,7 +157,7 @@ def test_a_driver_can_replace_the_server(run_scenario, source):
     """
     result = run_scenario({"driver.sh": asserting(driver), "next": support.conf("return 200 next;")}, env=source)
     assert_held(result)
-    assert not survivors([noted(result, "master")])
+    assert not existing([noted(result, "master")])
 
 
 def test_a_driver_can_start_nginx_by_its_own_hand(run_scenario):
@@ -204,7 +204,7 @@ def test_a_binary_upgrade(run_scenario, source, retire):
     files = {"nginx.conf": DAEMON_CONF, "env": DAEMON, "a.rule": RULE}
     result = run_scenario({**files, "driver.sh": asserting(upgrade + handover * retire)}, env=source)
     assert_held(result)
-    assert not survivors(noted(result, "pids").split())
+    assert not existing(noted(result, "pids").split())
     assert outcome_of(result)["reaped"] == []
 
 

@@ -3,7 +3,17 @@
 import pytest
 
 from tests import support
-from tests.scenario.drivers import PASS, RULE, assert_bailed, assert_held, asserting, both_sources, noted, outcome_of
+from tests.scenario.drivers import (
+    DAEMON_CONF,
+    PASS,
+    RULE,
+    assert_bailed,
+    assert_held,
+    asserting,
+    both_sources,
+    noted,
+    outcome_of,
+)
 
 
 def test_requires_gets_its_arguments_in_the_kit_directory(run_scenario, tmp_path):
@@ -159,7 +169,7 @@ def test_a_bom_and_other_line_ends_give_the_same_result(run_scenario, run, tmp_p
 @pytest.mark.parametrize("name", ["with blanks & [odd] 'signs' é", "/".join(["long" * 25] * 4)], ids=["blanks", "long"])
 def test_odd_paths(run, tmp_path, name):
     folder = tmp_path / name
-    conf = support.conf("root @PREFIX@/logs;", main="pid @PREFIX@/nginx.pid;").replace("daemon off", "daemon on")
+    conf = DAEMON_CONF.replace(support.OK, "root @PREFIX@/logs;")
     files = {
         "nginx.conf": "load_module @BUILD_OBJS@/ngx_http_echo_module.so;\n" * (not support.OTHER_NGINX) + conf,
         "env": "PROBER_DAEMON_MODE=on\n",

@@ -1,12 +1,10 @@
 """What counters cannot see: memcheck and a real ASan build, each green when healthy and red on a planted fault."""
 
-import shutil
-
 import pytest
 
 from tests import support
 
-needs_valgrind = pytest.mark.skipif(not shutil.which("valgrind"), reason="valgrind is not installed")
+needs_valgrind = support.needs("valgrind")
 LEAKY = ("--load", support.LEAKY)
 ASAN = ("--load", support.LEAKY_ASAN)
 ONE_REQUEST = "prober_stimulus_get $AT /; echo 1..1; echo ok 1"
