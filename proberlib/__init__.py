@@ -10,11 +10,11 @@ if TYPE_CHECKING:
     from proberlib.errors import CheckFailed as CheckFailed
     from proberlib.errors import GaugeUnavailable as GaugeUnavailable
     from proberlib.errors import ProberError as ProberError
+    from proberlib.hunting.hunt import hunt as hunt
     from proberlib.oracles.backpressure import stall_reader as stall_reader
     from proberlib.oracles.baseline import Baseline as Baseline
     from proberlib.oracles.baseline import delta as delta
     from proberlib.oracles.baseline import no_growth as no_growth
-    from proberlib.oracles.hunt.hunt import hunt as hunt
     from proberlib.oracles.slope import slope_check as slope_check
     from proberlib.oracles.starvation import starve_fds as starve_fds
     from proberlib.oracles.waits import drain_wait as drain_wait
@@ -36,7 +36,7 @@ _HOMES = {
     "Unavailable": "probe.gauges",
     "delta": "oracles.baseline",
     "drain_wait": "oracles.waits",
-    "hunt": "oracles.hunt.hunt",
+    "hunt": "hunting.hunt",
     "no_growth": "oracles.baseline",
     "run_bounded": "process.bounded",
     "signal_wait": "oracles.waits",

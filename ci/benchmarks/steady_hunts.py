@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from tests import support
-from tests.oracles.hunt.cases import HEALTHY, LEAKS, Case, conf_for, is_found
+from tests.hunting.cases import HEALTHY, LEAKS, Case, conf_for, is_found
 
 from .figure import Figure
 from .load import count_under_load

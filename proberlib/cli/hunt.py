@@ -19,9 +19,9 @@ from pathlib import Path
 from proberlib.cli import server_options
 from proberlib.cli.helper import integer
 from proberlib.errors import UsageError
-from proberlib.oracles.hunt import pace
-from proberlib.oracles.hunt.campaign import Campaign
-from proberlib.oracles.hunt.operations import DEFAULT_OPERATIONS
+from proberlib.hunting import pace
+from proberlib.hunting.campaign import Campaign
+from proberlib.hunting.operations import DEFAULT_OPERATIONS
 from proberlib.process.limits import parse_seconds
 from proberlib.report import hunt_json, hunt_text
 from proberlib.report.progress import Progress

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from dataclasses import asdict
 
-from proberlib.oracles.hunt.findings import Report, Trial
+from proberlib.hunting.findings import Report, Trial
 from proberlib.process.outcome import measured
 
 

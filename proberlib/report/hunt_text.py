@@ -7,7 +7,7 @@ import re
 import textwrap
 from collections import defaultdict
 
-from proberlib.oracles.hunt.findings import Report
+from proberlib.hunting.findings import Report
 from proberlib.report.table import table
 from proberlib.report.tap import one_line
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from proberlib.oracles.hunt.findings import Trial
+from proberlib.hunting.findings import Trial
 
 
 def judge_statuses(trials: Sequence[Trial], expected: Collection[int]) -> None:

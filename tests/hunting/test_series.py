@@ -3,8 +3,8 @@ import random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from proberlib.oracles.hunt.pace import Effort, Pace
-from proberlib.oracles.hunt.series import Point, Series
+from proberlib.hunting.pace import Effort, Pace
+from proberlib.hunting.series import Point, Series
 
 SEEDED = settings(derandomize=True, max_examples=200, deadline=None, database=None)
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.oracles.hunt.cases import HEALTHY, LEAKS, conf_for, is_found
+from tests.hunting.cases import HEALTHY, LEAKS, conf_for, is_found
 
 
 @pytest.mark.parametrize("workers", [1, 4])

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from itertools import pairwise
 
-from proberlib.oracles.hunt.findings import Finding, Key, Trial
-from proberlib.oracles.hunt.sampler import GAUGES, Sample
+from proberlib.hunting.findings import Finding, Key, Trial
+from proberlib.hunting.sampler import GAUGES, Sample
 from proberlib.probe.evidence import explain
 
 # A cycle pool grows by blocks of this size, which it takes from the heap.

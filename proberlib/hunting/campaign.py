@@ -10,13 +10,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from proberlib.errors import UsageError
-from proberlib.oracles.hunt.findings import Report, Trial
-from proberlib.oracles.hunt.incidents import LogWatch
-from proberlib.oracles.hunt.operations import DEFAULT_OPERATIONS, Operation, Request, built_in
-from proberlib.oracles.hunt.pace import Effort
-from proberlib.oracles.hunt.sampler import check_gauges
-from proberlib.oracles.hunt.statuses import judge_statuses
-from proberlib.oracles.hunt.trial import as_findings, run_trial
+from proberlib.hunting.findings import Report, Trial
+from proberlib.hunting.incidents import LogWatch
+from proberlib.hunting.operations import DEFAULT_OPERATIONS, Operation, Request, built_in
+from proberlib.hunting.pace import Effort
+from proberlib.hunting.sampler import check_gauges
+from proberlib.hunting.statuses import judge_statuses
+from proberlib.hunting.trial import as_findings, run_trial
 from proberlib.probe import procfs
 from proberlib.probe.snapshot import Detail
 from proberlib.server.launch import Launched, Recipe

@@ -7,12 +7,12 @@ import inspect
 from collections.abc import Callable, Collection
 
 from proberlib.errors import UsageError
-from proberlib.oracles.hunt.findings import Report
-from proberlib.oracles.hunt.operations import Call, built_in
-from proberlib.oracles.hunt.pace import MAX_SECONDS, QUIET_OPS, SETTLE_OPS, Effort
-from proberlib.oracles.hunt.sampler import check_gauges
-from proberlib.oracles.hunt.statuses import judge_statuses
-from proberlib.oracles.hunt.trial import run_trial
+from proberlib.hunting.findings import Report
+from proberlib.hunting.operations import Call, built_in
+from proberlib.hunting.pace import MAX_SECONDS, QUIET_OPS, SETTLE_OPS, Effort
+from proberlib.hunting.sampler import check_gauges
+from proberlib.hunting.statuses import judge_statuses
+from proberlib.hunting.trial import run_trial
 from proberlib.server.server import Server, target_of
 
 

@@ -7,13 +7,13 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from proberlib.errors import CheckFailed
-from proberlib.oracles.hunt import incidents, suspects
-from proberlib.oracles.hunt.findings import Finding, Key, Settled, Trial
-from proberlib.oracles.hunt.incidents import Incident, LogWatch
-from proberlib.oracles.hunt.operations import Call, Operation
-from proberlib.oracles.hunt.pace import Effort, Pace
-from proberlib.oracles.hunt.sampler import Sample, Sampler
-from proberlib.oracles.hunt.series import WINDOWS, Point, Series
+from proberlib.hunting import incidents, suspects
+from proberlib.hunting.findings import Finding, Key, Settled, Trial
+from proberlib.hunting.incidents import Incident, LogWatch
+from proberlib.hunting.operations import Call, Operation
+from proberlib.hunting.pace import Effort, Pace
+from proberlib.hunting.sampler import Sample, Sampler
+from proberlib.hunting.series import WINDOWS, Point, Series
 from proberlib.probe import procfs
 from proberlib.probe.snapshot import Detail, NoSnapshot
 from proberlib.server.reload import StillRetiring
