@@ -1,0 +1,61 @@
+"""What the tracer hands back. Reports import this, so it loads nothing else of the tracer."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from proberlib.errors import ProberError
+
+# "module" is an object that load_module brought in; "script" is a line of Lua.
+Origin = Literal["nginx", "module", "library", "script"]
+
+
+class Untraceable(ProberError):
+    """This server cannot be traced. The message is one line that says why."""
+
+
+class Frame(NamedTuple):
+    object: str
+    """The file name of the executable or shared object, with no folder."""
+    offset: int
+    """From the start of that object. For a caller, it lies within the call instruction."""
+    function: str | None = None
+    file: str | None = None
+    """As the compiler was given it, which is usually relative."""
+    line: int | None = None
+    source: str | None = None
+    """The absolute path that `file` had at the time of the build."""
+    origin: Origin = "library"
+
+
+# Innermost first. Frames that the compiler inlined share their offset with the function that holds them.
+Stack = tuple[Frame, ...]
+
+
+def owner(stack: Stack) -> str:
+    """The innermost dynamic module, else nginx."""
+    return next((frame.object for frame in stack if frame.origin == "module"), "nginx")
+
+
+class Leak(NamedTuple):
+    """What was taken at one stack and never given back."""
+
+    resource: str
+    """A singular noun: "heap block", "descriptor", "pool allocation", "timer", "request" and so on."""
+    stack: Stack
+    taken: int
+    size: int | None = None
+    """The bytes that were asked for, all together. None for a resource that has no size."""
+    detail: str = ""
+    """Which kind of that resource, such as a descriptor's file or a zone's name."""
+
+
+class Halt(NamedTuple):
+    """Where a process died, or where it is stuck."""
+
+    kind: Literal["crash", "hang"]
+    stack: Stack
+    signal: str | None = None
+    """Such as "SIGSEGV". None for a hang, and for a process that exited of its own accord."""
+    address: int | None = None
+    """The address whose use raised the signal."""
