@@ -7,9 +7,9 @@ import proberlib
 from tests import support
 
 LAYERS = [
-    *("errors", "text", "settings", "waiting", "process", "conf", "traffic", "upstream", "probe", "trace", "server"),
-    *("oracles", "hunting", "suites", "rules", "scenario", "report", "cli", "pytest_support", "pytest_plugin"),
-    *("__main__", "__init__"),
+    *("errors", "text", "syntax", "settings", "waiting", "process", "conf", "traffic", "upstream", "probe", "trace"),
+    *("server", "oracles", "hunting", "suites", "rules", "scenario", "report", "cli", "pytest_support"),
+    *("pytest_plugin", "__main__", "__init__"),
 ]
 PACKAGE = support.ROOT / "proberlib"
 

@@ -18,6 +18,7 @@ from proberlib.rules import arguments
 from proberlib.rules.load import DEFAULT_TIMEOUT_MS, load
 from proberlib.rules.runner import Settings
 from proberlib.rules.tap import run_cases
+from proberlib.syntax import integer
 from proberlib.traffic.connection import Endpoint
 from proberlib.traffic.request import build_request
 from proberlib.waiting import timeout_scale
@@ -38,7 +39,7 @@ exit status: 0 no case failed, 1 a case failed, 2 bad usage or a rule file that 
 def _whole_number(high: int) -> Callable[[str], int]:
     def convert(text: str) -> int:
         try:
-            return arguments.integer(os.fsencode(text), 1, high)
+            return integer(os.fsencode(text), 1, high)
         except UsageError as error:
             raise argparse.ArgumentTypeError(error) from None
 

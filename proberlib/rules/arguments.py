@@ -1,65 +1,23 @@
-"""The arguments of directives: escapes, integers, comparisons and expectations. All raise UsageError."""
+"""The arguments of directives: integers, comparisons and expectations. All raise UsageError."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
 from functools import lru_cache
 
 from proberlib.errors import UsageError
 from proberlib.rules.model import Comparison, Expectation, Invariant, LogCheck
 from proberlib.rules.pattern import compile_posix
-from proberlib.rules.text import as_text, quoted
+from proberlib.syntax import LARGEST, as_text, integer, nearest, quoted, unescape, words
 
 OPERATORS = ("==", "!=", "<", "<=", ">", ">=", "~")
-LARGEST = 2**63 - 1
 
-_ESCAPES = {b"r": b"\r", b"n": b"\n", b"t": b"\t", b"\\": b"\\", b'"': b'"', b"0": b"\0"}
-_ESCAPE = re.compile(rb"\\(x[0-9A-Fa-f]{1,2}|.)", re.DOTALL)
-_INTEGER = re.compile(rb"([+-]?)0*([0-9]{1,19})")
 _SUBJECTS = ("status=", "body~", "body_sha256=", "header~", "raw_response_headers_like~")
 _NEGATED_SUBJECTS = ("body~", "header~")
 _FORMS = ("at_rest", "coherent", "monotonic")
 
 # Generated files use the same few patterns in thousands of cases.
 _compile = lru_cache(maxsize=1024)(compile_posix)
-
-
-def nearest(word: str, choices: Iterable[str]) -> str:
-    import difflib
-
-    return difflib.get_close_matches(word[:40].lower(), list(choices), n=1, cutoff=0)[0]
-
-
-def unescape(text: bytes) -> bytes:
-    return _ESCAPE.sub(_escaped, text)
-
-
-def _escaped(match: re.Match[bytes]) -> bytes:
-    code = match[1]
-    if len(code) > 1:
-        return bytes([int(code[1:], 16)])
-    if code not in _ESCAPES:
-        raise UsageError(rf"{quoted(match[0])} is no escape; they are \r \n \t \\ \" \0 and \xHH")
-    return _ESCAPES[code]
-
-
-def words(argument: bytes, least: int, most: int) -> list[bytes]:
-    found = argument.split(None, most)
-    if len(found) < least:
-        raise UsageError("an argument is missing")
-    if len(found) > most:
-        note = "; a comment needs a line of its own" if found[most].startswith(b"#") else ""
-        raise UsageError(f"{quoted(found[most].strip())} is not expected{note}")
-    return found
-
-
-def integer(word: bytes, low: int, high: int) -> int:
-    match = _INTEGER.fullmatch(word)
-    if not match or not low <= (value := int(match[1] + match[2])) <= high:
-        span = "" if low == -LARGEST else f" of {low} or more" if high == LARGEST else f" from {low} to {high}"
-        raise UsageError(f"{quoted(word)} is not a whole number{span}")
-    return value
 
 
 def integers(argument: bytes, *ranges: tuple[int, int]) -> list[int]:

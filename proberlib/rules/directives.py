@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from proberlib.errors import UsageError
 from proberlib.rules import arguments
-from proberlib.rules.arguments import integer, integers, required, words
+from proberlib.rules.arguments import integers, required
 from proberlib.rules.model import Case, Exchange, Fanout, Quiesce, Scope
-from proberlib.rules.text import as_text
+from proberlib.syntax import LARGEST, as_text, integer, unescape, words
 from proberlib.traffic.pacing import Pace
 from proberlib.traffic.reading import ReadPace
 
@@ -114,7 +114,7 @@ def _count(scope: Scope, directive: str, line: int) -> None:
 def _add_to_exchange(exchange: Exchange, directive: str, argument: bytes) -> None:
     match directive:
         case "send":
-            exchange.append(arguments.unescape(argument))
+            exchange.append(unescape(argument))
         case "expect" | "expect_not":
             exchange.expectations.append(arguments.expectation(argument, wanted=directive == "expect"))
         case "error_code_like":
@@ -131,7 +131,7 @@ def _add_to_exchange(exchange: Exchange, directive: str, argument: bytes) -> Non
         case "shutdown":
             [exchange.shutdown] = integers(argument, (0, 2))
         case "abort":
-            [exchange.abort_at] = integers(argument, (0, arguments.LARGEST))
+            [exchange.abort_at] = integers(argument, (0, LARGEST))
         case "hold":
             [exchange.hold_ms] = integers(argument, _MS)
         case "recv_slow":

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from proberlib.errors import CheckFailed
 from proberlib.rules.model import LogCheck
 from proberlib.rules.pattern import matches
-from proberlib.rules.text import quoted
+from proberlib.syntax import quoted
 
 # The time, pid and connection number would make two runs differ.
 _STAMP = rb"^[0-9/]+ [0-9:]+ (\[\w+\]) \d+#\d+: (?:\*\d+ )?"

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from proberlib.errors import CheckFailed
 from proberlib.rules.model import Exchange, Expectation
 from proberlib.rules.pattern import matches
-from proberlib.rules.text import quoted
 from proberlib.rules.transforms import transformed
+from proberlib.syntax import quoted
 from proberlib.traffic.request import Response
 
 
