@@ -16,9 +16,9 @@ from proberlib.probe import procfs
 from proberlib.probe.snapshot import ProcessSnapshot
 from proberlib.server.reload import StillRetiring, have_exited, reload
 from proberlib.server.target import Target
+from proberlib.traffic.client import exchange
 from proberlib.traffic.connection import reset
 from proberlib.traffic.held import HeldConnections
-from proberlib.traffic.replies import exchange
 from proberlib.traffic.request import NO_STATUS, build_request
 from proberlib.waiting import wait_until
 

@@ -14,9 +14,9 @@ from proberlib.probe import procfs
 from proberlib.server.logs import LogTail
 from proberlib.server.server import Server, target_of
 from proberlib.server.target import Target
-from proberlib.traffic.framing import read_framed
 from proberlib.traffic.held import HeldConnections
-from proberlib.traffic.request import build_request, read_to_close
+from proberlib.traffic.reading import read_response
+from proberlib.traffic.request import build_request
 from proberlib.waiting import wait_until
 
 EMFILE_LINE = r"accept4?\(\) failed \(24: "
@@ -148,7 +148,7 @@ class _Starvation:
     def check_service(self) -> str:
         tables = self._reached(self.result.log_line)
         self._earlier.sendall(build_request(self._path, keep_alive=True)[1:])
-        status = read_framed(self._earlier, self._target.timeout).status
+        status = read_response(self._earlier, self._target.timeout).status
         # A handler that needs a descriptor of its own can do no better than to say so and answer with an error.
         excused = status >= 500 and self._log.first(_OWN_EMFILE_LINE)
         if status != self._usual_status and not excused:
@@ -185,7 +185,7 @@ class _Starvation:
 
     def _answer(self, sock: socket.socket, timeout: float, *, fresh: bool = False) -> int:
         sock.settimeout(timeout)
-        with self._target.endpoint.secure(sock) as ready:
+        with self._target.endpoint.handshake(sock) as ready:
             if fresh or self._target.endpoint.tls:
                 ready.sendall(build_request(self._path))
-            return read_to_close(ready, timeout).status
+            return read_response(ready, timeout).status

@@ -7,7 +7,7 @@ from proberlib.rules import arguments
 from proberlib.rules.arguments import integers, required
 from proberlib.rules.model import Case, Exchange, Fanout, Quiesce, Scope
 from proberlib.syntax import LARGEST, as_text, integer, unescape, words
-from proberlib.traffic.pacing import Pace
+from proberlib.traffic.pacing import WritePace
 from proberlib.traffic.reading import ReadPace
 
 MAX_REQUEST_BYTES = 256 << 20
@@ -122,12 +122,12 @@ def _add_to_exchange(exchange: Exchange, directive: str, argument: bytes) -> Non
         case "repeat":
             exchange.append(*arguments.repetition(argument))
         case "pause":
-            exchange.paces.append(Pace(exchange.length, integers(argument, _MS)[0]))
+            exchange.paces.append(WritePace(exchange.length, integers(argument, _MS)[0]))
         case "send_slow":
             size, ms = integers(argument, _PIECE, _MS)
-            exchange.paces.append(Pace(exchange.length, ms, size))
+            exchange.paces.append(WritePace(exchange.length, ms, size))
         case "send_slow_chunks":
-            exchange.paces.append(Pace(exchange.length, integers(argument, _MS)[0], "chunk"))
+            exchange.paces.append(WritePace(exchange.length, integers(argument, _MS)[0], "chunk"))
         case "shutdown":
             [exchange.shutdown] = integers(argument, (0, 2))
         case "abort":

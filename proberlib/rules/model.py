@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from proberlib.traffic.pacing import Pace
+from proberlib.traffic.pacing import WritePace
 from proberlib.traffic.reading import FULL_SPEED
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class Exchange(Scope):
         # Repeats are written out only when the case runs, so loading costs no more than the file's size.
         self.parts: list[tuple[bytes, int]] = []
         self.length = 0
-        self.paces: list[Pace] = []
+        self.paces: list[WritePace] = []
         self.shutdown: int | None = None
         self.abort_at: int | None = None
         self.hold_ms: int | None = None

@@ -17,9 +17,9 @@ from proberlib.rules.findings import Findings
 from proberlib.rules.model import Case, Fanout
 from proberlib.rules.snapshots import StrictProbeSource, paths_of, pids_of
 from proberlib.rules.wire import Wire, failing_as
+from proberlib.traffic.client import fetch
 from proberlib.traffic.connection import Endpoint
 from proberlib.traffic.held import HeldConnections
-from proberlib.traffic.request import fetch
 
 
 class Settings(NamedTuple):

@@ -11,9 +11,10 @@ from proberlib.rules import expectations
 from proberlib.rules.findings import Findings
 from proberlib.rules.model import Case, Exchange
 from proberlib.traffic.connection import Endpoint, reset
-from proberlib.traffic.framing import Framer
+from proberlib.traffic.http1 import ResponseParser
 from proberlib.traffic.pacing import write_paced
 from proberlib.traffic.reading import Reader, read_together, watch_idle
+from proberlib.traffic.request import MAX_RESPONSE_BYTES
 from proberlib.waiting import pause
 
 
@@ -94,7 +95,15 @@ class Wire:
             with suppress(OSError):
                 # A TLS socket's own method would also drop the session that decrypts the response.
                 socket.socket.shutdown(sock, exchange.shutdown)
-        return Reader(sock, self._timeout, exchange.read_pace, Framer().find_end if framed else None)
+        # The format judges the bytes as they come: the first head is the head, and HEAD is not special.
+        return Reader(
+            sock,
+            self._timeout,
+            ResponseParser(interim_is_final=True),
+            until="framed end" if framed else "close",
+            pace=exchange.read_pace,
+            most_bytes=MAX_RESPONSE_BYTES,
+        )
 
     def _judge(self, reader: Reader, exchange: Exchange, prefix: str) -> None:
         limit = exchange.close_within_ms

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 _SIZE_LINE = re.compile(rb"0*([0-9A-Fa-f]{1,16})(?:[ \t]*;[^\r\n]*)?")
@@ -23,16 +24,19 @@ class Chunk(NamedTuple):
         return self.start + self.size + 2
 
 
+def chunk_size(line: bytes) -> int:
+    size = line.endswith(b"\r\n") and _SIZE_LINE.fullmatch(line[:-2])
+    if not size:
+        raise BadFraming(f"{line[:40]!r} is not a chunk's size line")
+    return int(size[1], 16)
+
+
 def chunk_at(data: bytes | bytearray, offset: int) -> Chunk | None:
     """None if `data` ends too soon. The zero chunk needs only its size line, since trailers may follow it."""
     line_end = data.find(b"\n", offset)
     if line_end < 0:
         return None
-    line = bytes(data[offset : line_end + 1])
-    size = line.endswith(b"\r\n") and _SIZE_LINE.fullmatch(line[:-2])
-    if not size:
-        raise BadFraming(f"{line[:40]!r} is not a chunk's size line")
-    chunk = Chunk(line_end + 1, int(size[1], 16))
+    chunk = Chunk(line_end + 1, chunk_size(bytes(data[offset : line_end + 1])))
     if chunk.size and len(data) < chunk.end:
         return None
     if chunk.size and not is_whole(data, chunk):
@@ -44,13 +48,16 @@ def is_whole(data: bytes | bytearray, chunk: Chunk) -> bool:
     return data[chunk.end - 2 : chunk.end] == b"\r\n"
 
 
-def dechunk(body: bytes) -> bytes:
-    """The data up to the zero chunk. Raises BadFraming."""
-    pieces: list[bytes] = []
+def chunk_data(body: bytes) -> Iterator[bytes]:
+    """The data of each chunk, up to the zero chunk. Raises BadFraming."""
     offset = 0
     while chunk := chunk_at(body, offset):
         if not chunk.size:
-            return b"".join(pieces)
-        pieces.append(body[chunk.start : chunk.start + chunk.size])
+            return
+        yield body[chunk.start : chunk.start + chunk.size]
         offset = chunk.end
     raise BadFraming("the body ends before its zero chunk")
+
+
+def dechunk(body: bytes) -> bytes:
+    return b"".join(chunk_data(body))

@@ -6,24 +6,44 @@ import socket
 import struct
 from contextlib import suppress
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 if TYPE_CHECKING:
     import ssl
 
+Protocol = Literal["http1", "http2", "stream"]
+DEFAULT_HOST = "prober"
+
 
 class Endpoint(NamedTuple):
+    """A listener, and how to talk to it."""
+
     host: str
     port: int
     tls: bool = False
     curve: str | None = None
+    protocols: tuple[Protocol, ...] = ("http1",)
+    """All that the listener takes. A client speaks the first."""
+    proxy_protocol: bool = False
+    server_name: str | None = None
+    """Sent as SNI, and as the Host of a request that names none."""
 
     def __str__(self) -> str:
         return f"{self.host}:{self.port}"
 
-    def connect(self, timeout: float, *, source: str | None = None, rcvbuf: int | None = None) -> socket.socket:
-        """A connected socket, past the handshake if this is a TLS endpoint. Raises OSError."""
-        return self.secure(self.connect_tcp(timeout, source=source, rcvbuf=rcvbuf))
+    @property
+    def protocol(self) -> Protocol:
+        return self.protocols[0]
+
+    def preferring(self, protocol: Protocol) -> Endpoint:
+        """The same listener, spoken to in `protocol` if it takes that."""
+        return self._replace(protocols=(protocol,)) if protocol in self.protocols else self
+
+    def connect(
+        self, timeout: float, *, source: str | None = None, rcvbuf: int | None = None, offer_http2: bool = False
+    ) -> socket.socket:
+        """A connected socket, past the PROXY line and the TLS handshake if the listener wants them. Raises OSError."""
+        return self.handshake(self.connect_tcp(timeout, source=source, rcvbuf=rcvbuf), offer_http2=offer_http2)
 
     def connect_tcp(self, timeout: float, *, source: str | None = None, rcvbuf: int | None = None) -> socket.socket:
         """A socket that has sent nothing. It may still sit in the backlog, unseen by the server."""
@@ -41,9 +61,24 @@ class Endpoint(NamedTuple):
             raise
         return sock
 
-    def secure(self, sock: socket.socket) -> socket.socket:
-        """Shake hands on `sock` if this is a TLS endpoint."""
-        return _tls_context(self.curve).wrap_socket(sock) if self.tls else sock
+    def handshake(self, sock: socket.socket, *, offer_http2: bool = False) -> socket.socket:
+        """Do what the listener wants before the first request. If that fails, `sock` is closed."""
+        try:
+            if self.proxy_protocol:
+                family = "TCP6" if ":" in self.host else "TCP4"
+                address, port = sock.getsockname()[:2]
+                sock.sendall(f"PROXY {family} {address} {self.host} {port} {self.port}\r\n".encode())
+            if not self.tls:
+                return sock
+            return _tls_context(self.curve, offer_http2).wrap_socket(sock, server_hostname=self._sni())
+        except BaseException:
+            sock.close()
+            raise
+
+    def _sni(self) -> bytes | None:
+        """The name without its port. A bracketed address is no name."""
+        name = (self.server_name or "").partition(":")[0].strip(".")
+        return name.encode() if name and name.isascii() and not name.startswith("[") else None
 
     def with_quick_handshakes(self, timeout: float) -> Endpoint:
         """For thousands of connections: P-256 if the server takes it, since P-384 costs five times as much."""
@@ -61,7 +96,7 @@ class Endpoint(NamedTuple):
 
 
 @cache
-def _tls_context(curve: str | None) -> ssl.SSLContext:
+def _tls_context(curve: str | None, offer_http2: bool) -> ssl.SSLContext:
     import ssl
 
     # The peer is a test server with a throwaway certificate.
@@ -70,6 +105,8 @@ def _tls_context(curve: str | None) -> ssl.SSLContext:
     context.verify_mode = ssl.CERT_NONE
     if curve:
         context.set_ecdh_curve(curve)
+    if offer_http2:
+        context.set_alpn_protocols(["h2", "http/1.1"])
     return context
 
 

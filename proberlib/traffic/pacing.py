@@ -12,20 +12,20 @@ from proberlib.waiting import pause
 _SMALLEST_CHUNK = len(b"0\r\n\r\n")
 
 
-class Pace(NamedTuple):
-    """From `offset` to the next Pace, the request goes out in pieces, with `ms` of sleep before each."""
+class WritePace(NamedTuple):
+    """From `offset` to the next WritePace, the request goes out in pieces, with `ms` of sleep before each."""
 
     offset: int
     ms: int
     piece: int | Literal["chunk", "all"] = "all"
 
 
-def _spans(paces: Sequence[Pace], length: int) -> Iterator[tuple[Pace, int]]:
+def _spans(paces: Sequence[WritePace], length: int) -> Iterator[tuple[WritePace, int]]:
     reached = [pace for pace in paces if pace.offset <= length]
-    return zip([Pace(0, 0), *reached], [*(pace.offset for pace in reached), length], strict=True)
+    return zip([WritePace(0, 0), *reached], [*(pace.offset for pace in reached), length], strict=True)
 
 
-def longest_stall_ms(paces: Sequence[Pace], length: int) -> int:
+def longest_stall_ms(paces: Sequence[WritePace], length: int) -> int:
     """The most that writing `length` bytes can sleep, whatever they are."""
     total = 0
     for pace, end in _spans(paces, length):
@@ -34,7 +34,7 @@ def longest_stall_ms(paces: Sequence[Pace], length: int) -> int:
     return total
 
 
-def pieces(request: bytes, paces: Sequence[Pace]) -> Iterator[tuple[int, bytes]]:
+def pieces(request: bytes, paces: Sequence[WritePace]) -> Iterator[tuple[int, bytes]]:
     """Each write, with the milliseconds to sleep before it."""
     for pace, end in _spans(paces, len(request)):
         span = request[pace.offset : end]
@@ -46,7 +46,7 @@ def pieces(request: bytes, paces: Sequence[Pace]) -> Iterator[tuple[int, bytes]]
                 break
 
 
-def _piece_end(span: bytes, start: int, pace: Pace) -> int:
+def _piece_end(span: bytes, start: int, pace: WritePace) -> int:
     if isinstance(pace.piece, int):
         return start + pace.piece
     try:
@@ -56,7 +56,7 @@ def _piece_end(span: bytes, start: int, pace: Pace) -> int:
     return chunk.end if chunk and is_whole(span, chunk) else len(span)
 
 
-def write_paced(sock: socket.socket, request: bytes, paces: Sequence[Pace], timeout: float) -> None:
+def write_paced(sock: socket.socket, request: bytes, paces: Sequence[WritePace], timeout: float) -> None:
     """Raises OSError, as when the peer takes no byte for `timeout` seconds."""
     sock.settimeout(timeout)
     for ms, piece in pieces(request, paces):

@@ -5,10 +5,12 @@ from __future__ import annotations
 import select
 import socket
 import time
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
-from proberlib.traffic.request import MAX_RESPONSE_BYTES, Response
+from proberlib.traffic.chunks import BadFraming
+from proberlib.traffic.http1 import ResponseParser
+from proberlib.traffic.request import Response
 
 # A response that keeps trickling in gets this many timeouts in all.
 TIMEOUTS_PER_RESPONSE = 8
@@ -27,30 +29,38 @@ FULL_SPEED = ReadPace()
 class Reader:
     """One response on its way in. Make it as writing ends, since its clocks start then.
 
-    It reads until the peer closes or resets, or until `find_end` gives the response's length.
+    A close or a reset always ends it. `until` says what else does:
+    "end": the response's own end, if it has one, since a server may answer and never close;
+    "framed end": the same, but a response that has none, or is cut short, is an error;
+    "close": nothing.
     """
 
     def __init__(
         self,
         sock: socket.socket,
         timeout: float,
+        parser: ResponseParser,
+        *,
+        until: Literal["end", "framed end", "close"] = "end",
         pace: ReadPace = FULL_SPEED,
-        find_end: Callable[[bytearray], int | None] | None = None,
+        most_bytes: int | None = None,
     ) -> None:
         self.sock = sock
+        self.parser = parser
         self.done = False
         self.error: OSError | None = None
         self.closed_after: float | None = None
         self._timeout = timeout
         self._pace = pace
-        self._find_end = find_end
-        self._data = bytearray()
+        self._until = until
+        self._most_bytes = most_bytes
         self._began = self.resume_at = time.monotonic()
         self._deadline = self._began + TIMEOUTS_PER_RESPONSE * timeout
 
     @property
     def response(self) -> Response:
-        return Response(bytes(self._data))
+        response, surplus = self.parser.response, len(self.parser.surplus)
+        return response._replace(raw=response.raw[:-surplus]) if surplus and self._until == "framed end" else response
 
     @property
     def give_up_at(self) -> float:
@@ -85,16 +95,16 @@ class Reader:
         now = time.monotonic()
         if not data:
             self.done, self.closed_after = True, now - self._began
-            if self._find_end:
-                raise ConnectionError(f"the server closed after {len(self._data)} bytes, before a whole response")
+            if self._until == "framed end":
+                raise ConnectionError(f"the server closed after {self.parser.received} bytes, before a whole response")
             return
 
-        self._data += data
-        if len(self._data) > MAX_RESPONSE_BYTES:
-            raise OSError(f"the response is longer than {MAX_RESPONSE_BYTES >> 20} MiB")
-        if self._find_end and (end := self._find_end(self._data)) is not None:
-            del self._data[end:]
-            self.done = True
+        self.parser.feed(data)
+        if self._most_bytes and self.parser.received > self._most_bytes:
+            raise OSError(f"the response is longer than {self._most_bytes >> 20} MiB")
+        if self._until == "framed end" and self.parser.unframed:
+            raise BadFraming(self.parser.unframed)
+        self.done = self.parser.complete and self._until != "close"
         wait = self._pace.ms / 1000 if len(data) == self._pace.size else 0
         self.resume_at = now + wait
         self._deadline += wait
@@ -114,6 +124,16 @@ def read_together(readers: Sequence[Reader]) -> None:
         # `now` is from before the poll: only a look begun after the deadline may give up.
         for reader in awake:
             reader.advance(reader.sock.fileno() in ready or reader in buffered, now)
+
+
+def read_response(sock: socket.socket, timeout: float, parser: ResponseParser | None = None) -> Response:
+    """The next response, or as much as came before a close. Raises TimeoutError after `timeout` seconds of silence."""
+    reader = Reader(sock, timeout, parser or ResponseParser())
+    read_together([reader])
+    sock.settimeout(timeout)
+    if reader.error:
+        raise reader.error
+    return reader.response
 
 
 def watch_idle(sock: socket.socket, seconds: float) -> str | None:

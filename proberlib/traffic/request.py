@@ -1,27 +1,111 @@
-"""One request on a connection of its own, read until the server closes."""
+"""Requests and responses as data, whatever protocol carries them."""
 
 from __future__ import annotations
 
-import socket
-import time
+import re
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 from proberlib.errors import UsageError
-from proberlib.traffic.connection import Endpoint
+from proberlib.traffic.chunks import BadFraming, chunk_data
+from proberlib.traffic.connection import DEFAULT_HOST, Endpoint
 
 NO_STATUS = -1
 MAX_RESPONSE_BYTES = 8 << 20
+NUMBER = "@N@"
+TOKEN = r"[!#$%&'*+.^_`|~0-9A-Za-z-]+"
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+class Request(NamedTuple):
+    """What to ask. A client adds what its protocol needs: the Host, the body's length and `Connection`."""
+
+    path: str = "/"
+    method: str = "GET"
+    headers: tuple[tuple[str, str], ...] = ()
+    body: bytes = b""
+    host: str | None = None
+    """Also sent as SNI. Without one, the endpoint's server name is used."""
+    version: str = "HTTP/1.1"
+
+    @classmethod
+    def checked(
+        cls,
+        path: str = "/",
+        method: str = "GET",
+        headers: Iterable[tuple[str, str]] = (),
+        body: bytes = b"",
+        host: str | None = None,
+    ) -> Request:
+        """A request from a user's words, in which a Host header names the host. Raises UsageError."""
+        fields = []
+        for name, value in headers:
+            if not re.fullmatch(TOKEN, name.replace(NUMBER, "0")):
+                raise UsageError(f"{name!r} is not a header's name")
+            if re.search("[\r\n\0]", value):
+                raise UsageError(f"the value of the header {name} holds a line break or a NUL")
+            if name.lower() == "host":
+                host = host or value.strip()
+            else:
+                fields.append((name, value.strip(" \t")))
+        if not _is_one_word(path):
+            raise UsageError(
+                f"the path {path!r} is empty or holds a blank or a control character; write a blank as %20"
+            )
+        if not re.fullmatch(TOKEN, method.replace(NUMBER, "0")):
+            raise UsageError(f"{method!r} is not a method, such as GET or PURGE")
+        if host is not None and not (_is_one_word(host) and "/" not in host):
+            raise UsageError(f"{host!r} is not a host name, such as shop.example")
+        return cls(path, method, tuple(fields), body, host)
+
+    def header(self, name: str) -> str | None:
+        return next((value for field, value in self.headers if field.lower() == name.lower()), None)
+
+    def with_default(self, name: str, value: str) -> Request:
+        """With this header, unless the request has its own."""
+        return self._replace(headers=(*self.headers, (name, value))) if self.header(name) is None else self
+
+    def numbered(self, number: int) -> Request:
+        """With `number` in place of each @N@."""
+
+        def fill(text: str) -> str:
+            return text.replace(NUMBER, str(number))
+
+        body = self.body.replace(NUMBER.encode(), b"%d" % number)
+        headers = tuple((fill(name), fill(value)) for name, value in self.headers)
+        return Request(fill(self.path), fill(self.method), headers, body, self.host and fill(self.host), self.version)
+
+    def fields(self) -> list[tuple[bytes, bytes]]:
+        """The headers, with the body's length unless they frame it themselves."""
+        needs_length = (self.body or self.method in ("POST", "PUT")) and self.header("Transfer-Encoding") is None
+        request = self.with_default("Content-Length", str(len(self.body))) if needs_length else self
+        return [(_encoded(name), _encoded(value)) for name, value in request.headers]
+
+    def http1(self, *, keep_alive: bool = False) -> bytes:
+        fields = self.with_default("Connection", "keep-alive" if keep_alive else "close").fields()
+        head = _encoded(f"{self.method} {self.path} {self.version}\r\nHost: {self.host or DEFAULT_HOST}\r\n")
+        return b"".join([head, *(b"%s: %s\r\n" % field for field in fields), b"\r\n", self.body])
+
+
+def _is_one_word(text: str) -> bool:
+    return bool(text) and min(text) > " "
 
 
 class Response(NamedTuple):
-    """A response exactly as it arrived."""
+    """A response exactly as it arrived. One that came over HTTP/2 is written out in the form of HTTP/1."""
 
     raw: bytes
+    start: int = 0
+    """Where the final response begins, after interim ones such as 103 Early Hints."""
 
     @property
     def status(self) -> int:
         """The status code, or -1 without a valid status line."""
-        version, _, rest = self.raw[:64].partition(b" ")
+        version, _, rest = self.raw[self.start : self.start + 64].partition(b" ")
         major, _, minor = version.removeprefix(b"HTTP/").partition(b".")
         well_formed = version.startswith(b"HTTP/") and major.isdigit() and minor.isdigit()
         if well_formed and len(rest) >= 3 and rest[:3].isdigit() and rest[3:4] in (b" ", b"\r", b""):
@@ -31,46 +115,42 @@ class Response(NamedTuple):
     @property
     def head(self) -> bytes | None:
         """The status line and headers, or None if they never ended."""
-        head, separator, _ = self.raw.partition(b"\r\n\r\n")
-        return head if separator else None
+        end = self.raw.find(b"\r\n\r\n", self.start)
+        return None if end < 0 else self.raw[self.start : end]
 
     @property
     def body(self) -> bytes:
-        return self.raw.partition(b"\r\n\r\n")[2]
+        """All that follows the head, with any chunked framing."""
+        return self.raw[self.start :].partition(b"\r\n\r\n")[2]
+
+    @property
+    def content(self) -> bytes:
+        """The body without chunked framing, as far as it is whole."""
+        if not self.is_chunked:
+            return self.body
+        pieces: list[bytes] = []
+        with suppress(BadFraming):
+            pieces.extend(chunk_data(self.body))
+        return b"".join(pieces)
+
+    @property
+    def is_chunked(self) -> bool:
+        return "chunked" in (self.header("transfer-encoding") or "").lower()
+
+    def header(self, name: str) -> str | None:
+        """Its value, whatever the name's case. Repeated headers are joined with commas."""
+        values = re.findall(rb"(?i)\r\n%s:([^\r]*)" % re.escape(name.encode()), self.head or b"")
+        return b", ".join(value.strip(b" \t") for value in values).decode("latin-1") if values else None
+
+
+def fetch(endpoint: Endpoint, path: str, timeout: float) -> Response:
+    from proberlib.traffic import client
+
+    return client.fetch(endpoint, path, timeout)
 
 
 def build_request(
     path: str, *, method: str = "GET", body: bytes = b"", keep_alive: bool = False, compressed: bool = False
 ) -> bytes:
-    if not path or any(character <= " " for character in path):
-        raise UsageError(f"the path {path!r} is empty or holds a blank or a control character; write a blank as %20")
-    head = f"{method} {path} HTTP/1.1\r\nHost: prober\r\nConnection: {'keep-alive' if keep_alive else 'close'}\r\n"
-    if compressed:
-        head += "Accept-Encoding: gzip, deflate, br, zstd\r\n"
-    if body:
-        head += f"Content-Length: {len(body)}\r\n"
-    return head.encode(errors="surrogateescape") + b"\r\n" + body
-
-
-def read_to_close(sock: socket.socket, timeout: float) -> Response:
-    """Read everything within `timeout` seconds in all, keeping the first 8 MiB. A reset counts as the end."""
-    deadline = time.monotonic() + timeout
-    kept = bytearray()
-    while (remaining := deadline - time.monotonic()) > 0:
-        sock.settimeout(remaining)
-        try:
-            data = sock.recv(65536)
-        except ConnectionResetError:
-            data = b""
-        if not data:
-            return Response(bytes(kept))
-        kept += data[: MAX_RESPONSE_BYTES - len(kept)]
-    raise TimeoutError("timed out")
-
-
-def fetch(endpoint: Endpoint, path: str, timeout: float, *, source: str | None = None) -> Response:
-    """GET `path`. Raises OSError if the server cannot be reached or does not finish in time."""
-    request = build_request(path)
-    with endpoint.connect(timeout, source=source) as sock:
-        sock.sendall(request)
-        return read_to_close(sock, timeout)
+    headers = [("Accept-Encoding", "gzip, deflate, br, zstd")] if compressed else []
+    return Request.checked(path, method, headers, body).http1(keep_alive=keep_alive)

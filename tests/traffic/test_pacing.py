@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from proberlib.traffic.pacing import Pace, longest_stall_ms, pieces
+from proberlib.traffic.pacing import WritePace, longest_stall_ms, pieces
 
 CHUNKS = b"1\r\na\r\n2;x\r\n\r\n\r\n"
 
@@ -11,22 +11,22 @@ CHUNKS = b"1\r\na\r\n2;x\r\n\r\n\r\n"
     ("data", "paces", "writes"),
     [
         (b"abc", [], [(0, b"abc")]),
-        (b"abc", [Pace(0, 1), Pace(3, 2), Pace(4, 9)], [(1, b"abc"), (2, b"")]),
-        (b"abcdefg", [Pace(1, 5, 2), Pace(4, 7)], [(0, b"a"), (5, b"bc"), (5, b"d"), (7, b"efg")]),
+        (b"abc", [WritePace(0, 1), WritePace(3, 2), WritePace(4, 9)], [(1, b"abc"), (2, b"")]),
+        (b"abcdefg", [WritePace(1, 5, 2), WritePace(4, 7)], [(0, b"a"), (5, b"bc"), (5, b"d"), (7, b"efg")]),
         (
             CHUNKS + b"0\r\n\r\nGET",
-            [Pace(0, 1, "chunk")],
+            [WritePace(0, 1, "chunk")],
             [(1, CHUNKS[:6]), (1, CHUNKS[6:]), (1, b"0\r\n\r\n"), (1, b"GET")],
         ),
-        (b"zz\r\n" + CHUNKS, [Pace(0, 1, "chunk")], [(1, b"zz\r\n" + CHUNKS)]),
-        (b"0\r\nT: 1\r\n\r\n", [Pace(0, 1, "chunk")], [(1, b"0\r\nT: 1\r\n\r\n")]),
+        (b"zz\r\n" + CHUNKS, [WritePace(0, 1, "chunk")], [(1, b"zz\r\n" + CHUNKS)]),
+        (b"0\r\nT: 1\r\n\r\n", [WritePace(0, 1, "chunk")], [(1, b"0\r\nT: 1\r\n\r\n")]),
     ],
 )
 def test_where_a_request_is_cut(data, paces, writes):
     assert [write for write in pieces(data, paces) if write != (0, b"")] == writes
 
 
-PACES = st.builds(Pace, st.integers(0, 40), st.integers(1, 9), st.sampled_from([1, 3, "chunk", "all"]))
+PACES = st.builds(WritePace, st.integers(0, 40), st.integers(1, 9), st.sampled_from([1, 3, "chunk", "all"]))
 
 
 @settings(derandomize=True, max_examples=150, deadline=None)

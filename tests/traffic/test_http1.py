@@ -5,11 +5,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from proberlib.traffic.chunks import BadFraming, dechunk
-from proberlib.traffic.framing import Framer, read_framed
+from proberlib.traffic.http1 import ResponseParser
+from proberlib.traffic.reading import Reader, read_response, read_together
+from proberlib.traffic.request import MAX_RESPONSE_BYTES
 
 seeded = settings(derandomize=True, max_examples=150, deadline=None)
 OK = b"HTTP/1.1 200 OK\r\n"
 CHUNKED = OK + b"Content-Length: 1\r\nTransfer-Encoding: chunked\r\n\r\n"
+INTERIM = [b"HTTP/1.1 100 Continue\r\n\r\n", b"HTTP/1.1 103 Early Hints\r\nLink: </a>\r\n\r\n"]
 DATA = st.lists(st.sampled_from([b"\r\n", b"\r\n\r\n", b"0", b"a" * 17]), min_size=1, max_size=4).map(b"".join)
 
 
@@ -23,30 +26,40 @@ BODIES = st.builds(
 RESPONSES = st.one_of(
     BODIES.map(lambda body: CHUNKED + body),
     (DATA | st.just(b"")).map(lambda body: OK + b"content-length:  %d \r\n\r\n%s" % (len(body), body)),
-    st.sampled_from([100, 204, 304]).map(lambda status: b"HTTP/1.1 %d\r\nContent-Length: 9\r\n\r\n" % status),
+    st.sampled_from([101, 204, 304]).map(lambda status: b"HTTP/1.1 %d\r\nContent-Length: 9\r\n\r\n" % status),
 )
 
 
 @seeded
-@given(RESPONSES, st.binary(max_size=9), st.integers(1, 60))
-def test_the_end_is_found_as_soon_as_it_arrives_however_the_bytes_are_cut(response, surplus, step):
-    framer, stream = Framer(), response + surplus
-    arrived = step
-    while arrived < len(response):
-        assert framer.find_end(bytearray(stream[:arrived])) is None
-        arrived += step
-    assert framer.find_end(bytearray(stream[:arrived])) == len(response)
+@given(
+    st.lists(st.sampled_from(INTERIM), max_size=3).map(b"".join), RESPONSES, st.binary(max_size=9), st.integers(1, 60)
+)
+def test_the_end_is_found_as_soon_as_it_arrives_however_the_bytes_are_cut(interim, final, surplus, step):
+    parser, stream = ResponseParser(), interim + final + surplus
+    for start in range(0, len(stream), step):
+        parser.feed(stream[start : start + step])
+        assert parser.complete == (start + step >= len(interim + final))
+    assert (parser.surplus, parser.response.raw) == (surplus, stream)
+    assert (parser.response.status, parser.response.head) == (int(final[9:12]), final.partition(b"\r\n\r\n")[0])
 
 
 @seeded
 @given(RESPONSES, st.integers(0, 150), st.binary(min_size=1, max_size=3))
-def test_a_damaged_response_has_an_end_within_it_or_is_refused(response, offset, damage):
-    data = bytearray(response)
-    data[offset : offset + 1] = damage
-    try:
-        assert (Framer().find_end(data) or 0) <= len(data)
-    except BadFraming as error:
-        assert str(error)
+def test_a_damaged_response_is_kept_as_it_came(response, offset, damage):
+    data, parser = response[:offset] + damage + response[offset + 1 :], ResponseParser()
+    parser.feed(data)
+    assert parser.response.raw == data
+    assert not (parser.complete and parser.unframed)
+
+
+def test_a_long_body_is_followed_to_its_end_and_only_its_start_is_kept():
+    parser = ResponseParser()
+    parser.feed(CHUNKED)
+    for _ in range(10):
+        parser.feed(chunked([bytes(1 << 20)])[:-5])
+    parser.feed(chunked([]))
+    assert (parser.keeps_alive, len(parser.response.raw)) == (True, MAX_RESPONSE_BYTES)
+    assert parser.response.content == bytes(7 << 20)
 
 
 @seeded
@@ -64,10 +77,17 @@ def pair():
         yield ours, theirs
 
 
+def read_framed(sock):
+    read_together([reader := Reader(sock, 5, ResponseParser(), until="framed end")])
+    if reader.error:
+        raise reader.error
+    return reader.response
+
+
 def test_one_response_is_read_from_a_connection_that_stays_open(pair):
     for body in b"a", b"b":
         pair[1].sendall(OK + b"Content-Length: 1\r\nContent-Length: 01\r\n\r\n" + body + b"surplus")
-        assert read_framed(pair[0], 5).body == body
+        assert read_framed(pair[0]).body == body
 
 
 @pytest.mark.parametrize(
@@ -86,9 +106,9 @@ def test_a_response_with_no_certain_end_is_an_os_error(pair, sent, cause):
     pair[1].sendall(sent)
     pair[1].close()
     with pytest.raises(OSError, match=cause):
-        read_framed(pair[0], 5)
+        read_framed(pair[0])
 
 
 def test_silence_is_a_timeout(pair):
     with pytest.raises(TimeoutError):
-        read_framed(pair[0], 0.01)
+        read_response(pair[0], 0.01)
