@@ -19,9 +19,10 @@ from pathlib import Path
 from proberlib.cli import server_options
 from proberlib.cli.helper import integer
 from proberlib.errors import UsageError
-from proberlib.hunting import pace
+from proberlib.hunting import schedule, workload
 from proberlib.hunting.campaign import Campaign
-from proberlib.hunting.operations import DEFAULT_OPERATIONS
+from proberlib.hunting.operations import OPERATIONS
+from proberlib.hunting.options import MAX_SECONDS, HuntOptions
 from proberlib.process.limits import parse_seconds
 from proberlib.report import hunt_json, hunt_text
 from proberlib.report.progress import Progress
@@ -37,7 +38,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     server_options.add_arguments(parser)
 
     add = parser.add_argument_group("what to do").add_argument
-    add("--op", metavar="LIST", action="append", default=[], help=f"some of {','.join(DEFAULT_OPERATIONS)} (all)")
+    defaults = ",".join(name for name, entry in OPERATIONS.items() if entry.is_default)
+    add(
+        "--op",
+        metavar="LIST",
+        action="append",
+        default=[],
+        help=f"some of {', '.join(OPERATIONS)}, or all ({defaults})",
+    )
     add("--path", action="append", default=[], help="what to request; repeatable (/)")
     add("--request", metavar="FILE", action="append", default=[], help="also repeat this raw HTTP request; repeatable")
 
@@ -52,19 +60,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--ops",
         metavar="N",
-        default=str(pace.QUIET_OPS),
+        default=str(schedule.QUIET_OPS),
         help="operations without growth that make clean (%(default)s)",
     )
     add(
         "--settle",
         metavar="N",
-        default=str(pace.SETTLE_OPS),
+        default=str(schedule.SETTLE_OPS),
         help="operations a worker's caches get to fill (%(default)s)",
     )
     add(
         "--max-seconds",
         metavar="S",
-        default=str(pace.MAX_SECONDS),
+        default=str(MAX_SECONDS),
         help="give up on an operation after this (%(default)s)",
     )
     add(
@@ -87,15 +95,16 @@ def _campaign(args: argparse.Namespace) -> Campaign:
     nginx, tunables = server_options.named_nginx(args), server_options.wants_tunables(args)
     return Campaign(
         Recipe(args.conf, nginx, args.load, args.location, args.http, tunables=tunables),
-        _items(args.op) or DEFAULT_OPERATIONS,
-        args.path,
-        [read_request(Path(name)) for name in args.request],
-        pace.Effort(
-            integer(args.ops, "--ops", 1), integer(args.settle, "--settle", 1), parse_seconds(args.max_seconds)
+        workload.from_flags(args.path, [read_request(Path(name)) for name in args.request]),
+        _items(args.op),
+        HuntOptions(
+            ops=integer(args.ops, "--ops", 1),
+            settle=integer(args.settle, "--settle", 1),
+            max_seconds=parse_seconds(args.max_seconds),
+            ignore=_items(args.ignore),
+            expect_status=[integer(status, "--expect-status", 100, 999) for status in _items(args.expect_status)],
+            show_contents=args.show_contents,
         ),
-        _items(args.ignore),
-        [integer(status, "--expect-status", 100, 999) for status in _items(args.expect_status)],
-        args.show_contents,
     )
 
 
@@ -112,7 +121,7 @@ def run(args: argparse.Namespace) -> int:
     if not (args.conf or args.location):
         print("proberlib hunt: with no --location, requests reach only a plain `return 200`", file=sys.stderr)
 
-    with Progress(len(campaign.steps())) as progress:
+    with Progress(len(campaign.steps)) as progress:
         report = campaign.run(progress.started, progress.finished)
     if args.json:
         args.json.write_text(hunt_json.render(report))

@@ -1,91 +1,81 @@
-"""A whole hunt: every operation on every path, with a fresh server after each finding."""
+"""A whole hunt: every operation on every workload, with a fresh server after each finding."""
 
 from __future__ import annotations
 
 import os
 import signal
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import partial
+from contextlib import closing, suppress
+from dataclasses import replace
 
-from proberlib.errors import UsageError
-from proberlib.hunting.findings import Report, Trial
+from proberlib.hunting import operations
 from proberlib.hunting.incidents import LogWatch
-from proberlib.hunting.operations import DEFAULT_OPERATIONS, Operation, Request, built_in
-from proberlib.hunting.pace import Effort
-from proberlib.hunting.sampler import check_gauges
-from proberlib.hunting.statuses import judge_statuses
+from proberlib.hunting.operations import OPERATIONS, Step
+from proberlib.hunting.operations.base import DoesNotApply
+from proberlib.hunting.options import HuntOptions
+from proberlib.hunting.results import NotRun, Report, Trial, label
+from proberlib.hunting.statuses import excuse_harmless_refusals
 from proberlib.hunting.trial import as_findings, run_trial
+from proberlib.hunting.workload import Workload
 from proberlib.probe import procfs
-from proberlib.probe.snapshot import Detail
 from proberlib.server.launch import Launched, Recipe
 from proberlib.server.target import Target
-from proberlib.traffic.request import build_request
-from proberlib.traffic.request_file import RawRequest
 from proberlib.waiting import wait_until
 
 # nginx would close the connection after 1000 requests, and with it free what they had piled up.
 _HTTP_DEFAULTS = {"keepalive_requests": "1000000000"}
 _QUIT_SECONDS = 1.0
 
-Step = tuple[str, Callable[[Target], Operation]]
 
-
-@dataclass(frozen=True)
 class Campaign:
-    recipe: Recipe
-    operations: Sequence[str]
-    paths: Sequence[str]
-    requests: Sequence[RawRequest]
-    effort: Effort
-    ignore: Collection[str]
-    expect_status: Collection[int]
-    show_contents: bool
+    """`named` are the operations that the user asked for, if any."""
 
-    def __post_init__(self) -> None:
-        check_gauges(self.ignore)
-        if unknown := [name for name in self.operations if name not in DEFAULT_OPERATIONS]:
-            raise UsageError(f"no operation {unknown[0]!r}; there are {', '.join(DEFAULT_OPERATIONS)}")
-        for path in self.paths:
-            if not path.startswith("/"):
-                raise UsageError(f"a path starts with a slash, unlike {path!r}")
-            build_request(path)
-
-    def steps(self) -> list[Step]:
-        """Reloads come last: they end the workers, and with them whatever the requests had left."""
-        paths = dict.fromkeys(self.paths or [request.target for request in self.requests] or ["/"])
-        names = [name for name in dict.fromkeys(self.operations) if name != "reload"]
-        steps: list[Step] = [(f"{n} {p}", partial(built_in, name=n, path=p)) for p in paths for n in names]
-        steps += [
-            (f"request {r.name}", partial(Request, name="request", path=r.name, request=r.data)) for r in self.requests
-        ]
-        return steps + [("reload", partial(built_in, name="reload", path="/"))] * ("reload" in self.operations)
+    def __init__(
+        self, recipe: Recipe, workloads: Sequence[Workload], named: Collection[str], options: HuntOptions
+    ) -> None:
+        self._recipe = replace(recipe, http_defaults=_HTTP_DEFAULTS)
+        self._options = options
+        chosen = operations.choose(named)
+        self.steps = operations.plan(chosen, workloads)
+        self._report = Report([], [NotRun(name) for name in OPERATIONS if not named and name not in chosen])
+        self._server: Launched | None = None
 
     def run(self, started: Callable[[str], object], finished: Callable[[str], object]) -> Report:
-        trials: list[Trial] = []
-        server: Launched | None = None
-        steps = self.steps()
         try:
-            for number, (label, make_operation) in enumerate(steps, 1):
-                started(label)
-                server = server or replace(self.recipe, http_defaults=_HTTP_DEFAULTS).launch()
-                detail: Detail = "contents" if self.show_contents else "inventory"
-                trials.append(run_trial(make_operation(server.target), self.effort, self.ignore, detail))
-                if trials[-1].verdict != "clean" or number == len(steps):
-                    _quit_gracefully(server.target, trials[-1])
-                    server.close()
-                    server = None
-                finished(label)
+            for step in self.steps:
+                started(label(step.operation, step.path, step.way))
+                self._take(step)
+                finished(label(step.operation, step.path, step.way))
+            self._retire_server()
         finally:
-            if server:
-                server.close()
+            if self._server:
+                self._server.close()
+        excuse_harmless_refusals(self._report.trials)
+        return self._report
 
-        # A path that was only taken from a request file need not answer a plain GET.
-        meant = [trial for trial in trials if trial.operation == "request" or self.paths or not self.requests]
-        for path in {trial.path for trial in meant}:
-            judge_statuses([trial for trial in meant if trial.path == path], self.expect_status)
-        return Report(trials)
+    def _take(self, step: Step) -> None:
+        self._server = self._server or self._recipe.launch()
+        match take_step(self._server.target, step, self._options):
+            case NotRun() as skipped:
+                self._report.not_run.append(skipped)
+            case Trial() as trial:
+                self._report.trials.append(trial)
+                if trial.findings or (trial.doubt and not trial.unexercised):
+                    self._retire_server()
+
+    def _retire_server(self) -> None:
+        if self._server and self._report.trials:
+            _quit_gracefully(self._server.target, self._report.trials[-1])
+            self._server.close()
+            self._server = None
+
+
+def take_step(target: Target, step: Step, options: HuntOptions) -> Trial | NotRun:
+    try:
+        with closing(OPERATIONS[step.operation].load()(target, step, options)) as operation:
+            return run_trial(operation)
+    except DoesNotApply as reason:
+        return NotRun(step.operation, step.path, str(reason))
 
 
 def _quit_gracefully(target: Target, trial: Trial) -> None:

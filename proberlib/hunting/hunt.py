@@ -5,14 +5,19 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Collection
+from contextlib import closing
 
 from proberlib.errors import UsageError
-from proberlib.hunting.findings import Report
-from proberlib.hunting.operations import Call, built_in
-from proberlib.hunting.pace import MAX_SECONDS, QUIET_OPS, SETTLE_OPS, Effort
-from proberlib.hunting.sampler import check_gauges
-from proberlib.hunting.statuses import judge_statuses
+from proberlib.hunting import operations
+from proberlib.hunting.campaign import take_step
+from proberlib.hunting.operations import Step
+from proberlib.hunting.operations.call import Call
+from proberlib.hunting.options import MAX_SECONDS, HuntOptions
+from proberlib.hunting.results import NotRun, Report, Trial
+from proberlib.hunting.schedule import QUIET_OPS, SETTLE_OPS
+from proberlib.hunting.statuses import excuse_harmless_refusals
 from proberlib.hunting.trial import run_trial
+from proberlib.hunting.workload import Workload
 from proberlib.server.server import Server, target_of
 
 
@@ -34,18 +39,20 @@ def hunt(
     `operation` is a callable, which may take the server, or the name of a built-in one to aim at `path`.
     With `check=False` the report is returned whatever its `.verdict`.
     """
-    target = target_of(server)
-    check_gauges(ignore)
+    target, options = target_of(server), HuntOptions(ops, settle, max_seconds, ignore, expect_status, show_contents)
     if isinstance(operation, str):
-        repeated = built_in(target, operation, path)
+        steps = operations.plan(operations.choose([operation]), [Workload.of_path(path)])
+        taken = [take_step(target, step, options) for step in steps]
     elif callable(operation):
-        name = getattr(operation, "__name__", "<lambda>")
-        repeated = Call(target, "operation" if name == "<lambda>" else name, _without_arguments(operation, server))
+        name = getattr(operation, "__name__", "<lambda>").replace("<lambda>", "operation")
+        with closing(
+            Call(target, Step(name, Workload("", path)), options, _without_arguments(operation, server))
+        ) as call:
+            taken = [run_trial(call)]
     else:
         raise UsageError(f"the operation must be a callable or the name of a built-in one, not {operation!r}")
-    trial = run_trial(repeated, Effort(ops, settle, max_seconds), ignore, "contents" if show_contents else "inventory")
-    judge_statuses([trial], expect_status)
-    report = Report([trial])
+    report = Report([one for one in taken if isinstance(one, Trial)], [one for one in taken if isinstance(one, NotRun)])
+    excuse_harmless_refusals(report.trials)
     if check:
         report.check()
     return report

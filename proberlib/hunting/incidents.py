@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
 from proberlib.errors import GaugeUnavailable
 from proberlib.probe import procfs
-from proberlib.probe.evidence import explain
+from proberlib.probe.evidence import Leftover, function_name, left_behind
 from proberlib.probe.gauges import Unavailable
 from proberlib.probe.snapshot import Snapshot
 from proberlib.server.logs import SEVERE, read_lines
@@ -30,7 +31,7 @@ _LAST_DESCRIPTORS = 3
 class Incident(NamedTuple):
     gauge: str
     times: int
-    evidence: list[str]
+    evidence: Sequence[Leftover | str]
 
 
 class LogWatch:
@@ -63,7 +64,7 @@ class LogWatch:
                 self.other_severe.append(text)
         elif "reusing connections" not in line:
             _, count, quoted = self._found.get(gauge, Incident(gauge, 0, []))
-            is_new = len(quoted) < _MAX_QUOTED and _shape(text) not in map(_shape, quoted)
+            is_new = len(quoted) < _MAX_QUOTED and _shape(text) not in (_shape(str(said)) for said in quoted)
             self._found[gauge] = Incident(gauge, count + 1, [*quoted, text] if is_new else quoted)
 
 
@@ -121,7 +122,7 @@ def stuck_workers(workers: list[int], timeout: float) -> Incident | None:
 def retiring_workers(snapshot: Snapshot, message: str) -> Incident:
     """What an old worker still holds is what keeps it alive."""
     old = [process for process in snapshot.processes if process.role == "retiring"]
-    held = explain([], old[:1], ["timers", "connections_used"])
-    return Incident(
-        "retiring_workers", len(old), [message, *(f"it holds {line}" for line in held if "channel" not in line)]
-    )
+    held = left_behind([], old[:1], ["timers", "connections_used"])
+    # Every worker holds its channel to the master, which keeps none alive.
+    held = [leftover for leftover in held if function_name(leftover.item.note) != "ngx_channel_handler"]
+    return Incident("retiring_workers", len(old), [message, *held])

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from proberlib.errors import UsageError
-from proberlib.hunting.findings import Key
+from proberlib.hunting.results import Key
 from proberlib.oracles.pending import time_to_last_timer
 from proberlib.probe.gauges import Unavailable
 from proberlib.probe.heap import FOREIGN_ALLOCATOR
@@ -53,18 +53,24 @@ class Sampler:
         self._names = [name for name in GAUGES if name not in ignore]
         self._detail = detail
         self.not_measured = {name: "ignored on request" for name in GAUGES if name in ignore}
-        self.blind: str | None = None
-        """Why nginx's own structures cannot be read, which leaves too little for a clean verdict."""
+        self._unread: dict[str, str] = {}
+        """The gauges of `not_measured` that were not left out on purpose."""
+
+    def doubt(self) -> str | None:
+        """A leak could hide in a gauge that was never read."""
+        if not self._unread:
+            return None
+        reason = next(iter(self._unread.values()))
+        return (
+            f"{', '.join(self._unread)} could not be read: {reason}; to do without, --ignore {','.join(self._unread)}"
+        )
 
     def look(self, ops: int) -> Sample:
-        snapshot = self._target.snapshot([*GAUGES, "config_generation"], self._detail)
+        snapshot = self._target.snapshot(GAUGES, self._detail)
         heap = snapshot["heap_chunks"]
         if isinstance(heap, Unavailable) and heap.reason == FOREIGN_ALLOCATOR and "mapped_kb" in self._names:
             self._names.remove("mapped_kb")
             self.not_measured["mapped_kb"] = "that allocator maps and keeps memory as it sees fit"
-        for name in ("cycle_used", "timers", "connections_used"):
-            if isinstance(value := snapshot[name], Unavailable):
-                self.blind = value.reason
 
         values = {}
         for name in self._names:
@@ -74,7 +80,7 @@ class Sampler:
             for group, processes in groups.items():
                 reasons = [value.reason for p in processes if isinstance(value := p.get(name), Unavailable)]
                 if reasons:
-                    self.not_measured[name] = reasons[0]
+                    self.not_measured[name] = self._unread[name] = reasons[0]
                 elif processes:
                     values[Key(group, name)] = tuple(process.number(name) for process in processes)
         if Key("worker", "shm_bytes") in values:

@@ -6,19 +6,13 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from itertools import pairwise
 
-from proberlib.hunting.findings import Finding, Key, Trial
+from proberlib.hunting.results import Finding, Key, Trial
 from proberlib.hunting.sampler import GAUGES, Sample
-from proberlib.probe.evidence import explain
+from proberlib.probe.evidence import AMOUNTS, Leftover, left_behind
+from proberlib.probe.snapshot import Item
 
 # A cycle pool grows by blocks of this size, which it takes from the heap.
 _POOL_BLOCK = 16400
-_UNITS = {
-    "cycle_used": "{} bytes of the cycle pool, which is freed only at a reload",
-    "cycle_large": "{} large allocations from the cycle pool, which is freed only at a reload",
-    "heap_bytes": "{} more bytes in as many heap blocks, as when a buffer keeps growing",
-    "mapped_kb": "{} kB of anonymous mappings",
-    "threads": "{} threads",
-}
 
 
 def convict(
@@ -47,10 +41,10 @@ def convict(
     findings = []
     for key in sorted(keys, key=lambda key: (GAUGES.index(key.gauge), key.process)):
         if not is_effect(key):
-            named = explain(first.processes(key), last.processes(key), [key.gauge])
-            evidence = [_UNITS[key.gauge].format(growth[key]), *named] if key.gauge in _UNITS else named
+            facts = [Leftover(Item("amount", key.gauge), growth[key])] if key.gauge in AMOUNTS else []
+            facts += left_behind(first.processes(key), last.processes(key), [key.gauge])
             per_op = round(growth[key] / ops, 6)
-            findings.append(Finding(trial.operation, *key, per_op, evidence, ops, trial.path))
+            findings.append(Finding(trial.operation, *key, per_op, facts, ops, trial.path, trial.way))
     return findings
 
 

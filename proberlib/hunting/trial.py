@@ -1,26 +1,27 @@
-"""Repeats one operation on one server until it is clear whether it leaks."""
+"""Repeats one operation on one server for the judge, and looks out for incidents meanwhile."""
 
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
 
 from proberlib.errors import CheckFailed
-from proberlib.hunting import incidents, suspects
-from proberlib.hunting.findings import Finding, Key, Settled, Trial
+from proberlib.hunting import incidents, statuses, suspects
 from proberlib.hunting.incidents import Incident, LogWatch
-from proberlib.hunting.operations import Call, Operation
-from proberlib.hunting.pace import Effort, Pace
+from proberlib.hunting.judge import Acquittal, Conviction, Judge
+from proberlib.hunting.operations.base import Operation
+from proberlib.hunting.operations.call import Call
+from proberlib.hunting.results import Finding, Settled, Trial
 from proberlib.hunting.sampler import Sample, Sampler
-from proberlib.hunting.series import WINDOWS, Point, Series
 from proberlib.probe import procfs
-from proberlib.probe.snapshot import Detail, NoSnapshot
+from proberlib.probe.snapshot import NoSnapshot
 from proberlib.server.reload import StillRetiring
 
-# Growth of this size is convicted at once, before it takes the machine down.
-_RUNAWAY = {"heap_bytes": 256 << 20, "cycle_used": 256 << 20, "mapped_kb": 256 << 10, "threads": 500}
 _OPS_AMID_CRASHES = 60
+# Workers that wake less often than once in this many operations are not what the operation talks to.
+_OPS_PER_AWAKENING = 50
 
 
 class _Stop(Exception):
@@ -31,95 +32,87 @@ class _Stop(Exception):
         self.doubt = doubt
 
 
-def run_trial(operation: Operation, effort: Effort, ignore: Collection[str], detail: Detail) -> Trial:
-    try:
-        return _Hunter(operation, effort, Sampler(operation.target, ignore, detail)).run()
-    finally:
-        operation.close()
+def run_trial(operation: Operation) -> Trial:
+    """Raises DoesNotApply. The caller closes the operation."""
+    return _TrialRun(operation).run()
 
 
 def as_findings(trial: Trial, found: Collection[Incident]) -> list[Finding]:
     ops = max(trial.ops, 1)
     return [
-        Finding(trial.operation, "worker", gauge, round(n / ops, 6), said, ops, trial.path) for gauge, n, said in found
+        Finding(trial.operation, "worker", gauge, round(n / ops, 6), said, ops, trial.path, trial.way)
+        for gauge, n, said in found
     ]
 
 
-class _Hunter:
-    def __init__(self, operation: Operation, effort: Effort, sampler: Sampler) -> None:
+class _TrialRun:
+    """The judge's `Subject`."""
+
+    def __init__(self, operation: Operation) -> None:
+        step, options = operation.step, operation.options
         self._operation = operation
         self._target = operation.target
-        self._effort = effort
-        self._sampler = sampler
-        self._trial = Trial(operation.name, operation.path, statuses=operation.statuses)
+        self._deadline = time.monotonic() + options.max_seconds * self._target.scale
+        self._trial = Trial(step.operation, step.path, step.way, step.workload.path, statuses=operation.statuses)
         self._log = LogWatch(self._target.log_path(self._target.master()))
-        self._began = time.monotonic()
-        self._start = sampler.look(0)
-        self._pace = Pace.for_requests(effort, len(self._start.snapshot.workers))
-        self._reloads = False
-        self._samples: list[Sample] = []
-        self._done = 0
-        self._patient = False
+        self._sampler = Sampler(self._target, options.ignore, options.detail)
+        self._start = self._sampler.look(0)
+        self._judge: Judge | None = None
+        self._replaces_workers = False
+        self._statuses_by: dict[int, Counter[int]] = {}
 
     def run(self) -> Trial:
-        trial = self._trial
+        trial, began = self._trial, time.monotonic()
         try:
-            self._warm_up()
             self._measure()
         except _Stop as stop:
             trial.doubt = stop.doubt
             self._after_incidents(stop.found)
         except NoSnapshot as error:
             trial.findings += as_findings(trial, self._log.poll() or [Incident("crashes", 1, [str(error)])])
-        trial.doubt = trial.doubt or (self._sampler.blind and f"nginx's memory cannot be read: {self._sampler.blind}")
-        trial.series = {key: [(p.ops, p.total) for p in series.points] for key, series in self._series().items()}
+        trial.doubt = trial.doubt or self._sampler.doubt()
+        for key, series in (self._judge.series() if self._judge else {}).items():
+            trial.series[key] = [(point.ops, point.total) for point in series.points]
         trial.not_measured, trial.logged = self._sampler.not_measured, self._log.other_severe
-        trial.seconds = time.monotonic() - self._began
+        trial.seconds = time.monotonic() - began
         return trial
 
-    def _warm_up(self) -> None:
-        self._advance(1)
-        now = self._sampler.look(0).snapshot
-        with suppress(CheckFailed):
-            self._reloads = now.number("config_generation") != self._start.snapshot.number("config_generation")
-        if self._reloads or self._operation.name == "reload":
-            self._reloads, self._pace = True, Pace.for_reloads(self._effort)
-        self._advance(self._pace.warmup)
-        self._done = 0
-        self._samples = [self._sample(self._start)]
-
     def _measure(self) -> None:
+        self._advance(1)
+        schedule = self._operation.schedule(len(self._start.snapshot.workers))
+        self._replaces_workers = schedule.replaces_workers
+        origin = self.sample_after(schedule.warmup - self._trial.ops, self._start, patient=False)
+        judge = self._judge = Judge(schedule, origin)
         awakenings = self._awakenings()
-        for checkpoint in self._pace.checkpoints():
-            if checkpoint <= self._done:
-                continue
-            self._advance(checkpoint)
-            self._samples.append(self._sample(self._samples[-1]))
-            series = self._series()
-            if all(one.is_quiet(self._pace.quiet, self._pace.horizon) for one in series.values()):
-                self._acquit(series, self._awakenings() - awakenings)
-                return
-            runaway = any(
-                one.growth > _RUNAWAY.get(key.gauge, one.growth) and one.persists(2) for key, one in series.items()
-            )
-            if runaway:
-                self._convict(self._persisting(2), 2)
-                return
-            if self._done >= self._pace.horizon and self._persisting():
-                if not self._patient and self._was_only_waiting_for_a_sweep():
-                    self._measure()
-                    return
-                if confirmed := self._confirmed(self._persisting()):
-                    self._convict(confirmed)
-                    return
-        raise _Stop(doubt=self._undecided(f"after {self._done} operations"))
+        match judge.decide(self):
+            case Conviction() as conviction:
+                self._convict(conviction)
+            case Acquittal(quiet_since):
+                woke = self._awakenings() - awakenings
+                if not self._replaces_workers and woke * _OPS_PER_AWAKENING < judge.ops:
+                    raise _Stop(doubt=f"the workers woke {woke} times in {judge.ops} operations, which must miss nginx")
+                self._acquit(judge, quiet_since)
+            case None:
+                raise _Stop(doubt=self._undecided("after"))
 
-    def _advance(self, until: int) -> None:
-        while self._done < until:
-            if time.monotonic() - self._began > self._effort.max_seconds * self._target.scale:
-                raise _Stop(doubt=self._undecided(f"when the time ran out, after {self._done} operations"))
+    def sample_after(self, more_ops: int, previous: Sample, *, patient: bool) -> Sample:
+        self._advance(more_ops)
+        sample = self._sampler.take(self._trial.ops, previous, self._operation.latency, patient=patient)
+        self._statuses_by[sample.ops] = self._trial.statuses.copy()
+        found = self._log.poll()
+        if not found and not self._replaces_workers:
+            found = incidents.unlogged(previous.snapshot, sample.snapshot)
+        if found:
+            raise _Stop(*found)
+        return sample
+
+    def _advance(self, more_ops: int) -> None:
+        until = self._trial.ops + more_ops
+        while self._trial.ops < until:
+            if time.monotonic() > self._deadline:
+                raise _Stop(doubt=self._undecided("when the time ran out, after"))
             try:
-                count = self._operation.perform(until - self._done)
+                self._trial.ops += self._operation.perform(until - self._trial.ops)
             except StillRetiring as error:
                 self._trial.ops += 1
                 snapshot = self._target.snapshot(["timers", "connections_used"], "inventory")
@@ -127,8 +120,6 @@ class _Hunter:
             except (OSError, CheckFailed) as error:
                 self._explain_failure(error)
                 raise
-            self._done += count
-            self._trial.ops += count
             if found := self._log.poll():
                 raise _Stop(*found)
 
@@ -138,7 +129,7 @@ class _Hunter:
         workers = [worker.pid for worker in self._start.snapshot.workers]
         stuck = incidents.stuck_workers(workers, 0.5 * self._target.scale)
         if not stuck:
-            # Once the master rests again, it has logged any death.
+            # A snapshot waits for the master to rest, and by then it has logged any death.
             self._target.snapshot(["pid"])
         if stuck or self._log.poll():
             raise _Stop(stuck, *self._log.poll()) from None
@@ -146,58 +137,26 @@ class _Hunter:
             hint = "; for a slow handler, raise PROBER_PROBE_TIMEOUT" if isinstance(error, TimeoutError) else ""
             raise _Stop(doubt=f"operation {self._trial.ops} failed: {error}{hint}") from None
 
-    def _sample(self, previous: Sample, *, patient: bool = False) -> Sample:
-        sample = self._sampler.take(self._done, previous, self._operation.latency, patient=patient or self._patient)
-        found = self._log.poll()
-        if not found and not self._reloads:
-            found = incidents.unlogged(previous.snapshot, sample.snapshot)
-        if found:
-            raise _Stop(*found)
-        return sample
+    def _convict(self, conviction: Conviction) -> None:
+        self._trial.findings += suspects.convict(self._trial, *conviction, reloads=self._replaces_workers)
 
-    def _series(self) -> dict[Key, Series]:
-        def points(key: Key) -> list[Point]:
-            # Across reloads there is no "same worker" to follow.
-            values = [(sum(s.values[key]),) if self._reloads else s.values[key] for s in self._samples]
-            return [Point(sample.ops, value) for sample, value in zip(self._samples, values, strict=True)]
-
-        keys = [key for key in self._start.values if self._samples and all(key in s.values for s in self._samples)]
-        return {key: Series(points(key), self._pace.heap_bytes_noise * (key.gauge == "heap_bytes")) for key in keys}
-
-    def _persisting(self, windows: int = WINDOWS) -> set[Key]:
-        return {key for key, series in self._series().items() if series.persists(windows)}
-
-    def _was_only_waiting_for_a_sweep(self) -> bool:
-        """If a timer freed a suspect, every sample so far was too early. Start again, and wait each time."""
-        rested = self._sample(self._samples[-2], patient=True)
-        if self._samples[-1].above(rested) & self._persisting():
-            self._patient, self._done, self._samples = True, 0, [rested._replace(ops=0)]
-        return self._patient
-
-    def _confirmed(self, keys: set[Key]) -> set[Key]:
-        """The suspects that still grow, unlike a cache that filled somewhere within the last window."""
-        last, extra, grown = self._samples[-1], 1 if self._reloads else 10, set[Key]()
-        # A buffer that doubles may not move again soon, but no cache is given this long.
-        if last.ops >= 4 * self._pace.horizon:
-            return keys
-        while grown != keys and self._done - last.ops < self._pace.quiet:
-            self._advance(last.ops + min(extra, self._pace.quiet))
-            grown, extra = keys & self._sample(last).above(last), extra * 4
-        return grown
-
-    def _convict(self, keys: set[Key], windows: int = WINDOWS) -> None:
-        first, last = self._samples[-1 - windows], self._samples[-1]
-        self._trial.findings += suspects.convict(self._trial, keys, first, last, reloads=self._reloads)
-
-    def _acquit(self, series: dict[Key, Series], awakenings: int) -> None:
-        trial = self._trial
-        if not self._reloads and awakenings * 50 < self._done:
-            raise _Stop(doubt=f"the workers woke {awakenings} times in {self._done} operations, which must miss nginx")
-        flat = [self._done - one.flat_since for one in series.values()]
-        trial.quiet_ops = max(min(flat, default=0), self._pace.quiet)
+    def _acquit(self, judge: Judge, quiet_since: int) -> None:
+        """Only the requests that were served while nothing grew count towards the claim."""
+        trial, operation = self._trial, self._operation
+        trial.quiet_ops = judge.ops - quiet_since
+        trial.settled = [Settled(key, s.growth, s.flat_since) for key, s in judge.series().items() if s.flat_since]
+        expected = {*operation.options.expect_status, *operation.step.workload.expected, *operation.expected}
+        quiet_from = max(ops for ops in self._statuses_by if ops <= judge.samples[0].ops + quiet_since)
+        # An operation such as `abort` learns its statuses only in the warm-up.
+        while_quiet = trial.statuses - self._statuses_by[quiet_from] or trial.statuses
+        trial.served = statuses.served(trial.statuses, expected)
+        trial.doubt = statuses.refusal(trial.statuses, expected) or statuses.refusal(while_quiet, expected)
+        if trial.doubt and operation.step.workload.is_guessed:
+            trial.unexercised = f"it answered {trial.statuses_seen}"
+        share = statuses.served(while_quiet, expected) / while_quiet.total() if while_quiet else 1
         # With no event in N tries, the rate is below 3/N at 95% confidence. Each worker counts by itself.
-        trial.rules_out_one_in = max(1, trial.quiet_ops // max(3, len(self._start.snapshot.workers)))
-        trial.settled = [Settled(key, one.growth, one.flat_since) for key, one in series.items() if one.flat_since]
+        trial.rules_out_one_in = max(1, int(trial.quiet_ops * share) // max(3, len(self._start.snapshot.workers)))
+        operation.review(trial)
 
     def _awakenings(self) -> int:
         with suppress(procfs.Gone):
@@ -205,25 +164,26 @@ class _Hunter:
         return 0
 
     def _undecided(self, when: str) -> str:
+        series = self._judge.series() if self._judge else {}
         moving = [
-            f"{key.process} {key.gauge}"
-            for key, one in self._series().items()
-            if one.flat_since == one.points[-1].ops > 0
+            f"{key.process} {key.gauge}" for key, one in series.items() if one.flat_since == one.points[-1].ops > 0
         ]
-        return f"no verdict {when}" + (f"; still growing: {', '.join(moving)}" if moving else "")
+        return f"no verdict {when} {self._trial.ops} operations" + (
+            f"; still growing: {', '.join(moving)}" if moving else ""
+        )
 
     def _after_incidents(self, found: list[Incident]) -> None:
         """An incident is often the end of a leak, or hides one. Name that too."""
         gauges = {incident.gauge for incident in found}
         incident_findings = as_findings(self._trial, found)
-        if gauges & {"crashes", "exhaustion"} and (keys := self._persisting(2)):
-            self._convict(keys, 2)
+        if gauges & {"crashes", "exhaustion"} and self._judge and (conviction := self._judge.conviction(2)):
+            self._convict(conviction)
         elif "exhaustion" in gauges:
             with suppress(NoSnapshot):
                 first, last = self._start, self._sampler.look(self._trial.ops)
                 keys = {key for key in last.above(first) if not key.gauge.startswith(("heap", "cycle", "mapped"))}
-                self._trial.findings += suspects.convict(self._trial, keys, first, last)
-        elif "crashes" in gauges and not self._reloads:
+                self._convict(Conviction(frozenset(keys), first, last))
+        elif "crashes" in gauges and not self._replaces_workers:
             self._trial.findings += suspects.between_crashes(self._trial, self._samples_amid_crashes())
         self._trial.findings += incident_findings
 

@@ -44,6 +44,6 @@ def _listed(pids: set[int]) -> str:
 def evidence(before: Snapshot, after: Snapshot, gauges: Sequence[str]) -> list[str]:
     """Name what was left behind, as far as both snapshots were taken with an inventory."""
     # Only a failure pays for loading the symbol reader.
-    from proberlib.probe.evidence import explain
+    from proberlib.probe.evidence import in_words, left_behind
 
-    return explain(before.workers, after.workers, gauges)
+    return in_words(left_behind(before.workers, after.workers, gauges))

@@ -72,7 +72,7 @@ def _request_line(memory: Memory, data: int) -> str:
     return ""
 
 
-def read_timers(memory: Memory, detail: Detail) -> Reading:
+def timer_nodes(memory: Memory) -> set[int]:
     root, sentinel, insert = memory.words(memory.nginx["ngx_event_timer_rbtree"], 3)
     require(insert == memory.nginx["ngx_rbtree_insert_timer_value"], "the timer tree's insert function")
     nodes: set[int] = set()
@@ -83,7 +83,11 @@ def read_timers(memory: Memory, detail: Detail) -> Reading:
             require(node not in nodes and len(nodes) < MAX_NODES, "a timer tree without loops")
             nodes.add(node)
             pending += memory.words(node + 8, 2)
+    return nodes
 
+
+def read_timers(memory: Memory, detail: Detail) -> Reading:
+    nodes = timer_nodes(memory)
     listed = () if detail == "numbers" else nodes
     handlers = Counter(memory.word(node - _EVENT_TIMER_NODE + _EVENT_HANDLER) for node in listed)
     items = Counter({Item("timer", "", memory.code_location(handler)): count for handler, count in handlers.items()})

@@ -6,6 +6,8 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import groupby
+from typing import NamedTuple
 
 from proberlib.probe import gauges, sockets, symbols
 from proberlib.probe.snapshot import Item, ProcessSnapshot
@@ -20,32 +22,65 @@ _KINDS_BY_SECTION = {
     "heap": ("heap", "heap text"),
     "zones": ("slab",),
 }
+_TEXT_HEADINGS = {"pool text": "new in the cycle pool: ", "heap text": "the blocks hold: "}
+# For a gauge whose things cannot be listed one by one, Item("amount", GAUGE) stands for its growth.
+AMOUNTS = {
+    "cycle_used": "{} bytes of the cycle pool, which is freed only at a reload",
+    "cycle_large": "{} large allocations from the cycle pool, which is freed only at a reload",
+    "heap_bytes": "{} more bytes in as many heap blocks, as when a buffer keeps growing",
+    "mapped_kb": "{} kB of anonymous mappings",
+    "threads": "{} threads",
+}
 _MAX_LINES_PER_KIND = 5
 _MAX_SAMPLES = 3
 _MALLOC_STEP = 16
 
 
-def explain(before: Sequence[ProcessSnapshot], after: Sequence[ProcessSnapshot], names: Sequence[str]) -> list[str]:
-    """One line per group of things, the most numerous first. Sockets are looked up now, so call this soon."""
+class Leftover(NamedTuple):
+    """So many of one kind of thing, which a process holds now and did not hold before."""
+
+    item: Item
+    number: int
+
+
+def left_behind(
+    before: Sequence[ProcessSnapshot], after: Sequence[ProcessSnapshot], names: Sequence[str]
+) -> list[Leftover]:
+    """By kind, and the most numerous first. Sockets are looked up now, so call this soon."""
     sections = gauges.sections_of(names)
     kinds = dict.fromkeys(kind for section in sorted(sections) for kind in _KINDS_BY_SECTION.get(section, ()))
     earlier, later = _inventory(before), _inventory(after)
     gained = later - earlier
-    lines = []
+    leftovers = []
     for kind in kinds:
         items = Counter({item: count for item, count in gained.items() if item.kind == kind})
         if kind == "fd":
             # A socket or pipe that merely took another's place has a new inode, but is no gain.
             closed = Counter({item: count for item, count in (earlier - later).items() if item.kind == kind})
             items = _grouped_descriptors(items, after) - _grouped_descriptors(closed, ())
-        if kind == "heap":
+        elif kind == "heap":
             items = _without_padding(items)
-        if kind.endswith(" text"):
-            lines += _samples(kind, items, gained)
-            continue
-        lines += [_sentence(item, count) for item, count in items.most_common(_MAX_LINES_PER_KIND)]
-        if rest := items.most_common()[_MAX_LINES_PER_KIND:]:
-            lines.append(f"and {sum(count for _, count in rest)} more in {_counted(len(rest), 'group')}")
+        elif kind == "heap text":
+            # Text also changes in blocks that merely live on, so only sizes that multiplied count.
+            items = +Counter({item: gained[Item("heap", item.label)] for item in items})
+        leftovers += [Leftover(*entry) for entry in items.most_common()]
+    return leftovers
+
+
+def in_words(facts: Iterable[Leftover | str]) -> list[str]:
+    """A line for each, with long runs of one kind cut short. A string is a quotation, and stays as it is."""
+    lines: list[str] = []
+    for kind, run in groupby(facts, lambda fact: fact.item.kind if isinstance(fact, Leftover) else None):
+        group = list(run)
+        leftovers = [fact for fact in group if isinstance(fact, Leftover)]
+        if kind is None:
+            lines += map(str, group)
+        elif kind in _TEXT_HEADINGS:
+            lines.append(_TEXT_HEADINGS[kind] + ", ".join(f'"{item.note}"' for item, _ in leftovers[:_MAX_SAMPLES]))
+        else:
+            lines += [_sentence(*leftover) for leftover in leftovers[:_MAX_LINES_PER_KIND]]
+            if rest := leftovers[_MAX_LINES_PER_KIND:]:
+                lines.append(f"and {sum(number for _, number in rest)} more in {_counted(len(rest), 'group')}")
     return [printable(line) for line in lines]
 
 
@@ -63,6 +98,8 @@ def _counted(count: int, noun: str) -> str:
 
 def _sentence(item: Item, count: int) -> str:
     match item:
+        case Item("amount", gauge, _):
+            return AMOUNTS[gauge].format(count)
         case Item("fd", target, _):
             return f"{_counted(count, 'descriptor')}: {target}"
         case Item("heap", size, _):
@@ -82,12 +119,15 @@ def _sentence(item: Item, count: int) -> str:
             return f"{_counted(count, 'timer')} with handler {_function(item.note)}"
 
 
-def _function(location: str) -> str:
+def function_name(location: str) -> str | None:
+    """Of a handler's `FILE+OFFSET`. None if the file is stripped."""
     path, _, offset = location.rpartition("+")
-    if not path:
-        return location
-    name, file = symbols.function_at(path, int(offset, 16)), os.path.basename(path)
-    return f"{name} ({file})" if name else f"{file}+{offset}"
+    return symbols.function_at(path, int(offset, 16)) if path else None
+
+
+def _function(location: str) -> str:
+    name, place = function_name(location), os.path.basename(location)
+    return f"{name} ({place.rpartition('+')[0]})" if name else place
 
 
 def _without_padding(blocks: Counter[Item]) -> Counter[Item]:
@@ -127,11 +167,3 @@ def _without_numbers(path: str) -> str:
     """Temporary files differ only in their serial number."""
     folder, slash, name = path.rpartition("/")
     return folder + slash + re.sub(r"\d+", "*", name)
-
-
-def _samples(kind: str, texts: Iterable[Item], gained: Counter[Item]) -> list[str]:
-    # Text also changes in blocks that merely live on, so only sizes that multiplied count.
-    ranked = sorted(texts, key=lambda item: -gained[Item("heap", item.label)])
-    leaked = [item.note for item in ranked if kind == "pool text" or gained[Item("heap", item.label)]]
-    quoted = ", ".join(f'"{text}"' for text in leaked[:_MAX_SAMPLES])
-    return [f"{'new in the cycle pool' if kind == 'pool text' else 'the blocks hold'}: {quoted}"] if leaked else []

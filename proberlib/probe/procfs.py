@@ -74,14 +74,17 @@ def is_alive(pid: int) -> bool:
 def rest_mark(pid: int) -> int | None:
     """A number that stays the same for as long as the process sleeps between events; None while it works."""
     now = status(pid)
-    if now.state != "S":
-        return None
+    return now.switches if now.state == "S" and is_in_event_wait(pid) else None
+
+
+def is_in_event_wait(pid: int) -> bool:
+    """Whether a process that sleeps or is stopped does so in its wait for events or signals."""
     try:
         call = read(pid, "syscall").split(b" ", 1)[0]
     except (PermissionError, Gone):
         # Sleeping is all that can be seen without ptrace access, or on a kernel without this file.
-        return now.switches
-    return now.switches if _WAITING_CALLS is None or call in _WAITING_CALLS else None
+        return True
+    return _WAITING_CALLS is None or call in _WAITING_CALLS
 
 
 def children(pid: int) -> list[int]:

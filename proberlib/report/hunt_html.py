@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jinja2
 
-from proberlib.hunting.findings import Key, Report, Trial
+from proberlib.hunting.results import Key, Report, Trial
 from proberlib.report.hunt_text import notes
 
 # The plotting area, within the template's 220 by 96 view box.

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict
 
-from proberlib.hunting.findings import Report, Trial
+from proberlib.hunting.results import Finding, Report, Trial
 from proberlib.process.outcome import measured
+
+
+def _finding(finding: Finding) -> dict[str, object]:
+    keys = ("operation", "process", "gauge", "per_op", "evidence", "ops", "path")
+    return measured({**{key: getattr(finding, key) for key in keys}, "way": finding.way or None})
 
 
 def _operation(trial: Trial) -> dict[str, object]:
@@ -15,8 +19,10 @@ def _operation(trial: Trial) -> dict[str, object]:
         {
             "operation": trial.operation,
             "path": trial.path,
+            "way": trial.way or None,
             "verdict": trial.verdict,
             "reason": trial.doubt if trial.verdict == "inconclusive" else None,
+            "unexercised": trial.unexercised,
             "ops": trial.ops,
             "duration_s": round(trial.seconds, 3),
             "statuses": {str(status) if status > 0 else "none": n for status, n in sorted(trial.statuses.items())},
@@ -33,8 +39,9 @@ def render(report: Report) -> str:
     document = {
         "version": 1,
         "verdict": report.verdict,
-        "findings": [measured(asdict(finding)) for finding in report.findings],
+        "findings": [_finding(finding) for finding in report.findings],
         "not_measured": report.not_measured,
+        "not_run": [measured(skipped._asdict()) for skipped in report.not_run],
         "operations": [_operation(trial) for trial in report.trials],
     }
     return json.dumps(document, indent=1) + "\n"

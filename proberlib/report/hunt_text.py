@@ -7,7 +7,7 @@ import re
 import textwrap
 from collections import defaultdict
 
-from proberlib.hunting.findings import Report
+from proberlib.hunting.results import Report, label
 from proberlib.report.table import table
 from proberlib.report.tap import one_line
 
@@ -33,11 +33,8 @@ def notes(report: Report) -> list[str]:
     lines = [f"Inconclusive: {', '.join(labels)}: {doubt}." for doubt, labels in doubted.items()]
 
     for trial in report.trials:
-        if trial.verdict == "clean" and 0 < 2 * trial.served < trial.statuses.total():
-            lines.append(
-                f"Mostly refused: {trial.label}: only {trial.served} of {trial.statuses.total()} requests got past"
-                " the errors, so a leak in the code behind them is not ruled out."
-            )
+        if trial.verdict == "clean" and trial.unexercised:
+            lines.append(f"Not exercised: {trial.label}: {trial.unexercised}.")
         if grown := [f"{key.process} {key.gauge} {growth:+}" for key, growth, _ in trial.settled]:
             by_ops = max(settled.by_ops for settled in trial.settled)
             lines.append(f"Settled: {trial.label}: {', '.join(grown)} within {by_ops} operations, then no more.")
@@ -47,11 +44,20 @@ def notes(report: Report) -> list[str]:
     for gauge, reason in report.not_measured.items():
         unread[reason].append(gauge)
     lines += [f"Not measured: {', '.join(names)}: {reason}." for reason, names in unread.items()]
-    return [one_line(line) for line in (*lines, *_ruled_out(report))]
+    return [one_line(line) for line in (*lines, *_not_run(report), *_ruled_out(report))]
+
+
+def _not_run(report: Report) -> list[str]:
+    by_reason = defaultdict(list)
+    for operation, path, reason in report.not_run:
+        by_reason[reason].append(label(operation, path))
+    unasked = by_reason.pop(None, [])
+    lines = [f"Does not apply: {', '.join(dict.fromkeys(labels))}: {reason}." for reason, labels in by_reason.items()]
+    return lines + [f"Not run: {', '.join(unasked)}; --op all runs every operation that applies."] * bool(unasked)
 
 
 def _ruled_out(report: Report) -> list[str]:
-    clean = [trial for trial in report.trials if trial.verdict == "clean"]
+    clean = [trial for trial in report.trials if trial.verdict == "clean" and not trial.unexercised]
     things = [thing for gauge, thing in _SMALLEST.items() if gauge not in report.not_measured]
     if report.verdict != "clean" or not things:
         return []

@@ -19,6 +19,7 @@ class Case(NamedTuple):
     process: str = "worker"
     http: str = ""
     tls: bool = False
+    flags: tuple[str, ...] = ()
 
 
 LEAKS = {
@@ -51,7 +52,9 @@ HEALTHY = {
     "gzip": Case("gzip on; gzip_min_length 1;"),
     "tls": Case(support.OK, tls=True),
     "limit_req": Case(
-        "limit_req zone=rate burst=5 nodelay;", http="limit_req_zone $binary_remote_addr zone=rate:1m rate=50r/s;"
+        "limit_req zone=rate burst=5 nodelay;",
+        http="limit_req_zone $binary_remote_addr zone=rate:1m rate=50r/s;",
+        flags=("--expect-status", "503"),
     ),
     "open_file_cache": Case("open_file_cache max=100 inactive=60s;"),
     "cache-of-500": Case("leak malloc first=500;"),
@@ -85,7 +88,7 @@ def conf_for(case, folder, workers, tls):
         path = folder / "hunt.conf"
         path.write_text(support.conf(case.location, http=http, workers=workers, **(tls if case.tls else {})))
         try:
-            yield [path, *(["--load", support.LEAKY] if "leak" in case.location else [])]
+            yield [path, *case.flags, *(["--load", support.LEAKY] if "leak" in case.location else [])]
         finally:
             upstream.shutdown()
 

@@ -18,11 +18,11 @@ def test_a_healthy_server_is_clean(hunt, tmp_path, tls, case, workers):
     with conf_for(case, tmp_path, workers, tls) as arguments:
         done = hunt(*arguments)
     assert (done.returncode, done.report["verdict"], done.gauges) == (0, "clean", []), done.stdout + done.stderr
-    assert [trial["operation"] for trial in done.report["operations"]] == [
+    assert {trial["operation"] for trial in done.report["operations"]} >= {
         "get",
         "post",
         "keepalive",
         "abort",
         "reload",
-    ]
+    }
     assert done.report["not_measured"] == {}

@@ -83,22 +83,6 @@ def test_each_path_is_judged_by_itself(hunt_leak):
     assert done.report["operations"][0]["verdict"] == "clean"
 
 
-def test_only_404_is_inconclusive_unless_expected(hunt):
-    done = hunt("--location", "return 404;", "--op", "get,abort")
-    assert (done.returncode, done.report["verdict"]) == (2, "inconclusive")
-    assert done.report["operations"][0]["statuses"] == {"404": 1010}
-    assert "only ever answered 404" in done.stdout
-    assert hunt("--location", "return 404;", "--op", "get", "--expect-status", "404").returncode == 0
-
-
-def test_a_clean_run_admits_that_few_requests_got_past_a_rate_limit(hunt_leak):
-    arguments = ("--http", "limit_req_zone $binary_remote_addr zone=rate:1m rate=1r/m;", "--op", "get,post")
-    done = hunt_leak("limit_req zone=rate; leak malloc;", *arguments)
-    assert done.returncode == 0
-    assert "Mostly refused: get /: only 1 of 1010 requests got past" in done.stdout
-    assert "Mostly refused" not in hunt_leak("leak none;", *arguments).stdout
-
-
 def test_the_hunts_own_connections_to_a_slow_handler_are_no_growth(hunt_leak):
     done = hunt_leak("leak none delay=10;", "--op", "keepalive")
     (trial,) = done.report["operations"]
@@ -185,7 +169,8 @@ def test_contents_appear_only_on_request(hunt_leak, tmp_path):
 )
 def test_the_report_says_what_was_not_measured(hunt, flags, env, unread):
     done = hunt(*flags, "--location", "leak malloc;", "--op", "get", env=env)
-    assert (done.returncode, set(done.report["not_measured"])) == (0, unread), done.stdout + done.stderr
+    assert set(done.report["not_measured"]) == unread, done.stdout + done.stderr
+    assert done.returncode == (0 if "--ignore" in flags else 2)
     assert "Not measured: heap_chunks, heap_bytes" in done.stdout
     assert "heap block" not in " ".join(done.stdout.split())
     assert "timers" in hunt(*flags, "--location", "leak timer;", "--op", "get", env=env).gauges

@@ -3,7 +3,7 @@ import socket
 import pytest
 
 import proberlib
-from proberlib.probe.evidence import explain
+from proberlib.probe.evidence import in_words, left_behind
 from proberlib.probe.snapshot import Item, ProcessSnapshot
 from proberlib.waiting import wait_until
 
@@ -22,6 +22,10 @@ def test_a_socket_is_named_by_its_peer_and_state(serve):
         f"1 descriptor: TCP socket from 127.0.0.1 to port {server.port}, ESTABLISHED",
         f"1 descriptor: TCP socket to 127.0.0.1:{port}, ESTABLISHED",
     }
+
+
+def explain(before, after, names):
+    return in_words(left_behind(before, after, names))
 
 
 def holding(*targets):

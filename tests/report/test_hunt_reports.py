@@ -1,6 +1,6 @@
 from html.parser import HTMLParser
 
-from proberlib.hunting.findings import Finding, Key, Report, Trial
+from proberlib.hunting.results import Finding, Key, Report, Trial
 from proberlib.report import hunt_html, hunt_text
 
 HOSTILE = '<script>alert("x")</script>\x1b[2J\n'

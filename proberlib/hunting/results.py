@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from proberlib.errors import CheckFailed
+from proberlib.probe.evidence import Leftover, in_words
 from proberlib.traffic.request import NO_STATUS
 
 Verdict = Literal["clean", "leak", "inconclusive"]
@@ -19,6 +20,11 @@ INCIDENTS = {
     "retiring_workers": "an old worker failed to exit",
     "open_sockets": "sockets were left open",
 }
+
+
+def label(*parts: str | None) -> str:
+    """How reports name a trial: its operation, its path and its way."""
+    return " ".join(filter(None, parts))
 
 
 class Key(NamedTuple):
@@ -34,17 +40,26 @@ class Finding:
     gauge: str
     """A gauge's name, or one of INCIDENTS."""
     per_op: float
-    evidence: Sequence[str]
+    facts: Sequence[Leftover | str]
+    """What was left behind or, for an incident, what was seen or logged."""
     ops: int
     """The operations over which `per_op` and the evidence were taken."""
     path: str | None = None
+    way: str = ""
+
+    @property
+    def label(self) -> str:
+        return label(self.operation, self.path, self.way)
+
+    @property
+    def evidence(self) -> list[str]:
+        return in_words(self.facts)
 
     def __str__(self) -> str:
-        label = " ".join(filter(None, [self.operation, self.path]))
         if self.gauge in INCIDENTS:
-            return f"{label}: {INCIDENTS[self.gauge]}, in a run of {self.ops} operation{'s' * (self.ops != 1)}"
+            return f"{self.label}: {INCIDENTS[self.gauge]}, in a run of {self.ops} operation{'s' * (self.ops != 1)}"
         rate = f"{self.per_op:+.4g}" if abs(self.per_op) < 1000 else f"{self.per_op:+.0f}"
-        return f"{label}: {self.process} {self.gauge} {rate} per operation, over {self.ops} operations"
+        return f"{self.label}: {self.process} {self.gauge} {rate} per operation, over {self.ops} operations"
 
 
 class Settled(NamedTuple):
@@ -59,17 +74,22 @@ class Trial:
 
     operation: str
     path: str | None = None
+    way: str = ""
+    target: str = ""
+    """The path that was requested, where `path` may be the name of a request file."""
     ops: int = 0
     seconds: float = 0.0
     statuses: Counter[int] = field(default_factory=Counter)
     served: int = 0
     """The replies that were no error, or an expected one."""
-    series: Mapping[Key, Sequence[tuple[int, int]]] = field(default_factory=dict)
+    series: dict[Key, Sequence[tuple[int, int]]] = field(default_factory=dict)
     """For each gauge, its value after so many operations."""
     findings: list[Finding] = field(default_factory=list)
     settled: list[Settled] = field(default_factory=list)
     doubt: str | None = None
     """Why a trial without findings still proves nothing."""
+    unexercised: str | None = None
+    """Why its requests were refused, if that is harmless. The report's claim then leaves it out."""
     quiet_ops: int = 0
     rules_out_one_in: int = 0
     not_measured: dict[str, str] = field(default_factory=dict)
@@ -78,7 +98,7 @@ class Trial:
 
     @property
     def label(self) -> str:
-        return " ".join(filter(None, [self.operation, self.path]))
+        return label(self.operation, self.path, self.way)
 
     @property
     def verdict(self) -> Verdict:
@@ -89,9 +109,17 @@ class Trial:
         return ", ".join(f"{'none' if s == NO_STATUS else s} x{n}" for s, n in sorted(self.statuses.items()))
 
 
+class NotRun(NamedTuple):
+    operation: str
+    path: str | None = None
+    reason: str | None = None
+    """Why it does not apply. None for one that is no default and was not asked for."""
+
+
 @dataclass(frozen=True)
 class Report:
-    trials: Sequence[Trial]
+    trials: list[Trial]
+    not_run: list[NotRun] = field(default_factory=list)
 
     @property
     def findings(self) -> list[Finding]:
@@ -111,5 +139,6 @@ class Report:
         """Fail, with the evidence, unless the verdict is clean."""
         lines = [line for f in self.findings for line in (str(f), *(f"  {text}" for text in f.evidence))]
         lines += [f"{trial.label}: {trial.doubt}" for trial in self.trials if trial.verdict == "inconclusive"]
+        lines += [f"{label(name, path)} does not apply: {reason}" for name, path, reason in self.not_run if reason]
         if self.verdict != "clean":
             raise CheckFailed(f"hunt: {self.verdict}", lines)

@@ -1,32 +1,16 @@
-"""How long a hunt looks: when it samples, and how much it must see before either verdict."""
+"""How long a trial looks: when it samples, and how much it must see before either verdict."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from proberlib.errors import UsageError
-
 QUIET_OPS = 800
 SETTLE_OPS = 2000
-MAX_SECONDS = 60
 
 
 @dataclass(frozen=True)
-class Effort:
-    """The user's side of the pace. Reloads take a hundred times as long as requests, and get fewer in proportion."""
-
-    ops: int = QUIET_OPS
-    settle: int = SETTLE_OPS
-    max_seconds: float = MAX_SECONDS
-
-    def __post_init__(self) -> None:
-        if not (self.ops >= 1 and self.settle >= 1 and self.max_seconds > 0):
-            raise UsageError("ops, settle and max_seconds must all be above 0")
-
-
-@dataclass(frozen=True)
-class Pace:
+class Schedule:
     warmup: int
     first_checkpoints: tuple[int, ...]
     quiet: int
@@ -35,18 +19,20 @@ class Pace:
     """Growth that stops before this many operations is a cache filling, not a leak."""
     heap_bytes_noise: int
     """malloc may hand out a chunk 16 bytes too large, so the bytes wander while the count is exact."""
+    replaces_workers: bool = False
 
     @classmethod
-    def for_requests(cls, effort: Effort, workers: int) -> Pace:
+    def for_requests(cls, ops: int = QUIET_OPS, settle: int = SETTLE_OPS, workers: int = 1) -> Schedule:
         # Each worker has its own cache to fill and its own count towards a rare leak.
-        quiet = effort.ops * max(4, workers) // 4
-        return cls(10, (5, 15, 50, 200, 500, 1000), quiet, effort.settle * workers, heap_bytes_noise=1024)
+        quiet = ops * max(4, workers) // 4
+        return cls(10, (5, 15, 50, 200, 500, 1000), quiet, settle * workers, heap_bytes_noise=1024)
 
     @classmethod
-    def for_reloads(cls, effort: Effort) -> Pace:
+    def for_reloads(cls, ops: int = QUIET_OPS, settle: int = SETTLE_OPS) -> Schedule:
+        """A reload takes a hundred times as long as a request, so there are fewer in proportion."""
+        quiet, horizon = max(2, 5 * ops // QUIET_OPS), max(6, 10 * settle // SETTLE_OPS)
         # The first load differs from every reload, so one reload is the warm-up.
-        quiet, horizon = max(2, 5 * effort.ops // QUIET_OPS), max(6, 10 * effort.settle // SETTLE_OPS)
-        return cls(1, (1, 3, 6, 11), quiet, horizon, heap_bytes_noise=4096)
+        return cls(1, (1, 3, 6, 11), quiet, horizon, heap_bytes_noise=4096, replaces_workers=True)
 
     def checkpoints(self) -> Iterator[int]:
         """Windows grow, so that a slow leak shows in each of the late ones and a full cache in none."""

@@ -1,0 +1,119 @@
+"""Decides from samples alone whether an operation leaks. It touches no server, file or clock."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import NamedTuple, Protocol
+
+from proberlib.hunting.results import Key
+from proberlib.hunting.sampler import Sample
+from proberlib.hunting.schedule import Schedule
+from proberlib.hunting.series import WINDOWS, Point, Series
+
+# Growth of this size is convicted at once, before it takes the machine down.
+_RUNAWAY = {"heap_bytes": 256 << 20, "cycle_used": 256 << 20, "mapped_kb": 256 << 10, "threads": 500}
+
+
+class Subject(Protocol):
+    """What the judge examines: an operation on a real server or, in tests, a formula."""
+
+    def sample_after(self, more_ops: int, previous: Sample, *, patient: bool) -> Sample:
+        """Do at least that many operations, then sample. `patient` lets all timers that are due soon run first."""
+
+
+class Conviction(NamedTuple):
+    """The gauges that kept growing, and the two samples between which their evidence lies."""
+
+    keys: frozenset[Key]
+    first: Sample
+    last: Sample
+
+
+class Acquittal(NamedTuple):
+    quiet_since: int
+    """The operations after which no gauge set a new high."""
+
+
+class Judge:
+    def __init__(self, schedule: Schedule, origin: Sample) -> None:
+        self._schedule = schedule
+        self._patient = False
+        self.samples = [origin]
+        self._latest = origin
+
+    def decide(self, subject: Subject) -> Conviction | Acquittal | None:
+        """None if the samples ran out before either was clear."""
+        for checkpoint in self._schedule.checkpoints():
+            if checkpoint <= self.ops:
+                continue
+            self.samples.append(self._sample_at(subject, checkpoint, self.samples[-1]))
+            if acquittal := self._acquittal():
+                return acquittal
+            if self._is_runaway():
+                return self.conviction(2)
+            if self.ops >= self._schedule.horizon and (suspects := self.conviction()):
+                if not self._patient and self._was_freed_by_a_timer(subject, suspects.keys):
+                    return self.decide(subject)
+                if confirmed := self._still_growing(subject, suspects.keys):
+                    return suspects._replace(keys=confirmed)
+        return None
+
+    @property
+    def ops(self) -> int:
+        """The operations since the origin."""
+        return self._latest.ops - self.samples[0].ops
+
+    def series(self) -> dict[Key, Series]:
+        """One for each gauge that every sample holds."""
+
+        def point(sample: Sample, key: Key) -> Point:
+            # Across reloads there is no "same worker" to follow.
+            values = (sum(sample.values[key]),) if self._schedule.replaces_workers else sample.values[key]
+            return Point(sample.ops - self.samples[0].ops, values)
+
+        return {
+            key: Series(
+                [point(s, key) for s in self.samples], self._schedule.heap_bytes_noise * (key.gauge == "heap_bytes")
+            )
+            for key in self.samples[0].values
+            if all(key in sample.values for sample in self.samples)
+        }
+
+    def conviction(self, windows: int = WINDOWS) -> Conviction | None:
+        """What has grown in that many windows in a row, up to the last sample."""
+        keys = frozenset(key for key, series in self.series().items() if series.persists(windows))
+        return Conviction(keys, self.samples[-1 - windows], self.samples[-1]) if keys else None
+
+    def _sample_at(self, subject: Subject, ops: int, previous: Sample) -> Sample:
+        self._latest = subject.sample_after(ops - self.ops, previous, patient=self._patient)
+        return self._latest
+
+    def _acquittal(self) -> Acquittal | None:
+        series = self.series().values()
+        if not all(one.is_quiet(self._schedule.quiet, self._schedule.horizon) for one in series):
+            return None
+        flat_since = max((one.flat_since for one in series), default=0)
+        return Acquittal(min(flat_since, self.ops - self._schedule.quiet))
+
+    def _is_runaway(self) -> bool:
+        series = self.series().items()
+        return any(one.growth > _RUNAWAY[key.gauge] and one.persists(2) for key, one in series if key.gauge in _RUNAWAY)
+
+    def _was_freed_by_a_timer(self, subject: Subject, suspects: Collection[Key]) -> bool:
+        """If so, every sample so far was too early. The trial starts again, and waits for the timers each time."""
+        rested = subject.sample_after(0, self.samples[-2], patient=True)
+        if self.samples[-1].above(rested).intersection(suspects):
+            self._patient, self.samples, self._latest = True, [rested], rested
+        return self._patient
+
+    def _still_growing(self, subject: Subject, suspects: frozenset[Key]) -> frozenset[Key]:
+        """A cache that filled somewhere within the last window grows no further."""
+        last, checkpoint = self.samples[-1], self.ops
+        # A buffer that doubles may not move again soon, but no cache is given this long.
+        if checkpoint >= 4 * self._schedule.horizon:
+            return suspects
+        extra, grown = self._schedule.warmup, frozenset[Key]()
+        while grown != suspects and self.ops - checkpoint < self._schedule.quiet:
+            sample = self._sample_at(subject, checkpoint + min(extra, self._schedule.quiet), last)
+            grown, extra = suspects & sample.above(last), extra * 4
+        return grown

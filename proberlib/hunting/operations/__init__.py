@@ -1,0 +1,85 @@
+"""The things that a hunt does over and over. A new one is a file in this folder and a line in OPERATIONS."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
+
+from proberlib.errors import UsageError
+from proberlib.hunting.workload import Workload
+
+if TYPE_CHECKING:
+    from proberlib.hunting.operations.base import Operation
+
+# What an operation is run on: each path, each given request, each of both, or the server as a whole.
+# A hunt takes them in this order, so that reloads come last: they end the workers, with whatever those had kept.
+Scope = Literal["path", "request", "workload", "server"]
+ALL = "all"
+
+
+class Entry(NamedTuple):
+    home: str
+    """MODULE.CLASS in this folder, which is imported only if the operation runs."""
+    scope: Scope
+    is_default: bool = False
+
+    def load(self) -> type[Operation]:
+        module, _, name = self.home.partition(".")
+        found: type[Operation] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+        return found
+
+    def takes(self, workload: Workload) -> bool:
+        if self.scope == "workload":
+            return not workload.is_guessed
+        return self.scope == ("request" if workload.requests else "path")
+
+
+OPERATIONS = {
+    "get": Entry("request.Request", "path", is_default=True),
+    "post": Entry("request.Post", "path", is_default=True),
+    "keepalive": Entry("keepalive.KeepAlive", "path", is_default=True),
+    "abort": Entry("abort.Abort", "path", is_default=True),
+    "request": Entry("request.Request", "request", is_default=True),
+    "timers": Entry("timers.Timers", "workload", is_default=True),
+    "reload": Entry("reload.Reload", "server", is_default=True),
+}
+
+
+class Step(NamedTuple):
+    """One trial to be run."""
+
+    operation: str
+    workload: Workload
+    way: str = ""
+    """Which of the operation's `ways`, if it has several."""
+
+    @property
+    def path(self) -> str | None:
+        is_of_server = self.operation in OPERATIONS and OPERATIONS[self.operation].scope == "server"
+        return None if is_of_server else self.workload.name or None
+
+
+def find(name: str) -> Entry:
+    if name not in OPERATIONS:
+        raise UsageError(f"no operation {name!r}; there are {', '.join(OPERATIONS)}")
+    return OPERATIONS[name]
+
+
+def choose(named: Collection[str]) -> list[str]:
+    """The operations that --op asks for. A request that the user gave is always sent."""
+    if not named:
+        return [name for name, entry in OPERATIONS.items() if entry.is_default]
+    names = [name for word in named for name in (OPERATIONS if word == ALL else [word]) if find(name)]
+    return list(dict.fromkeys([*names, "request"]))
+
+
+def plan(names: Sequence[str], workloads: Sequence[Workload]) -> list[Step]:
+    pairs: list[tuple[str, Workload]] = []
+    for scope in get_args(Scope):
+        of_scope = [name for name in names if OPERATIONS[name].scope == scope]
+        if scope == "server":
+            pairs += [(name, workloads[0]) for name in of_scope]
+        else:
+            pairs += [(name, one) for one in workloads for name in of_scope if OPERATIONS[name].takes(one)]
+    return [Step(name, workload, way) for name, workload in pairs for way in OPERATIONS[name].load().ways]

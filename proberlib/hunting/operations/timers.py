@@ -1,0 +1,43 @@
+"""A request, and then every pending timer at once, so that an hour's worth of periodic work takes a moment."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack, closing, suppress
+
+from proberlib.hunting.operations import Step
+from proberlib.hunting.operations.base import DoesNotApply
+from proberlib.hunting.operations.request import Request
+from proberlib.hunting.options import HuntOptions
+from proberlib.probe import procfs
+from proberlib.probe.memory import Unreadable
+from proberlib.server.target import Target
+from proberlib.trace.timers import TimerTree
+
+# A module may set its timer only once it has seen traffic.
+_REQUESTS_BEFORE_A_TIMER = 3
+
+
+class Timers(Request):
+    def __init__(self, target: Target, step: Step, options: HuntOptions) -> None:
+        super().__init__(target, step, options)
+        with ExitStack() as opened:
+            try:
+                self._trees = [opened.enter_context(closing(TimerTree(pid))) for pid in self.workers]
+            except (PermissionError, Unreadable) as error:
+                raise DoesNotApply(f"the workers' timers cannot be moved: {error}") from None
+            self._opened = opened.pop_all()
+        self._rounds = self._timers_run = 0
+
+    def perform(self, count: int) -> int:
+        super().perform(1)
+        for tree in self._trees:
+            # The trial learns of a dead worker from the log.
+            with suppress(procfs.Gone):
+                self._timers_run += tree.run_all(self.target.timeout)
+        self._rounds += 1
+        if self._rounds == _REQUESTS_BEFORE_A_TIMER and not self._timers_run:
+            raise DoesNotApply("no worker has a timer pending")
+        return 1
+
+    def close(self) -> None:
+        self._opened.close()

@@ -1,0 +1,34 @@
+"""What the user asks of a hunt, whichever server and workloads it has."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from proberlib.errors import UsageError
+from proberlib.hunting.sampler import check_gauges
+from proberlib.hunting.schedule import QUIET_OPS, SETTLE_OPS
+from proberlib.probe.snapshot import Detail
+
+MAX_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class HuntOptions:
+    """Each field is the flag of the same name."""
+
+    ops: int = QUIET_OPS
+    settle: int = SETTLE_OPS
+    max_seconds: float = MAX_SECONDS
+    ignore: Collection[str] = ()
+    expect_status: Collection[int] = ()
+    show_contents: bool = False
+
+    def __post_init__(self) -> None:
+        if not (self.ops >= 1 and self.settle >= 1 and self.max_seconds > 0):
+            raise UsageError("ops, settle and max_seconds must all be above 0")
+        check_gauges(self.ignore)
+
+    @property
+    def detail(self) -> Detail:
+        return "contents" if self.show_contents else "inventory"

@@ -1,0 +1,75 @@
+"""Makes a worker's timers come due now, by taking one amount off every key in its timer tree."""
+
+from __future__ import annotations
+
+import os
+import signal
+import struct
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+
+from proberlib.probe import events, procfs, symbols
+from proberlib.probe.memory import Memory, require
+from proberlib.waiting import wait_until
+
+_NOW = "ngx_current_msec"
+_POLL_SECONDS = 0.0001
+
+
+class TimerTree:
+    """Of a worker that we started. Raises PermissionError or Unreadable if its memory cannot be changed."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        with ExitStack() as opened:
+            self._memory = opened.enter_context(closing(Memory(pid)))
+            self._writer = opened.enter_context(open(f"/proc/{pid}/mem", "r+b", buffering=0))
+            path, start = self._memory.executable
+            offsets = symbols.exported(path, (_NOW,))
+            require(_NOW in offsets, f"the symbol {_NOW}")
+            self._now = start + offsets[_NOW]
+            self._opened = opened.pop_all()
+
+    def run_all(self, timeout: float) -> int:
+        """Return how many timers were pending, once the worker has run them. Raises TimeoutError and procfs.Gone."""
+        with self._held_between_events(timeout):
+            keys = {node: self._memory.word(node) for node in events.timer_nodes(self._memory)}
+            # The same amount for all keeps the order of the tree.
+            amount = max([0, *(key - self._memory.word(self._now) for key in keys.values())])
+            for node, key in keys.items():
+                os.pwrite(self._writer.fileno(), struct.pack("Q", (key - amount) % 2**64), node)
+        self._await_rest(timeout)
+        return len(keys)
+
+    @contextmanager
+    def _held_between_events(self, timeout: float) -> Iterator[None]:
+        """A stopped worker cannot change the tree under us. Going on ends its wait for events, so it looks at it."""
+
+        def is_held() -> bool:
+            self._await_rest(timeout)
+            self._signal(signal.SIGSTOP)
+            stopped = wait_until(lambda: procfs.status(self._pid).state == "T", timeout, _POLL_SECONDS)
+            if stopped and procfs.is_in_event_wait(self._pid):
+                return True
+            self._signal(signal.SIGCONT)
+            return False
+
+        if not wait_until(is_held, timeout, _POLL_SECONDS):
+            raise TimeoutError(f"worker {self._pid} could not be stopped between two events")
+        try:
+            yield
+        finally:
+            self._signal(signal.SIGCONT)
+
+    def _await_rest(self, timeout: float) -> None:
+        if not wait_until(lambda: procfs.rest_mark(self._pid) is not None, timeout, _POLL_SECONDS):
+            raise TimeoutError(f"worker {self._pid} does not return to its event loop")
+
+    def _signal(self, signum: int) -> None:
+        try:
+            os.kill(self._pid, signum)
+        except ProcessLookupError:
+            raise procfs.Gone(self._pid) from None
+
+    def close(self) -> None:
+        self._opened.close()

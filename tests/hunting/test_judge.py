@@ -1,0 +1,131 @@
+"""The real judge, with formulas in the place of a server."""
+
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from proberlib.hunting.judge import Acquittal, Conviction, Judge
+from proberlib.hunting.results import Key
+from proberlib.hunting.sampler import Sample
+from proberlib.hunting.schedule import Schedule
+
+SEEDED = settings(derandomize=True, max_examples=200, deadline=None, database=None)
+
+
+class Formulas:
+    """Each gauge is a function from the operations so far to one value, or to one for each worker."""
+
+    def __init__(self, gauges, freed_by_timers=False):
+        self.gauges, self.freed_by_timers, self.ops = gauges, freed_by_timers, 0
+
+    def sample_after(self, more_ops, previous=None, *, patient=False):
+        self.ops += more_ops
+        values = {name: at(0 if patient and self.freed_by_timers else self.ops) for name, at in self.gauges.items()}
+        tuples = {Key("worker", name): v if isinstance(v, tuple) else (v,) for name, v in values.items()}
+        return Sample(self.ops, None, tuples)
+
+
+def decide(schedule=None, freed_by_timers=False, **gauges):
+    subject = Formulas(gauges, freed_by_timers)
+    return Judge(schedule or Schedule.for_requests(), subject.sample_after(0)).decide(subject), subject.ops
+
+
+def convicted(schedule=None, **gauges):
+    ruling, _ = decide(schedule, **gauges)
+    assert ruling is not None
+    return {key.gauge for key in ruling.keys} if isinstance(ruling, Conviction) else set()
+
+
+@SEEDED
+@given(every=st.integers(1, 300), size=st.integers(1, 5000), cache=st.integers(0, 1000), phase=st.integers(0, 300))
+def test_a_steady_leak_is_found_behind_any_cache(every, size, cache, phase):
+    assert convicted(fds=lambda ops: size * ((ops + phase) // every) + min(ops, cache)) == {"fds"}
+
+
+@SEEDED
+@given(cache=st.integers(0, 1000), shares=st.lists(st.integers(1, 100), min_size=1, max_size=4))
+def test_caches_are_clean_however_unevenly_the_workers_fill_them(cache, shares):
+    schedule = Schedule.for_requests(workers=len(shares))
+    assert not convicted(schedule, fds=lambda ops: tuple(min(ops * share // sum(shares), cache) for share in shares))
+
+
+@SEEDED
+@given(seed=st.integers(), workers=st.integers(1, 4))
+def test_a_pool_that_fills_and_empties_is_clean(seed, workers):
+    chance = random.Random(seed)
+    schedule = Schedule.for_requests(workers=workers)
+    assert not convicted(schedule, fds=lambda _: tuple(chance.randint(0, 1) for _ in range(workers)))
+
+
+def test_a_drop_at_the_start_does_not_hide_a_leak():
+    assert convicted(fds=lambda ops: ops // 100 + (30 if ops < 10 else 0)) == {"fds"}
+
+
+def test_only_the_gauge_that_grows_is_convicted():
+    assert convicted(fds=lambda ops: ops, timers=lambda _: 3, heap_chunks=lambda ops: min(ops, 1900)) == {"fds"}
+
+
+def test_flat_gauges_are_acquitted_at_the_first_checkpoint_past_the_quiet_stretch():
+    assert decide(fds=lambda _: 8) == (Acquittal(quiet_since=0), 1000)
+
+
+def test_the_quiet_stretch_begins_where_growth_stopped():
+    assert decide(fds=lambda ops: min(ops, 400)) == (Acquittal(quiet_since=500), 2000)
+
+
+@pytest.mark.parametrize(("cache", "gauges"), [(1999, set()), (2000, set()), (2001, {"fds"})])
+def test_a_cache_may_fill_until_the_horizon_and_no_longer(cache, gauges):
+    assert convicted(fds=lambda ops: min(ops, cache)) == gauges
+
+
+def test_the_evidence_spans_the_last_three_windows():
+    ruling, ops = decide(fds=lambda ops: ops)
+    assert (ruling.first.ops, ruling.last.ops, ops) == (200, 2000, 2010)
+
+
+def test_a_cache_that_is_nearly_full_gets_more_time():
+    assert not convicted(fds=lambda ops: min(ops, 1000) + min(max(ops - 1000, 0), 1500) // 10)
+
+
+def test_a_leak_that_slows_to_a_quarter_is_convicted_at_the_horizon():
+    assert decide(fds=lambda ops: min(ops, 1000) + max(ops - 1000, 0) // 4)[0].last.ops == 2000
+
+
+@pytest.mark.parametrize(("per_op", "ops"), [(10, 200), (1, 1000)])
+def test_runaway_growth_is_convicted_long_before_the_horizon(per_op, ops):
+    ruling, done = decide(threads=lambda ops: per_op * ops)
+    assert (ruling.keys, done) == ({Key("worker", "threads")}, ops)
+
+
+def test_one_huge_step_is_no_runaway():
+    assert not convicted(threads=lambda ops: 600 * (ops > 10))
+
+
+def test_what_a_timer_frees_is_no_leak():
+    ruling, ops = decide(freed_by_timers=True, fds=lambda ops: ops)
+    assert (ruling, ops) == (Acquittal(quiet_since=0), 3000)
+
+
+def test_bytes_that_wander_within_mallocs_padding_are_clean():
+    assert not convicted(heap_bytes=lambda ops: min(ops, 1024))
+    assert convicted(heap_bytes=lambda ops: 16 * ops) == {"heap_bytes"}
+
+
+def test_growth_that_neither_persists_nor_stops_gets_no_verdict():
+    ever_slower = {
+        0: 0,
+        500: 10**6,
+        1000: 2 * 10**6,
+        2000: 2_100_000,
+        4000: 2_110_000,
+        8000: 2_111_000,
+        16000: 2_111_100,
+    }
+    assert decide(fds=lambda ops: ever_slower.get(ops, 0)) == (None, 16000)
+
+
+def test_across_reloads_the_workers_count_together():
+    assert convicted(Schedule.for_reloads(), fds=lambda ops: (ops, 0) if ops % 2 else (0, ops)) == {"fds"}
+    assert decide(Schedule.for_reloads(), fds=lambda _: (4, 4)) == (Acquittal(quiet_since=0), 6)
