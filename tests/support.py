@@ -26,6 +26,12 @@ NGINX = Path(OTHER_NGINX or DEBS / "usr" / "sbin" / "nginx")
 OK = r'return 200 "ok\n";'
 PREAMBLE = '#!/usr/bin/env bash\nset -euo pipefail\n. "$PROBER_LIB"\nAT="127.0.0.1 $PROBER_RESOLVED_PORT"\n'
 LEAKY_PROBE = {"PROBER_MODULE": str(LEAKY), "PROBER_DIRECTIVE": "leaky_probe", "PROBER_PROBE": "leaky_probe;"}
+# The keywords for the `serve` fixture that give it the distribution's Lua module.
+LUA = {
+    "load": [MODULES / "ndk_http_module.so", MODULES / "ngx_http_lua_module.so"],
+    "http": f'lua_package_path "{DEBS}/usr/share/lua/5.1/?.lua;;";',
+    "env": {"LD_LIBRARY_PATH": f"{LIBRARIES}:{DEBS / 'lib' / LIBRARIES.name}"},
+}
 
 
 def skip_if_modules_cannot_load(*mentions):

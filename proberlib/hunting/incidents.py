@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 from proberlib.errors import GaugeUnavailable
@@ -14,15 +14,10 @@ from proberlib.probe import procfs
 from proberlib.probe.evidence import Leftover, function_name, left_behind
 from proberlib.probe.gauges import Unavailable
 from proberlib.probe.snapshot import Snapshot
-from proberlib.server.logs import SEVERE, read_lines
+from proberlib.server.error_log import LogCursor, LogLine, parse_lines, read_lines
 from proberlib.waiting import wait_until
 
-_SIGNS = {
-    "crashes": r"exited on signal|exited with (fatal )?code [1-9]|ERROR: \w+Sanitizer",
-    "exhaustion": r"Too many open files|worker_connections are not enough|failed: no memory|Cannot allocate memory",
-    "open_sockets": r"open socket #\d+ left in connection",
-}
-_ANY_SIGN = re.compile("|".join(f"(?P<{name}>{pattern})" for name, pattern in _SIGNS.items()) + f"|{SEVERE}")
+_GAUGES = {"sanitizer": "crashes", "crash": "crashes", "exhaustion": "exhaustion", "open_socket": "open_sockets"}
 _MAX_QUOTED = 3
 # What one request needs for itself: its socket, a file, an upstream.
 _LAST_DESCRIPTORS = 3
@@ -35,34 +30,34 @@ class Incident(NamedTuple):
 
 
 class LogWatch:
-    """Reads each line of the error log once."""
+    """Counts the incidents in the lines that are logged from now on."""
 
     def __init__(self, path: str) -> None:
-        self._path = path
-        self._offset = os.path.getsize(path) if os.path.isfile(path) else 0
+        self._cursor = LogCursor(path)
         self._found: dict[str, Incident] = {}
         self.other_severe: list[str] = []
+        # UBSan reports each place only once, so on a server of ours an earlier report counts too.
+        stderr = os.path.join(os.path.dirname(path), "server.err")
+        if os.path.isfile(stderr):
+            for line in parse_lines(chain(read_lines(stderr), read_lines(path)), only_notable=True):
+                if line.is_undefined_behavior:
+                    self._count(line)
 
     def poll(self) -> list[Incident]:
         """All incidents so far."""
-        size = os.path.getsize(self._path) if os.path.isfile(self._path) else 0
-        if size != self._offset:
-            offset, self._offset = self._offset, size
-            for line in read_lines(self._path, offset):
-                self._classify(line)
+        for line in self._cursor.take_notable():
+            self._count(line)
         return list(self._found.values())
 
-    def _classify(self, line: str) -> None:
-        matches = list(_ANY_SIGN.finditer(line))
-        if not matches:
-            return
-        # Without the time, the pids and the client's request, which would make every line unique.
-        text = re.sub(r"^.*?(\[\w+\]) \d+#\d+:(?: \*\d+)?|, client: .*", lambda match: match[1] or "", line)
-        gauge = next(filter(None, (match.lastgroup for match in matches)), None)
-        if gauge is None:
-            if text not in self.other_severe and len(self.other_severe) < _MAX_QUOTED and "aborting" not in text:
+    def _count(self, line: LogLine) -> None:
+        text, kind = line.summary, line.kind
+        if kind is None:
+            is_new = line.is_severe and text not in self.other_severe and line.message != "aborting"
+            if is_new and len(self.other_severe) < _MAX_QUOTED:
                 self.other_severe.append(text)
-        elif "reusing connections" not in line:
+        # A sanitizer names itself on several lines of one report.
+        elif kind != "sanitizer" or re.search("(?:ERROR|WARNING|runtime error): ", text):
+            gauge = "undefined_behavior" if line.is_undefined_behavior else _GAUGES[kind]
             _, count, quoted = self._found.get(gauge, Incident(gauge, 0, []))
             is_new = len(quoted) < _MAX_QUOTED and _shape(text) not in (_shape(str(said)) for said in quoted)
             self._found[gauge] = Incident(gauge, count + 1, [*quoted, text] if is_new else quoted)

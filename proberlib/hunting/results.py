@@ -19,6 +19,7 @@ INCIDENTS = {
     "exhaustion": "a worker ran out of descriptors, slots or memory",
     "retiring_workers": "an old worker failed to exit",
     "open_sockets": "sockets were left open",
+    "undefined_behavior": "UBSan reported undefined behavior",
 }
 
 

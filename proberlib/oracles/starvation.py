@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from proberlib.errors import CheckFailed
 from proberlib.oracles.descriptor_table import DescriptorTables, is_readable
 from proberlib.probe import procfs
-from proberlib.server.logs import LogTail
+from proberlib.server.error_log import LogCursor, parse_line
 from proberlib.server.server import Server, target_of
 from proberlib.server.target import Target
 from proberlib.traffic.held import HeldConnections
@@ -101,8 +101,8 @@ class _Starvation:
         workers = [worker.pid for worker in self._before.workers]
         if not self._target.outside:
             workers = [child for child in procfs.children(master) if procfs.role_by_title(child) == "worker"] or workers
-        self._log = LogTail(self._target.log_path(pid))
-        if self._log.path is None:
+        self._log = LogCursor(self._target.log_path(pid))
+        if not self._log.is_readable:
             raise CheckFailed("the error log, one of the two witnesses, cannot be read; set PROBER_ERROR_LOG")
         tables = DescriptorTables(self._target, workers, self._held)
         tables.require_lowered(master)
@@ -128,7 +128,7 @@ class _Starvation:
             raise CheckFailed(f"the log shows EMFILE, but the worker has {tables.missing()} descriptors to spare")
         self.result.log_line = line
         at_limit = f"{self.result.limit} of {self.result.limit} descriptors"
-        return f"{self.result.held} connections held, {at_limit} open\n{line[line.find('[') :]}"
+        return f"{self.result.held} connections held, {at_limit} open\n{parse_line(line).summary}"
 
     def check_slots(self) -> str:
         tables = self._reached(True)

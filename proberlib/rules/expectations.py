@@ -1,14 +1,15 @@
-"""Judging a response."""
+"""Judging a response, and what the server logged meanwhile."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from proberlib.errors import CheckFailed
-from proberlib.rules.model import Exchange, Expectation
+from proberlib.rules.model import Exchange, Expectation, LogCheck
 from proberlib.rules.pattern import matches
 from proberlib.rules.transforms import transformed
+from proberlib.server.error_log import LogCursor, parse_line
 from proberlib.syntax import quoted
 from proberlib.traffic.request import Response
 
@@ -72,3 +73,19 @@ def _head_problem(expectation: Expectation, head: bytes) -> str | None:
     if (found is not None) == expectation.wanted:
         return None
     return "no line of the head contains it" if found is None else f"found in {quoted(found)}"
+
+
+def log_failures(log: LogCursor, checks: Sequence[LogCheck]) -> Iterator[str]:
+    try:
+        lines = list(log.raw_lines())
+    except OSError as error:
+        yield f"the error log {log.path} cannot be read: {error.strerror or error}"
+        return
+    for check in checks:
+        found = next((line for line in lines if matches(check.pattern, line)), None)
+        if check.wanted and found is None:
+            yield f"grep_error_log {quoted(check.text)}: no line that this case logged matches"
+        elif not check.wanted and found is not None:
+            # Latin-1 keeps every byte as it was.
+            line = parse_line(found.decode("latin-1"))
+            yield f"no_error_log {quoted(check.text)}: logged {quoted(line.unstamped.encode('latin-1', 'replace'))}"

@@ -12,11 +12,12 @@ from proberlib.probe import document
 from proberlib.probe.snapshot import NoSnapshot, OutsideSource, Snapshot
 from proberlib.rules import leaks, shared_state
 from proberlib.rules.comparisons import probe_failure
-from proberlib.rules.error_log import LogWindow
+from proberlib.rules.expectations import log_failures
 from proberlib.rules.findings import Findings
 from proberlib.rules.model import Case, Fanout
 from proberlib.rules.snapshots import StrictProbeSource, paths_of, pids_of
 from proberlib.rules.wire import Wire, failing_as
+from proberlib.server.error_log import LogCursor
 from proberlib.traffic.client import fetch
 from proberlib.traffic.connection import Endpoint
 from proberlib.traffic.held import HeldConnections
@@ -62,7 +63,9 @@ class Runner:
     def _run_steps(self, case: Case, findings: Findings) -> None:
         if not case.exchanges[0].length:
             raise CheckFailed("this case sends nothing; it needs a send line")
-        log = LogWindow(self._settings.error_log) if case.log_checks else None
+        if case.log_checks and not self._settings.error_log:
+            raise CheckFailed("this case judges the error log; name it with -e or PROBER_ERROR_LOG")
+        log = LogCursor(self._settings.error_log or "")
         if case.fault:
             self._arm(case)
         before = self._source.snapshot(paths_of(case.deltas), "inventory" if case.deltas else "numbers")
@@ -79,8 +82,8 @@ class Runner:
         self._judge_pid(case, before, findings)
         if case.deltas or case.baselines:
             self._judge_growth(case, before, findings)
-        if log:
-            findings.fail_each(log.failures(case.log_checks))
+        if case.log_checks:
+            findings.fail_each(log_failures(log, case.log_checks))
 
     def _arm(self, case: Case) -> None:
         settings, step = self._settings, f"arming the fault {case.fault}"

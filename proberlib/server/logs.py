@@ -9,39 +9,21 @@ from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import NamedTuple
 
-_MAX_LINE_BYTES = 64 << 10
+from proberlib.server.error_log import LogCursor, parse_line, parse_lines
+from proberlib.server.error_log import read_lines as read_lines
+
 _MAX_QUOTED_LINES = 20
 _FRAMES_SHOWN = 6
 
-SEVERE = r"\[(?:alert|crit|emerg)\]"
-_SANITIZER = r"(?:Address|Leak|Thread|UndefinedBehavior)Sanitizer|SUMMARY: .*Sanitizer|runtime error:"
 _VALGRIND_TOTALS = r"ERROR SUMMARY: [1-9]|definitely lost: [1-9]"
 # These are written as they happen, so they also convict a process that never got to its summary.
 _VALGRIND_ERROR = r"Invalid (?:read|write|free)|Mismatched free|uninitialised|unaddressable|are definitely lost"
 _VALGRIND_NO_ERROR = r"Open |File descriptor|FILE DESCRIPTORS|possibly lost|indirectly lost|still reachable"
 
 
-def read_lines(path: str | os.PathLike[str], offset: int = 0) -> Iterator[str]:
-    """Nothing for a file that is missing. A log can be huge, so it is never held whole."""
-    if os.path.isfile(path):
-        with open(path, "rb") as file:
-            file.seek(offset)
-            while line := file.readline(_MAX_LINE_BYTES):
-                yield line.decode(errors="replace").rstrip("\n")
-
-
-class LogTail:
-    """The lines written to a log from now on."""
-
-    def __init__(self, path: str | os.PathLike[str] | None) -> None:
-        self.path = path if path and os.path.isfile(path) and os.access(path, os.R_OK) else None
-        self._offset = os.path.getsize(self.path) if self.path else 0
-
+class LogTail(LogCursor):
     def matching(self, pattern: str) -> Iterator[str]:
-        return filter(re.compile(pattern).search, read_lines(self.path, self._offset) if self.path else ())
-
-    def first(self, pattern: str) -> str | None:
-        return next(self.matching(pattern), None)
+        return (line.text for line in self.lines() if re.search(pattern, line.text))
 
 
 class Gate(NamedTuple):
@@ -67,8 +49,8 @@ def log_gate(logs: str | os.PathLike[str], is_excused: Callable[[str], object]) 
         return Gate("the error log is missing", [f"the error log is missing: {path}"])
 
     def severe(excused: bool) -> Iterator[str]:
-        lines = filter(re.compile(SEVERE).search, read_lines(path))
-        return (line for line in lines if bool(is_excused(line)) == excused)
+        lines = parse_lines(read_lines(path), only_notable=True)
+        return (line.text for line in lines if line.is_severe and bool(is_excused(line.text)) == excused)
 
     gate = failing_gate("the error log has alert, crit or emerg lines", severe(excused=False))
     return gate._replace(lines=_quoted("excused in the error log", severe(excused=True)) + gate.lines)
@@ -79,7 +61,7 @@ def sanitizer_gate(logs: str | os.PathLike[str]) -> Gate:
         for name in ("error.log", "server.err"):
             frames = 0
             for line in read_lines(os.path.join(logs, name)):
-                if re.search(_SANITIZER, line):
+                if ("Sanitizer" in line or "runtime error" in line) and parse_line(line).kind == "sanitizer":
                     frames = _FRAMES_SHOWN
                     yield line
                 elif frames and re.match(r"\s+#\d+ ", line):

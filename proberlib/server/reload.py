@@ -13,14 +13,13 @@ from proberlib.probe import procfs
 from proberlib.probe.document import PROBE_URI
 from proberlib.probe.snapshot import NoSnapshot
 from proberlib.server.drain import require_pid
-from proberlib.server.logs import LogTail
+from proberlib.server.error_log import LogCursor
 from proberlib.server.target import Target
 from proberlib.waiting import wait_until
 
 RELOAD_SECONDS = 10
 # An old worker needs one turn of its event loop to stop accepting. One that is stuck must not hold us up.
 _HANDOVER_SECONDS = 1.0
-_EMERG = r"\[emerg\]"
 
 
 class StillRetiring(CheckFailed):
@@ -82,7 +81,7 @@ def _signal_and_wait(
     elders = {first, *(int(name) for name in os.listdir("/proc") if name.isdigit())}
     if signum == signal.SIGHUP:
         target.before_reload()
-    log = LogTail(target.log_path(pid))
+    log = LogCursor(target.log_path(pid))
     deadline = time.monotonic() + timeout
     try:
         os.kill(pid, signum)
@@ -91,13 +90,13 @@ def _signal_and_wait(
 
     def newcomer() -> int | None:
         if signum == signal.SIGHUP and _was_rejected(pid, elders, log):
-            raise CheckFailed(f"nginx rejected the reload: {log.first(_EMERG)}")
+            raise CheckFailed(f"nginx rejected the reload: {log.first(level='emerg')}")
         answered = answering()
         return None if answered in elders else answered
 
     worker = wait_until(newcomer, timeout)
     if not worker:
-        refusal = log.first(_EMERG)
+        refusal = log.first(level="emerg")
         raise CheckFailed(f"no new worker answered within {timeout:g} s" + (f": {refusal}" if refusal else ""))
     if signum == signal.SIGHUP:
         # For 100 ms old and new workers both accept, and the caller's next request must not reach an old one.
@@ -106,9 +105,13 @@ def _signal_and_wait(
     return worker
 
 
-def _was_rejected(master: int, elders: set[int], log: LogTail) -> bool:
+def _was_rejected(master: int, elders: set[int], log: LogCursor) -> bool:
     try:
-        return bool(log.first(_EMERG)) and procfs.status(master).awaits_signals and elders >= {*procfs.children(master)}
+        return (
+            bool(log.first(level="emerg"))
+            and procfs.status(master).awaits_signals
+            and elders >= {*procfs.children(master)}
+        )
     except (procfs.Gone, PermissionError):
         return False
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from proberlib.server.logs import LogTail, log_gate, sanitizer_gate, valgrind_gate
+from proberlib.server.logs import log_gate, sanitizer_gate, valgrind_gate
 
 BANNER = "==PID== Memcheck, a memory error detector\n==PID== \n"
 INVALID_READ = """\
@@ -70,11 +70,3 @@ def test_the_sanitizer_gate_reads_both_logs(tmp_path, name):
     assert sanitizer_gate(tmp_path).failure is None
     (tmp_path / name).write_text("foo.c:3:5: runtime error: signed integer overflow\n")
     assert "signed integer overflow" in sanitizer_gate(tmp_path).lines[1]
-
-
-def test_a_tail_sees_only_new_lines(tmp_path):
-    path = tmp_path / "error.log"
-    path.write_text("old match\n")
-    tail = LogTail(path)
-    path.write_text("old match\nother\nnew match\n")
-    assert list(tail.matching("match")) == ["new match"]
