@@ -1,0 +1,1 @@
+"""One parsed tree of an nginx conf, and the edits that make a copy of it safe to boot."""

@@ -1,0 +1,89 @@
+"""The steps from a user's conf to the one that nginx boots."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from proberlib.conf import additions, paths
+from proberlib.conf.copies import CONF, Copies
+from proberlib.conf.placeholders import LOAD, LOCATION, Filler, Placeholders
+from proberlib.conf.reader import read_conf, require_sound_syntax, within
+from proberlib.conf.tree import Conf
+
+Edit = Callable[[Conf], None]
+
+_MINIMAL = """\
+@LOAD@
+events { worker_connections 256; }
+http {
+    @PROBER_HTTP@
+    server {
+        listen 127.0.0.1:@PORT@;
+        location = /__probe { @PROBE@ }
+        location / { @PROBER_LOCATION@ }
+    }
+}
+"""
+# Long enough for gzip and other filters to take an interest.
+_INDEX_PAGE = "<!doctype html>\n<title>proberlib</title>\n" + "<p>A page for a filter module to work on.</p>\n" * 20
+
+
+def prepare(
+    template: Path | None,
+    prefix: Path,
+    values: Placeholders,
+    configured: Mapping[str, str],
+    edits: Sequence[Edit] = (),
+) -> Copies:
+    """Write a conf that writes nothing outside `prefix`. Without a template, it is a minimal one."""
+    filler = Filler(values, prefix)
+    conf = read_conf(template or prefix / CONF, None if template else _MINIMAL, fill=filler)
+    filler.finish(conf)
+    require_sound_syntax(conf)
+    if LOAD not in filler.met:
+        additions.add_modules(conf, values.load)
+    for edit in edits:
+        edit(conf)
+    if template is not None:
+        paths.link_neighbours(conf, template.absolute().parent, prefix)
+    _write_index_page(prefix)
+    additions.add_own_paths(conf, configured)
+    additions.add_process_settings(conf, foreground=True)
+    paths.move_written_paths(conf, prefix)
+    additions.add_error_log(conf, prefix)
+    return Copies(conf, prefix)
+
+
+def prepare_scenario(
+    template: Path, prefix: Path, values: Placeholders, configured: Mapping[str, str], *, must_load: bool = False
+) -> Copies:
+    """A scenario's paths stay as it wrote them. With `must_load`, a conf with no @LOAD@ gets the modules too."""
+    filler = Filler(values, prefix)
+    conf = read_conf(template, fill=filler, places=within((prefix / CONF).parent, template.absolute().parent))
+    filler.finish(conf)
+    if must_load and LOAD not in filler.met:
+        additions.add_modules(conf, values.load)
+    if LOCATION in filler.met:
+        _write_index_page(prefix)
+    return _completed(conf, prefix, configured)
+
+
+def complete_again(prefix: Path, configured: Mapping[str, str]) -> None:
+    """A driver may have written a whole new conf, without what was added to the first."""
+    _completed(read_conf(prefix / CONF), prefix, configured)
+
+
+def _completed(conf: Conf, prefix: Path, configured: Mapping[str, str]) -> Copies:
+    additions.add_own_paths(conf, configured)
+    additions.add_process_settings(conf, foreground=False)
+    additions.add_error_log(conf, prefix)
+    return Copies(conf, prefix)
+
+
+def _write_index_page(prefix: Path) -> None:
+    """A location whose directives have no content handler serves this, rather than 404."""
+    page = prefix / "html" / "index.html"
+    if not page.parent.is_symlink() and not page.exists():
+        page.parent.mkdir(exist_ok=True)
+        page.write_text(_INDEX_PAGE)

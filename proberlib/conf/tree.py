@@ -1,0 +1,153 @@
+"""A conf as one tree of directives, each with its file and line. An edit is noted on the directive that it changes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from proberlib.conf.syntax import quote
+
+# The lines of these blocks are data, whatever their first word.
+_TABLES = frozenset({"map", "geo", "geoip2", "types", "split_clients", "charset_map", "match"})
+
+
+@dataclass(eq=False)
+class File:
+    """One inclusion of a file. A file that is included twice is here twice, since each may need its own edits."""
+
+    path: Path
+    text: str
+    """With its placeholders filled."""
+    user_lines: Sequence[int] = ()
+    """If filling changed the text: for each of its lines, the number of that line in the user's file."""
+    directives: list[Directive] = field(default_factory=list, repr=False)
+    fault: str | None = None
+    """The first error in its syntax."""
+
+    def user_line(self, line: int) -> int:
+        return self.user_lines[min(line, len(self.user_lines)) - 1] if self.user_lines else line
+
+
+@dataclass(eq=False)
+class Directive:
+    name: str
+    arguments: tuple[str, ...]
+    file: File = field(repr=False)
+    line: int
+    parent: Directive | None = field(repr=False)
+    """The enclosing block, which may be in another file."""
+    body: list[Directive] | None = field(default=None, repr=False)
+    """Of a block, as its own file has it. `children` looks through includes."""
+    script: str | None = None
+    included: list[File] = field(default_factory=list, repr=False)
+    span: tuple[int, int, int] | None = None
+    """Offsets in the file's text: its name, the mark after its words, its last mark. None if we added it."""
+    written: tuple[str, ...] = ()
+    """Its name and arguments before any edit."""
+    why: str | None = None
+    """The reason for an edit."""
+    removed: bool = False
+
+    def __str__(self) -> str:
+        return " ".join(map(quote, (self.name, *self.arguments)))
+
+    @property
+    def where(self) -> str:
+        return f"{self.file.path}:{self.line}"
+
+    @property
+    def first(self) -> str:
+        return self.arguments[0] if self.arguments else ""
+
+    @property
+    def context(self) -> tuple[str, ...]:
+        """The names of the enclosing blocks, outermost first. It is empty at the main level."""
+        return tuple(block.name for block in self.outwards())[-2:0:-1]
+
+    def outwards(self) -> Iterator[Directive]:
+        """Itself, then each block around it."""
+        block: Directive | None = self
+        while block:
+            yield block
+            block = block.parent
+
+    def children(self, *names: str) -> list[Directive]:
+        """The directives directly within this block, or those of them with one of `names`."""
+        return [child for child in _through_includes(self.body or ()) if not names or child.name in names]
+
+    def walk(self, *names: str) -> Iterator[Directive]:
+        """Like `children`, at any depth."""
+        for child in self.children():
+            if not names or child.name in names:
+                yield child
+            if child.body and child.name not in _TABLES:
+                yield from child.walk(*names)
+
+    def value(self, name: str) -> str | None:
+        """The first argument of the last `name` directly within this block."""
+        return next((child.first for child in reversed(self.children(name))), None)
+
+    def effective(self, name: str) -> Directive | None:
+        """The `name` that holds in this block: its own, or else the one that it inherits."""
+        return next((found[-1] for block in self.outwards() if (found := block.children(name))), None)
+
+    def replace(self, *arguments: str, why: str) -> None:
+        if arguments != self.arguments:
+            self.arguments, self.why = arguments, why
+
+    def remove(self, *, why: str) -> None:
+        self.removed, self.why = True, why
+
+    def add(self, name: str, *arguments: str, why: str, at_start: bool = False, block: bool = False) -> Directive:
+        """A new directive within this block. With `block` it is one itself, and can be added to."""
+        assert self.body is not None
+        added = Directive(name, arguments, self.file, self.line, self, [] if block else None, why=why)
+        self.body.insert(0 if at_start else len(self.body), added)
+        return added
+
+
+def _through_includes(directives: Sequence[Directive]) -> Iterator[Directive]:
+    for directive in directives:
+        if not directive.removed:
+            yield directive
+            for file in directive.included:
+                yield from _through_includes(file.directives)
+
+
+class Conf(Directive):
+    """The main level, which is the block around everything else."""
+
+    def __init__(self, file: File) -> None:
+        super().__init__("", (), file, 1, None, file.directives)
+
+    def everything(self) -> Iterator[Directive]:
+        """Unlike `walk`, this includes the lines of tables and what was removed."""
+        pending = self.file.directives[::-1]
+        while pending:
+            yield (directive := pending.pop())
+            pending += reversed([*(directive.body or ()), *(d for file in directive.included for d in file.directives)])
+
+    def files(self) -> list[File]:
+        return [self.file, *(file for directive in self.everything() for file in directive.included)]
+
+    def blocks(self, *path: str) -> list[Directive]:
+        """`blocks("http", "server")` is every server of the http block."""
+        found: list[Directive] = [self]
+        for name in path:
+            found = [child for block in found for child in block.children(name) if child.body is not None]
+        return found
+
+    def default(self, name: str, *arguments: str, why: str) -> None:
+        """Set a directive in the http block, unless the conf sets it there."""
+        for http in self.blocks("http"):
+            if not http.children(name):
+                http.add(name, *arguments, why=why)
+
+    def force(self, name: str, *arguments: str, why: str) -> None:
+        """Make a directive hold throughout the http block. In `upstream`, the same name is another directive."""
+        self.default(name, *arguments, why=why)
+        for http in self.blocks("http"):
+            for directive in http.walk(name):
+                if "upstream" not in directive.context:
+                    directive.replace(*arguments, why=why)
