@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import os
+import struct
+from bisect import bisect_right
 from functools import lru_cache
+from operator import itemgetter
 
 from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 from elftools.elf.hash import ELFHashSection, GNUHashSection
 from elftools.elf.sections import SymbolTableSection
 
+_FUNCTION = 2
 
-def _first_address(elf: ELFFile) -> int:
+
+def first_address(elf: ELFFile) -> int:
     """Where the file expects its lowest mapping: 0 unless it is an executable with a fixed address."""
     return int(min(segment["p_vaddr"] - segment["p_offset"] for segment in elf.iter_segments("PT_LOAD")))
 
 
-def _version(path: str) -> tuple[int, int, int]:
+def version(path: str) -> tuple[int, int, int]:
+    """Changes when the file is rebuilt, so it belongs in the key of any cache."""
     stat = os.stat(path)
     return stat.st_dev, stat.st_ino, stat.st_mtime_ns
 
@@ -26,7 +32,7 @@ _exports: dict[tuple[object, ...], dict[str, int]] = {}
 
 def exported(path: str, names: tuple[str, ...]) -> dict[str, int]:
     """The distance of each exported name from the file's lowest mapping. Absent names are left out."""
-    key = (_version(path), names)
+    key = (version(path), names)
     if key not in _exports:
         try:
             _exports[key] = _look_up(path, names)
@@ -41,25 +47,34 @@ def _look_up(path: str, names: tuple[str, ...]) -> dict[str, int]:
         table = elf.get_section_by_name(".gnu.hash") or elf.get_section_by_name(".hash")
         if elf.elfclass != 64 or not isinstance(table, GNUHashSection | ELFHashSection):
             return {}
-        first = _first_address(elf)
+        first = first_address(elf)
         symbols = {name: table.get_symbol(name) for name in names}
         return {name: s["st_value"] - first for name, s in symbols.items() if s and s["st_shndx"] != "SHN_UNDEF"}
 
 
 def function_at(path: str, offset: int) -> str | None:
-    """The function that starts at `offset`. A static one has no name in a stripped file."""
+    """The function whose code holds `offset`. A static one has no name in a stripped file."""
     try:
-        return _functions(path, _version(path)).get(offset)
+        functions = _functions(path, version(path))
     except (OSError, ELFError):
         return None
+    index = bisect_right(functions, offset, key=itemgetter(0)) - 1
+    return functions[index][2].decode(errors="replace") if index >= 0 and offset < functions[index][1] else None
 
 
-@lru_cache(maxsize=16)
-def _functions(path: str, _: object) -> dict[int, str]:
+@lru_cache(maxsize=32)
+def _functions(path: str, _: object) -> list[tuple[int, int, bytes]]:
+    """The start, end and name of each, in order. Read in bulk: pyelftools takes a second over a large table."""
     with open(path, "rb") as file:
         elf = ELFFile(file)
         table = elf.get_section_by_name(".symtab") or elf.get_section_by_name(".dynsym")
-        if not isinstance(table, SymbolTableSection):
-            return {}
-        first = _first_address(elf)
-        return {s["st_value"] - first: s.name for s in table.iter_symbols() if s["st_info"]["type"] == "STT_FUNC"}
+        if elf.elfclass != 64 or not isinstance(table, SymbolTableSection):
+            return []
+        first, names = first_address(elf), table.stringtable.data()
+        found = [
+            (value - first, value - first + max(size, 1), names[name : names.index(b"\0", name)])
+            for name, info, _, section, value, size in struct.iter_unpack("IBBHQQ", table.data())
+            if info & 0xF == _FUNCTION and section
+        ]
+    # Of several names for one function, the shortest is the one that callers write. It must sort last.
+    return sorted(found, key=lambda function: (function[0], -len(function[2])))
