@@ -1,0 +1,30 @@
+"""The page that HTTP and the gateway protocols answer with."""
+
+from __future__ import annotations
+
+from http import HTTPStatus
+from typing import NamedTuple
+
+from proberlib.upstream.conversation import Store
+from proberlib.upstream.script import PLAIN_VALUE
+
+_PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
+
+
+class Page(NamedTuple):
+    status: int
+    headers: list[tuple[bytes, bytes]]
+    body: bytes | None
+    """None if the status allows no body."""
+
+
+def phrase(status: int) -> bytes:
+    return _PHRASES.get(status, b"Unknown")
+
+
+def page_at(store: Store, target: bytes) -> Page:
+    script = store.script
+    body = store.get(target if target in script.seeds else target.partition(b"?")[0])
+    typed = any(name.lower() == b"content-type" for name, _ in script.headers)
+    headers = [*([] if typed else [(b"Content-Type", b"text/plain")]), *script.headers]
+    return Page(script.status, headers, None if script.status in (204, 304) else PLAIN_VALUE if body is None else body)

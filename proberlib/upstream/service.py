@@ -1,0 +1,102 @@
+"""One listening port that plays one script. Everything here runs in the thread of its event loop."""
+
+from __future__ import annotations
+
+import socket
+from asyncio import AbstractEventLoop
+
+from proberlib.errors import ProberError
+from proberlib.upstream.conversation import Store
+from proberlib.upstream.faults import Schedule
+from proberlib.upstream.journal import Journal
+from proberlib.upstream.protocols import protocol
+from proberlib.upstream.script import Script
+from proberlib.upstream.session import Session
+
+LOOPBACK = "127.0.0.1"
+IDLE_MS = 50
+_BACKLOG = 4096
+_ACCEPT_RETRY_SECONDS = 0.05
+
+
+def listen(host: str = LOOPBACK, port: int = 0) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        with socket.socket(family) as chooser:
+            # A socket keeps its port while it refuses connections only if it asked for that port by number.
+            chooser.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            chooser.bind((host, port))
+            return socket.create_server(chooser.getsockname(), family=family, backlog=_BACKLOG)
+    except OSError as error:
+        raise ProberError(f"cannot listen on {host}:{port}: {error.strerror}") from None
+
+
+class Service:
+    def __init__(
+        self, loop: AbstractEventLoop, listener: socket.socket, script: Script, journal: Journal, idle_ms: int = IDLE_MS
+    ) -> None:
+        self.loop = loop
+        self.journal = journal
+        self.idle_ms = idle_ms
+        self.port: int = listener.getsockname()[1]
+        self.protocol = protocol(script.proto)
+        self.store = Store(script)
+        self.schedule = Schedule(script.faults)
+        self.sessions: set[Session] = set()
+        self._listener = listener
+        self._refusing = False
+        self._most_sessions = 0
+        self._started = loop.time()
+        listener.setblocking(False)
+        # Accepted sockets inherit this.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        journal.record("listen", port=self.port)
+        self._watch_listener()
+
+    def elapsed_ms(self) -> int:
+        return int((self.loop.time() - self._started) * 1000)
+
+    def play(self, script: Script, *, refusing: bool = False) -> None:
+        """Go on with another script's faults and replies, as after a restart that keeps the stored values."""
+        self._close_sessions()
+        self.store.script = script
+        self.store.known_requests.clear()
+        self.schedule = Schedule(script.faults)
+        if refusing and not self._refusing:
+            self.loop.remove_reader(self._listener)
+            self._listener.shutdown(socket.SHUT_RD)
+        elif self._refusing and not refusing:
+            self._listener.listen(_BACKLOG)
+            self.loop.add_reader(self._listener, self._accept)
+        self._refusing = refusing
+
+    def close(self) -> None:
+        self.loop.remove_reader(self._listener)
+        self._listener.close()
+        self._close_sessions()
+        counts = self.journal.counts
+        self.journal.record("summary", accepts=counts["accept"], conns_max=self._most_sessions, cmds=counts["cmd"])
+
+    def _close_sessions(self) -> None:
+        for session in list(self.sessions):
+            session.close("shutdown")
+
+    def _watch_listener(self) -> None:
+        if not self._refusing:
+            self.loop.add_reader(self._listener, self._accept)
+
+    def _accept(self) -> None:
+        try:
+            sock, _ = self._listener.accept()
+        except (BlockingIOError, ConnectionAbortedError):
+            return
+        except OSError:
+            # Out of descriptors. The listener stays readable, so trying again at once would spin.
+            self.loop.remove_reader(self._listener)
+            self.loop.call_later(_ACCEPT_RETRY_SECONDS, self._watch_listener)
+            return
+        sock.setblocking(False)
+        session = Session(self, sock, self.journal.counts["accept"] + 1)
+        self.sessions.add(session)
+        self._most_sessions = max(self._most_sessions, len(self.sessions))
+        session.start()
