@@ -15,7 +15,8 @@ typedef enum {
     LEAKY_ON_ABORT,
     LEAKY_ON_POST,
     LEAKY_ON_KEEPALIVE,
-    LEAKY_ON_PRESSURE
+    LEAKY_ON_PRESSURE,
+    LEAKY_ON_PERIOD
 } leaky_trigger_e;
 
 typedef struct leaky_rule_s  leaky_rule_t;
@@ -43,6 +44,8 @@ struct leaky_rule_s {
     ngx_msec_t           delay;
     ngx_msec_t           hold;
     ngx_uint_t           seen;          /* requests that matched `on`, in this process */
+    ngx_event_t          period;        /* for on=period */
+    ngx_flag_t           saw_request;   /* in the current period */
 };
 
 typedef struct {

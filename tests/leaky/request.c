@@ -2,6 +2,10 @@
 
 #include "leaky.h"
 
+#define LEAKY_PERIOD_MS  60000
+
+static void leaky_fire(leaky_rule_t *rule, ngx_http_request_t *r);
+
 typedef struct {
     ngx_http_request_t  *request;
     ngx_array_t         *rules;
@@ -22,6 +26,20 @@ leaky_at_descriptor_limit(void)
     return 0;
 }
 
+static void
+leaky_period_over(ngx_event_t *ev)
+{
+    leaky_rule_t  *rule = (leaky_rule_t *) ((u_char *) ev - offsetof(leaky_rule_t, period));
+
+    if (rule->saw_request) {
+        rule->saw_request = 0;
+        leaky_fire(rule, NULL);
+    }
+
+    ev->cancelable = 1;
+    leaky_start_timer(ev, leaky_period_over, LEAKY_PERIOD_MS);
+}
+
 static ngx_flag_t
 leaky_matches_on_arrival(leaky_rule_t *rule, ngx_http_request_t *r)
 {
@@ -32,6 +50,13 @@ leaky_matches_on_arrival(leaky_rule_t *rule, ngx_http_request_t *r)
         return r->method == NGX_HTTP_POST;
     case LEAKY_ON_PRESSURE:
         return leaky_at_descriptor_limit();
+    case LEAKY_ON_PERIOD:
+        if (!rule->period.timer_set) {
+            leaky_period_over(&rule->period);
+        }
+
+        rule->saw_request = 1;
+        return 0;
     default:
         return 1;
     }

@@ -37,6 +37,7 @@ static const char  *leaky_triggers[] = {
     [LEAKY_ON_POST] = "post",
     [LEAKY_ON_KEEPALIVE] = "keepalive",
     [LEAKY_ON_PRESSURE] = "pressure",
+    [LEAKY_ON_PERIOD] = "period",
     NULL
 };
 
@@ -133,8 +134,8 @@ leaky_parse_rule(ngx_conf_t *cf, leaky_rule_t *rule)
     }
 
     /* nginx frees an aborted request whatever its count. */
-    if (rule->on == LEAKY_ON_ABORT && leaky_is_kind(rule, "request")) {
-        return "cannot keep a request on=abort";
+    if ((rule->on == LEAKY_ON_ABORT || rule->on == LEAKY_ON_PERIOD) && leaky_is_kind(rule, "request")) {
+        return "cannot keep a request on=abort or on=period";
     }
 
     return NGX_CONF_OK;
