@@ -2,25 +2,15 @@
 
 from __future__ import annotations
 
-import os
 import select
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TypeVar
-
-from proberlib.errors import UsageError
 
 T = TypeVar("T")
 
-MAX_SCALE = 1000
-
-
-def timeout_scale(variables: Mapping[str, str] = os.environ) -> int:
-    """The factor by which a slow server, such as one under valgrind, stretches every wait."""
-    text = variables.get("PROBER_TIMEOUT_SCALE") or "1"
-    if not (text.isascii() and text.isdigit() and len(text) < 20 and 1 <= int(text) <= MAX_SCALE):
-        raise UsageError(f"PROBER_TIMEOUT_SCALE must be a whole number from 1 to {MAX_SCALE}, not {text!r}")
-    return int(text)
+# Shorter waits are many, and would drown the rest of -v.
+_WORTH_LOGGING_SECONDS = 0.05
 
 
 def pause(seconds: float) -> None:
@@ -30,12 +20,15 @@ def pause(seconds: float) -> None:
 
 def wait_until(condition: Callable[[], T], timeout: float, interval: float = 0.002) -> T:
     """Return the first true result of `condition`, or its last result once `timeout` seconds are over."""
-    deadline = time.monotonic() + timeout
+    start = time.monotonic()
+    deadline = start + timeout
     result = condition()
     if result or timeout <= 0:
         return result
 
-    # Importing tenacity takes longer than a whole helper that does not have to wait.
+    # Importing these takes longer than a whole helper that does not have to wait.
+    import logging
+
     import tenacity
 
     began = 0.0
@@ -54,4 +47,7 @@ def wait_until(condition: Callable[[], T], timeout: float, interval: float = 0.0
         sleep=pause,
         retry_error_callback=lambda _: None,
     )(attempt)
+    if (waited := time.monotonic() - start) >= _WORTH_LOGGING_SECONDS:
+        name = getattr(condition, "__qualname__", "a condition").replace(".<locals>", "").replace(".<lambda>", "")
+        logging.getLogger(__name__).debug("waited %.2f s in %s%s", waited, name, "" if result else ", and gave up")
     return result

@@ -7,9 +7,9 @@ import proberlib
 from tests import support
 
 LAYERS = [
-    *("errors", "text", "syntax", "settings", "waiting", "process", "conf", "traffic", "upstream", "probe", "trace"),
-    *("server", "oracles", "hunting", "suites", "rules", "scenario", "report", "cli", "pytest_support"),
-    *("pytest_plugin", "__main__", "__init__"),
+    *("errors", "text", "tap", "syntax", "parsing", "settings", "waiting", "process", "conf", "traffic"),
+    *("upstream", "probe", "trace", "server", "oracles", "hunting", "suites", "rules", "scenario", "report"),
+    *("cli", "pytest_support", "pytest_plugin", "__main__", "__init__"),
 ]
 PACKAGE = support.ROOT / "proberlib"
 
@@ -57,5 +57,7 @@ def test_the_package_and_the_helpers_load_nothing_heavy(module):
         "jinja2",
         "argparse",
         "dataclasses",
+        "configparser",
+        "logging",
         "ssl",
     }

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from proberlib.server.binary import find_nginx
+from proberlib.server.binary import nginx_at
 from tests import support
 from tests.support import examples
 
@@ -23,7 +23,7 @@ def shape(text):
 @pytest.mark.parametrize(("page", "index"), [("README.md", 0), ("README.md", 1), ("docs/hunting.md", 0)])
 def test_a_console_example_prints_what_the_page_shows(tmp_path, page, index):
     command, _, shown = examples(page, "console")[index].removeprefix("$ ").partition("\n")
-    if "hunt" in command and find_nginx().version != "1.22.1":
+    if "hunt" in command and nginx_at(support.NGINX).version != "1.22.1":
         pytest.skip("the example is a leak of nginx 1.22.1 and its modules")
     for name in ("bin", "scenarios"):
         (tmp_path / name).symlink_to(support.ROOT / name)

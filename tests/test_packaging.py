@@ -39,7 +39,7 @@ def install_and_use(requirement, source, folder):
     check(sys.executable, "-m", "pip", "--python", venv, "install", "--quiet", requirement, cwd=folder)
     [installed] = venv.glob("lib/python*/site-packages/proberlib")
     assert data_files(installed) == data_files(source / "proberlib")
-    assert {"py.typed", "scenario/lib.sh", "server/nginx.supp"} <= set(data_files(installed))
+    assert {"py.typed", "scenario/compat/lib.sh", "server/nginx.supp"} <= set(data_files(installed))
     shutil.rmtree(source)
 
     bare = ("/usr/bin/env", "-i", "PATH=/usr/bin:/bin", f"PROBER_NGINX={support.NGINX}", venv / "bin" / "proberlib")

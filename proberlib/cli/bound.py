@@ -20,13 +20,14 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from proberlib.cli import limits
-from proberlib.cli.settings import setting
+from proberlib.cli import flags
 from proberlib.errors import UsageError
 from proberlib.process import inherited
 from proberlib.process.bounded import fit_limits
+from proberlib.process.limits import Limits
 from proberlib.process.outcome import Outcome, write_outcomes
 from proberlib.process.supervisor import CannotStart, RunEnded, Supervisor
+from proberlib.settings import Settings
 
 ERROR_STATUS = 125
 _TIMED_OUT, _CANNOT_RUN, _NOT_FOUND = 124, 126, 127
@@ -34,7 +35,7 @@ _TIMED_OUT, _CANNOT_RUN, _NOT_FOUND = 124, 126, 127
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] -- COMMAND [ARGUMENT...]"
-    limits.add_arguments(parser)
+    flags.add_limits(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
@@ -44,8 +45,9 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("no command to run; try: proberlib bound --timeout 60 -- make test")
     env, descriptors = inherited.environment(), inherited.descriptors()
     stdin, stdout, stderr = (fd if fd in descriptors else None for fd in range(3))
-    bounds = fit_limits(limits.from_arguments(args), argv, env)
-    output = setting(args, "output", Path)
+    settings = Settings.resolve(vars(args))
+    bounds = fit_limits(Limits.of(settings, may_move=True), argv, env)
+    output = settings.output
     if output:
         _prepare(output)
 

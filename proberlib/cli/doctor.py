@@ -13,28 +13,21 @@ from __future__ import annotations
 
 import argparse
 
-from proberlib.cli import server_options
+from proberlib.cli import flags
 from proberlib.report import doctor as report
 from proberlib.server.checkup import examine
-from proberlib.server.launch import Recipe
+from proberlib.settings import Settings
 
 ERROR_STATUS = 1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    server_options.add_arguments(parser)
+    flags.add_server(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    recipe = Recipe(
-        nginx=server_options.named_nginx(args),
-        load=args.load,
-        location=args.location,
-        http=args.http,
-        tunables=server_options.wants_tunables(args),
-    )
     findings = []
-    for finding in examine(recipe):
+    for finding in examine(Settings.resolve(vars(args))):
         findings.append(finding)
         print(report.describe(finding), flush=True)
     print(f"\n{report.conclusion(findings)}")

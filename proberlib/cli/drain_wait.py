@@ -17,13 +17,13 @@ from collections.abc import Sequence
 
 from proberlib.cli.helper import integer, run_helper, seconds
 from proberlib.server.drain import CannotObserve, wait_drained
-from proberlib.waiting import timeout_scale
+from proberlib.settings import Settings
 
 
 def _wait(master: str, workers: str, timeout_ms: str) -> int:
     pid, count = integer(master, "MASTER", 2, 2**31 - 1), integer(workers, "WORKERS")
     try:
-        wait_drained(pid, count, seconds(timeout_ms) * timeout_scale())
+        wait_drained(pid, count, seconds(timeout_ms) * Settings.from_environment().scale)
     except CannotObserve as error:
         print(f"prober_drain_wait: {error}", file=sys.stderr)
         return 2

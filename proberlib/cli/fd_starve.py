@@ -17,17 +17,15 @@ from __future__ import annotations
 import subprocess
 from collections.abc import Sequence
 
-from proberlib.cli.helper import address, run_helper
+from proberlib.cli.helper import run_helper, server_at
 from proberlib.errors import UsageError
 from proberlib.oracles.starvation import starve_fds
-from proberlib.server.server import Server
-from proberlib.server.target import Target
 
 
 def _starve(host: str, port: str, *rest: str) -> int:
     if rest and (rest[0] != "--" or len(rest) == 1):
         raise UsageError("after HOST and PORT there can only be `--` and a command")
-    with starve_fds(Server(Target.at(*address(host, port)))) as starved:
+    with starve_fds(server_at(host, port)) as starved:
         print(f"# fd-starve: {starved.held} connections held; {starved.log_line}", flush=True)
         status = subprocess.run(rest[1:], check=False).returncode if rest else 0
     print(f"# fd-starve: recovered {starved.recovery_s * 1000:.0f} ms after release")

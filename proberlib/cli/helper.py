@@ -5,9 +5,14 @@ from __future__ import annotations
 import gc
 import sys
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from proberlib.cli.edge import run_command
 from proberlib.errors import UsageError
+from proberlib.settings import Settings
+
+if TYPE_CHECKING:
+    from proberlib.server.server import Server
 
 # Drivers read status 2 as "skip", so a mistake in a call must not give that.
 USAGE_STATUS = 64
@@ -49,6 +54,14 @@ def address(host: str, port: str) -> tuple[str, int]:
     if not host or not host.isascii():
         raise UsageError(f"HOST must be a name or an address, not {host!r}")
     return host, integer(port, "PORT", 1, 65535)
+
+
+def server_at(host: str, port: str) -> Server:
+    # prober_drain_wait needs no server, and starts faster without these.
+    from proberlib.server.server import Server
+    from proberlib.server.target import Target
+
+    return Server(Target.at(*address(host, port), Settings.from_environment()))
 
 
 def seconds(timeout_ms: str) -> float:

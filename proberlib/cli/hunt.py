@@ -16,17 +16,18 @@ import os
 import sys
 from pathlib import Path
 
-from proberlib.cli import server_options
+from proberlib.cli import flags
 from proberlib.cli.helper import integer
 from proberlib.errors import UsageError
 from proberlib.hunting import schedule, workload
 from proberlib.hunting.campaign import Campaign
 from proberlib.hunting.operations import OPERATIONS
 from proberlib.hunting.options import MAX_SECONDS, HuntOptions
-from proberlib.process.limits import parse_seconds
+from proberlib.parsing import parse_seconds
 from proberlib.report import hunt_json, hunt_text
 from proberlib.report.progress import Progress
-from proberlib.server.launch import Recipe
+from proberlib.server.spec import ServerSpec
+from proberlib.settings import Settings
 from proberlib.traffic.request_file import read_request
 
 ERROR_STATUS = 2
@@ -35,7 +36,7 @@ _STATUS = {"clean": 0, "leak": 1, "inconclusive": ERROR_STATUS}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("conf", metavar="CONF", nargs="?", help="a conf template")
-    server_options.add_arguments(parser)
+    flags.add_server(parser)
 
     add = parser.add_argument_group("what to do").add_argument
     defaults = ",".join(name for name, entry in OPERATIONS.items() if entry.is_default)
@@ -89,12 +90,11 @@ def _items(lists: list[str]) -> list[str]:
     return [item.strip() for text in lists for item in text.split(",")]
 
 
-def _campaign(args: argparse.Namespace) -> Campaign:
-    if not (args.conf or args.location or args.http or args.load):
+def _campaign(args: argparse.Namespace, settings: Settings) -> Campaign:
+    if not (args.conf or settings.location or settings.http or settings.load or settings.module):
         raise UsageError("nothing to hunt in: give a CONF, or --load and --location")
-    nginx, tunables = server_options.named_nginx(args), server_options.wants_tunables(args)
     return Campaign(
-        Recipe(args.conf, nginx, args.load, args.location, args.http, tunables=tunables),
+        ServerSpec.from_settings(settings, args.conf),
         workload.from_flags(args.path, [read_request(Path(name)) for name in args.request]),
         _items(args.op),
         HuntOptions(
@@ -109,7 +109,8 @@ def _campaign(args: argparse.Namespace) -> Campaign:
 
 
 def run(args: argparse.Namespace) -> int:
-    campaign = _campaign(args)
+    settings = Settings.resolve(vars(args))
+    campaign = _campaign(args, settings)
     inputs = {Path(name).resolve() for name in (args.conf, *args.request, *args.load) if name}
     for path in filter(None, (args.json, args.html)):
         if path.resolve() in inputs:
@@ -118,7 +119,7 @@ def run(args: argparse.Namespace) -> int:
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
             raise UsageError(f"cannot write a report to {path}")
-    if not (args.conf or args.location):
+    if not (args.conf or settings.location):
         print("proberlib hunt: with no --location, requests reach only a plain `return 200`", file=sys.stderr)
 
     with Progress(len(campaign.steps)) as progress:

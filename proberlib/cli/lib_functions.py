@@ -10,15 +10,17 @@ from proberlib.cli.helper import address, integer, seconds
 from proberlib.oracles.waits import wait_for_generation
 from proberlib.probe.link import RunnerLink
 from proberlib.probe.snapshot import NoSnapshot
-from proberlib.scenario import text_functions
+from proberlib.scenario.compat import text_functions
 from proberlib.server.logs import read_lines
-from proberlib.server.target import Target
+from proberlib.server.target import Patience, Target
+from proberlib.settings import Settings
 from proberlib.traffic.connection import Endpoint
 from proberlib.waiting import wait_until
 
 
 def _plaintext(host: str, port: str) -> Target:
-    return Target(Endpoint(*address(host, port)), RunnerLink.from_environment())
+    settings = Settings.from_environment()
+    return Target(Endpoint(*address(host, port)), Patience.of(settings), RunnerLink.of(settings))
 
 
 def probe_body(host: str, port: str) -> int:

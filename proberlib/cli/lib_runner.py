@@ -10,17 +10,18 @@ from collections.abc import Sequence
 from proberlib.errors import ProberError
 from proberlib.probe import procfs
 from proberlib.probe.link import RunnerLink
+from proberlib.settings import Settings
 
 _RLIMITS = {value for name, value in vars(resource).items() if name.startswith("RLIMIT_")}
 
 
-def _inherited_state(settings: Sequence[str]) -> dict[str, object]:
+def _inherited_state(variables: Sequence[str]) -> dict[str, object]:
     """This process has just inherited all that a command started by the shell would."""
     # Not os.environ, to which Python may have added a locale.
     exported = os.fsdecode(procfs.read(os.getpid(), "environ")).split("\0")[:-1]
     return {
         "env": dict(entry.partition("=")[::2] for entry in exported),
-        "settings": dict(entry.partition("=")[::2] for entry in settings),
+        "variables": dict(entry.partition("=")[::2] for entry in variables),
         "cwd": os.getcwd(),
         "rlimits": [[which, *resource.getrlimit(which)] for which in _RLIMITS],
         "umask": os.umask(0),
@@ -36,7 +37,7 @@ def ask_runner(words: list[str]) -> int:
     split = words.index("--")
     name, *arguments = words[split + 1 :]
     try:
-        link = RunnerLink.from_environment()
+        link = RunnerLink.of(Settings.from_environment())
         if link is None:
             raise ProberError(f"prober_{name} works only under `proberlib run`")
         reply = link.call("shell", name=name, arguments=arguments, state=_inherited_state(words[:split]))

@@ -19,6 +19,7 @@ COMMANDS = {
     "bound": "run any command with a time and memory limit, and sweep up after it",
     "doctor": "say what this host can measure and enforce",
 }
+_VERBOSE = ("-v", "--verbose")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -35,8 +36,18 @@ def _overview() -> argparse.ArgumentParser:
     return parser
 
 
+def _show_log() -> None:
+    import logging
+
+    # Each line is a TAP comment, for those who read stderr and stdout as one.
+    logging.basicConfig(format="# %(relativeCreated)6.0f ms %(module)s: %(message)s")
+    logging.getLogger("proberlib").setLevel(logging.DEBUG)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    if words[1:] and words[0] in _VERBOSE:
+        words[:2] = words[1], words[0]
     if not words or words[0] not in COMMANDS:
         overview = _overview()
         if overview.parse_args(words).version:
@@ -55,10 +66,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         # An abbreviation that works today would break when a later release adds a similar flag.
         allow_abbrev=False,
     )
+    parser.add_argument(*_VERBOSE, action="store_true", help="log each step, command and wait on stderr")
     module.add_arguments(parser)
-    return run_command(
-        parser.prog,
-        lambda: module.run(parser.parse_args(words[1:])),
-        error_status=module.ERROR_STATUS,
-        usage_status=module.ERROR_STATUS,
-    )
+
+    def run() -> int:
+        args = parser.parse_args(words[1:])
+        if args.verbose:
+            _show_log()
+        return int(module.run(args))
+
+    return run_command(parser.prog, run, error_status=module.ERROR_STATUS, usage_status=module.ERROR_STATUS)

@@ -14,14 +14,13 @@ from proberlib.cli.edge import run_command
 from proberlib.errors import UsageError
 from proberlib.probe.document import PROBE_URI
 from proberlib.probe.link import RunnerLink
-from proberlib.rules import arguments
+from proberlib.rules import arguments, runner
 from proberlib.rules.load import DEFAULT_TIMEOUT_MS, load
-from proberlib.rules.runner import Settings
 from proberlib.rules.tap import run_cases
+from proberlib.settings import Settings
 from proberlib.syntax import integer
 from proberlib.traffic.connection import Endpoint
 from proberlib.traffic.request import build_request
-from proberlib.waiting import timeout_scale
 
 _DAY_MS = 86_400_000
 _EPILOG = r"""a rule file:
@@ -74,10 +73,10 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _scale() -> int:
+def _scale(settings: Settings) -> int:
     # Rule runs have always taken a bad scale as 1; `proberlib run` is where it is refused.
     try:
-        return timeout_scale()
+        return settings.scale
     except UsageError:
         return 1
 
@@ -93,16 +92,17 @@ def _run(options: argparse.Namespace) -> int:
     if not cases:
         raise UsageError(f"no cases in {', '.join(options.files)}; each begins with a name line")
 
-    settings = Settings(
+    settings = Settings.from_environment(error_log=options.error_log or None)
+    client = runner.Settings(
         endpoint,
         options.timeout_ms / 1000,
         options.probe_uri,
-        options.error_log or os.environ.get("PROBER_ERROR_LOG"),
-        RunnerLink.from_environment(),
-        _scale(),
+        settings.error_log,
+        RunnerLink.of(settings),
+        _scale(settings),
         options.verbose,
     )
-    return 1 if run_cases(cases, settings, sys.stdout.buffer, sys.stderr.buffer) else 0
+    return 1 if run_cases(cases, client, sys.stdout.buffer, sys.stderr.buffer) else 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -2,31 +2,36 @@
 
 from __future__ import annotations
 
-import argparse
 import os
 import shlex
 import shutil
 import sys
 
+from proberlib.scenario.compat.variables import for_rerun
 from proberlib.scenario.result import Result
+from proberlib.settings import Settings
 
 _FLAGS = ("nginx", "flavor", "nginx_version", "location", "http", "timeout", "max_memory", "memory_mechanism", "output")
-_SUITE_ONLY = ("PROBER_SHARD", "PROBER_JUNIT", "PROBER_JOBS", "PROBER_SCENARIOS", "PROBER_SCENARIO_JOBS")
 
 
-def rerun_command(args: argparse.Namespace, result: Result) -> str:
+def rerun_command(settings: Settings, result: Result) -> str:
     """For bash, in the folder that this run was started in."""
-    flags = [("load", module) for module in args.load]
-    flags += [(name.replace("_", "-"), getattr(args, name)) for name in _FLAGS if getattr(args, name)]
+    given = settings.flags
+    flags = [("load", module) for module in settings.load]
+    flags += [(name.replace("_", "-"), str(given[name])) for name in _FLAGS if given.get(name)]
     # A lane from the environment or setup.cfg would leave it out.
-    flags += [("lane", args.lane)] if args.lane and result.scenario.is_weekly else []
+    flags += [("lane", settings.lane)] if given.get("lane") and result.scenario.is_weekly else []
     words = [*_program(), "run", str(result.scenario.path)]
     for name, value in flags:
         words += [f"--{name}={value}"] if value.startswith("-") else [f"--{name}", value]
-    switches = {"--valgrind": args.valgrind, "--no-tunables": args.tunables, "--no-skips": not result.failed}
+    switches = {
+        "--valgrind": settings.valgrind,
+        "--no-tunables": given.get("tunables"),
+        "--no-skips": not result.failed,
+    }
     words += [switch for switch, is_on in switches.items() if is_on]
-    ours = sorted(name for name in os.environ if name.startswith("PROBER_") and name not in _SUITE_ONLY)
-    return " ".join([*(f"{name}={_quoted(os.environ[name])}" for name in ours), *map(_quoted, words)])
+    variables = [f"{name}={_quoted(value)}" for name, value in for_rerun(settings).items()]
+    return " ".join([*variables, *map(_quoted, words)])
 
 
 def _program() -> list[str]:

@@ -15,62 +15,56 @@ from __future__ import annotations
 import argparse
 import sys
 from functools import partial
-from pathlib import Path
 
-from proberlib.cli import limits, server_options, suite_options
+from proberlib.cli import flags
 from proberlib.cli.rerun import rerun_command
-from proberlib.cli.settings import setting
 from proberlib.report.progress import Progress
 from proberlib.report.suite import Report
 from proberlib.report.tap import one_line
+from proberlib.scenario.compat.variables import fixes_port_or_prefix
 from proberlib.scenario.directory import discover, passed_over, select
-from proberlib.scenario.plan import Options, make_plan
-from proberlib.scenario.result import Result
+from proberlib.scenario.result import Result, SkipPolicy
+from proberlib.scenario.run import ScenarioRun, output_folder
 from proberlib.scenario.suite import run_suite
+from proberlib.settings import Settings
 
 ERROR_STATUS = 2
+_MAX_JOBS = 128
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folders", metavar="DIR", nargs="+", help="what to run")
-    server = server_options.add_arguments(parser)
+    server = flags.add_server(parser)
     server.add_argument(
         "--flavor", metavar="nginx|angie", help="with --nginx-version, names the build under PROBER_ROOT"
     )
     server.add_argument("--nginx-version", metavar="VERSION", help="as in PROBER_ROOT/.build/FLAVOR-VERSION")
     server.add_argument("--valgrind", action="store_true", help="run the server under memcheck, with longer timeouts")
-    suite_options.add_arguments(parser)
-    limits.add_arguments(parser)
+
+    group = parser.add_argument_group("suites", "Each can also be a variable, such as PROBER_JOBS, or a setup.cfg key.")
+    group.add_argument("--jobs", "-j", metavar="N", help="run this many scenarios at a time (1)")
+    group.add_argument("--lane", metavar="pr|weekly", help="pr leaves out the scenarios marked weekly (weekly: all)")
+    group.add_argument("--shard", metavar="I/N", help="run the Ith of N shares, counting from 1")
+    group.add_argument("--junit", metavar="FILE", help="also write JUnit XML")
+    group.add_argument("--no-skips", action="store_true", help="fail if a scenario or one of its checks is skipped")
+    group.add_argument("--allow-skip", metavar="NAME", action="append", help="except this scenario; repeatable")
+    flags.add_limits(parser)
     # For bin/run-scenario.sh, whose callers get the driver's own status.
     parser.add_argument("--driver-status", action="store_true", help=argparse.SUPPRESS)
 
 
-def options(args: argparse.Namespace) -> Options:
-    return Options(
-        output=setting(args, "output", Path) or Path("prober.out"),
-        limits=limits.from_arguments(args),
-        nginx=server_options.named_nginx(args),
-        flavor=args.flavor,
-        version=args.nginx_version,
-        load=args.load,
-        location=args.location,
-        http=args.http,
-        tunables=server_options.wants_tunables(args),
-        valgrind=args.valgrind,
-    )
-
-
 def run(args: argparse.Namespace) -> int:
-    shard, jobs = suite_options.shard(args), suite_options.jobs(args)
+    settings = Settings.resolve(vars(args))
+    jobs = min(settings.jobs, 1 if fixes_port_or_prefix(settings) else _MAX_JOBS)
     found, is_suite = discover(args.folders)
-    scenarios = select(found, suite_options.lane(args), shard)
-    is_suite = is_suite or shard is not None or not scenarios
-    plan = make_plan(options(args))
+    scenarios = select(found, settings.lane, settings.shard)
+    is_suite = is_suite or settings.shard is not None or not scenarios
+    runs = [ScenarioRun(scenario, settings, echo=not is_suite, may_move=True) for scenario in scenarios]
     for folder in passed_over(args.folders, found):
         print(f"# the scenarios in {one_line(str(folder))} are not run; name that folder too", file=sys.stderr)
 
     report = Report(
-        suite_options.skip_policy(args), setting(args, "junit", Path), partial(rerun_command, args), is_suite
+        SkipPolicy(settings.no_skips, settings.allow_skip), settings.junit, partial(rerun_command, settings), is_suite
     )
     progress = Progress(len(scenarios), wanted=is_suite)
 
@@ -81,7 +75,7 @@ def run(args: argparse.Namespace) -> int:
     report.begin(len(scenarios))
     try:
         with progress:
-            run_suite(scenarios, plan, show, jobs=jobs, echo=not is_suite, watcher=progress)
+            run_suite(runs, output_folder(settings), show, jobs=jobs, watcher=progress)
     except BaseException:
         report.cut_short()
         raise

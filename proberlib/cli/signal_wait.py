@@ -14,11 +14,9 @@ from __future__ import annotations
 import signal
 from collections.abc import Sequence
 
-from proberlib.cli.helper import address, integer, run_helper, seconds
+from proberlib.cli.helper import integer, run_helper, seconds, server_at
 from proberlib.errors import UsageError
 from proberlib.oracles.waits import signal_wait
-from proberlib.server.server import Server
-from proberlib.server.target import Target
 
 
 def _signal_number(text: str) -> int:
@@ -32,7 +30,7 @@ def _signal_number(text: str) -> int:
 
 def _wait(sig: str, pid: str, host: str, port: str, timeout_ms: str) -> int:
     signum, process, timeout = _signal_number(sig), integer(pid, "PID", 2, 2**31 - 1), seconds(timeout_ms)
-    signal_wait(Server(Target.at(*address(host, port))), signum, pid=process, timeout=timeout)
+    signal_wait(server_at(host, port), signum, pid=process, timeout=timeout)
     return 0
 
 

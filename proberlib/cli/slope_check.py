@@ -13,16 +13,14 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 
-from proberlib.cli.helper import address, integer, run_helper
+from proberlib.cli.helper import integer, run_helper, server_at
 from proberlib.errors import CheckFailed
 from proberlib.oracles.slope import slope_check
-from proberlib.server.server import Server
-from proberlib.server.target import Target
 
 
 def _check(host: str, port: str, field: str, path: str, warmup: str, ops: str, most: str) -> int:
     counts = {"warmup": integer(warmup, "WARMUP"), "ops": integer(ops, "OPS", least=-(10**15))}
-    server = Server(Target.at(*address(host, port)))
+    server = server_at(host, port)
     try:
         _comment(str(slope_check(server, field, path, max_per_op=most, **counts)))
     except CheckFailed as failure:

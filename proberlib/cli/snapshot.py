@@ -19,7 +19,7 @@ from proberlib.probe.link import RunnerLink
 from proberlib.probe.outside import SETTLE_SECONDS, OutsideReader, is_nginx, master_of
 from proberlib.report import snapshot as report
 from proberlib.server.drain import require_pid
-from proberlib.waiting import timeout_scale
+from proberlib.settings import Settings
 
 ERROR_STATUS = 2
 
@@ -38,8 +38,9 @@ def run(args: argparse.Namespace) -> int:
         master = master_of(pid)
     except procfs.Gone:
         raise ProberError(f"there is no process {pid}") from None
+    settings = Settings.from_environment()
     # Inside a driver the runner reads for us: it may under Yama, and it has counted the reloads.
-    source = RunnerLink.from_environment() or OutsideReader(lambda: master, SETTLE_SECONDS * timeout_scale())
+    source = RunnerLink.of(settings) or OutsideReader(lambda: master, SETTLE_SECONDS * settings.scale)
     snapshot = source.snapshot(worker=pid)
     print(report.as_json(snapshot) if args.json else report.as_table(snapshot))
     return 0

@@ -18,7 +18,8 @@ from proberlib.hunting.statuses import excuse_harmless_refusals
 from proberlib.hunting.trial import as_findings, run_trial
 from proberlib.hunting.workload import Workload
 from proberlib.probe import procfs
-from proberlib.server.launch import Launched, Recipe
+from proberlib.server.boot import OwnServer, boot
+from proberlib.server.spec import ServerSpec
 from proberlib.server.target import Target
 from proberlib.waiting import wait_until
 
@@ -31,14 +32,14 @@ class Campaign:
     """`named` are the operations that the user asked for, if any."""
 
     def __init__(
-        self, recipe: Recipe, workloads: Sequence[Workload], named: Collection[str], options: HuntOptions
+        self, spec: ServerSpec, workloads: Sequence[Workload], named: Collection[str], options: HuntOptions
     ) -> None:
-        self._recipe = replace(recipe, http_defaults=_HTTP_DEFAULTS)
+        self._spec = replace(spec, http_defaults=_HTTP_DEFAULTS)
         self._options = options
         chosen = operations.choose(named)
         self.steps = operations.plan(chosen, workloads)
         self._report = Report([], [NotRun(name) for name in OPERATIONS if not named and name not in chosen])
-        self._server: Launched | None = None
+        self._server: OwnServer | None = None
 
     def run(self, started: Callable[[str], object], finished: Callable[[str], object]) -> Report:
         try:
@@ -54,8 +55,8 @@ class Campaign:
         return self._report
 
     def _take(self, step: Step) -> None:
-        self._server = self._server or self._recipe.launch()
-        match take_step(self._server.target, step, self._options):
+        self._server = self._server or boot(self._spec)
+        match take_step(self._server, step, self._options):
             case NotRun() as skipped:
                 self._report.not_run.append(skipped)
             case Trial() as trial:
@@ -65,7 +66,7 @@ class Campaign:
 
     def _retire_server(self) -> None:
         if self._server and self._report.trials:
-            _quit_gracefully(self._server.target, self._report.trials[-1])
+            _quit_gracefully(self._server, self._report.trials[-1])
             self._server.close()
             self._server = None
 

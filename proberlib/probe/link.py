@@ -10,8 +10,7 @@ from typing import Any
 
 from proberlib.errors import ProberError
 from proberlib.probe.snapshot import Detail, NoSnapshot, Snapshot, from_json
-
-SOCKET_VARIABLE = "PROBER_SOCKET"
+from proberlib.settings import Settings
 
 
 def with_short_address(path: str, use: Callable[[str], None]) -> None:
@@ -28,9 +27,9 @@ class RunnerLink:
         self._path = path
 
     @classmethod
-    def from_environment(cls) -> RunnerLink | None:
-        path = os.environ.get(SOCKET_VARIABLE)
-        return cls(path) if path else None
+    def of(cls, settings: Settings) -> RunnerLink | None:
+        """None outside a scenario."""
+        return cls(settings.runner_socket) if settings.runner_socket else None
 
     def call(self, verb: str, **arguments: object) -> Any:
         # A connection per call: there is nothing to close, and no descriptor for a child to inherit.
@@ -41,7 +40,7 @@ class RunnerLink:
                 with sock.makefile("rb") as stream:
                     reply = json.loads(stream.readline())
         except (OSError, ValueError) as error:
-            raise NoSnapshot(f"the runner named by {SOCKET_VARIABLE} does not answer: {error}") from None
+            raise NoSnapshot(f"the runner named by PROBER_SOCKET does not answer: {error}") from None
         if "error" in reply:
             raise (NoSnapshot if verb == "snapshot" else ProberError)(reply["error"])
         return reply["result"]

@@ -13,10 +13,12 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from proberlib.errors import ProberError
-from proberlib.process.limits import Limits, parse_size
+from proberlib.parsing import parse_size
+from proberlib.process.limits import Limits
 from proberlib.process.outcome import Outcome
 from proberlib.process.supervisor import RunEnded, Supervisor, command_words
 from proberlib.process.tail import Tail
+from proberlib.settings import Settings
 
 Stream = int | IO[Any] | None
 
@@ -86,7 +88,7 @@ def fit_limits(limits: Limits, argv: Sequence[str], env: Mapping[str, str], cwd:
     """`limits`, marked as instrumented if the command is valgrind or carries a sanitizer."""
     if limits.max_memory and (
         os.path.basename(argv[0]).startswith("valgrind")
-        or env.get("PROBER_SANITIZED") == "1"
+        or Settings(env).sanitized
         or re.search(r"lib(hwa|[almt])san|libclang_rt\.", env.get("LD_PRELOAD", ""))
         or _has_sanitizer(os.path.join(cwd or "", argv[0]) if "/" in argv[0] else argv[0], env)
     ):

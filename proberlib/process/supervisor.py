@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from proberlib.errors import ProberError, UsageError
-from proberlib.process.channel import ABORT, ASK, MAX_DESCRIPTORS, START, Channel
+from proberlib.process.channel import ABORT, ASK, FOLDER, MAX_DESCRIPTORS, START, Channel
 from proberlib.process.job import Job
 from proberlib.process.limits import Limits
 from proberlib.process.outcome import Ending, MemoryReport, Reaped
@@ -61,6 +61,7 @@ class Supervisor:
         self._caller = os.getpid()
         self._group = os.getpgrp() if foreground else None
         self._jobs: list[Job] = []
+        self._folders: list[str] = []
         self._closing = threading.Lock()
         self._last_word: dict[str, Any] | None = None
         self._cgroup: bytes | None = None
@@ -103,7 +104,35 @@ class Supervisor:
     def __exit__(self, *_: object) -> None:
         # A fork of the caller that unwinds its stack must not end the caller's run.
         if os.getpid() == self._caller:
-            self.close()
+            try:
+                self.close()
+            finally:
+                self._remove_folders()
+
+    def make_folder(self, stem: str, parent: Path | None = None) -> Path:
+        """A private temporary folder. It outlasts `close`, and goes when the `with` block or this process ends."""
+        import tempfile
+
+        folder = Path(parent or tempfile.gettempdir(), f"{stem}.{os.urandom(5).hex()}").absolute()
+        # The supervisor learns of it before it exists, so that a kill at any moment leaves nothing.
+        self._folders.append(str(folder))
+        channel = self._request(FOLDER)
+        with closing(channel.socket):
+            channel.send(folder=os.fsencode(folder))
+            if not channel.receive():
+                raise RunEnded(f"cannot make {folder}: the run has ended")
+        folder.mkdir(0o700)
+        return folder
+
+    def _remove_folders(self) -> None:
+        if self._folders:
+            from proberlib.process.folders import remove_folder
+
+            for folder in self._folders:
+                remove_folder(folder)
+            # It stayed on only to do this in our place.
+            self._process.kill()
+            self._process.wait()
 
     def start(
         self,
@@ -200,5 +229,6 @@ class Supervisor:
 
                     with suppress(OSError):
                         remove(os.fsdecode(self._cgroup))
-            self._process.wait()
+            if not self._folders:
+                self._process.wait()
             return self._last_word

@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-import argparse
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from proberlib.cli import run
 from proberlib.cli.rerun import rerun_command
 from proberlib.errors import ProberError
+from proberlib.process.limits import Limits
 from proberlib.pytest_support import settings
 from proberlib.pytest_support.outcomes import RESULT, Outcomes
 from proberlib.scenario.directory import Scenario, discover
-from proberlib.scenario.plan import make_plan
 from proberlib.scenario.result import NO_REASON
-from proberlib.scenario.run import ScenarioRun
-
-_PASSED_ON = ("nginx", "location", "http", "timeout", "max_memory", "output")
+from proberlib.scenario.run import ScenarioRun, output_folder
+from proberlib.settings import Settings
 
 
 def collect_scenarios(config: pytest.Config) -> None:
@@ -30,21 +26,15 @@ def collect_scenarios(config: pytest.Config) -> None:
     chosen = settings.of_run(config)
     try:
         scenarios, _ = discover(chosen["scenarios"])
+        resolved = Settings.resolve(settings.as_flags(chosen))
+        # Now, so that a wrong limit is one usage error and not a failure of each scenario.
+        Limits.of(resolved)
         # Absolute, since a test may change the current folder.
-        output = run.options(_arguments(chosen)).output.absolute()
+        output = output_folder(resolved).absolute()
     except ProberError as error:
         raise pytest.UsageError(f"proberlib: {error}") from None
     config.pluginmanager.register(_Collection(scenarios, output), "proberlib-scenarios")
     config.pluginmanager.register(Outcomes(config, scenarios, output), "proberlib-outcomes")
-
-
-def _arguments(chosen: dict[str, Any]) -> argparse.Namespace:
-    """The same settings as flags of `proberlib run`, so that they mean the same."""
-    parser = argparse.ArgumentParser()
-    run.add_arguments(parser)
-    words = [f"--{name.replace('_', '-')}={chosen[name]}" for name in _PASSED_ON if chosen[name]]
-    words += [f"--load={module}" for module in chosen["load"]] + ["--valgrind"] * bool(chosen["valgrind"])
-    return parser.parse_args([*words, "--", *chosen["scenarios"]])
 
 
 class _Collection:
@@ -81,18 +71,15 @@ class ScenarioTest(pytest.Item):
 
     def runtest(self) -> None:
         try:
-            args = _arguments(settings.of_test(self))
-            options = run.options(args)
-            # The process is pytest's, so it is not ours to move to another cgroup.
-            plan = make_plan(replace(options, output=self._output, limits=replace(options.limits, may_move=False)))
-            result = ScenarioRun(self._scenario, plan, echo=False).execute()
+            chosen = Settings.resolve(settings.as_flags(settings.of_test(self))).replace(output=self._output)
+            result = ScenarioRun(self._scenario, chosen, echo=False).execute()
         except ProberError as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
         self.stash[RESULT] = result
         with result.log:
             output = result.tail()
         if result.failed:
-            pytest.fail(f"{result.outcome.line()}\n\n{output}\n# rerun: {rerun_command(args, result)}", pytrace=False)
+            pytest.fail(f"{result.outcome.line()}\n\n{output}\n# rerun: {rerun_command(chosen, result)}", pytrace=False)
         self.add_report_section("call", "TAP", output)
         if result.outcome.status == "skipped":
             raise pytest.skip.Exception(f"{self.name}: {result.outcome.reason or NO_REASON}", _use_item_location=True)

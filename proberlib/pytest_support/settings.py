@@ -10,16 +10,17 @@ import pytest
 
 from proberlib.errors import UsageError
 from proberlib.pytest_support.declared import MARKER_SETTINGS, SETTINGS
+from proberlib.settings import Settings
 
 _VARIABLES = ("nginx", "location", "http", "timeout", "max_memory", "output")
 _PATHS = ("nginx", "load", "conf", "scenarios", "output")
 
 
 def of_run(config: pytest.Config) -> dict[str, Any]:
-    settings = {}
+    settings, environment = {}, Settings.from_environment().environment
     started_in = config.invocation_params.dir
     for name in SETTINGS:
-        variable = os.environ.get(f"PROBER_{name.upper()}") if name in _VARIABLES else None
+        variable = environment.get(vars(Settings)[name].variable) if name in _VARIABLES else None
         if value := config.getoption(f"prober_{name}") or variable:
             settings[name] = _anchored(name, value, started_in)
         else:
@@ -39,6 +40,13 @@ def of_test(item: pytest.Item) -> dict[str, Any]:
             folder = item.path if item.path.is_dir() else item.path.parent
             settings |= {name: _anchored(name, value, folder) for name, value in marker.kwargs.items()}
     return settings
+
+
+def as_flags(chosen: dict[str, Any]) -> dict[str, Any]:
+    """The same as flags of our commands, so that they mean the same."""
+    flags = {name: chosen[name] for name in (*_VARIABLES, "load")}
+    # Empty, not missing, so that a marker's None also clears a variable.
+    return flags | {name: chosen[name] or "" for name in ("location", "http")} | {"valgrind": bool(chosen["valgrind"])}
 
 
 def _anchored(name: str, value: Any, folder: Path) -> Any:

@@ -13,7 +13,6 @@ from proberlib.errors import UsageError
 
 BUNDLED = Path(__file__).with_name("bundled").resolve()
 ALL_BUNDLED = "bundled"
-LANES = ("pr", "weekly")
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import glob
 import os
 import re
-import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,28 +12,29 @@ from typing import NamedTuple
 
 from proberlib.errors import ProberError
 from proberlib.process.supervisor import Job, Supervisor
-from proberlib.scenario import backend, variables
-from proberlib.scenario.conf_gates import check_conf
+from proberlib.scenario.compat import backend, variables
+from proberlib.scenario.compat.gates import check_conf, excuse, log_gates
+from proberlib.scenario.compat.kit import LIB, Kit
+from proberlib.scenario.compat.service import Service
+from proberlib.scenario.compat.shell import Shell
+from proberlib.scenario.compat.verbs import Verbs
 from proberlib.scenario.directory import Scenario
-from proberlib.scenario.kit import LIB, Kit
-from proberlib.scenario.plan import Plan
-from proberlib.scenario.scratch import Scratch
-from proberlib.scenario.service import Service
-from proberlib.scenario.shell import Shell
-from proberlib.scenario.stage import Stage, excuse, log_gates
 from proberlib.scenario.transcript import Transcript
-from proberlib.scenario.verbs import Verbs
 from proberlib.server.logs import read_lines, valgrind_gate
 from proberlib.server.ports import is_taken, lease_ports
+from proberlib.server.spec import ServerSpec
 from proberlib.server.target import LOOPBACK
-from proberlib.waiting import timeout_scale, wait_until
+from proberlib.settings import Settings
+from proberlib.waiting import wait_until
 
 _CLIENT_TIMEOUT_MS = 5000
 # As long as nginx itself would wait for an earlier server to let go.
 _PORT_SECONDS = 2.5
 
 
-class Verdict(NamedTuple):
+class Exit(NamedTuple):
+    """How the steps ended."""
+
     returncode: int | None
     reason: str | None = None
     skipped: bool = False
@@ -46,68 +46,67 @@ class Steps:
     def __init__(
         self,
         scenario: Scenario,
-        plan: Plan,
+        settings: Settings,
+        spec: ServerSpec | ProberError,
         supervisor: Supervisor,
         transcript: Transcript,
-        scratch: Scratch,
         cleanup: ExitStack,
     ) -> None:
         self._scenario = scenario
-        self._plan = plan
+        self._settings = settings
+        self._spec = spec
         self._supervisor = supervisor
         self._transcript = transcript
-        self._scratch = scratch
-        self._private = scratch.adopt(tempfile.mkdtemp(prefix="proberlib."))
         self._cleanup = cleanup
-        self._kit = Kit(self._private, plan.variables.get("PROBER_FAKESRV"))
+        self._kit = Kit(supervisor.make_folder("proberlib"))
         self.prefix: Path | None = None
 
-    def run(self) -> Verdict:
+    def run(self) -> Exit:
         """Raises ProberError to bail out."""
-        socket_path = str(self._private / "socket")
-        shell = variables.first_shell(self._plan, self._kit, socket_path)
-        if reason := self._unmet_requirement(shell):
+        settings, spec = self._settings, self._spec
+        found = None if isinstance(spec, ProberError) else spec
+        shell = variables.for_requires(settings, found, self._kit)
+        if shell.settings.fakesrv:
+            self._kit.add_fakesrv(shell.settings.fakesrv)
+        if reason := self._unmet_requirement(shell, variables.build_name(settings, found)):
             return self._skip(reason)
-        build = self._plan.build
-        if isinstance(build, ProberError):
-            raise ProberError(str(build))
-        timeout_scale(shell.settings)
-        port = shell.get("PROBER_PORT") or str(self._cleanup.enter_context(lease_ports()))
+        if found is None:
+            raise ProberError(str(spec))
+        port = shell.settings.port or self._cleanup.enter_context(lease_ports())
 
-        stage = Stage(self._supervisor, self._plan, build, self._scratch)
+        verbs = Verbs(self._supervisor, found, variables.for_env(shell, settings, found, port), self._transcript)
         # Once more, for a server that a helper was still booting when the run was cut short.
-        self._cleanup.callback(stage.stop_all)
-        verbs = Verbs(self._supervisor, stage, variables.for_env(shell, self._plan, build, port), self._transcript)
-        self._cleanup.callback(Service(socket_path, verbs.table()).close)
+        self._cleanup.callback(verbs.stop_all)
+        self._cleanup.callback(Service(str(self._kit.socket), verbs.table()).close)
         with ExitStack() as running:
-            running.callback(stage.stop_all)
+            running.callback(verbs.stop_all)
             if (status := self._source_env(verbs, running)) is not None:
                 return self._after_env_exited(status)
             running.callback(lambda: backend.stop_backend(verbs.shell))
-            if self._scenario.file("backend") and not verbs.shell.get("PROBER_FAKESRV"):
+            if self._scenario.file("backend") and not verbs.shell.settings.fakesrv:
                 return self._skip(backend.NO_FAKESRV)
-            return self._test(stage, verbs)
+            return self._test(verbs)
 
-    def _skip(self, reason: str) -> Verdict:
+    def _skip(self, reason: str) -> Exit:
         first, *more = reason.splitlines()
         self._transcript.say(f"1..0 # SKIP {first}")
         self._transcript.comment(*more)
-        return Verdict(0, first, skipped=True)
+        return Exit(0, first, skipped=True)
 
-    def _verdict(self, status: int | None) -> Verdict:
+    def _exit(self, status: int | None) -> Exit:
         self._transcript.say()
         skip = re.match(rb"1\.\.0 # SKIP\S* *(.*)", self._transcript.head) if status == 0 else None
-        return Verdict(0, skip[1].decode(errors="replace"), skipped=True) if skip else Verdict(status)
+        return Exit(0, skip[1].decode(errors="replace"), skipped=True) if skip else Exit(status)
 
-    def _unmet_requirement(self, shell: Shell) -> str | None:
+    def _unmet_requirement(self, shell: Shell, build_name: tuple[str, str]) -> str | None:
         script = self._scenario.file("requires")
         if script is None:
             return None
         if not os.access(script, os.X_OK):
             self._transcript.comment(f"{script} is ignored, since it is not executable", stream=2)
             return None
-        argv = [*self._kit.command_for(script), self._scenario.path, self._plan.flavor, self._plan.version]
-        with (self._private / "requires.out").open("wb") as said:
+        argv = [*self._kit.command_for(script), self._scenario.path, *build_name]
+        with (self._kit.private / "requires.out").open("wb") as said:
             job = shell.context.start(self._supervisor, argv, "requires", stdout=said.fileno(), stderr=said.fileno())
         if self._finish(job) == 0:
             return None
@@ -132,71 +131,69 @@ class Steps:
         with open(release, "wb") as lifeline, open(held, "rb"):
             streams = {"stdin": held, "stdout": self._transcript.stdout, "stderr": self._transcript.stderr}
             job = verbs.shell.context.start(self._supervisor, argv, "env", **streams)
-            running.callback(job.wait, 5 * timeout_scale(verbs.shell.settings))
+            running.callback(job.wait, 5 * verbs.shell.settings.scale)
             running.callback(os.close, os.dup(lifeline.fileno()))
         wait_until(lambda: verbs.env_is_sourced or job.wait(0) is not None, float("inf"))
         return None if verbs.env_is_sourced else self._finish(job)
 
-    def _after_env_exited(self, status: int) -> Verdict:
-        if (verdict := self._verdict(status)).skipped:
-            return verdict
+    def _after_env_exited(self, status: int) -> Exit:
+        if (ended := self._exit(status)).skipped:
+            return ended
         if b"Bail out!" not in self._transcript.head:
             raise ProberError(f"env ended with status {status} before the scenario began")
-        return Verdict(status or 1, "env bailed out")
+        return Exit(status or 1, "env bailed out")
 
-    def _test(self, stage: Stage, verbs: Verbs) -> Verdict:
+    def _test(self, verbs: Verbs) -> Exit:
         shell = variables.after_env(verbs.shell)
         excuse(shell)
         checks, source = self._checks(shell), self._template(shell)
-        shell = shell.setting(
-            PROBER_PREFIX=str(shell.prefix if shell.get("PROBER_PREFIX") else stage.make_prefix(shell))
-        )
+        shell = shell.assigning(**verbs.make_prefix(shell))
         self.prefix = shell.prefix
         if script := self._scenario.file("backend"):
             script = self._kit.with_unix_line_ends(script)
-            shell = shell.setting(**backend.start_backend(self._supervisor, shell, str(script), self._transcript))
+            shell = shell.assigning(**backend.start_backend(self._supervisor, shell, str(script), self._transcript))
         verbs.shell = shell
-        stage.render(shell, source)
+        verbs.render_conf(shell, source)
         check_conf(shell)
         # nginx alone would not notice if its conf shares the port with `reuseport`, or listens elsewhere.
         if not wait_until(lambda: not is_taken(shell.port), _PORT_SECONDS, interval=0.05):
             raise ProberError(f"port {shell.port} is in use by another program\nunset PROBER_PORT to get a free one")
-        verbs.shell = shell = shell.setting(PROBER_SERVER_PID=str(stage.boot(shell)))
+        verbs.shell = shell = shell.assigning(**verbs.boot(shell))
 
-        context = variables.for_driver(shell, self._scenario, stage.has_probe(shell)).context
+        context = variables.for_driver(shell, self._scenario.path, verbs.spec_for(shell).has_probe).context
         self._transcript.restart_head()
         streams = {"stdout": self._transcript.stdout, "stderr": self._transcript.stderr}
         status = self._finish(context.start(self._supervisor, checks, "driver", **streams))
         if self._supervisor.ended_early:
-            return Verdict(status or None)
+            return Exit(status or None)
 
-        verdict, gates = self._verdict(status), [backend.backend_gate(shell)]
+        ended, gates = self._exit(status), [backend.backend_gate(shell)]
         backend.stop_backend(shell)
-        stage.stop_all()
-        gates += [*log_gates(shell), valgrind_gate(shell.prefix / "logs", required=bool(self._plan.memcheck))]
+        verbs.stop_all()
+        gates += [*log_gates(shell), valgrind_gate(shell.prefix / "logs", required=self._settings.valgrind)]
         self._transcript.comment(*(line for gate in gates for line in gate.lines))
         failures = [gate.failure for gate in gates if gate.failure]
-        return Verdict(1, "; ".join(failures)) if failures else verdict
+        return Exit(1, "; ".join(failures)) if failures else ended
 
     def _template(self, shell: Shell) -> Path:
-        named = shell.get("PROBER_CONF") or "conf/prober.conf"
+        named = shell.settings.conf
         if source := self._scenario.file("nginx.conf") or next(iter(_matches(shell, glob.escape(named))), None):
             return Path(source)
         raise ProberError(f"no conf template: {self._scenario.path} has no nginx.conf, and there is no {named}")
 
     def _checks(self, shell: Shell) -> Sequence[object]:
-        scale = timeout_scale(shell.settings)
+        scale = shell.settings.scale
         if driver := self._scenario.driver():
             if driver.suffix == ".sh" and not os.access(driver, os.X_OK):
                 raise ProberError(f"driver.sh is not executable\nrun: chmod +x {driver}")
             return self._kit.command_for(driver)
-        named = shell.get("PROBER_RULES") or "rules/*.rule"
+        named = shell.settings.rules
         rules = (
             self._scenario.rules() or _matches(shell, named) or [p for w in named.split() for p in _matches(shell, w)]
         )
         if not rules:
             raise ProberError(f"nothing to assert: {self._scenario.path} has no driver.sh, driver.py or *.rule file")
-        tls = ["--tls"] if shell.get("PROBER_TLS") else []
+        tls = ["--tls"] if shell.settings.tls else []
         options = ["-H", LOOPBACK, "-p", shell.port, "-t", _CLIENT_TIMEOUT_MS * scale, *tls]
         return [self._kit.folder / "prober", *options, *rules]
 

@@ -1,4 +1,4 @@
-"""Finding an nginx binary, and what it says about its own build."""
+"""Finding the nginx binary and the modules that the settings name, and what nginx says about its own build."""
 
 from __future__ import annotations
 
@@ -11,9 +11,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-import sh
-
-from proberlib.errors import ProberError
+from proberlib.errors import ProberError, UsageError
+from proberlib.settings import Settings
 
 # The shell harness's defaults, which name the build folder under PROBER_ROOT.
 DEFAULT_FLAVOR = "nginx"
@@ -47,41 +46,98 @@ def program_name(flavor: str | None) -> str:
     return "angie" if flavor == "angie" else "nginx"
 
 
-def build_folder(variables: Mapping[str, str], flavor: str | None, version: str | None) -> Path | None:
-    """The source build that PROBER_BUILD or PROBER_ROOT names, or that lies under the current directory."""
-    if variables.get("PROBER_BUILD"):
-        return Path(variables["PROBER_BUILD"]).absolute()
-    root = variables.get("PROBER_ROOT")
-    folder = Path(root or ".", ".build", f"{flavor or DEFAULT_FLAVOR}-{version or DEFAULT_VERSION}").absolute()
-    return folder if root or folder.is_dir() else None
-
-
-def find_nginx(
-    named: str | os.PathLike[str] | None = None,
-    variables: Mapping[str, str] = os.environ,
-    flavor: str | None = None,
-    version: str | None = None,
-) -> Nginx:
-    """The one that was named, else PROBER_NGINX, else the source build's, else the system's."""
-    named = named or variables.get("PROBER_NGINX")
-    program = program_name(flavor)
-    if not named and (build := build_folder(variables, flavor, version)):
+def find_nginx(settings: Settings) -> Nginx:
+    """The one that was named, else the source build's, else the system's."""
+    named: str | Path | None = settings.nginx
+    program = program_name(settings.flavor)
+    if not named and (build := _named_build(settings)):
         named = build / "objs" / program
-        if flavor is None and not named.exists() and named.with_name("angie").exists():
+        if settings.flavor is None and not named.exists() and named.with_name("angie").exists():
             named = named.with_name("angie")
-    if named:
-        found = shutil.which(os.fspath(named))
-        if not found:
-            raise ProberError(f"no executable server binary at {named}")
-    else:
-        found = shutil.which(program, path=os.pathsep.join([variables.get("PATH", os.defpath), *_SYSTEM_FOLDERS]))
-        if not found:
+    if not named:
+        folders = [settings.environment.get("PATH", os.defpath), *_SYSTEM_FOLDERS]
+        if not (named := shutil.which(program, path=os.pathsep.join(folders))):
             raise ProberError(f"no {program} found: {_INSTALL_HINT}")
+    return nginx_at(named)
+
+
+def nginx_at(named: str | Path) -> Nginx:
+    found = shutil.which(named)
+    if not found:
+        raise ProberError(f"no executable server binary at {named}")
     return _inspect(Path(found).absolute(), os.stat(found).st_mtime_ns)
+
+
+def source_build(settings: Settings, nginx: Nginx) -> Path | None:
+    """The folder that holds objs/. None for a packaged nginx."""
+    if (folder := _named_build(settings)) and folder.is_dir():
+        return folder
+    return nginx.path.parent.parent if nginx.path.parent.name == "objs" else None
+
+
+def _named_build(settings: Settings) -> Path | None:
+    """The one that PROBER_BUILD or PROBER_ROOT names, or that lies under the current directory."""
+    if settings.build:
+        return settings.build
+    name = f"{settings.flavor or DEFAULT_FLAVOR}-{settings.nginx_version or DEFAULT_VERSION}"
+    folder = (settings.root or Path.cwd()) / ".build" / name
+    return folder if settings.root or folder.is_dir() else None
+
+
+def find_modules(settings: Settings, nginx: Nginx) -> tuple[list[Path], Path | None]:
+    """The modules to load, each once, and the file that holds PROBER_MODULE's code."""
+    modules = [_find_module(name, nginx.module_folders()) for name in settings.load]
+    own = _probe_module(settings.module, settings, nginx, modules) if settings.module else None
+    if own and own != nginx.path:
+        modules.insert(0, own)
+    return list({path.resolve(): path for path in modules}.values()), own
+
+
+def _find_module(name: str, module_folders: list[Path]) -> Path:
+    """A path, or the bare name of a module that came with this nginx."""
+    folders = [Path.cwd(), *([] if os.path.dirname(name) else module_folders)]
+    for folder in folders:
+        if (folder / name).is_file():
+            return (folder / name).absolute()
+    raise UsageError(f"no module {name} in {', '.join(map(str, folders))}")
+
+
+def _probe_module(name: str, settings: Settings, nginx: Nginx, loaded: list[Path]) -> Path:
+    directive = os.fsencode(settings.directive)
+    if directive and file_holds(nginx.path, directive):
+        return nginx.path
+    build = source_build(settings, nginx)
+    # nginx refuses two copies of a module, so one that --load names takes the place of the build's.
+    places = [path for path in loaded if path.name == os.path.basename(name)]
+    places += [build / "objs" / name] if build else []
+    try:
+        module = next(filter(Path.is_file, places), None) or _find_module(name, [] if build else nginx.module_folders())
+    except UsageError as error:
+        # Not a UsageError: like any missing build, this is for a scenario's `requires` to skip on.
+        missing = f" is neither built into {nginx.path} nor at {places[-1]}" if build else f": {error}"
+        raise ProberError(f"PROBER_MODULE{missing}") from None
+    if not file_holds(module, directive):
+        raise ProberError(f"neither {nginx.path} nor {module} defines PROBER_DIRECTIVE, {settings.directive}")
+    for source in () if settings.allow_stale_so else Path(settings.root or ".", "src").glob("ngx_test_probe*.[ch]"):
+        if source.stat().st_mtime_ns > module.stat().st_mtime_ns:
+            raise ProberError(f"{module} is stale: {source} is newer; rebuild it, or set PROBER_ALLOW_STALE_SO=1")
+    return module
+
+
+def file_holds(path: Path, text: bytes) -> bool:
+    stat = path.stat()
+    return _holds(path, text, stat.st_ctime_ns, stat.st_size)
+
+
+@cache
+def _holds(path: Path, text: bytes, *_version: int) -> bool:
+    return text in path.read_bytes()
 
 
 @cache
 def _inspect(path: Path, _modified: int) -> Nginx:
+    import sh
+
     try:
         said = sh.Command(str(path))("-V", _err_to_out=True, _tty_out=False, _timeout=30, _ok_code=[*range(-64, 256)])
     except (sh.ForkException, sh.TimeoutException) as error:

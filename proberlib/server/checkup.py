@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shutil
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
@@ -14,9 +14,11 @@ from proberlib.probe.gauges import Unavailable
 from proberlib.probe.snapshot import Snapshot
 from proberlib.process.bounded import describe_mechanism, run_bounded
 from proberlib.server.binary import find_nginx
+from proberlib.server.boot import OwnServer, boot
 from proberlib.server.instruments import memcheck_command
-from proberlib.server.launch import Launched, Recipe
 from proberlib.server.reload import reload
+from proberlib.server.spec import ServerSpec
+from proberlib.settings import Settings
 from proberlib.traffic.request import NO_STATUS
 
 # Without a zone there would be no telling whether zones can be read.
@@ -42,8 +44,8 @@ class Finding(NamedTuple):
     cure: str | None = None
 
 
-def examine(recipe: Recipe) -> Iterator[Finding]:
-    yield from _server(recipe)
+def examine(settings: Settings) -> Iterator[Finding]:
+    yield from _server(settings)
     yield _memory_limit()
     yield _valgrind()
     if bash := shutil.which("bash"):
@@ -52,32 +54,32 @@ def examine(recipe: Recipe) -> Iterator[Finding]:
         yield Finding("gap", "bash", "not found, so no driver.sh or env file can run", "apt-get install bash")
 
 
-def _server(recipe: Recipe) -> Iterator[Finding]:
+def _server(settings: Settings) -> Iterator[Finding]:
     try:
-        nginx = find_nginx(recipe.nginx)
+        nginx = find_nginx(settings)
     except ProberError as error:
         cure = "apt-get install nginx, or name a binary with --nginx or PROBER_NGINX"
         yield Finding("fail", "nginx", str(error).partition(": install one")[0], cure)
         return
     yield Finding("ok", "nginx", f"{nginx.flavor} {nginx.version} at {nginx.path}")
     try:
-        with closing(_launch(recipe)) as launched:
-            if (status := launched.target.get("/").status) == NO_STATUS:
+        with _boot(ServerSpec.from_settings(settings)) as server:
+            if (status := server.get("/").status) == NO_STATUS:
                 raise ProberError("nginx starts, but closes the connection without answering GET /")
             yield Finding("ok", "boot", f"it starts, and GET / answers {status}")
-            yield from _gauges(launched.target.snapshot(None))
-            reload(launched.target, drain=True)
+            yield from _gauges(server.snapshot(None))
+            reload(server, drain=True)
             yield Finding("ok", "reload", "new workers take over, and the old ones exit")
     except (ProberError, CheckFailed, OSError) as error:
         cure = "mend what it says; a module must be built for this very nginx version, or both with --with-compat"
         yield Finding("fail", "server", str(error), cure)
 
 
-def _launch(recipe: Recipe) -> Launched:
+def _boot(spec: ServerSpec) -> OwnServer:
     # A build may lack the limit_req module. Any other fault shows again without the zone.
     with suppress(ProberError):
-        return replace(recipe, http=f"{recipe.http or ''}\n{_ZONE}").launch()
-    return recipe.launch()
+        return boot(replace(spec, http=f"{spec.http}\n{_ZONE}"))
+    return boot(spec)
 
 
 def _gauges(snapshot: Snapshot) -> Iterator[Finding]:

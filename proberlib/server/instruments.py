@@ -9,32 +9,25 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from elftools.common.exceptions import ELFError
-from elftools.elf.dynamic import DynamicSection
-from elftools.elf.elffile import ELFFile
-
-from proberlib.errors import ProberError
+from proberlib.errors import UsageError
 from proberlib.probe import procfs
 from proberlib.probe.heap import TUNABLES
+from proberlib.server.binary import file_holds
 from proberlib.waiting import wait_until
 
-VALGRIND_SCALE = 40
 SUPPRESSIONS = Path(__file__).with_name("nginx.supp")
 # nginx never frees some start-up memory, and a module may repeat a symbol of the binary.
 _ASAN_OPTIONS = "detect_leaks=0:detect_odr_violation=0:halt_on_error=1:abort_on_error=1"
 
 
-def is_sanitized(files: Sequence[Path], variables: Mapping[str, str]) -> bool:
-    if variables.get("PROBER_SANITIZED") == "1" or "libasan" in variables.get("LD_PRELOAD", ""):
+def is_sanitized(files: Sequence[Path], inherited: Mapping[str, str]) -> bool:
+    if "libasan" in inherited.get("LD_PRELOAD", ""):
         return True
-    return any(b"__asan_" in data or b"__ubsan_" in data for data in map(Path.read_bytes, files))
+    return any(file_holds(file, symbol) for file in files for symbol in (b"__asan_", b"__ubsan_"))
 
 
 def checking_variables(sanitized: bool, inherited: Mapping[str, str]) -> dict[str, str]:
-    variables = {
-        "ASAN_OPTIONS": ":".join(filter(None, [_ASAN_OPTIONS, inherited.get("ASAN_OPTIONS")])),
-        "PROBER_SANITIZED": str(int(sanitized)),
-    }
+    variables = {"ASAN_OPTIONS": ":".join(filter(None, [_ASAN_OPTIONS, inherited.get("ASAN_OPTIONS")]))}
     # Without a sanitizer, glibc's own poisoning still turns many a use after free into a crash.
     return variables if sanitized else {**variables, "MALLOC_PERTURB_": "165", "MALLOC_CHECK_": "3"}
 
@@ -45,13 +38,18 @@ def server_variables(inherited: Mapping[str, str], modules: Sequence[Path], tuna
     if tunables:
         variables["GLIBC_TUNABLES"] = ":".join(filter(None, [inherited.get("GLIBC_TUNABLES"), TUNABLES]))
     # ASan refuses to start unless it is loaded first, and a stock nginx does not link it.
-    runtimes = [name for module in modules for name in _needed_libraries(module) if name.startswith("libasan")]
+    linked = [module for module in modules if file_holds(module, b"libasan")]
+    runtimes = [name for module in linked for name in _needed_libraries(module) if name.startswith("libasan")]
     if runtimes and "libasan" not in inherited.get("LD_PRELOAD", ""):
         variables["LD_PRELOAD"] = ":".join(filter(None, [runtimes[0], inherited.get("LD_PRELOAD")]))
     return variables
 
 
 def _needed_libraries(module: Path) -> list[str]:
+    from elftools.common.exceptions import ELFError
+    from elftools.elf.dynamic import DynamicSection
+    from elftools.elf.elffile import ELFFile
+
     try:
         with module.open("rb") as file:
             section = ELFFile(file).get_section_by_name(".dynamic")
@@ -62,9 +60,9 @@ def _needed_libraries(module: Path) -> list[str]:
         return []
 
 
-def memcheck_command(suppressions: Path = SUPPRESSIONS) -> list[str]:
+def memcheck_command() -> list[str]:
     if not shutil.which("valgrind"):
-        raise ProberError("valgrind is not installed; install it with `apt-get install valgrind`")
+        raise UsageError("valgrind is not installed; install it with `apt-get install valgrind`")
     return [
         "valgrind",
         "--error-exitcode=99",
@@ -76,7 +74,7 @@ def memcheck_command(suppressions: Path = SUPPRESSIONS) -> list[str]:
         "--keep-debuginfo=yes",
         "--vgdb=no",
         "--gen-suppressions=all",
-        f"--suppressions={suppressions}",
+        f"--suppressions={SUPPRESSIONS}",
     ]
 
 

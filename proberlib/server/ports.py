@@ -8,18 +8,12 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from proberlib.errors import ProberError, UsageError
+from proberlib.errors import ProberError
 
 # Scenarios use ports up to 40 above their own.
 _BLOCK = 48
 # Below the kernel's ephemeral range, where an outgoing connection could take a port at any moment.
 _FIRST, _LAST = 20016, 32700
-
-
-def parse_port(text: str, origin: str) -> int:
-    if not (text.isascii() and text.isdigit() and len(text) < 20 and 1 <= int(text) <= 65535):
-        raise UsageError(f"{origin} must be a port from 1 to 65535, not {text!r}")
-    return int(text)
 
 
 def is_taken(port: int) -> bool:

@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from proberlib.errors import CheckFailed, ProberError
-from proberlib.probe.link import RunnerLink
 from proberlib.probe.snapshot import Snapshot
 from proberlib.server.target import LOOPBACK, Target
+from proberlib.settings import Settings
 from proberlib.traffic.request import Response
 
 if TYPE_CHECKING:
@@ -40,17 +40,27 @@ class Server:
         tunables: bool = True,
     ) -> Server:
         """Boot nginx from a conf template or, without one, from `location` and `http` directives alone."""
-        from proberlib.server.launch import Recipe
+        from proberlib.server.boot import boot
+        from proberlib.server.configure import has_place_for
+        from proberlib.server.spec import ServerSpec
 
-        launched = Recipe(conf, nginx, load, location, http, env or {}, tunables).launch()
-        return cls(launched.target, launched.close)
+        modules = [load] if isinstance(load, str | os.PathLike) else list(load)
+        settings = Settings.from_environment(
+            env, nginx=nginx or None, load=modules, location=location, http=http, tunables=None if tunables else "0"
+        )
+        # A driver inherits these from `run --location`, which says nothing about a conf of the driver's own.
+        inherited = [name for name in ("location", "http") if settings.flags[name] is None and getattr(settings, name)]
+        unplaced = {name: "" for name in inherited if conf is not None and not has_place_for(name, conf)}
+        server = boot(ServerSpec.from_settings(settings.replace(**unplaced), conf))
+        return cls(server, server.close)
 
     @classmethod
     def current(cls) -> Server:
         """The server that `proberlib run` booted for this driver."""
-        if RunnerLink.from_environment() is None:
+        settings = Settings.from_environment()
+        if settings.runner_socket is None:
             raise ProberError("Server.current() works only in a driver that `proberlib run` started")
-        return cls(Target.at(LOOPBACK, None))
+        return cls(Target.at(LOOPBACK, None, settings))
 
     def __repr__(self) -> str:
         return f"<Server on {self._target.endpoint}>"

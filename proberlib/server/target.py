@@ -2,70 +2,80 @@
 
 from __future__ import annotations
 
-import os
-import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
-from proberlib.errors import UsageError
 from proberlib.probe import gauges
 from proberlib.probe.in_worker import ProbeSource
 from proberlib.probe.link import RunnerLink
 from proberlib.probe.snapshot import Detail, NoSnapshot, OutsideSource, Snapshot
+from proberlib.settings import Settings
+from proberlib.traffic.client import fetch
 from proberlib.traffic.connection import Endpoint
-from proberlib.traffic.request import Response, fetch
-from proberlib.waiting import timeout_scale
+from proberlib.traffic.request import Response
 
 LOOPBACK = "127.0.0.1"
 
 
-def _positive_setting(name: str, default: int) -> float:
-    text = os.environ.get(name) or str(default)
-    if not re.fullmatch(r"[0-9]{0,6}\.?[0-9]{1,6}", text) or float(text) == 0:
-        raise UsageError(f"{name} must be a number above 0, not {text!r}")
-    return float(text)
+class Patience(NamedTuple):
+    """How long to wait for a server."""
+
+    scale: int = 1
+    """The factor for every wait."""
+    request_seconds: float = 2.0
+    probe_attempts: int = 3
+
+    @classmethod
+    def of(cls, settings: Settings) -> Patience:
+        return cls(settings.scale, settings.probe_timeout, settings.probe_attempts)
 
 
 class Target:
-    """With a `master`, we started the server and read all of it from outside. Without, only its probe is known."""
+    """Any nginx, as a check sees it. One that this process booted is an `OwnServer`.
+
+    With a `master`, we or our runner booted it, and all of it is read from outside. Without, only its probe is known.
+    """
 
     def __init__(
         self,
         endpoint: Endpoint,
+        patience: Patience,
         outside: OutsideSource | None = None,
         *,
         master: Callable[[], int] | None = None,
         prefix: str | None = None,
+        error_log: str | None = None,
         has_probe: bool = True,
-        scale: int | None = None,
         before_reload: Callable[[], object] = lambda: None,
     ) -> None:
         self.endpoint = endpoint
         self.outside = outside if master else None
         self.prefix = prefix
         self.has_probe = has_probe
-        self.scale = scale or timeout_scale()
-        self.timeout = _positive_setting("PROBER_PROBE_TIMEOUT", 2) * self.scale
-        attempts = max(1, int(_positive_setting("PROBER_PROBE_ATTEMPTS", 3)))
-        self.probe = ProbeSource(endpoint, self.timeout, outside, attempts=attempts, any_status=True)
+        self.scale = patience.scale
+        self.timeout = patience.request_seconds * patience.scale
+        self.probe = ProbeSource(endpoint, self.timeout, outside, attempts=patience.probe_attempts, any_status=True)
         self.expected_in_log: list[str] = []
         self.before_reload = before_reload
         self._master = master
+        self._error_log = f"{prefix}/logs/error.log" if prefix else error_log
 
     @classmethod
-    def at(cls, host: str, port: int | None) -> Target:
+    def at(cls, host: str, port: int | None, settings: Settings) -> Target:
         """The runner's server if that is what listens there, or if there is no `port`."""
-        link = RunnerLink.from_environment()
+        link = RunnerLink.of(settings)
         found = link.call("describe", host=host, port=port) if link else None
         if link is None or found is None:
-            return cls(Endpoint(host, port or 0), link)
+            error_log = settings.error_log or (settings.prefix and f"{settings.prefix}/logs/error.log")
+            return cls(Endpoint(host, port or 0), Patience.of(settings), link, error_log=error_log)
         return cls(
             Endpoint(host, found["port"], found["tls"]),
+            Patience(found["scale"], settings.probe_timeout, settings.probe_attempts),
             link,
             master=lambda: int(link.call("master")),
             prefix=found["prefix"],
             has_probe=found["has_probe"],
-            scale=found["scale"],
             before_reload=lambda: link.call("before_reload"),
         )
 
@@ -86,7 +96,4 @@ class Target:
 
     def log_path(self, pid: int) -> str:
         """Failing all else, the process's stderr, which nginx points at its error log."""
-        if self.prefix:
-            return f"{self.prefix}/logs/error.log"
-        prefix = os.environ.get("PROBER_PREFIX")
-        return os.environ.get("PROBER_ERROR_LOG") or (f"{prefix}/logs/error.log" if prefix else f"/proc/{pid}/fd/2")
+        return self._error_log or f"/proc/{pid}/fd/2"

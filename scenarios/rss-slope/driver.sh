@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # After a warm-up, a request must add nothing to the cycle pool and next to nothing to resident memory.
 set -euo pipefail
-# shellcheck source=proberlib/scenario/lib.sh
+# shellcheck source=proberlib/scenario/compat/lib.sh
 . "$PROBER_LIB"
 status=0
 

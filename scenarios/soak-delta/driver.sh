@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 set -euo pipefail
-# shellcheck source=proberlib/scenario/lib.sh
+# shellcheck source=proberlib/scenario/compat/lib.sh
 . "$PROBER_LIB"
 
 # The origin is taken after a first request, which may set up what the module keeps.

@@ -2,7 +2,7 @@
 
 import pytest
 
-from proberlib.server.binary import find_nginx
+from proberlib.server.binary import nginx_at
 from tests import support
 
 LUA = ["--load", support.MODULES / "ndk_http_module.so", "--load", support.MODULES / "ngx_http_lua_module.so"]
@@ -12,7 +12,7 @@ LUA_ENV = {"LD_LIBRARY_PATH": f"{support.LIBRARIES}:{support.DEBS / 'lib' / supp
 
 def require_known_version():
     """The modules' versions go with the distribution's nginx."""
-    if (version := find_nginx().version) != "1.22.1":
+    if (version := nginx_at(support.NGINX).version) != "1.22.1":
         pytest.skip(f"this leak is known in the packages that go with nginx 1.22.1, not {version}")
 
 

@@ -1,7 +1,8 @@
 import pytest
 
 from proberlib.errors import UsageError
-from proberlib.process.limits import Limits, parse_seconds, parse_size
+from proberlib.parsing import parse_seconds, parse_size
+from proberlib.process.limits import Limits
 from tests.process.trees import MIB
 
 

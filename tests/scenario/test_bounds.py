@@ -13,10 +13,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from proberlib.process.limits import Limits
 from proberlib.scenario.directory import Scenario
-from proberlib.scenario.plan import Options, make_plan
 from proberlib.scenario.run import ScenarioRun
+from proberlib.settings import Settings
 from proberlib.waiting import wait_until
 from tests import support
 from tests.process.trees import all_end, allocator, existing
@@ -177,14 +176,14 @@ def test_nothing_of_a_scenario_is_left_in_the_runner(tmp_path, monkeypatch, file
     scratch.mkdir()
     monkeypatch.setenv("TMPDIR", str(scratch))
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
-    plan = make_plan(Options(tmp_path / "out", Limits(timeout=1 if status == "timeout" else None)))
+    settings = Settings.from_environment(output=tmp_path / "out", timeout=1 if status == "timeout" else None)
     scenario = Scenario(support.write_scenario(tmp_path / "case", files), "case")
 
     def held():
         return {*threading.enumerate(), *os.listdir("/proc/self/fd"), *psutil.Process().children(), *scratch.iterdir()}
 
     before = held()
-    result = ScenarioRun(scenario, plan, echo=False).execute()
+    result = ScenarioRun(scenario, settings, echo=False).execute()
     result.log.close()
     assert result.outcome.status == status, Path(result.log.name).read_text()
     assert held() <= before

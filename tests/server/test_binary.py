@@ -1,7 +1,8 @@
 import pytest
 
 from proberlib.errors import ProberError
-from proberlib.server.binary import find_nginx
+from proberlib.server.binary import find_nginx, nginx_at
+from proberlib.settings import Settings
 from tests import support
 
 
@@ -11,9 +12,9 @@ def test_a_flag_beats_the_variable_which_beats_the_build_which_beats_the_path(tm
         place.parent.mkdir(parents=True)
         place.symlink_to(support.NGINX)
     variables = {"PROBER_NGINX": str(places[1]), "PROBER_BUILD": f"{tmp_path}/build", "PATH": f"{tmp_path}/path"}
-    found = [find_nginx(places[0], variables).path]
+    found = [find_nginx(Settings(variables, {"nginx": places[0]})).path]
     for name in list(variables):
-        found.append(find_nginx(None, variables).path)
+        found.append(find_nginx(Settings(variables)).path)
         del variables[name]
     assert found == places
 
@@ -25,7 +26,7 @@ def test_angie_is_known_by_its_banner_and_its_name(tmp_path):
     banner += "configure arguments: --with-cc-opt='-g --x' --pid-path=/p"
     angie.write_text(f'#!/bin/sh\necho "{banner}" >&2')
     angie.chmod(0o755)
-    found = find_nginx(None, {"PROBER_BUILD": str(tmp_path)})
+    found = find_nginx(Settings({"PROBER_BUILD": str(tmp_path)}))
     assert (found.path, found.flavor, found.version) == (angie, "angie", "1.12.0") and found.is_at_least(1, 19, 5)
     assert found.configured == {"with-cc-opt": "-g --x", "pid-path": "/p"}
 
@@ -42,4 +43,4 @@ def test_what_is_not_an_nginx(tmp_path, content, mode, message):
     (tmp_path / "nginx").write_text(content)
     (tmp_path / "nginx").chmod(mode)
     with pytest.raises(ProberError, match=message):
-        find_nginx(tmp_path / "nginx", {})
+        nginx_at(tmp_path / "nginx")

@@ -6,6 +6,7 @@ import pytest
 
 from proberlib.errors import ProberError, UsageError
 from proberlib.server import ports
+from proberlib.settings import Settings
 
 
 def test_leases_leave_room_for_neighbouring_ports():
@@ -25,7 +26,7 @@ def test_a_block_that_is_leased_or_has_a_listener_is_passed_over(monkeypatch):
         assert first == 19900
 
 
-@pytest.mark.parametrize("text", ["", "0", "65536", "-1", "80 ", "٨٠", "9" * 5000])
+@pytest.mark.parametrize("text", ["0", "65536", "-1", "80 ", "٨٠", "9" * 5000])
 def test_what_is_not_a_port(text):
     with pytest.raises(UsageError, match="PROBER_PORT must be a port"):
-        ports.parse_port(text, "PROBER_PORT")
+        _ = Settings({"PROBER_PORT": text}).port

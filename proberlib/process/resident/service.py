@@ -7,7 +7,7 @@ import sys
 import time
 
 from proberlib.errors import ProberError
-from proberlib.process.channel import ABORT, START, Channel, readable
+from proberlib.process.channel import ABORT, FOLDER, START, Channel, readable
 from proberlib.process.light import signal
 from proberlib.process.resident import tree
 from proberlib.process.resident.keeper import keep
@@ -36,6 +36,7 @@ class _Service:
         self._grace = grace
         self._keepers: set[int] = set()
         self._stop, self._hurry = _Alarm(), _Alarm()
+        self.folders: list[bytes] = []
         self._closing = False
         self._ended: str | None = None
         self._next_check = 0.0
@@ -96,6 +97,8 @@ class _Service:
             if verb == START and not self._ended:
                 self._fork_keeper(asker, descriptors)
             else:
+                if verb == FOLDER and (folder := asker.receive().get("folder")):
+                    self.folders.append(folder)
                 asker.send(ended=self._ended)
             asker.socket.close()
         for descriptor in descriptors:
@@ -140,6 +143,18 @@ class _Service:
         return bool(strays)
 
 
+def _remove_after(caller: int, folders: list[bytes], wakeup: Wakeup) -> None:
+    """A caller that lives copies what it wants from the folders, deletes them itself and kills us."""
+    while os.getppid() == caller:
+        readable([wakeup.descriptor], None)
+        wakeup.clear()
+
+    from proberlib.process.folders import remove_folder
+
+    for folder in folders:
+        remove_folder(os.fsdecode(folder))
+
+
 def main() -> None:
     lifeline = Channel.adopt(os.dup(0))
     os.dup2(1, 0)
@@ -159,10 +174,13 @@ def main() -> None:
         except ProberError as error:
             lifeline.send(error=str(error))
             return
+    service = _Service(lifeline, wakeup, mechanism, setup["grace"])
     try:
         lifeline.send(**mechanism.describe())
-        ending = _Service(lifeline, wakeup, mechanism, setup["grace"]).serve(setup["caller"], setup["timeout"])
+        ending = service.serve(setup["caller"], setup["timeout"])
         memory = mechanism.report()
     finally:
         mechanism.release()
     lifeline.send(**ending, memory=memory, memory_warnings=mechanism.warnings)
+    if service.folders:
+        _remove_after(setup["caller"], service.folders, wakeup)

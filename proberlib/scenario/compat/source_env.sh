@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # source_env.sh SCENARIO ENV_FILE: sources a scenario's env, and hands the shell's state to the runner.
 set -euo pipefail
-# shellcheck source=proberlib/scenario/lib.sh
+# shellcheck source=proberlib/scenario/compat/lib.sh
 . "$PROBER_LIB"
 # shellcheck disable=SC2034  # env reads it
 SCENARIO=$1

@@ -10,15 +10,16 @@ from pathlib import Path
 
 from proberlib.errors import UsageError
 from proberlib.server.binary import program_name
-from proberlib.server.build import Build
+from proberlib.server.spec import ServerSpec
 
 LIB = Path(__file__).with_name("lib.sh")
 _COMMANDS = ("proberlib", "prober", "prober_slope_check", "prober_signal_wait", "prober_drain_wait", "prober_fd_starve")
 
 
 class Kit:
-    def __init__(self, private: Path, fakesrv: str | None) -> None:
-        self._private = private
+    def __init__(self, private: Path) -> None:
+        self.private = private
+        self.socket = private / "socket"
         self.folder = private / "kit"
         # Launchers of our own, since the venv that holds the console scripts need not be on PATH.
         self.bin = private / "bin"
@@ -28,17 +29,18 @@ class Kit:
             (self.bin / name).symlink_to(LIB.with_name("launcher.sh"))
         (self.folder / "prober").symlink_to(self.bin / "prober")
         (self.folder / "lib.sh").symlink_to(LIB)
-        if fakesrv:
-            (self.folder / "fakesrv").symlink_to(fakesrv)
 
-    def stand_in_build(self, build: Build, flavor: str) -> Path:
+    def add_fakesrv(self, fakesrv: str) -> None:
+        (self.folder / "fakesrv").symlink_to(fakesrv)
+
+    def stand_in_build(self, spec: ServerSpec, flavor: str) -> Path:
         """A packaged nginx laid out as a source build, where drivers and `requires` look for it and its modules."""
-        objs = self._private / "build" / "objs"
+        objs = self.private / "build" / "objs"
         objs.mkdir(parents=True)
-        packaged = [module for folder in build.nginx.module_folders() for module in folder.glob("*_module.so")]
-        for name, path in {p.name: p for p in (*packaged, *build.modules)}.items():
+        packaged = [module for folder in spec.nginx.module_folders() for module in folder.glob("*_module.so")]
+        for name, path in {p.name: p for p in (*packaged, *spec.modules)}.items():
             (objs / name).symlink_to(path)
-        (objs / program_name(flavor)).symlink_to(build.nginx.path)
+        (objs / program_name(flavor)).symlink_to(spec.nginx.path)
         return objs.parent
 
     def with_unix_line_ends(self, script: Path) -> Path:
@@ -51,7 +53,7 @@ class Kit:
         clean = data.removeprefix(codecs.BOM_UTF8).replace(line_end[0] if line_end else b"\n", b"\n")
         if b"\0" in data or clean == data:
             return script
-        mirror = self._private / f"clean-{script.name}"
+        mirror = self.private / f"clean-{script.name}"
         mirror.mkdir()
         for neighbour in script.parent.iterdir():
             if neighbour != script:

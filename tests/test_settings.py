@@ -2,9 +2,10 @@ import argparse
 
 import pytest
 
-from proberlib.cli import limits
-from proberlib.cli.settings import setting
+from proberlib.cli import flags
 from proberlib.errors import UsageError
+from proberlib.process.limits import Limits
+from proberlib.settings import Settings
 from tests.process.trees import MIB
 
 
@@ -14,10 +15,10 @@ def config(tmp_path, monkeypatch):
     return tmp_path / "setup.cfg"
 
 
-def max_memory(*flags):
+def max_memory(*words):
     parser = argparse.ArgumentParser()
-    limits.add_arguments(parser)
-    return limits.from_arguments(parser.parse_args(flags)).max_memory
+    flags.add_limits(parser)
+    return Limits.of(Settings.resolve(vars(parser.parse_args(words)))).max_memory
 
 
 def test_a_flag_beats_a_variable_which_beats_the_file(config, monkeypatch):
@@ -45,7 +46,7 @@ def test_a_file_as_people_save_it(config, saved):
 
 def test_a_percent_sign_is_text(config):
     config.write_text("[proberlib]\noutput = out/100%(x)s#1\n")
-    assert setting(argparse.Namespace(), "output", str) == "out/100%(x)s#1"
+    assert str(Settings.resolve({}).output) == "out/100%(x)s#1"
 
 
 def test_a_broken_file_that_is_not_for_us_is_ignored(config):
@@ -77,5 +78,5 @@ def test_a_bad_value_names_its_origin(monkeypatch):
     with pytest.raises(UsageError, match=r"^--max-memory needs a value"):
         max_memory("--max-memory", "")
     monkeypatch.setenv("PROBER_MEMORY_MECHANISM", "magic")
-    with pytest.raises(UsageError, match=r"^PROBER_MEMORY_MECHANISM: .*watchdog"):
+    with pytest.raises(UsageError, match=r"^PROBER_MEMORY_MECHANISM .*watchdog"):
         max_memory()

@@ -9,13 +9,13 @@ from contextlib import suppress
 from proberlib.errors import ProberError
 from proberlib.probe import procfs
 from proberlib.process.supervisor import Supervisor
-from proberlib.scenario.shell import Shell
+from proberlib.scenario.compat.shell import Shell
 from proberlib.scenario.transcript import Transcript
-from proberlib.server.instance import is_ours
+from proberlib.server.boot import is_ours
 from proberlib.server.logs import Gate, failing_gate, read_lines
 from proberlib.server.target import LOOPBACK
 from proberlib.traffic.connection import Endpoint
-from proberlib.waiting import timeout_scale, wait_until
+from proberlib.waiting import wait_until
 
 NO_FAKESRV = "the scenario has a backend file, but PROBER_FAKESRV names no fake upstream to run it"
 _WAIT_SECONDS = 5
@@ -23,11 +23,11 @@ _WAIT_SECONDS = 5
 
 def start_backend(supervisor: Supervisor, shell: Shell, script: str, transcript: Transcript) -> dict[str, str]:
     """Return the variables that describe it."""
-    if not shell.get("PROBER_FAKESRV"):
+    if not shell.settings.fakesrv:
         raise ProberError(NO_FAKESRV)
     port_file, journal, errors = (shell.prefix / f"backend.{suffix}" for suffix in ("port", "jsonl", "err"))
     port_file.unlink(missing_ok=True)
-    argv = [shell.get("PROBER_FAKESRV"), "-script", script, "-listen", f"{LOOPBACK}:0"]
+    argv = [shell.settings.fakesrv, "-script", script, "-listen", f"{LOOPBACK}:0"]
     argv += ["-portfile", str(port_file), "-journal", str(journal), "-errfile", str(errors)]
     job = shell.context.start(supervisor, argv, "backend", stdout=transcript.stderr, stderr=transcript.stderr)
 
@@ -37,7 +37,7 @@ def start_backend(supervisor: Supervisor, shell: Shell, script: str, transcript:
         text = next(read_lines(port_file), "").strip()
         return text if text.isdecimal() else ""
 
-    timeout = _WAIT_SECONDS * timeout_scale(shell.settings)
+    timeout = _WAIT_SECONDS * shell.settings.scale
     port = wait_until(announced_port, timeout)
     # Exactly one connection: drivers count the accepts in the journal.
     if not (port and wait_until(Endpoint(LOOPBACK, int(port)).is_listening, timeout)):
@@ -45,14 +45,9 @@ def start_backend(supervisor: Supervisor, shell: Shell, script: str, transcript:
     return {"PROBER_BACKEND_PID": str(job.pid), "PROBER_BACKEND_PORT": port, "PROBER_BACKEND_JOURNAL": str(journal)}
 
 
-def _pid(shell: Shell) -> int | None:
-    text = shell.get("PROBER_BACKEND_PID")
-    return int(text) if text.isdecimal() else None
-
-
 def backend_gate(shell: Shell) -> Gate:
-    pid = _pid(shell)
-    if pid is not None and not procfs.is_alive(pid) and not shell.get("PROBER_BACKEND_ALLOW_EXIT"):
+    pid = shell.settings.backend_pid
+    if pid is not None and not procfs.is_alive(pid) and not shell.settings.backend_allow_exit:
         failure = f"the backend (pid {pid}) exited before the scenario ended"
         return Gate(failure, [failure, *read_lines(shell.prefix / "backend.err")])
     return failing_gate("the backend reported errors", filter(str.strip, read_lines(shell.prefix / "backend.err")))
@@ -60,8 +55,8 @@ def backend_gate(shell: Shell) -> Gate:
 
 def stop_backend(shell: Shell) -> None:
     """One that ignores SIGTERM is left to the sweep."""
-    pid = _pid(shell)
+    pid = shell.settings.backend_pid
     if pid is not None and is_ours(pid):
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGTERM)
-        wait_until(lambda: not procfs.is_alive(pid), _WAIT_SECONDS * timeout_scale(shell.settings))
+        wait_until(lambda: not procfs.is_alive(pid), _WAIT_SECONDS * shell.settings.scale)

@@ -1,9 +1,11 @@
 import os
+from dataclasses import replace
 
 import pytest
 
 from proberlib.errors import ProberError, UsageError
-from proberlib.server.build import resolve_build
+from proberlib.server.spec import ServerSpec
+from proberlib.settings import Settings
 from tests import support
 
 
@@ -18,23 +20,25 @@ def objs(tmp_path):
 
 def resolve(objs, load=(), **settings):
     settings = {"ROOT": str(objs.parents[2]), "MODULE": "mine.so", "DIRECTIVE": "my_probe", **settings}
-    return resolve_build({f"PROBER_{name}": value for name, value in settings.items()}, None, None, None, load)
+    variables = {f"PROBER_{name}": value for name, value in settings.items()}
+    return ServerSpec.from_settings(Settings(variables, {"load": load}))
 
 
 def test_a_dynamic_module_is_loaded_once(objs):
-    build = resolve(objs, load=[str(objs / "mine.so")])
-    assert (build.folder, build.modules, build.module_path) == (objs.parent, [objs / "mine.so"], objs / "mine.so")
-    assert not build.sanitized
+    spec = resolve(objs, load=[str(objs / "mine.so")])
+    assert (spec.modules, spec.probe_module) == ([objs / "mine.so"], objs / "mine.so")
+    assert not spec.sanitized
 
 
 def test_a_directive_in_the_binary_makes_a_static_build(objs):
-    build = resolve(objs, MODULE="absent.so", DIRECTIVE="worker_connections")
-    assert (build.modules, build.module_path) == ([], objs / "nginx") and build.can_serve("anything;")
+    spec = resolve(objs, MODULE="absent.so", DIRECTIVE="worker_connections")
+    assert (spec.modules, spec.probe_module) == ([], objs / "nginx") and replace(spec, probe="any;").has_probe
 
 
 def test_a_probe_needs_a_module_that_has_it(objs):
-    build = resolve(objs, load=[str(objs / "mine.so")], MODULE="")
-    assert build.can_serve(" my_probe zone;") and not build.can_serve("other_probe;") and not build.can_serve("")
+    spec = resolve(objs, load=[str(objs / "mine.so")], MODULE="")
+    probes = (" my_probe zone;", "other_probe;", "")
+    assert [replace(spec, probe=probe).has_probe for probe in probes] == [True, False, False]
 
 
 def test_a_sanitized_module_makes_a_sanitized_build(objs):

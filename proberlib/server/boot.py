@@ -1,0 +1,215 @@
+"""The one way to boot nginx, and the handle on a server that we booted."""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+
+from proberlib.errors import ProberError, UsageError
+from proberlib.probe import procfs, sockets
+from proberlib.probe.generation import GenerationCounter
+from proberlib.probe.outside import SETTLE_SECONDS, OutsideReader
+from proberlib.process.supervisor import Job, Supervisor
+from proberlib.server import configure, instruments
+from proberlib.server.configure import CONF, ERROR_LOG, ConfFacts
+from proberlib.server.logs import LogTail, read_lines
+from proberlib.server.ports import lease_ports
+from proberlib.server.spec import ServerSpec
+from proberlib.server.target import LOOPBACK, Target
+from proberlib.traffic.connection import Endpoint
+from proberlib.waiting import wait_until
+
+_BOOT_SECONDS = 30
+_STOP_SECONDS = 5
+_NO_WORKERS = "nginx's workers cannot start"
+_log = logging.getLogger(__name__)
+
+
+def boot(spec: ServerSpec, supervisor: Supervisor | None = None) -> OwnServer:
+    """Return once the workers wait for clients. A scenario passes its own supervisor, whose limits then apply."""
+    _log.debug("booting %s %s with %s", spec.nginx.flavor, spec.nginx.version, list(map(str, spec.modules)))
+    with ExitStack() as resources:
+        port = spec.port or resources.enter_context(lease_ports())
+        supervisor = supervisor or resources.enter_context(Supervisor())
+        prefix = spec.prefix or make_prefix(supervisor)
+        if spec.prefix:
+            configure.complete_conf(spec, prefix)
+        else:
+            configure.write_conf(spec, prefix, port)
+        _log.debug("its conf is %s, and its port %d", prefix / CONF, port)
+
+        server = _start(spec, supervisor, prefix, port, resources)
+        _log.debug("master %d is ready on %s", server.master(), server.endpoint)
+        server.resources.enter_context(resources.pop_all())
+        return server
+
+
+def make_prefix(supervisor: Supervisor, parent: Path | None = None) -> Path:
+    """A folder for one nginx to run in, which is deleted however the run ends."""
+    prefix = supervisor.make_folder("prober", parent)
+    # Workers under a `user` of the conf's own must reach their files, but need not list them.
+    prefix.chmod(0o711)
+    (prefix / "logs").mkdir()
+    (prefix / "conf").mkdir()
+    return prefix
+
+
+def _start(spec: ServerSpec, supervisor: Supervisor, prefix: Path, port: int, resources: ExitStack) -> OwnServer:
+    nginx, logs = spec.nginx, prefix / "logs"
+    command = [nginx.path, "-p", prefix, "-c", CONF]
+    # Before it has read the conf, nginx logs to its built-in path. The option came with 1.19.5.
+    if nginx.configured.get("error-log-path", "stderr") != "stderr" and nginx.is_at_least(1, 19, 5):
+        command += ["-e", ERROR_LOG]
+    context = replace(spec.context, env=instruments.server_variables(spec.context.env, spec.modules, spec.tunables))
+
+    with (logs / "conftest").open("wb") as file:
+        test = context.start(supervisor, [*command, "-t"], "config test", stdout=file.fileno(), stderr=file.fileno())
+    _check_conf_test(test, logs / "conftest", spec.patience.scale)
+    facts = configure.read_facts(spec, prefix, port)
+    # A scenario's conf may have only stream listeners, since its driver brings the client.
+    endpoint = Endpoint(LOOPBACK, port) if spec.prefix else facts.endpoint
+    if endpoint is None:
+        where = spec.conf_file or "the conf"
+        raise UsageError(f"{where} has no http listener; add `listen 127.0.0.1:@PORT@;` to a server block")
+
+    log = LogTail(prefix / ERROR_LOG)
+    wrapper = [*spec.wrapper, f"--log-file={logs}/valgrind.%p"] if spec.wrapper else []
+    with (logs / "server.err").open("ab") as file:
+        job = context.start(supervisor, [*wrapper, *command], "server", stdout=file.fileno(), stderr=file.fileno())
+    server = OwnServer(spec, prefix, endpoint, facts, job)
+    resources.callback(server.stop)
+    server.await_workers(log)
+    return server
+
+
+def _check_conf_test(job: Job, output: Path, scale: int) -> None:
+    status = job.wait(_BOOT_SECONDS * scale)
+    job.sweep()
+    if status != 0:
+        said = "\n".join(dict.fromkeys(read_lines(output)))
+        how = "rejected the conf" if status and status > 0 else "crashed or hung while testing the conf"
+        raise ProberError(f"nginx {how}\n{said}".rstrip())
+
+
+class OwnServer(Target):
+    """An nginx that this process booted. Only such a server may be traced or changed; any other is only read."""
+
+    def __init__(self, spec: ServerSpec, folder: Path, endpoint: Endpoint, facts: ConfFacts, job: Job) -> None:
+        self.spec = spec
+        self.folder = folder
+        """The prefix."""
+        self.resources = ExitStack()
+        """What `close` ends: the server, then its prefix and its ports."""
+        self._facts = facts
+        self._job = job
+        self._first_master = job.pid
+        self._is_stopped = False
+        self._generations = GenerationCounter(self.master)
+        settle_seconds = SETTLE_SECONDS * spec.patience.scale
+        self.reader = OutsideReader(self.master, settle_seconds, self._generations, self._masters_on_file)
+        super().__init__(
+            endpoint, spec.patience, self.reader, master=self.master, prefix=str(folder), has_probe=spec.has_probe
+        )
+
+    def master(self) -> int:
+        """After a binary upgrade, or a restart by a driver's own hand, only the pid files name the live one."""
+        if not self._facts.is_daemon and procfs.is_alive(self._first_master):
+            return self._first_master
+        return next(iter(self._pids_on_file()), self._first_master)
+
+    def _masters_on_file(self) -> list[int]:
+        return self._pids_on_file() if self._facts.is_daemon else []
+
+    def _pids_on_file(self, suffixes: Sequence[str] = ("", ".oldbin")) -> list[int]:
+        """Those that are alive and ours. A file can outlive its process, and then name a stranger."""
+        pids = []
+        for suffix in suffixes:
+            with suppress(OSError, ValueError):
+                pids.append(int(Path(f"{self._facts.pid_file}{suffix}").read_text()))
+        return [pid for pid in pids if procfs.is_alive(pid) and (pid == self._first_master or is_ours(pid))]
+
+    def listens_on(self, port: int) -> bool:
+        with suppress(procfs.Gone, PermissionError):
+            return any(held.state == "LISTEN" and held.port == port for held in sockets.held_by(self.master()))
+        return False
+
+    def await_workers(self, log: LogTail) -> None:
+        """`log` follows the error log from just before the start."""
+        seconds = _BOOT_SECONDS * self.scale
+        if self._facts.is_daemon:
+            launched = self._job.wait(seconds) == 0
+            if not (launched and (pids := wait_until(lambda: self._pids_on_file([""]), _STOP_SECONDS * self.scale))):
+                raise self._boot_failure("nginx did not go into the background", log)
+            self._first_master = pids[0]
+        if not wait_until(lambda: self._is_ready(log), seconds):
+            raise self._boot_failure(f"nginx was not ready after {seconds} s", log)
+        with suppress(ProberError):
+            if self.reader.snapshot(["config_generation"]).workers:
+                return
+        raise self._boot_failure(_NO_WORKERS, log)
+
+    def _is_ready(self, log: LogTail) -> bool:
+        # No connection is made: one could reach another program on the port, and would count against nginx.
+        master = self._first_master
+        try:
+            if not self._facts.has_master:
+                listening = any(held.state == "LISTEN" for held in sockets.held_by(master))
+                return listening and procfs.rest_mark(master) is not None
+            if not procfs.status(master).awaits_signals:
+                return False
+            if procfs.children(master):
+                return True
+        except procfs.Gone:
+            raise self._boot_failure("nginx exited while starting", log) from None
+        if log.first("cannot be respawned"):
+            raise self._boot_failure(_NO_WORKERS, log)
+        return False
+
+    def _boot_failure(self, headline: str, log: LogTail) -> ProberError:
+        said = list(dict.fromkeys(read_lines(self.folder / "logs" / "server.err"))) or list(log.matching(""))
+        return ProberError("\n".join([headline, *said[-10:]]))
+
+    def terminate(self, pid: int) -> None:
+        """Send SIGTERM to `pid` and to a daemon's masters, and wait for them to be gone."""
+        pids = set(filter(is_ours, [pid, *self._masters_on_file()]))
+        for master in pids:
+            _log.debug("stopping master %d", master)
+            with suppress(ProcessLookupError):
+                os.kill(master, signal.SIGTERM)
+            if self.spec.wrapper:
+                instruments.let_workers_finish(master, self.scale)
+        # Until it is reaped a pid still answers `kill -0`, which drivers poll.
+        wait_until(lambda: not any(map(psutil.pid_exists, pids)), _STOP_SECONDS * self.scale)
+        if self._job.pid in pids or self._job.wait(0) is not None:
+            self._job.sweep()
+
+    def stop(self) -> None:
+        """End nginx and all that it started, but keep its prefix, so that the logs can be read."""
+        self._generations.close()
+        if not self._is_stopped:
+            self.terminate(self._job.pid)
+            self._is_stopped = True
+
+    def close(self) -> None:
+        self.resources.close()
+
+    def __enter__(self) -> OwnServer:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def is_ours(pid: int) -> bool:
+    """Whether it descends from this process. A stale pid may by now belong to a stranger."""
+    try:
+        return pid > 1 and any(parent.pid == os.getpid() for parent in psutil.Process(pid).parents())
+    except psutil.Error:
+        return False

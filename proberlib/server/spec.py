@@ -1,0 +1,121 @@
+"""All that it takes to boot a server, as often as needed."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from proberlib.probe.document import STUB_DIRECTIVES
+from proberlib.process.supervisor import Job, Supervisor
+from proberlib.server import instruments
+from proberlib.server.binary import Nginx, file_holds, find_modules, find_nginx
+from proberlib.server.target import Patience
+from proberlib.settings import Settings
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a shell hands down to the commands that it starts."""
+
+    env: Mapping[str, str]
+    cwd: str | Path
+    rlimits: Mapping[int, tuple[int, int]] = field(default_factory=dict)
+    umask: int | None = None
+
+    def start(self, supervisor: Supervisor, argv: Sequence[object], phase: str, **streams: int) -> Job:
+        words = [str(word) for word in argv]
+        _log.debug("%s: %s", phase, shlex.join(words))
+        stdin, stdout, stderr = map(streams.get, ("stdin", "stdout", "stderr"))
+        return supervisor.start(
+            words,
+            phase=phase,
+            env=self.env,
+            cwd=self.cwd,
+            stdin=stdin,
+            stdout=stdout,
+            stderr=stderr,
+            rlimits=self.rlimits,
+            umask=self.umask,
+        )
+
+
+@dataclass(frozen=True)
+class ServerSpec:
+    """Make one with `from_settings`, vary it with `dataclasses.replace`, and hand it to `boot`."""
+
+    # The program.
+    nginx: Nginx
+    modules: Sequence[Path]
+    """The dynamic modules to load."""
+    probe_module: Path | None
+    """The file that holds PROBER_MODULE's code: one of `modules`, or the binary of a static build."""
+    sanitized: bool
+
+    # How it runs.
+    context: Context
+    tunables: bool = True
+    wrapper: Sequence[str] = ()
+    """A valgrind command."""
+    patience: Patience = field(default_factory=Patience)
+
+    # Its conf. With neither a file nor a text, `location` and `http` fill a minimal one.
+    conf_file: Path | None = None
+    conf_text: str | None = None
+    location: str = ""
+    http: str = ""
+    probe: str = ""
+    """The directives of a module's own probe. They count only if `has_probe`."""
+    probe_zone: str = ""
+    backend_port: int | None = None
+    http_defaults: Mapping[str, str] = field(default_factory=dict)
+    """Directives for the http block, each added unless the conf sets it there."""
+
+    # Only a scenario sets these, since its scripts prepare the prefix and may change any placeholder.
+    prefix: Path | None = None
+    """A folder that already holds the conf to boot, from `write_conf`. It is not deleted."""
+    port: int | None = None
+    objs: Path | None = None
+    """What @BUILD_OBJS@ becomes, in place of the modules' folder."""
+    load_text: str | None = None
+    """What @LOAD@ becomes, in place of a directive for each of `modules`."""
+    adds_load: bool = True
+    """Whether a conf without @LOAD@ gets the modules all the same."""
+
+    @classmethod
+    def from_settings(cls, settings: Settings, conf_file: str | os.PathLike[str] | None = None) -> ServerSpec:
+        """Raises UsageError for a wrong setting, and plain ProberError if the build is missing or stale."""
+        wrapper = instruments.memcheck_command() if settings.valgrind else settings.wrapper
+        nginx = find_nginx(settings)
+        modules, probe_module = find_modules(settings, nginx)
+        sanitized = settings.sanitized or instruments.is_sanitized([nginx.path, *modules], settings.environment)
+        env = {**settings.environment, **instruments.checking_variables(sanitized, settings.environment)}
+        return cls(
+            nginx,
+            modules,
+            probe_module,
+            sanitized,
+            Context(env, os.getcwd()),
+            tunables=settings.tunables,
+            wrapper=wrapper,
+            patience=Patience.of(settings),
+            conf_file=None if conf_file is None else Path(conf_file),
+            location=settings.location,
+            http=settings.http,
+            probe=settings.probe,
+            probe_zone=settings.probe_zone,
+        )
+
+    @property
+    def has_probe(self) -> bool:
+        """Whether a module is there to serve `probe`. If not, nginx is read from outside alone."""
+        directive = os.fsencode(re.split(r"[\s;]", self.probe.strip())[0])
+        if not directive or self.probe == STUB_DIRECTIVES:
+            return False
+        return self.probe_module is not None or any(file_holds(module, directive) for module in self.modules)
