@@ -8,19 +8,14 @@ from typing import NamedTuple
 from proberlib.errors import UsageError
 from proberlib.hunting.results import Key
 from proberlib.oracles.pending import time_to_last_timer
-from proberlib.probe.gauges import Unavailable
-from proberlib.probe.heap import FOREIGN_ALLOCATOR
+from proberlib.probe.gauges import WATCHED, Unavailable
+from proberlib.probe.readers.heap import FOREIGN_ALLOCATOR
 from proberlib.probe.snapshot import Detail, ProcessSnapshot, Snapshot
-from proberlib.probe.zones import tls_session_bytes
+from proberlib.probe.readers.zones import tls_session_bytes
 from proberlib.server.target import Target
 from proberlib.waiting import wait_until
 
-# Causes before their effects: a forgotten connection also holds a descriptor, a timer and heap blocks.
-GAUGES = (
-    *("connections_used", "fds", "timers", "threads", "cycle_cleanup", "cycle_large", "cycle_used"),
-    *("shm_bytes", "heap_chunks", "heap_bytes", "mapped_kb"),
-)
-_NOT_IN_MASTER = ("connections_used", "timers", "shm_bytes")
+GAUGES = tuple(WATCHED)
 _SESSION_CACHE = "nginx's own TLS session cache is meant to grow with every handshake"
 # What a timer due within this time will free is not a leak.
 GRACE_SECONDS = 5.0
@@ -74,8 +69,8 @@ class Sampler:
 
         values = {}
         for name in self._names:
-            groups = {"worker": snapshot.workers[:1] if name == "shm_bytes" else snapshot.workers}
-            if snapshot.master and name not in _NOT_IN_MASTER:
+            groups = {"worker": snapshot.workers[:1] if WATCHED[name].scope == "server" else snapshot.workers}
+            if snapshot.master and WATCHED[name].scope == "process":
                 groups["master"] = (snapshot.master,)
             for group, processes in groups.items():
                 reasons = [value.reason for p in processes if isinstance(value := p.get(name), Unavailable)]

@@ -8,7 +8,8 @@ from itertools import pairwise
 
 from proberlib.hunting.results import Finding, Key, Trial
 from proberlib.hunting.sampler import GAUGES, Sample
-from proberlib.probe.evidence import AMOUNTS, Leftover, left_behind
+from proberlib.probe.evidence import Leftover, left_behind
+from proberlib.probe.gauges import WATCHED
 from proberlib.probe.snapshot import Item
 
 # A cycle pool grows by blocks of this size, which it takes from the heap.
@@ -41,7 +42,7 @@ def convict(
     findings = []
     for key in sorted(keys, key=lambda key: (GAUGES.index(key.gauge), key.process)):
         if not is_effect(key):
-            facts = [Leftover(Item("amount", key.gauge), growth[key])] if key.gauge in AMOUNTS else []
+            facts = [Leftover(Item("amount", key.gauge), growth[key])] if WATCHED[key.gauge].amount else []
             facts += left_behind(first.processes(key), last.processes(key), [key.gauge])
             per_op = round(growth[key] / ops, 6)
             findings.append(Finding(trial.operation, *key, per_op, facts, ops, trial.path, trial.way))

@@ -27,7 +27,7 @@ def readings_for(target: Target, name: str, ops: int) -> Readings:
             return _FromOutside(target, name, ops)
         # A probe shows one worker at a time and might never show the one that leaks.
         with suppress(NoSnapshot):
-            if gauge.summed and len(target.snapshot(["pid"]).workers) > 1:
+            if gauges.is_summed(name) and len(target.snapshot(["pid"]).workers) > 1:
                 return _FromOutside(target, name, ops)
     return _ThroughProbe(target, name, ops)
 

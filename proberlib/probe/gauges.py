@@ -1,9 +1,11 @@
-"""What can be measured: each gauge's name, where it is read, and the value for "could not be read"."""
+"""The registry of gauges, and the value for "could not be read". Helpers load this, so it loads no reader."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import NamedTuple, NoReturn
+from importlib import import_module
+from types import ModuleType
+from typing import Literal, NamedTuple, NoReturn
 
 from proberlib.errors import GaugeUnavailable
 
@@ -36,14 +38,28 @@ Value = int | float | str | bool | list[object] | None | Unavailable
 class Gauge(NamedTuple):
     path: str
     section: str
-    """The gauges of one section are read together."""
+    """The file in `probe/readers/` that reads it, together with the other gauges of that section."""
+    scope: Literal["process", "worker", "server"] = "process"
+    """Who has one: every process, all but the master, or the server as a whole."""
     summed: bool = True
-    """False if all workers see the same thing, or adding it up would mean nothing."""
+    """False if adding up the workers' values would mean nothing."""
     sentinel: bool = False
     """The classic document holds -1 when this gauge is unavailable."""
     rising: str | None = None
     """For a gauge that falls on a leak, the one that rises."""
+    unit: str = ""
+    """The smallest leak that it shows. A gauge that has one is watched by hunts, and by checks of "all"."""
+    amount: str = ""
+    """Words for its growth, if its inventory does not say it all."""
 
+    @property
+    def name(self) -> str:
+        return self.path.rpartition(".")[2]
+
+
+# The one section with no reader: nginx keeps no count of its reloads.
+COUNTED_BY_RUNNER = "generation"
+_UNTIL_RELOAD = "the cycle pool, which is freed only at a reload"
 
 # In the order of the classic document's keys.
 CLASSIC = (
@@ -51,48 +67,56 @@ CLASSIC = (
     Gauge("flavor_version", "flavor", summed=False),
     Gauge("pid", "identity", summed=False),
     Gauge("ppid", "identity", summed=False),
-    Gauge("config_generation", "generation", summed=False),
+    Gauge("config_generation", COUNTED_BY_RUNNER, summed=False),
     Gauge("page_size", "identity", summed=False),
-    Gauge("connections.total", "connections"),
-    Gauge("connections.free", "connections", rising="connections_used"),
-    Gauge("fds", "fds", sentinel=True),
-    Gauge("timers", "timers", sentinel=True),
-    Gauge("fds_by_kind.socket", "fd_kinds", sentinel=True),
-    Gauge("fds_by_kind.file", "fd_kinds", sentinel=True),
-    Gauge("fds_by_kind.anon", "fd_kinds", sentinel=True),
-    Gauge("fds_by_kind.other", "fd_kinds", sentinel=True),
+    Gauge("connections.total", "connections", "worker"),
+    Gauge("connections.free", "connections", "worker", rising="connections_used"),
+    Gauge("fds", "descriptors", sentinel=True, unit="descriptor"),
+    Gauge("timers", "timers", "worker", sentinel=True, unit="timer"),
+    Gauge("fds_by_kind.socket", "descriptors", sentinel=True),
+    Gauge("fds_by_kind.file", "descriptors", sentinel=True),
+    Gauge("fds_by_kind.anon", "descriptors", sentinel=True),
+    Gauge("fds_by_kind.other", "descriptors", sentinel=True),
     Gauge("smaps.pss", "smaps", sentinel=True),
     Gauge("smaps.private_dirty", "smaps", sentinel=True),
-    Gauge("pool.cycle_used", "pool"),
-    Gauge("pool.cycle_blocks", "pool"),
-    Gauge("pool.cycle_large", "pool"),
-    Gauge("pool.cycle_cleanup", "pool"),
-    Gauge("zone.present", "zones", summed=False),
-    Gauge("zone.name", "zones", summed=False),
-    Gauge("zone.size", "zones", summed=False),
-    Gauge("zone.slab_pages_free", "zones", summed=False, rising="shm_bytes"),
-    Gauge("zone.slab_reqs", "zones", summed=False),
-    Gauge("zone.slab_fails", "zones", summed=False),
-    Gauge("zone.slab_used", "zones", summed=False),
+    Gauge("pool.cycle_used", "cycle_pool", unit="byte of cycle pool", amount="{} bytes of " + _UNTIL_RELOAD),
+    Gauge("pool.cycle_blocks", "cycle_pool"),
+    Gauge("pool.cycle_large", "cycle_pool", unit="large allocation", amount="{} large allocations from " + _UNTIL_RELOAD),
+    Gauge("pool.cycle_cleanup", "cycle_pool", unit="cleanup handler"),
+    Gauge("zone.present", "zones", "server"),
+    Gauge("zone.name", "zones", "server"),
+    Gauge("zone.size", "zones", "server"),
+    Gauge("zone.slab_pages_free", "zones", "server", rising="shm_bytes"),
+    Gauge("zone.slab_reqs", "zones", "server"),
+    Gauge("zone.slab_fails", "zones", "server"),
+    Gauge("zone.slab_used", "zones", "server"),
 )
-# Read from outside even when a module has a probe of its own, as is `zones.NAME.*`.
+# Read from outside even when a module has a probe of its own, as is `zones.NAME.*`. Causes come before their effects.
 OUTSIDE_ONLY = (
-    Gauge("heap_chunks", "heap"),
-    Gauge("heap_bytes", "heap"),
-    Gauge("mapped_kb", "mappings"),
-    Gauge("shm_bytes", "zones", summed=False),
-    Gauge("connections_used", "connections"),
-    Gauge("threads", "identity"),
+    Gauge("connections_used", "connections", "worker", unit="connection"),
+    Gauge("threads", "identity", unit="thread", amount="{} threads"),
+    Gauge("shm_bytes", "zones", "server", unit="slab slot"),
+    Gauge("heap_chunks", "heap", unit="heap block of any size"),
+    Gauge(
+        "heap_bytes",
+        "heap",
+        unit="byte added to a block",
+        amount="{} more bytes in as many heap blocks, as when a buffer keeps growing",
+    ),
+    Gauge("mapped_kb", "mappings", unit="mapped page", amount="{} kB of anonymous mappings"),
 )
 ALL = CLASSIC + OUTSIDE_ONLY
+SECTIONS = {gauge.section: [other for other in ALL if other.section == gauge.section] for gauge in ALL}
+# Connections come first, since a forgotten one also holds a descriptor, a timer and heap blocks.
+WATCHED = {gauge.name: gauge for gauge in sorted(ALL, key=lambda gauge: gauge.section != "connections") if gauge.unit}
 
-_BY_NAME = {name: gauge for gauge in ALL for name in (gauge.path, gauge.path.rpartition(".")[2])}
+_BY_NAME = {name: gauge for gauge in ALL for name in (gauge.path, gauge.name)}
 
 
 def find(name: str) -> Gauge | None:
     """The gauge with this dotted path or leaf name."""
     if name.startswith("zones."):
-        return Gauge(name, "zones", summed=False, rising="shm_bytes" if name.endswith("_free") else None)
+        return Gauge(name, "zones", "server", rising="shm_bytes" if name.endswith("_free") else None)
     return _BY_NAME.get(name)
 
 
@@ -104,13 +128,17 @@ def is_outside_only(name: str) -> bool:
 def is_summed(path: str) -> bool:
     """Whether each worker has its own. A module's own keys do, unless they describe its shared zone."""
     gauge = find(path)
-    return gauge.summed if gauge else not path.startswith("zone.")
+    return gauge.summed and gauge.scope != "server" if gauge else not path.startswith("zone.")
 
 
 def sections_of(names: Iterable[str] | None) -> set[str]:
     """The sections that hold `names`; all of them for None."""
     wanted = ALL if names is None else filter(None, map(find, names))
     return {gauge.section for gauge in wanted} | {"identity"}
+
+
+def reader_of(section: str) -> ModuleType:
+    return import_module(f"proberlib.probe.readers.{section}")
 
 
 def unknown(name: str) -> Unavailable:

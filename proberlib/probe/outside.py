@@ -8,12 +8,13 @@ from collections.abc import Callable, Collection, Sequence
 from proberlib.probe import gauges, procfs
 from proberlib.probe.gauges import Unavailable, Value
 from proberlib.probe.generation import GenerationCounter
-from proberlib.probe.sections import ProcessReader
+from proberlib.probe.sections import Process
 from proberlib.probe.snapshot import Detail, NoSnapshot, ProcessSnapshot, Snapshot
 from proberlib.waiting import wait_until
 
 SETTLE_SECONDS = 3.0
 _RETRY_SECONDS = 0.0002
+_SERVER_SECTIONS = {gauge.section for gauge in gauges.ALL if gauge.scope == "server"}
 _UNCOUNTED = "nginx keeps no count of its reloads; they are counted only for a server that proberlib started"
 
 
@@ -21,12 +22,12 @@ def is_nginx(pid: int) -> bool:
     """By its title or, for one with none (no master process, or under valgrind), by its binary."""
     if procfs.role_by_title(pid) or _name(pid).startswith((b"nginx", b"angie")):
         return True
-    return not isinstance(ProcessReader(pid, "numbers").read({"flavor"}).get("flavor"), Unavailable)
+    return not isinstance(Process(pid, "numbers").read({"flavor"}).get("flavor"), Unavailable)
 
 
 def master_of(pid: int) -> int:
     """The master of a worker, or `pid` itself if that is a master or a lone process."""
-    if ProcessReader(pid, "numbers").read(()).role == "master":
+    if Process(pid, "numbers").read(()).role == "master":
         return pid
     parent = procfs.status(pid).ppid
     return parent if parent and _name(parent) == _name(pid) else pid
@@ -76,7 +77,7 @@ class OutsideReader:
     def _read_family(self, master: int, sections: set[str], detail: Detail) -> list[ProcessSnapshot]:
         """Empty if a worker came or went meanwhile."""
         deadline = time.monotonic() + self._settle_seconds
-        own_sections = sections - {"zones"}
+        own_sections = sections - _SERVER_SECTIONS
         # The master first: once it rests, it has replaced any worker whose death it was told of.
         processes = [self._read_settled(master, [master], own_sections, detail, deadline)]
         children = procfs.children(master) if processes[0].role == "master" else None
@@ -88,9 +89,10 @@ class OutsideReader:
 
         workers = [process.pid for process in processes if process.role == "worker"]
         shared = ProcessSnapshot(master, "master", {})
-        if "zones" in sections and workers:
+        if workers and sections != own_sections:
+            family = [process.pid for process in processes]
             # Any worker may write to a zone, so all of them must rest at once.
-            shared = self._read_settled(workers[0], workers, {"zones"}, detail, deadline)
+            shared = self._read_settled(workers[0], workers, sections - own_sections, detail, deadline, family)
         processes = [self._complete(process, master, sections, shared) for process in processes]
         return processes if children is None or children == procfs.children(master) else []
 
@@ -98,7 +100,7 @@ class OutsideReader:
         self, process: ProcessSnapshot, master: int, sections: set[str], shared: ProcessSnapshot
     ) -> ProcessSnapshot:
         values: dict[str, Value] = {**process.values, **shared.values}
-        if "generation" in sections:
+        if gauges.COUNTED_BY_RUNNER in sections:
             counter = self._generations
             values["config_generation"] = (
                 counter.generation_of(process.pid, master) if counter else Unavailable(_UNCOUNTED)
@@ -106,16 +108,16 @@ class OutsideReader:
         return process._replace(values=values, inventory={**process.inventory, **shared.inventory})
 
     def _read_settled(
-        self, pid: int, at_rest: list[int], sections: Collection[str], detail: Detail, deadline: float
+        self, pid: int, at_rest: list[int], sections: Collection[str], detail: Detail, deadline: float, family: Sequence[int] = ()
     ) -> ProcessSnapshot:
         def attempt() -> ProcessSnapshot | None:
             marks = [procfs.rest_mark(other) for other in at_rest]
             if None in marks:
                 return None
-            process = ProcessReader(pid, detail).read(sections)
+            process = Process(pid, detail, family=family).read(sections)
             # If anything ran meanwhile, the reading is void, and so is any layout error in it.
             return process if marks == [procfs.rest_mark(other) for other in at_rest] else None
 
         busy = f"nginx (pid {pid}) never came to rest in {self._settle_seconds:g} s; it is stuck or under steady load"
         process = wait_until(attempt, deadline - time.monotonic(), _RETRY_SECONDS)
-        return process or ProcessReader(pid, detail, unsettled=busy).read(sections)
+        return process or Process(pid, detail, busy, family).read(sections)

@@ -5,7 +5,9 @@ from contextlib import closing
 
 import pytest
 
-from proberlib.probe import cycle, events, heap, pool, zones
+from proberlib.probe import cycle
+from proberlib.probe.readers import connections, cycle_pool, heap, timers, zones
+from proberlib.probe.sections import Process
 from proberlib.probe.gauges import Unavailable
 from proberlib.probe.memory import Memory, Unreadable
 
@@ -33,27 +35,33 @@ def heap_start(memory, _):
 
 
 WORDS = {
-    "an anchor in the cycle": (pool.read_pool, lambda _, c: c.zone_list + 48),
-    "the pool's end": (pool.read_pool, lambda _, c: c.pool + 8),
-    "the pool's max": (pool.read_pool, lambda _, c: c.pool + 32),
-    "the pool's current block": (pool.read_pool, lambda _, c: c.pool + 40),
-    "the second block's end": (pool.read_pool, lambda m, c: m.word(c.pool + 16) + 8),
-    "slot 0's read event": (events.read_connections, lambda _, c: c.connections + 8),
-    "a link of the free list": (events.read_connections, lambda _, c: c.free_connections),
-    "the number of slots": (events.read_connections, lambda _, c: c.zone_list + 56),
-    "the timer tree's insert": (events.read_timers, lambda m, _: m.nginx["ngx_event_timer_rbtree"] + 16),
-    "the slab's min_size": (zones.read_zones, lambda m, c: first_zone(m, c) + 16),
-    "the slab's stats": (zones.read_zones, lambda m, c: first_zone(m, c) + 72),
-    "the slab's free count": (zones.read_zones, lambda m, c: first_zone(m, c) + 80),
-    "the slab's end": (zones.read_zones, lambda m, c: first_zone(m, c) + 96),
-    "the first chunk's size": (heap.read_heap, lambda m, c: heap_start(m, c) + 8),
-    "the break": (heap.read_heap, lambda m, _: m.glibc_global("__curbrk")),
+    "an anchor in the cycle": (cycle_pool, lambda _, c: c.zone_list + 48),
+    "the pool's end": (cycle_pool, lambda _, c: c.pool + 8),
+    "the pool's max": (cycle_pool, lambda _, c: c.pool + 32),
+    "the pool's current block": (cycle_pool, lambda _, c: c.pool + 40),
+    "the second block's end": (cycle_pool, lambda m, c: m.word(c.pool + 16) + 8),
+    "slot 0's read event": (connections, lambda _, c: c.connections + 8),
+    "a link of the free list": (connections, lambda _, c: c.free_connections),
+    "the number of slots": (connections, lambda _, c: c.zone_list + 56),
+    "the timer tree's insert": (timers, lambda m, _: m.nginx["ngx_event_timer_rbtree"] + 16),
+    "the slab's min_size": (zones, lambda m, c: first_zone(m, c) + 16),
+    "the slab's stats": (zones, lambda m, c: first_zone(m, c) + 72),
+    "the slab's free count": (zones, lambda m, c: first_zone(m, c) + 80),
+    "the slab's end": (zones, lambda m, c: first_zone(m, c) + 96),
+    "the first chunk's size": (heap, lambda m, c: heap_start(m, c) + 8),
+    "the break": (heap, lambda m, _: m.glibc_global("__curbrk")),
 }
+
+
+def read(reader, memory):
+    process = Process(memory.pid, "numbers")
+    process.raw_memory = memory
+    return reader.read(process)
 
 
 def is_rejected(reader, memory):
     try:
-        return any(isinstance(value, Unavailable) for value in reader(memory, "numbers").values.values())
+        return any(isinstance(value, Unavailable) for value in read(reader, memory).values.values())
     except Unreadable:
         return True
 
@@ -83,4 +91,4 @@ def test_a_list_that_loops_ends_the_walk(memory):
     first_block = cycle.locate(memory).pool
     memory.at, memory.change = memory.word(first_block + 16) + 16, lambda _: first_block
     with pytest.raises(Unreadable, match="a list that ends"):
-        pool.read_pool(memory, "numbers")
+        read(cycle_pool, memory)

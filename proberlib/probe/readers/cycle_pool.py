@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from proberlib.probe import cycle
-from proberlib.probe.memory import PAGE_SIZE, Memory, printable_runs, require
-from proberlib.probe.reading import Reading
-from proberlib.probe.snapshot import Detail, Item
+from proberlib.probe.evidence import Kind, counted, handler_in_words
+from proberlib.probe.memory import PAGE_SIZE, printable_runs, require
+from proberlib.probe.sections import Process, Reading
+from proberlib.probe.snapshot import Item
 
 _FIRST_HEADER = 80
 _LATER_HEADER = 32
+KINDS = {
+    "cleanup": Kind(lambda item, n: f"{counted(n, 'cleanup handler')}: {handler_in_words(item.note)}"),
+    "pool text": Kind(lambda item, _: f'"{item.note}"', heading="new in the cycle pool: "),
+}
 
 
-def read_pool(memory: Memory, detail: Detail) -> Reading:
-    located = cycle.locate(memory)
+def read(process: Process) -> Reading:
+    memory, located, detail = process.memory, process.cycle, process.detail
     pool = located.pool
     _, end, _, _, largest_small, current, _, large, cleanup = memory.words(pool, 9)
     size = end - pool

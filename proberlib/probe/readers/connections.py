@@ -1,26 +1,24 @@
-"""A worker's connection slots and timers."""
+"""A worker's connection slots."""
 
 from __future__ import annotations
 
-import math
 import re
-from collections import Counter
 from itertools import pairwise
 
 from proberlib.probe import cycle
+from proberlib.probe.evidence import Kind, counted, handler_in_words
 from proberlib.probe.memory import MAX_NODES, Memory, Unreadable, require
-from proberlib.probe.reading import Reading
+from proberlib.probe.sections import Process, Reading
 from proberlib.probe.snapshot import Detail, Item
 
-_EVENT_HANDLER = 16
-_EVENT_TIMER_NODE = 40
+EVENT_HANDLER = 16
 _MAX_CONNECTION_WORDS = 128
 _REQUEST_WORDS = 160
 _REQUEST_LINE = re.compile(rb"([A-Z]+ [!-~]+) HTTP/\d\.\d")
 
 
-def read_connections(memory: Memory, detail: Detail) -> Reading:
-    located = cycle.locate(memory)
+def read(process: Process) -> Reading:
+    memory, located, detail = process.memory, process.cycle, process.detail
     total, first = located.connection_count, located.connections
     require(2 <= total <= MAX_NODES, "a plausible number of connection slots")
     stride = _stride(memory, located)
@@ -51,7 +49,7 @@ def _stride(memory: Memory, located: cycle.Cycle) -> int:
 
 
 def _describe(memory: Memory, data: int, read_event: int, detail: Detail) -> Item:
-    handler = memory.word(read_event + _EVENT_HANDLER)
+    handler = memory.word(read_event + EVENT_HANDLER)
     line = _request_line(memory, data)
     if detail != "contents":
         # A query string often carries a token.
@@ -72,25 +70,9 @@ def _request_line(memory: Memory, data: int) -> str:
     return ""
 
 
-def timer_nodes(memory: Memory) -> set[int]:
-    root, sentinel, insert = memory.words(memory.nginx["ngx_event_timer_rbtree"], 3)
-    require(insert == memory.nginx["ngx_rbtree_insert_timer_value"], "the timer tree's insert function")
-    nodes: set[int] = set()
-    pending = [root]
-    while pending:
-        node = pending.pop()
-        if node != sentinel:
-            require(node not in nodes and len(nodes) < MAX_NODES, "a timer tree without loops")
-            nodes.add(node)
-            pending += memory.words(node + 8, 2)
-    return nodes
+def _words(item: Item, count: int) -> str:
+    reader = f"read by {handler_in_words(item.note)}" if item.note else "with no read handler"
+    return f"{counted(count, 'connection')} {reader}" + (f', in request "{item.label}"' if item.label else "")
 
 
-def read_timers(memory: Memory, detail: Detail) -> Reading:
-    nodes = timer_nodes(memory)
-    listed = () if detail == "numbers" else nodes
-    handlers = Counter(memory.word(node - _EVENT_TIMER_NODE + _EVENT_HANDLER) for node in listed)
-    items = Counter({Item("timer", "", memory.code_location(handler)): count for handler, count in handlers.items()})
-    # A timer's key is the millisecond of the monotonic clock at which it is due.
-    items.update(Item("due", str(math.ceil(memory.word(node) / 10) / 100)) for node in listed)
-    return Reading({"timers": len(nodes)}, items)
+KINDS = {"connection": Kind(_words)}

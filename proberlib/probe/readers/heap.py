@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from proberlib.probe import cycle
+from proberlib.probe.evidence import Change, Kind, counted
 from proberlib.probe.memory import Memory, Unreadable, printable_runs, require
-from proberlib.probe.reading import Reading
-from proberlib.probe.snapshot import Detail, Item
+from proberlib.probe.sections import Process, Reading
+from proberlib.probe.snapshot import Item
 
 # With no caches, no mmapped chunks and one arena, every block lies in [heap] and every free shows in a header.
 TUNABLES = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0:glibc.malloc.mmap_max=0:glibc.malloc.arena_max=1"
@@ -16,12 +16,14 @@ FOREIGN_ALLOCATOR = "nginx does not allocate from glibc's heap (ASan, jemalloc a
 
 _WINDOW = 1 << 20
 _HEADER = 16
+_MALLOC_STEP = 16
 _MAX_PREVIEWS = 200_000
 
 
-def read_heap(memory: Memory, detail: Detail) -> Reading:
+def read(process: Process) -> Reading:
+    memory, detail = process.memory, process.detail
     spans = [mapping for mapping in memory.mappings if mapping.path == "[heap]"]
-    if not spans or not spans[0].start <= cycle.locate(memory).pool < spans[-1].end:
+    if not spans or not spans[0].start <= process.cycle.pool < spans[-1].end:
         raise Unreadable(FOREIGN_ALLOCATOR)
     break_address = memory.glibc_global("__curbrk")
     if break_address is None:
@@ -72,3 +74,28 @@ def _live_chunks(memory: Memory, start: int, end: int) -> Iterator[tuple[int, in
             address += size
             previous_size = size
     require(address == end, "the last heap chunk to end at the break")
+
+
+def _without_padding(blocks: Counter[Item]) -> Counter[Item]:
+    """malloc throws in a remainder that is too small to keep, so a few blocks of any one leak are a size up."""
+    merged = blocks.copy()
+    for block in sorted(blocks, key=lambda block: int(block.label)):
+        padded = Item("heap", str(int(block.label) + _MALLOC_STEP))
+        if 0 < 2 * merged[padded] <= merged[block]:
+            merged[block] += merged.pop(padded)
+    return merged
+
+
+def _texts(change: Change) -> Counter[Item]:
+    """Text also changes in blocks that merely live on, so only sizes that multiplied count."""
+    blocks = change.gained("heap")
+    return +Counter({text: blocks[Item("heap", text.label)] for text in change.gained("heap text")})
+
+
+KINDS = {
+    "heap": Kind(
+        lambda item, n: f"{counted(n, 'block')} of {item.label} bytes",
+        lambda change: _without_padding(change.gained("heap")),
+    ),
+    "heap text": Kind(lambda item, _: f'"{item.note}"', _texts, heading="the blocks hold: "),
+}

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from proberlib.probe import cycle, gauges, symbols
+from proberlib.probe import gauges, symbols
+from proberlib.probe.evidence import Kind, counted
 from proberlib.probe.gauges import Unavailable, Value
 from proberlib.probe.memory import PAGE_SIZE, Memory, Unreadable, require
-from proberlib.probe.reading import Reading
-from proberlib.probe.snapshot import Detail, Item, ProcessSnapshot
+from proberlib.probe.sections import Process, Reading
+from proberlib.probe.snapshot import Item, ProcessSnapshot
 
 _MIN_SHIFT = 3
 _SLOT_SIZES = [1 << shift for shift in range(_MIN_SHIFT, PAGE_SIZE.bit_length() - 1)]
@@ -32,11 +33,12 @@ class _Slab(NamedTuple):
         return sum(size * used for size, used in self.slots_used.items()) + self.whole_pages * PAGE_SIZE
 
 
-def read_zones(memory: Memory, detail: Detail) -> Reading:
+def read(process: Process) -> Reading:
+    memory, detail = process.memory, process.detail
     values: dict[str, Value] = {}
     items: dict[Item, int] = {}
     in_use: int | Unavailable = 0
-    zones = list(_zones(memory))
+    zones = list(_zones(memory, process.cycle.zone_list))
     for name, address, size, initializer in zones:
         accounting: tuple[Value, ...]
         try:
@@ -80,8 +82,7 @@ def _session_cache_initializer(memory: Memory) -> int | None:
     return None if offset is None else start + offset
 
 
-def _zones(memory: Memory) -> Iterator[tuple[str, int, int, int]]:
-    zone_list = cycle.locate(memory).zone_list
+def _zones(memory: Memory, zone_list: int) -> Iterator[tuple[str, int, int, int]]:
     element_size = memory.word(zone_list + 32)
     require(64 <= element_size <= 256, "a plausible size of ngx_shm_zone_t")
     for _, (elements, count, _) in memory.chain(zone_list + 8, 3, next_index=2):
@@ -120,3 +121,14 @@ def _slots_per_page(slot: int) -> int:
     count = PAGE_SIZE // slot
     # With more slots than a word has bits, the page gives up its first slots to hold their bitmap.
     return count - max(1, count // (8 * slot)) if count > 64 else count
+
+
+def _words(item: Item, count: int) -> str:
+    if item.note == "page":
+        return f'{counted(count, "whole page")} in zone "{item.label}"'
+    if item.note == "sessions":
+        return f'{count} bytes in zone "{item.label}", which is nginx\'s own cache of TLS sessions'
+    return f'{counted(count, "slot")} of {item.note} bytes in zone "{item.label}"'
+
+
+KINDS = {"slab": Kind(_words, shared=True)}

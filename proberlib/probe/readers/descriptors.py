@@ -1,0 +1,60 @@
+"""Open descriptors."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from proberlib.probe import procfs, sockets
+from proberlib.probe.evidence import Change, Kind, counted, without_numbers
+from proberlib.probe.gauges import Unavailable
+from proberlib.probe.sections import Process, Reading, denial
+from proberlib.probe.snapshot import Item, ProcessSnapshot
+
+_KIND_BY_PREFIX = {"socket:": "socket", "/": "file", "anon_inode:": "anon", "": "other"}
+_MAX_SIMILAR_NAMES = 3
+
+
+def read(process: Process) -> Reading:
+    paths = {kind: f"fds_by_kind.{kind}" for kind in _KIND_BY_PREFIX.values()}
+    try:
+        targets = procfs.descriptor_targets(process.pid)
+    except PermissionError:
+        # Root may list the descriptors of a process whose links it may not follow.
+        denied = dict.fromkeys(paths.values(), Unavailable(denial(process.pid)))
+        return Reading({"fds": len(procfs.descriptors(process.pid)), **denied})
+    kinds = Counter(next(k for prefix, k in _KIND_BY_PREFIX.items() if t.startswith(prefix)) for t in targets)
+    values = {"fds": len(targets), **{path: kinds[kind] for kind, path in paths.items()}}
+    return Reading(values, [Item("fd", target) for target in targets if process.detail != "numbers"])
+
+
+def _opened(change: Change) -> Counter[Item]:
+    """A socket or pipe that merely took another's place has a new inode, but is no gain."""
+    return _grouped(change.gained("fd"), change.after) - _grouped(change.lost("fd"), ())
+
+
+def _grouped(items: Counter[Item], processes: Sequence[ProcessSnapshot]) -> Counter[Item]:
+    has_sockets = any(item.label.startswith("socket:") for item in items)
+    table = sockets.tcp_sockets(processes[0].pid) if has_sockets and processes else {}
+    listening = {entry.port for entry in table.values() if entry.state == "LISTEN"}
+    patterns = Counter(without_numbers(item.label) for item in items)
+
+    grouped: Counter[Item] = Counter()
+    for item, count in items.items():
+        label = item.label
+        if entry := table.get(label):
+            inbound = f"from {entry.peer_host} to port {entry.port}"
+            outbound = f"to {entry.peer_host}:{entry.peer_port}"
+            label = f"TCP socket {inbound if entry.port in listening else outbound}, {entry.state}"
+        elif label.startswith("socket:"):
+            label = "socket with no TCP peer (never connected, reset, UDP or unix)"
+        elif not label.startswith("/"):
+            label = re.sub(r"^anon_inode:\[?|:\[\d+\]$|\]$", "", label)
+        elif patterns[without_numbers(label)] > _MAX_SIMILAR_NAMES:
+            label = without_numbers(label)
+        grouped[Item("fd", label)] += count
+    return grouped
+
+
+KINDS = {"fd": Kind(lambda item, n: f"{counted(n, 'descriptor')}: {item.label}", _opened)}

@@ -1,0 +1,40 @@
+"""A worker's pending timers."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+
+from proberlib.probe.evidence import Kind, counted, handler_in_words
+from proberlib.probe.memory import MAX_NODES, Memory, require
+from proberlib.probe.readers.connections import EVENT_HANDLER
+from proberlib.probe.sections import Process, Reading
+from proberlib.probe.snapshot import Item
+
+_EVENT_TIMER_NODE = 40
+KINDS = {"timer": Kind(lambda item, n: f"{counted(n, 'timer')} with handler {handler_in_words(item.note)}")}
+
+
+def timer_nodes(memory: Memory) -> set[int]:
+    root, sentinel, insert = memory.words(memory.nginx["ngx_event_timer_rbtree"], 3)
+    require(insert == memory.nginx["ngx_rbtree_insert_timer_value"], "the timer tree's insert function")
+    nodes: set[int] = set()
+    pending = [root]
+    while pending:
+        node = pending.pop()
+        if node != sentinel:
+            require(node not in nodes and len(nodes) < MAX_NODES, "a timer tree without loops")
+            nodes.add(node)
+            pending += memory.words(node + 8, 2)
+    return nodes
+
+
+def read(process: Process) -> Reading:
+    memory = process.memory
+    nodes = timer_nodes(memory)
+    listed = () if process.detail == "numbers" else nodes
+    handlers = Counter(memory.word(node - _EVENT_TIMER_NODE + EVENT_HANDLER) for node in listed)
+    items = Counter({Item("timer", "", memory.code_location(handler)): count for handler, count in handlers.items()})
+    # A timer's key is the millisecond of the monotonic clock at which it is due.
+    items.update(Item("due", str(math.ceil(memory.word(node) / 10) / 100)) for node in listed)
+    return Reading({"timers": len(nodes)}, items)
