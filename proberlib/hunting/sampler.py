@@ -10,8 +10,8 @@ from proberlib.hunting.results import Key
 from proberlib.oracles.pending import time_to_last_timer
 from proberlib.probe.gauges import WATCHED, Unavailable
 from proberlib.probe.readers.heap import FOREIGN_ALLOCATOR
-from proberlib.probe.snapshot import Detail, ProcessSnapshot, Snapshot
 from proberlib.probe.readers.zones import tls_session_bytes
+from proberlib.probe.snapshot import Detail, ProcessSnapshot, Snapshot
 from proberlib.server.target import Target
 from proberlib.waiting import wait_until
 

@@ -81,7 +81,9 @@ CLASSIC = (
     Gauge("smaps.private_dirty", "smaps", sentinel=True),
     Gauge("pool.cycle_used", "cycle_pool", unit="byte of cycle pool", amount="{} bytes of " + _UNTIL_RELOAD),
     Gauge("pool.cycle_blocks", "cycle_pool"),
-    Gauge("pool.cycle_large", "cycle_pool", unit="large allocation", amount="{} large allocations from " + _UNTIL_RELOAD),
+    Gauge(
+        "pool.cycle_large", "cycle_pool", unit="large allocation", amount="{} large allocations from " + _UNTIL_RELOAD
+    ),
     Gauge("pool.cycle_cleanup", "cycle_pool", unit="cleanup handler"),
     Gauge("zone.present", "zones", "server"),
     Gauge("zone.name", "zones", "server"),

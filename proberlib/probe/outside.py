@@ -108,7 +108,13 @@ class OutsideReader:
         return process._replace(values=values, inventory={**process.inventory, **shared.inventory})
 
     def _read_settled(
-        self, pid: int, at_rest: list[int], sections: Collection[str], detail: Detail, deadline: float, family: Sequence[int] = ()
+        self,
+        pid: int,
+        at_rest: list[int],
+        sections: Collection[str],
+        detail: Detail,
+        deadline: float,
+        family: Sequence[int] = (),
     ) -> ProcessSnapshot:
         def attempt() -> ProcessSnapshot | None:
             marks = [procfs.rest_mark(other) for other in at_rest]

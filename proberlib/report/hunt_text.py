@@ -8,19 +8,10 @@ import textwrap
 from collections import defaultdict
 
 from proberlib.hunting.results import Report, label
+from proberlib.probe.gauges import WATCHED
 from proberlib.report.table import table
 from proberlib.report.tap import one_line
 
-_SMALLEST = {
-    "fds": "descriptor",
-    "connections_used": "connection",
-    "timers": "timer",
-    "cycle_cleanup": "cleanup handler",
-    "heap_chunks": "heap block of any size",
-    "cycle_used": "byte of cycle pool",
-    "shm_bytes": "slab slot",
-    "mapped_kb": "mapped page",
-}
 _COLOURS = {"clean": 32, "leak": 31, "inconclusive": 33}
 
 
@@ -58,7 +49,7 @@ def _not_run(report: Report) -> list[str]:
 
 def _ruled_out(report: Report) -> list[str]:
     clean = [trial for trial in report.trials if trial.verdict == "clean" and not trial.unexercised]
-    things = [thing for gauge, thing in _SMALLEST.items() if gauge not in report.not_measured]
+    things = [gauge.unit for name, gauge in WATCHED.items() if name not in report.not_measured]
     if report.verdict != "clean" or not things:
         return []
     rates = []

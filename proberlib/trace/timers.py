@@ -8,8 +8,9 @@ import struct
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
-from proberlib.probe import events, procfs, symbols
+from proberlib.probe import procfs, symbols
 from proberlib.probe.memory import Memory, require
+from proberlib.probe.readers.timers import timer_nodes
 from proberlib.waiting import wait_until
 
 _NOW = "ngx_current_msec"
@@ -33,7 +34,7 @@ class TimerTree:
     def run_all(self, timeout: float) -> int:
         """Return how many timers were pending, once the worker has run them. Raises TimeoutError and procfs.Gone."""
         with self._held_between_events(timeout):
-            keys = {node: self._memory.word(node) for node in events.timer_nodes(self._memory)}
+            keys = {node: self._memory.word(node) for node in timer_nodes(self._memory)}
             # The same amount for all keeps the order of the tree.
             amount = max([0, *(key - self._memory.word(self._now) for key in keys.values())])
             for node, key in keys.items():

@@ -44,7 +44,7 @@ leaky_fault_is_due(void)
     return due;
 }
 
-void
+static void
 leaky_plant_crash(leaky_rule_t *rule, ngx_http_request_t *r)
 {
     /* valgrind heeds only the limit, and a core pattern that is a pipe heeds only the flag. */
@@ -55,7 +55,7 @@ leaky_plant_crash(leaky_rule_t *rule, ngx_http_request_t *r)
     raise(SIGSEGV);
 }
 
-void
+static void
 leaky_plant_use_after_free(leaky_rule_t *rule, ngx_http_request_t *r)
 {
     /* Both are volatile, or the compiler or valgrind would drop the read. */
@@ -68,13 +68,13 @@ leaky_plant_use_after_free(leaky_rule_t *rule, ngx_http_request_t *r)
     }
 }
 
-void
+static void
 leaky_plant_alert(leaky_rule_t *rule, ngx_http_request_t *r)
 {
     ngx_log_error(NGX_LOG_ALERT, r->connection->log, 0, "leaky: planted alert");
 }
 
-void
+static void
 leaky_plant_hang(leaky_rule_t *rule, ngx_http_request_t *r)
 {
     for ( ;; ) {
@@ -90,7 +90,7 @@ leaky_ignore_clients(ngx_event_t *ev)
     }
 }
 
-void
+static void
 leaky_plant_deaf(leaky_rule_t *rule, ngx_http_request_t *r)
 {
     ngx_listening_t  *listening = ngx_cycle->listening.elts;
@@ -102,3 +102,9 @@ leaky_plant_deaf(leaky_rule_t *rule, ngx_http_request_t *r)
         }
     }
 }
+
+LEAKY_KIND(crash, leaky_plant_crash);
+LEAKY_KIND(use_after_free, leaky_plant_use_after_free);
+LEAKY_KIND(alert, leaky_plant_alert);
+LEAKY_KIND(hang, leaky_plant_hang);
+LEAKY_KIND(deaf, leaky_plant_deaf);

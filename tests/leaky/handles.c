@@ -9,7 +9,7 @@
 #define LEAKY_TIMER_DUE_MS   600000
 #define LEAKY_THREAD_STACK   (256 * 1024)
 
-void
+static void
 leaky_plant_file(leaky_rule_t *rule, ngx_http_request_t *r)
 {
     /* A mistyped path must not pass for a module that does not leak. */
@@ -18,13 +18,13 @@ leaky_plant_file(leaky_rule_t *rule, ngx_http_request_t *r)
     }
 }
 
-void
+static void
 leaky_plant_socket(leaky_rule_t *rule, ngx_http_request_t *r)
 {
     (void) socket(AF_INET, SOCK_STREAM, 0);
 }
 
-void
+static void
 leaky_plant_eventfd(leaky_rule_t *rule, ngx_http_request_t *r)
 {
     (void) eventfd(0, 0);
@@ -47,7 +47,7 @@ leaky_forgotten_timer(ngx_event_t *ev)
 {
 }
 
-void
+static void
 leaky_plant_timer(leaky_rule_t *rule, ngx_http_request_t *r)
 {
     /* Static, so that the heap stays flat and only the timer count moves. */
@@ -71,7 +71,7 @@ leaky_forgotten_cleanup(void *data)
 {
 }
 
-void
+static void
 leaky_plant_cleanup(leaky_rule_t *rule, ngx_http_request_t *r)
 {
     if (!leaky_afford(sizeof(ngx_pool_cleanup_t))) {
@@ -90,7 +90,7 @@ leaky_forgotten_connection(ngx_event_t *ev)
 {
 }
 
-void
+static void
 leaky_plant_connection(leaky_rule_t *rule, ngx_http_request_t *r)
 {
     /* No descriptor, so that only the count of free connections moves. */
@@ -111,7 +111,7 @@ leaky_forgotten_thread(void *data)
     return NULL;
 }
 
-void
+static void
 leaky_plant_thread(leaky_rule_t *rule, ngx_http_request_t *r)
 {
     sigset_t        all, before;
@@ -134,8 +134,17 @@ leaky_plant_thread(leaky_rule_t *rule, ngx_http_request_t *r)
     pthread_attr_destroy(&attributes);
 }
 
-void
+static void
 leaky_plant_request(leaky_rule_t *rule, ngx_http_request_t *r)
 {
     r->main->count++;
 }
+
+LEAKY_KIND(file, leaky_plant_file, .descriptor = 1);
+LEAKY_KIND(socket, leaky_plant_socket, .descriptor = 1);
+LEAKY_KIND(eventfd, leaky_plant_eventfd, .descriptor = 1);
+LEAKY_KIND(timer, leaky_plant_timer);
+LEAKY_KIND(cleanup, leaky_plant_cleanup);
+LEAKY_KIND(connection, leaky_plant_connection);
+LEAKY_KIND(thread, leaky_plant_thread);
+LEAKY_KIND(request, leaky_plant_request);

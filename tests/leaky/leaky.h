@@ -32,6 +32,12 @@ typedef struct {
     unsigned         pooled:1;          /* has a meaning with on=keepalive */
 } leaky_kind_t;
 
+/* LEAKY_KIND(name, function, .member = value...), in any file, makes `leak name;` call the function. */
+#define LEAKY_KIND(word, ...)                                                                       \
+    static const leaky_kind_t         leaky_kind_##word = { #word, .plant = __VA_ARGS__ };          \
+    static const leaky_kind_t *const  leaky_entry_##word __attribute__((used, section("leaky_kinds"))) \
+        = &leaky_kind_##word
+
 /* One `leak` or `leak_on_reload` line. */
 struct leaky_rule_s {
     const leaky_kind_t  *kind;
@@ -68,17 +74,11 @@ ngx_flag_t leaky_is_kind(const leaky_rule_t *rule, const char *name);
 ngx_flag_t leaky_afford(size_t size);
 void leaky_lose_block(size_t size, ngx_uint_t serial);
 void leaky_fill_pool(ngx_pool_t *pool, size_t size, ngx_uint_t serial);
-leaky_plant_t  leaky_plant_malloc, leaky_plant_cycle, leaky_plant_large, leaky_plant_mmap,
-               leaky_plant_slab, leaky_plant_deferred;
 
 /* handles.c */
 void leaky_start_timer(ngx_event_t *ev, ngx_event_handler_pt handler, ngx_msec_t due);
-leaky_plant_t  leaky_plant_file, leaky_plant_socket, leaky_plant_eventfd, leaky_plant_timer,
-               leaky_plant_cleanup, leaky_plant_connection, leaky_plant_thread, leaky_plant_request;
 
 /* failures.c */
-leaky_plant_t  leaky_plant_crash, leaky_plant_use_after_free, leaky_plant_alert, leaky_plant_hang,
-               leaky_plant_deaf;
 void leaky_arm_faults(ngx_http_request_t *r);
 ngx_flag_t leaky_fault_is_due(void);
 

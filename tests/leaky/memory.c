@@ -53,13 +53,13 @@ leaky_pool_of(leaky_rule_t *rule, ngx_http_request_t *r)
     return rule->on == LEAKY_ON_KEEPALIVE ? r->connection->pool : ngx_cycle->pool;
 }
 
-void
+static void
 leaky_plant_cycle(leaky_rule_t *rule, ngx_http_request_t *r)
 {
     leaky_fill_pool(leaky_pool_of(rule, r), rule->size, rule->seen);
 }
 
-void
+static void
 leaky_plant_large(leaky_rule_t *rule, ngx_http_request_t *r)
 {
     ngx_pool_t  *pool = leaky_pool_of(rule, r);
@@ -67,7 +67,7 @@ leaky_plant_large(leaky_rule_t *rule, ngx_http_request_t *r)
     leaky_fill_pool(pool, ngx_max(rule->size, pool->max + 1), rule->seen);
 }
 
-void
+static void
 leaky_plant_malloc(leaky_rule_t *rule, ngx_http_request_t *r)
 {
     if (rule->on == LEAKY_ON_KEEPALIVE) {
@@ -78,7 +78,7 @@ leaky_plant_malloc(leaky_rule_t *rule, ngx_http_request_t *r)
     }
 }
 
-void
+static void
 leaky_plant_mmap(leaky_rule_t *rule, ngx_http_request_t *r)
 {
     if (leaky_afford(ngx_align(rule->size, ngx_pagesize))) {
@@ -86,7 +86,7 @@ leaky_plant_mmap(leaky_rule_t *rule, ngx_http_request_t *r)
     }
 }
 
-void
+static void
 leaky_plant_slab(leaky_rule_t *rule, ngx_http_request_t *r)
 {
     leaky_main_conf_t  *http = ngx_http_get_module_main_conf(r, ngx_http_leaky_module);
@@ -113,7 +113,7 @@ leaky_deferred_start(void *data)
     leaky_start_timer(&block->timer, leaky_deferred_free, block->hold);
 }
 
-void
+static void
 leaky_plant_deferred(leaky_rule_t *rule, ngx_http_request_t *r)
 {
     size_t               size = sizeof(leaky_deferred_t) + rule->size;
@@ -127,3 +127,10 @@ leaky_plant_deferred(leaky_rule_t *rule, ngx_http_request_t *r)
         at_request_end->data = block;
     }
 }
+
+LEAKY_KIND(cycle, leaky_plant_cycle, .default_size = 64, .pooled = 1);
+LEAKY_KIND(large, leaky_plant_large, .default_size = 8192, .pooled = 1);
+LEAKY_KIND(malloc, leaky_plant_malloc, .default_size = 64, .pooled = 1);
+LEAKY_KIND(mmap, leaky_plant_mmap, .default_size = 4096);
+LEAKY_KIND(slab, leaky_plant_slab, .default_size = 32);
+LEAKY_KIND(deferred, leaky_plant_deferred, .default_size = 64);

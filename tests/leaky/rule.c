@@ -7,29 +7,23 @@ leaky_plant_nothing(leaky_rule_t *rule, ngx_http_request_t *r)
 {
 }
 
-static const leaky_kind_t  leaky_kinds[] = {
-    { "none", leaky_plant_nothing, .pooled = 1 },
-    { "file", leaky_plant_file, .descriptor = 1 },
-    { "socket", leaky_plant_socket, .descriptor = 1 },
-    { "eventfd", leaky_plant_eventfd, .descriptor = 1 },
-    { "timer", .plant = leaky_plant_timer },
-    { "cleanup", .plant = leaky_plant_cleanup },
-    { "connection", .plant = leaky_plant_connection },
-    { "thread", .plant = leaky_plant_thread },
-    { "request", .plant = leaky_plant_request },
-    { "cycle", leaky_plant_cycle, .default_size = 64, .pooled = 1 },
-    { "large", leaky_plant_large, .default_size = 8192, .pooled = 1 },
-    { "malloc", leaky_plant_malloc, .default_size = 64, .pooled = 1 },
-    { "mmap", leaky_plant_mmap, .default_size = 4096 },
-    { "slab", leaky_plant_slab, .default_size = 32 },
-    { "deferred", leaky_plant_deferred, .default_size = 64 },
-    { "crash", .plant = leaky_plant_crash },
-    { "use_after_free", .plant = leaky_plant_use_after_free },
-    { "alert", .plant = leaky_plant_alert },
-    { "hang", .plant = leaky_plant_hang },
-    { "deaf", .plant = leaky_plant_deaf },
-    { .name = NULL }
-};
+LEAKY_KIND(none, leaky_plant_nothing, .pooled = 1);
+
+/* The linker gathers every LEAKY_KIND between these two. */
+extern const leaky_kind_t *const  __start_leaky_kinds[] __attribute__((visibility("hidden")));
+extern const leaky_kind_t *const  __stop_leaky_kinds[] __attribute__((visibility("hidden")));
+
+static const leaky_kind_t *
+leaky_find_kind(ngx_str_t *name)
+{
+    for (const leaky_kind_t *const *kind = __start_leaky_kinds; kind < __stop_leaky_kinds; kind++) {
+        if (ngx_strcmp((*kind)->name, name->data) == 0) {
+            return *kind;
+        }
+    }
+
+    return NULL;
+}
 
 static const char  *leaky_triggers[] = {
     [LEAKY_ON_REQUEST] = "request",
@@ -106,13 +100,9 @@ char *
 leaky_parse_rule(ngx_conf_t *cf, leaky_rule_t *rule)
 {
     ngx_str_t           *words = cf->args->elts;
-    const leaky_kind_t  *kind = leaky_kinds;
+    const leaky_kind_t  *kind = leaky_find_kind(&words[1]);
 
-    while (kind->name && ngx_strcmp(kind->name, words[1].data) != 0) {
-        kind++;
-    }
-
-    if (kind->name == NULL) {
+    if (kind == NULL) {
         ngx_conf_log_error(NGX_LOG_EMERG, cf, 0, "unknown kind of leak \"%V\"", &words[1]);
         return NGX_CONF_ERROR;
     }

@@ -6,10 +6,10 @@ from contextlib import closing
 import pytest
 
 from proberlib.probe import cycle
-from proberlib.probe.readers import connections, cycle_pool, heap, timers, zones
-from proberlib.probe.sections import Process
 from proberlib.probe.gauges import Unavailable
 from proberlib.probe.memory import Memory, Unreadable
+from proberlib.probe.readers import connections, cycle_pool, heap, timers, zones
+from proberlib.probe.sections import Process
 
 
 class Distorted(Memory):
