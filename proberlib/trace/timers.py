@@ -49,7 +49,7 @@ class TimerTree:
         def is_held() -> bool:
             self._await_rest(timeout)
             self._signal(signal.SIGSTOP)
-            stopped = wait_until(lambda: procfs.status(self._pid).state == "T", timeout, _POLL_SECONDS)
+            stopped = wait_until(lambda: procfs.status(self._pid).state in "Tt", timeout, _POLL_SECONDS)
             if stopped and procfs.is_in_event_wait(self._pid):
                 return True
             self._signal(signal.SIGCONT)

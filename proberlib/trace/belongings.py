@@ -1,0 +1,115 @@
+"""Finds the leaks that are only a part of another: what a leaked request holds, or a leaked block points at."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+
+from proberlib.probe.memory import Unreadable
+from proberlib.trace.connections import CONNECTION, REQUEST
+from proberlib.trace.frames import function_of
+from proberlib.trace.growth import Growth
+from proberlib.trace.handle_ledgers import DESCRIPTOR
+from proberlib.trace.ledger import Taking
+from proberlib.trace.memory_ledgers import HEAP_BLOCK
+from proberlib.trace.tracee import Process
+
+# Less than any ngx_connection_t, and past its pool and its TLS state.
+_CONNECTION_BYTES = 160
+_EVENT_TIMER_NODE = 40
+_MAX_SCANNED = 1 << 16
+# These leave the closing of a file to the request's pool.
+_OPEN_FOR_A_REQUEST = {"ngx_open_cached_file", "ngx_create_temp_file"}
+_SAMPLE = 4
+
+
+class _Reach:
+    """The leaked blocks and handles to which pointers lead from some takings of one process."""
+
+    def __init__(self, process: Process, everything: Iterable[Taking]) -> None:
+        self._process = process
+        mine = [taking for taking in everything if taking.process is process]
+        self._blocks = sorted((one for one in mine if one.resource == HEAP_BLOCK), key=lambda one: one.handle)
+        self._starts = [block.handle for block in self._blocks]
+        self._connections = {one.handle: one for one in mine if one.resource in (CONNECTION, REQUEST)}
+
+    def _holder_of(self, address: int) -> Taking | None:
+        block = self._blocks[bisect_right(self._starts, address) - 1] if self._blocks else None
+        if block and block.handle <= address < block.handle + max(block.size or 0, 1):
+            return block
+        return self._connections.get(address)
+
+    def _words(self, taking: Taking) -> tuple[int, ...]:
+        with suppress(Unreadable):
+            size = _CONNECTION_BYTES if taking.size is None else min(taking.size, _MAX_SCANNED)
+            return self._process.memory.words(taking.handle, size // 8)
+        return ()
+
+    def leads_to(self, root: Taking, part: Taking) -> bool:
+        reached, pending = {id(root)}, [root]
+        descriptors, timers = set[int](), set[int]()
+        while pending:
+            words = self._words(taking := pending.pop())
+            if taking.size is None and words:
+                _, read, write, descriptor = words[:4]
+                descriptors.add(descriptor & 0xFFFFFFFF)
+                timers |= {read + _EVENT_TIMER_NODE, write + _EVENT_TIMER_NODE}
+            for holder in filter(None, map(self._holder_of, set(words))):
+                # Blocks that are chained to those of other operations are a list, and no part of one another.
+                if id(holder) not in reached and abs(holder.op - root.op) <= 1:
+                    reached.add(id(holder))
+                    pending.append(holder)
+
+        if part.resource == DESCRIPTOR:
+            opened_by = {function_of(place) for place in part.trail.places[:5]}
+            return part.handle in descriptors or bool(descriptors and opened_by & _OPEN_FOR_A_REQUEST)
+        return part.handle in timers or id(self._holder_of(part.handle)) in reached
+
+
+def _module(growth: Growth) -> object:
+    return next((place.object for place in growth.site.places if place.object.origin == "module"), None)
+
+
+def fold(growths: Sequence[Growth], everything: Sequence[Taking]) -> list[tuple[Growth, list[Growth]]]:
+    """Each leak that stands by itself, with those that are its parts. The processes must still be held.
+
+    `growths` must have causes before their effects, since of two at one stack the first is kept.
+    """
+    reaches = {process: _Reach(process, everything) for process in {taking.process for taking in everything}}
+    whole_of: dict[int, int] = {}
+    for index, whole in sorted(enumerate(growths), key=lambda pair: pair[1].site.resource != REQUEST):
+        if index not in whole_of:
+            for other, part in enumerate(growths):
+                if other not in (index, *whole_of) and _is_part(part, whole, reaches, is_later=other > index):
+                    whole_of[other] = index
+
+    parts: defaultdict[int, list[Growth]] = defaultdict(list)
+    for index, growth in enumerate(growths):
+        while index in whole_of:
+            index = whole_of[index]
+        parts[index].append(growth)
+    return [(growths[index], parts[index]) for index in sorted(parts)]
+
+
+def _is_part(part: Growth, whole: Growth, reaches: dict[Process, _Reach], *, is_later: bool) -> bool:
+    if part.site[1:] == whole.site[1:]:
+        # One call took both, as fopen takes a descriptor and a block.
+        return is_later
+    if whole.site.resource == HEAP_BLOCK:
+        # A rarer leak, or another owner's, is never hidden.
+        if len(part.takings) < len(whole.takings) or _module(part) != _module(whole) or not whole.taken:
+            return False
+    elif whole.site.resource not in (CONNECTION, REQUEST) or part.site.resource == REQUEST:
+        return False
+    # Not the first or the last, which the start of the trace may have cut in two, or which may yet be given back.
+    sample = part.takings[1:-1][:: max(1, len(part.takings) // _SAMPLE)] or part.takings[:1]
+    return all(
+        any(
+            reaches[one.process].leads_to(root, one)
+            for root in whole.takings
+            if root.process is one.process and abs(root.op - one.op) <= 1
+        )
+        for one in sample
+    )

@@ -1,0 +1,83 @@
+"""Connections that are never closed. One that carries a request is put down to the handler that kept it."""
+
+from __future__ import annotations
+
+import struct
+from functools import partial
+from typing import NamedTuple
+
+from proberlib.trace.ledger import Ledger
+from proberlib.trace.tracee import OnReturn, Process, Thread
+from proberlib.trace.unwind import Place
+
+CONNECTION, REQUEST = "connection", "request"
+_PHASES = ("ngx_http_core_generic_phase", "ngx_http_core_rewrite_phase", "ngx_http_core_access_phase")
+_REQUEST_WORDS = 160
+# In ngx_http_request_t, counted in words from `main`, which in a main request points at the request itself.
+_CONTENT_HANDLER = 6
+# A new request's `count` of 1, and the 51 subrequests that it may still make.
+_FRESH_COUNT = struct.pack("HB", 1, 51)
+
+
+class _Call(NamedTuple):
+    """The last call of a handler for a request."""
+
+    request: int
+    stack_pointer: int
+    references: int
+    kept_a_reference: bool = False
+
+
+class Connections(Ledger):
+    gauges = ("connections_used",)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._calls: dict[tuple[int, int], _Call] = {}
+        self._count_at: int | None = None
+
+    def attach(self, process: Process) -> None:
+        process.hook_nginx(
+            {
+                "ngx_get_connection": self._get,
+                **dict.fromkeys(("ngx_free_connection", "ngx_close_connection"), self._free),
+                **dict.fromkeys(_PHASES, partial(self._call_handler, is_content=False)),
+                "ngx_http_core_content_phase": partial(self._call_handler, is_content=True),
+            }
+        )
+
+    def _get(self, thread: Thread) -> OnReturn:
+        return self.enter_at_result(self.taking(thread, CONNECTION, 0, {"connections_used": 1}))
+
+    def _free(self, thread: Thread) -> None:
+        self.give_back(thread, thread.registers.rdi)
+        self._calls.pop((thread.process.pid, thread.registers.rdi), None)
+
+    def _call_handler(self, thread: Thread, is_content: bool) -> None:
+        process, request = thread.process, thread.registers.rdi
+        data = process.memory.read(request, 8 * _REQUEST_WORDS)
+        words = struct.unpack(f"{_REQUEST_WORDS}Q", data)
+        taking = self.held[process.pid].get(words[1])
+        if taking is None or request not in words:
+            return
+        main = words.index(request)
+        if self._an_earlier_handler_kept_it(thread, (process.pid, taking.handle), self._references(data, 8 * main)):
+            return
+        handler = (is_content and words[main + _CONTENT_HANDLER]) or process.memory.word(thread.registers.rsi + 8)
+        taking.resource, taking.trail = REQUEST, thread.trail()
+        if holder := process.objects.at(handler):
+            taking.trail.callee = (Place(holder, handler - holder.start),)
+
+    def _references(self, request: bytes, start: int) -> int:
+        if self._count_at is None and (found := request.find(_FRESH_COUNT, start)) >= 0:
+            self._count_at = found
+        return int(struct.unpack_from("H", request, self._count_at)[0]) if self._count_at else 1
+
+    def _an_earlier_handler_kept_it(self, thread: Thread, key: tuple[int, int], references: int) -> bool:
+        """A handler that adds a reference and lets the phases go on is to blame, and not the one that answers."""
+        now = _Call(thread.registers.rdi, thread.registers.rsp, references)
+        last = self._calls.get(key, now)
+        # An internal redirect adds one too, but runs its phases deeper in the stack.
+        kept = last[:2] == now[:2] and references > last.references
+        self._calls[key] = now._replace(kept_a_reference=kept or (last.kept_a_reference and references > 1))
+        return self._calls[key].kept_a_reference

@@ -1,0 +1,97 @@
+"""Tells, among all that is still held, what grows with the operations. It only computes."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import NamedTuple
+
+from proberlib.trace.frames import from_caller
+from proberlib.trace.ledger import Taking
+from proberlib.trace.unwind import Place
+
+# Stacks that agree this far are one site, so that recursion does not split a leak into many small ones.
+_DEPTH = 16
+
+
+class Site(NamedTuple):
+    resource: str
+    in_master: bool
+    places: tuple[Place, ...]
+
+
+class Growth(NamedTuple):
+    site: Site
+    takings: list[Taking]
+    """All that is still held from the site, oldest first."""
+    ops: int
+    taken: int
+    size: int
+    moves: Counter[str]
+    """The count, the size and these are what was gained in `ops` operations."""
+    occasions: int
+    """The number of operations from which something is still held."""
+    is_regular: bool
+    """Whether it gained the same at even intervals, so that its rate is known exactly."""
+
+
+class _Total(NamedTuple):
+    size: int
+    moves: Counter[str]
+
+
+def _total(takings: Iterable[Taking]) -> _Total:
+    size, moves = 0, Counter[str]()
+    for taking in takings:
+        size += taking.size or 0
+        moves.update(taking.moves)
+    return _Total(size, moves)
+
+
+class History:
+    """Of the operations after the `origin`th."""
+
+    def __init__(self, origin: int = 0) -> None:
+        self.origin = origin
+        self._totals: dict[int, dict[Site, _Total]] = {}
+
+    def growths(self, survivors: Iterable[Taking], ops: int) -> list[Growth]:
+        sites: defaultdict[Site, list[Taking]] = defaultdict(list)
+        for taking in sorted((one for one in survivors if one.op > self.origin), key=lambda one: one.op):
+            sites[Site(taking.resource, taking.process.is_master, from_caller(taking.trail.places)[:_DEPTH])] += [
+                taking
+            ]
+        self._totals[ops] = {site: _total(takings) for site, takings in sites.items()}
+        found = (self._piling(site, held, ops) or self._swelling(site, held, ops) for site, held in sites.items())
+        return [growth for growth in found if growth]
+
+    def _piling(self, site: Site, takings: list[Taking], ops: int) -> Growth | None:
+        """The site still holds something from each half of the run.
+
+        A warm-up or a cache that has filled holds nothing from the second half. What is balanced, or a cache that
+        evicts, holds nothing from the first.
+        """
+        first, last = takings[0].op, takings[-1].op
+        if not first <= (self.origin + ops) / 2 < last:
+            return None
+        # The newest may include what the next operation gives back, such as a reload's current cycle.
+        counted = [taking for taking in takings if taking.op < last]
+        by_op = Counter(taking.op for taking in counted)
+        gaps = {b - a for a, b in pairwise([*by_op, last])}
+        is_regular = len(gaps) == len(set(by_op.values())) == 1
+        return Growth(site, takings, last - first, len(counted), *_total(counted), len(by_op) + 1, is_regular)
+
+    def _swelling(self, site: Site, takings: list[Taking], ops: int) -> Growth | None:
+        """The site gives back what it took, but takes more each time, as for a buffer that is reallocated."""
+        span = ops - self.origin
+        times = [max((n for n in self._totals if n <= self.origin + span * i // 3), default=0) for i in (1, 2, 3)]
+        totals = [self._totals.get(n, {}).get(site) for n in times]
+        early, middle, late = totals
+        if not (early and middle and late and early.size < middle.size < late.size):
+            return None
+        rates = {
+            (b.size - a.size) / (m - n) for (n, a), (m, b) in pairwise(zip(times, (early, middle, late), strict=True))
+        }
+        gained = late.size - early.size
+        return Growth(site, takings, ops - times[0], 0, gained, late.moves - early.moves, 3, len(rates) == 1)

@@ -1,0 +1,90 @@
+"""Where the things that are counted are taken and given back: descriptors, timers, threads and children."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import socket
+import struct
+from collections.abc import Iterator
+
+from proberlib.trace import system_calls
+from proberlib.trace.ledger import Ledger, Taking
+from proberlib.trace.tracee import Process, Thread
+
+DESCRIPTOR = "descriptor"
+_RETURN_A_DESCRIPTOR = frozenset(
+    (
+        *("open", "openat", "openat2", "creat", "open_by_handle_at", "memfd_create", "memfd_secret", "mq_open"),
+        *("socket", "accept", "accept4", "dup", "dup2", "dup3", "epoll_create", "epoll_create1", "eventfd", "eventfd2"),
+        *("inotify_init", "inotify_init1", "fanotify_init", "signalfd", "signalfd4", "timerfd_create", "userfaultfd"),
+        *("perf_event_open", "io_uring_setup", "pidfd_open", "pidfd_getfd"),
+    )
+)
+
+
+class Descriptors(Ledger):
+    """At system calls, which no library can go around."""
+
+    gauges = ("fds",)
+
+    def attach(self, process: Process) -> None:
+        process.stops_at_system_calls = True
+
+    def left_system_call(self, thread: Thread) -> None:
+        for number in _new_descriptors(thread):
+            self.enter(self.taking(thread, DESCRIPTOR, number, {"fds": 1}))
+
+    def is_still_held(self, taking: Taking) -> bool:
+        try:
+            target = os.readlink(f"/proc/{taking.process.pid}/fd/{taking.handle}")
+        except OSError:
+            return False
+        taking.detail = (
+            target if target.startswith("/") else target.removeprefix("anon_inode:").split(":")[0].strip("[]")
+        )
+        return True
+
+
+def _new_descriptors(thread: Thread) -> Iterator[int]:
+    registers, name, memory = thread.registers, system_calls.succeeded(thread), thread.process.memory
+    if name in _RETURN_A_DESCRIPTOR or (name == "fcntl" and registers.rsi in (fcntl.F_DUPFD, fcntl.F_DUPFD_CLOEXEC)):
+        yield registers.rax
+    elif name in ("pipe", "pipe2", "socketpair"):
+        yield from struct.unpack("2i", memory.read(registers.r10 if name == "socketpair" else registers.rdi, 8))
+    elif name == "recvmsg":
+        *_, address, length = memory.words(registers.rsi, 6)
+        control = memory.read(address, length) if length else b""
+        while len(control) >= 16:
+            size, level, kind = struct.unpack_from("Qii", control)
+            if (level, kind) == (socket.SOL_SOCKET, socket.SCM_RIGHTS):
+                yield from memoryview(control[16:size]).cast("i")
+            control = control[max(16, size + -size % 8) :]
+
+
+class Timers(Ledger):
+    gauges = ("timers",)
+
+    def attach(self, process: Process) -> None:
+        tree = process.objects.nginx.addresses("ngx_event_timer_rbtree")["ngx_event_timer_rbtree"]
+
+        def insert(thread: Thread) -> None:
+            if thread.registers.rdi == tree:
+                self.enter(self.taking(thread, "timer", thread.registers.rsi, {"timers": 1}))
+
+        process.hook_nginx(
+            {"ngx_rbtree_insert": insert, "ngx_rbtree_delete": lambda one: self.give_back(one, one.registers.rsi)}
+        )
+
+
+class Offspring(Ledger):
+    """A child counts until it is reaped."""
+
+    gauges = ("threads", "child_processes")
+
+    def spawned(self, thread: Thread, child: int, *, is_thread: bool) -> None:
+        resource, gauge = ("thread", "threads") if is_thread else ("child process", "child_processes")
+        self.enter(self.taking(thread, resource, child, {gauge: 1}))
+
+    def is_still_held(self, taking: Taking) -> bool:
+        return os.path.exists(f"/proc/{taking.handle}")

@@ -1,0 +1,164 @@
+"""Source lines and inlined functions, from an object's own DWARF or from its separate debug file."""
+
+from __future__ import annotations
+
+import os
+import zlib
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from elftools.common.exceptions import DWARFError, ELFError
+from elftools.dwarf.ranges import BaseAddressEntry
+from elftools.elf.elffile import ELFFile
+
+from proberlib.probe import symbols
+
+DEBUG_ROOT = Path("/usr/lib/debug")
+_FUNCTIONS = ("DW_TAG_subprogram", "DW_TAG_inlined_subroutine")
+# pyelftools raises all of these on DWARF that is damaged, or newer than it knows.
+_BAD_DWARF = (DWARFError, ELFError, LookupError, ValueError, AssertionError, NotImplementedError, zlib.error)
+
+
+class Line(NamedTuple):
+    function: str | None
+    file: str | None
+    line: int | None
+    source: str | None
+
+
+@lru_cache(maxsize=64)
+def _debug_file(path: str, _: object) -> str:
+    with open(path, "rb") as file:
+        elf = ELFFile(file)
+        if elf.get_section_by_name(".debug_info"):
+            return path
+        note, link = elf.get_section_by_name(".note.gnu.build-id"), elf.get_section_by_name(".gnu_debuglink")
+        build_id, linked = note.data()[16:].hex() if note else "", link.data() if link else b""
+    if build_id and (by_id := DEBUG_ROOT / ".build-id" / build_id[:2] / f"{build_id[2:]}.debug").is_file():
+        return str(by_id)
+    folder, name = Path(path).parent, os.fsdecode(linked.partition(b"\0")[0])
+    for candidate in (folder / name, folder / ".debug" / name, DEBUG_ROOT / folder.relative_to("/") / name):
+        # A debug file left from an earlier build would name the wrong lines.
+        if candidate.is_file() and zlib.crc32(candidate.read_bytes()).to_bytes(4, "little") == linked[-4:]:
+            return str(candidate)
+    return path
+
+
+def debug_file(path: str) -> str:
+    """The file with the object's DWARF and its full symbol table. Failing any other, the object itself."""
+    try:
+        return _debug_file(path, symbols.version(path))
+    except (OSError, ELFError):
+        return path
+
+
+def lines_at(path: str, offset: int) -> list[Line]:
+    """Innermost first: each inlined function, then the one that holds them. Empty without DWARF."""
+    try:
+        return _dwarf(debug_file(path), symbols.version(path), path).lines_at(offset)
+    except (OSError, *_BAD_DWARF):
+        return []
+
+
+@lru_cache(maxsize=16)
+def _dwarf(debug_path: str, _: object, path: str) -> _Dwarf:
+    return _Dwarf(debug_path, path)
+
+
+class _Dwarf:
+    def __init__(self, debug_path: str, path: str) -> None:
+        self._units: dict[int, _Unit] = {}
+        with open(path, "rb") as file:
+            self._first = symbols.first_address(ELFFile(file))
+        with open(debug_path, "rb") as file:
+            elf = ELFFile(file)
+            has_dwarf = elf.get_section_by_name(".debug_info")
+            self._info: Any = has_dwarf and elf.get_dwarf_info(relocate_dwarf_sections=False, follow_links=False)
+        self._index = self._info and self._info.get_aranges()
+
+    def lines_at(self, offset: int) -> list[Line]:
+        unit = self._unit_at(offset + self._first) if self._info else None
+        if unit is None:
+            return []
+        if unit.cu_offset not in self._units:
+            self._units[unit.cu_offset] = _Unit(unit)
+        return self._units[unit.cu_offset].lines_at(offset + self._first)
+
+    def _unit_at(self, address: int) -> Any:
+        if self._index and self._index.entries and (offset := self._index.cu_offset_at_addr(address)) is not None:
+            return self._info.get_CU_at(offset)
+        # clang writes no index.
+        return next((unit for unit in self._info.iter_CUs() if _covers(unit.get_top_DIE(), address)), None)
+
+
+def _value(entry: Any, name: str, default: Any = None) -> Any:
+    return entry.attributes[name].value if name in entry.attributes else default
+
+
+def _ranges(entry: Any) -> Iterator[range]:
+    if (low := _value(entry, "DW_AT_low_pc")) is not None and (high := entry.attributes.get("DW_AT_high_pc")):
+        yield range(low, high.value if high.form.startswith("DW_FORM_addr") else low + high.value)
+    elif (offset := _value(entry, "DW_AT_ranges")) is not None:
+        base = _value(entry.cu.get_top_DIE(), "DW_AT_low_pc", 0)
+        for span in entry.dwarfinfo.range_lists().get_range_list_at_offset(offset, entry.cu):
+            if isinstance(span, BaseAddressEntry):
+                base = span.base_address
+            else:
+                start = 0 if span.is_absolute else base
+                yield range(start + span.begin_offset, start + span.end_offset)
+
+
+def _covers(entry: Any, address: int) -> bool:
+    return any(address in span for span in _ranges(entry))
+
+
+def _name(entry: Any) -> str | None:
+    if isinstance(name := _value(entry, "DW_AT_name"), bytes):
+        return name.decode(errors="replace")
+    for reference in ("DW_AT_abstract_origin", "DW_AT_specification"):
+        if reference in entry.attributes and entry.attributes[reference].form.startswith("DW_FORM_ref"):
+            return _name(entry.get_DIE_from_attribute(reference))
+    return None
+
+
+class _Unit:
+    """One compiled source file."""
+
+    def __init__(self, unit: Any) -> None:
+        self._top = unit.get_top_DIE()
+        self._program = unit.dwarfinfo.line_program_for_CU(unit)
+        self._states = [entry.state for entry in self._program.get_entries() if entry.state]
+        self._functions = [entry for entry in self._top.iter_children() if entry.tag == "DW_TAG_subprogram"]
+
+    def lines_at(self, address: int) -> list[Line]:
+        pairs = zip(self._states, self._states[1:], strict=False)
+        state = next((a for a, b in pairs if a.address <= address < b.address and not a.end_sequence), None)
+        if state is None:
+            return []
+        lines, file, line = [], state.file, state.line
+        for entry in reversed(list(self._enclosing(self._functions, address))) or ():
+            lines.append(self._line(_name(entry), file, line))
+            file, line = _value(entry, "DW_AT_call_file"), _value(entry, "DW_AT_call_line")
+        return lines or [self._line(None, file, line)]
+
+    def _enclosing(self, entries: Any, address: int) -> Iterator[Any]:
+        for entry in entries:
+            if entry.tag in (*_FUNCTIONS, "DW_TAG_lexical_block") and _covers(entry, address):
+                if entry.tag in _FUNCTIONS:
+                    yield entry
+                yield from self._enclosing(entry.iter_children(), address)
+                return
+
+    def _line(self, function: str | None, file: int | None, line: int | None) -> Line:
+        if file is None:
+            return Line(function, None, None, None)
+        # Since DWARF 5 both tables count from 0. Before, 0 stood for the folder of the build.
+        shift = self._program["version"] < 5
+        entry = self._program["file_entry"][file - shift]
+        folder = self._program["include_directory"][entry.dir_index - shift] if entry.dir_index else b""
+        name = os.path.normpath(os.fsdecode(os.path.join(folder, entry.name)))
+        build = _value(self._top, "DW_AT_comp_dir")
+        source = os.path.normpath(os.path.join(os.fsdecode(build) if isinstance(build, bytes) else "", name))
+        return Line(function, name, line or None, source if os.path.isabs(source) else None)

@@ -1,0 +1,128 @@
+"""The kernel's ptrace interface on x86-64. Every call about a thread must come from the thread that seized it."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+import signal
+import struct
+from contextlib import suppress
+from enum import IntEnum
+
+from proberlib.probe import procfs, symbols
+from proberlib.probe.sections import denial
+from proberlib.trace.stack import Untraceable
+
+# PyDLL keeps the interpreter's lock. These calls never block, and winning the lock back costs more than they do.
+_libc = ctypes.PyDLL(None, use_errno=True)
+_libc.ptrace.argtypes = (ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)
+_libc.ptrace.restype = ctypes.c_long
+
+# __WALL and __WNOTHREAD: threads too, but never the children of this program's other threads.
+_WAIT_FLAGS = 0x40000000 | 0x20000000
+# Mark system-call stops; report forks, vforks, clones, execs and exits; kill the tracee if the tracer dies.
+_OPTIONS = 0x01 | 0x02 | 0x04 | 0x08 | 0x10 | 0x40 | 0x100000
+SYSTEM_CALL_STOP = signal.SIGTRAP | 0x80
+
+
+class Action(IntEnum):
+    CONTINUE = 7
+    STEP = 9
+    GET_REGISTERS = 12
+    SET_REGISTERS = 13
+    DETACH = 17
+    CONTINUE_TO_SYSTEM_CALL = 24
+    GET_EVENT_MESSAGE = 0x4201
+    GET_SIGNAL_INFO = 0x4202
+    SEIZE = 0x4206
+    INTERRUPT = 0x4207
+    LISTEN = 0x4208
+
+
+class Event(IntEnum):
+    FORK = 1
+    VFORK = 2
+    CLONE = 3
+    EXEC = 4
+    EXIT = 6
+    STOP = 128
+
+
+class Registers(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_uint64)
+        for name in (
+            *("r15", "r14", "r13", "r12", "rbp", "rbx", "r11", "r10", "r9", "r8", "rax", "rcx", "rdx", "rsi", "rdi"),
+            *("orig_rax", "rip", "cs", "eflags", "rsp", "ss", "fs_base", "gs_base", "ds", "es", "fs", "gs"),
+        )
+    )
+
+
+def call(action: Action, tid: int, data: int = 0) -> None:
+    """Raises ProcessLookupError for a thread that was killed meanwhile."""
+    if _libc.ptrace(action, tid, None, data) == -1:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+
+
+def wait(tid: int = -1) -> tuple[int, int]:
+    return os.waitpid(tid, _WAIT_FLAGS)
+
+
+def event_message(tid: int) -> int:
+    message = ctypes.c_ulong()
+    call(Action.GET_EVENT_MESSAGE, tid, ctypes.addressof(message))
+    return message.value
+
+
+def fault_address(tid: int) -> int | None:
+    """The address whose use raised the signal at which the thread stopped. None if a process sent the signal."""
+    info = ctypes.create_string_buffer(128)
+    call(Action.GET_SIGNAL_INFO, tid, ctypes.addressof(info))
+    _, _, code, address = struct.unpack_from("iiiQ", info)
+    # 0x80 is SI_KERNEL, which comes with no address, as for a pointer that is not canonical.
+    return int(address) if 0 < code < 0x80 else None
+
+
+def seize(tid: int) -> None:
+    try:
+        call(Action.SEIZE, tid, _OPTIONS)
+    except ProcessLookupError:
+        raise
+    except OSError as error:
+        if not procfs.is_alive(tid):
+            raise ProcessLookupError(errno.ESRCH, "exited") from None
+        raise Untraceable(_why_refused(tid, error)) from None
+
+
+def status_field(tid: int | str, name: str) -> str:
+    with open(f"/proc/{tid}/status", errors="replace") as file:
+        return next((line.partition(":")[2].strip() for line in file if line.startswith(f"{name}:")), "")
+
+
+def _why_refused(tid: int, error: OSError) -> str:
+    if (tracer := status_field(tid, "TracerPid")) != "0":
+        return f"a debugger ({status_field(tracer, 'Name')}, pid {tracer}) is already attached to nginx; detach it"
+    try:
+        os.close(os.open(f"/proc/{tid}/mem", os.O_RDONLY))
+    except PermissionError:
+        return denial(tid)
+    # Opening a process's memory needs the same right as tracing it, so only the call itself is barred.
+    if status_field("thread-self", "Seccomp") not in ("", "0"):
+        return "a seccomp filter forbids ptrace; in a container, add --cap-add SYS_PTRACE"
+    return f"the kernel refuses ptrace: {error.strerror}"
+
+
+def check_process(pid: int) -> None:
+    """Raises Untraceable for what is known to be so without trying."""
+    if (machine := os.uname().machine) != "x86_64":
+        raise Untraceable(f"the tracer knows only x86-64, and this machine is {machine}")
+    with suppress(PermissionError, FileNotFoundError):
+        executable = os.readlink(f"/proc/{pid}/exe")
+        if executable.endswith(("-amd64-linux", "/valgrind")):
+            raise Untraceable("nginx runs under valgrind, which never executes its code in place")
+        if not (os.path.isfile(executable) and symbols.exported(executable, ("ngx_cycle",))):
+            raise Untraceable(f"{executable} is not an nginx that exports its symbols, or was replaced on disk")
+        if "shstk" in status_field(pid, "x86_Thread_features"):
+            raise Untraceable("nginx runs with a shadow stack, which forbids the tracer's changes to return addresses")

@@ -1,0 +1,159 @@
+"""A traced process and its threads, as the code that watches them sees them."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from operator import attrgetter
+from typing import NamedTuple
+
+from proberlib.probe.memory import Memory, Unreadable
+from proberlib.trace import ptrace, unwind
+from proberlib.trace.breakpoints import Breakpoints
+from proberlib.trace.objects import Objects
+from proberlib.trace.ptrace import Action, Registers
+from proberlib.trace.unwind import Place
+
+_MAX_STACK_BYTES = 1 << 20
+_in_dwarf_order = attrgetter(*unwind.REGISTER_NAMES)
+
+# A hook runs as a function is entered. To learn the result, it returns what to call with it.
+OnReturn = Callable[[int], object]
+Hook = Callable[["Thread"], OnReturn | None]
+
+
+class Trail:
+    """A thread's stack at one moment. It is unwound only if asked, since most of what is taken is soon given back."""
+
+    __slots__ = ("_copy", "_places", "callee")
+
+    def __init__(self, objects: Objects, registers: tuple[int, ...], stack: bytes) -> None:
+        self.callee: tuple[Place, ...] = ()
+        """A function that is about to be called, to be shown as if it had been."""
+        self._copy = (objects, registers, stack)
+        self._places: tuple[Place, ...] | None = None
+
+    @property
+    def places(self) -> tuple[Place, ...]:
+        if self._places is None:
+            self._places = self.callee + unwind.unwind(*self._copy)
+            del self._copy
+        return self._places
+
+
+class Process:
+    def __init__(self, pid: int, *, is_master: bool) -> None:
+        self.pid = pid
+        self.is_master = is_master
+        self.objects = Objects(pid)
+        self.memory = Memory(pid)
+        self.breakpoints = Breakpoints(pid, self.objects)
+        self.hooks: dict[int, list[Hook]] = {}
+        self.stops_at_system_calls = False
+
+    def close(self) -> None:
+        self.memory.close()
+        self.breakpoints.close()
+
+    def hook(self, address: int, hook: Hook) -> None:
+        for trap in {address, self.breakpoints.return_trap} - self.breakpoints.originals.keys():
+            self.breakpoints.plant(trap, self.memory)
+        # Several names may lead to one function.
+        if hook not in self.hooks.setdefault(address, []):
+            self.hooks[address].append(hook)
+
+    def hook_nginx(self, hooks: Mapping[str, Hook]) -> None:
+        for name, address in self.objects.nginx.addresses(*hooks).items():
+            self.hook(address, hooks[name])
+
+    def hook_malloc(self, hooks: Mapping[str, Hook]) -> None:
+        for library in [one for one in self.objects.by_path.values() if one.has_malloc]:
+            for name, address in library.addresses(*hooks).items():
+                self.hook(address, hooks[name])
+
+
+class Diversion(NamedTuple):
+    """A return address that was replaced with the return trap."""
+
+    slot: int
+    original: int
+    on_return: OnReturn
+
+
+class Thread:
+    def __init__(self, tid: int, process: Process) -> None:
+        self.tid = tid
+        self.process = process
+        self.registers = Registers()
+        self.diversions: list[Diversion] = []
+        self._stack = range(0)
+        self._registers_address = ctypes.addressof(self.registers)
+
+    def load(self) -> Registers:
+        ptrace.call(Action.GET_REGISTERS, self.tid, self._registers_address)
+        return self.registers
+
+    def store(self) -> None:
+        ptrace.call(Action.SET_REGISTERS, self.tid, self._registers_address)
+
+    def trail(self) -> Trail:
+        process, registers = self.process, _in_dwarf_order(self.registers)
+        bottom = self.registers.rsp
+        if bottom not in self._stack and (mapping := process.objects.mapping_at(bottom)):
+            self._stack = range(mapping.start, mapping.end)
+        stack = b""
+        with suppress(Unreadable):
+            stack = process.memory.read(bottom, max(0, min(self._stack.stop - bottom, _MAX_STACK_BYTES)))
+        for slot, original, _ in reversed(self.diversions):
+            if slot >= bottom:
+                stack = stack[: slot - bottom] + struct.pack("Q", original) + stack[slot - bottom + 8 :]
+        return Trail(process.objects, registers, stack)
+
+    def divert_return(self, on_return: OnReturn) -> None:
+        slot, breakpoints = self.registers.rsp, self.process.breakpoints
+        self.diversions.append(Diversion(slot, self.process.memory.word(slot), on_return))
+        breakpoints.write(slot, struct.pack("Q", breakpoints.return_trap))
+
+    def complete_return(self) -> None:
+        # A longjmp or an exception may have left inner calls without a return.
+        while (diversion := self.diversions.pop()).slot != self.registers.rsp - 8:
+            pass
+        self.registers.rip = diversion.original
+        with suppress(Unreadable):
+            diversion.on_return(self.registers.rax)
+
+    def undo_diversions(self, breakpoints: Breakpoints) -> None:
+        """In its own process, or in a forked copy of it."""
+        for slot, original, _ in reversed(self.diversions):
+            if slot >= self.registers.rsp:
+                breakpoints.write(slot, struct.pack("Q", original))
+
+    def return_at_once(self, result: int) -> None:
+        """From a hook: leave the function without running it."""
+        self.registers.rax = result
+        self.registers.rip = self.process.memory.word(self.registers.rsp)
+        self.registers.rsp += 8
+
+
+class Watcher:
+    """Told what happens in the traced processes. Its methods run on the tracer's thread, one at a time."""
+
+    def attach(self, process: Process) -> None:
+        """Plant hooks here, or ask for system calls."""
+
+    def entering_system_call(self, thread: Thread) -> None: ...
+
+    def left_system_call(self, thread: Thread) -> None: ...
+
+    def spawned(self, thread: Thread, child: int, *, is_thread: bool) -> None: ...
+
+    def signalled(self, thread: Thread, signum: int) -> int:
+        """Returns the signal to deliver."""
+        return signum
+
+    def exiting(self, thread: Thread, status: int) -> None:
+        """The thread's memory and registers can still be read."""
+
+    def ended(self, process: Process) -> None: ...
