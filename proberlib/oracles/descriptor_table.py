@@ -33,7 +33,7 @@ class DescriptorTables:
             if limit > _LOW_LIMIT and limit == procfs.descriptor_limit(master):
                 raise CheckFailed(
                     f"the descriptor limit is not lowered: worker {pid} may open {limit}, as its master may; "
-                    "set `worker_rlimit_nofile 32;`"
+                    "set `worker_rlimit_nofile 32;`, or with `master_process off` start nginx under `ulimit -n 32`"
                 )
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         ours = len(procfs.descriptors(os.getpid())) + _OWN_SPARE

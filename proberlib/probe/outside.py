@@ -37,6 +37,11 @@ def _name(pid: int) -> bytes:
     return procfs.read(pid, "comm")
 
 
+def _fingerprint(process: ProcessSnapshot) -> dict[str, str]:
+    """Its values in a form that can be compared. Pss is left out, since other programs move it."""
+    return {path: repr(value) for path, value in process.values.items() if path != "smaps.pss"}
+
+
 class OutsideReader:
     def __init__(
         self,
@@ -116,13 +121,23 @@ class OutsideReader:
         deadline: float,
         family: Sequence[int] = (),
     ) -> ProcessSnapshot:
+        disturbed: dict[str, str] | None = None
+
         def attempt() -> ProcessSnapshot | None:
-            marks = [procfs.rest_mark(other) for other in at_rest]
-            if None in marks:
+            nonlocal disturbed
+            before = [procfs.rest_mark(other) for other in at_rest]
+            if None in before:
                 return None
             process = Process(pid, detail, family=family).read(sections)
-            # If anything ran meanwhile, the reading is void, and so is any layout error in it.
-            return process if marks == [procfs.rest_mark(other) for other in at_rest] else None
+            after = [procfs.rest_mark(other) for other in at_rest]
+            if before == after:
+                return process
+            if None in after:
+                return None
+            # Something ran meanwhile, so this reading may be torn. But `timer_resolution`, or a fast timer, wakes a
+            # worker during every reading. Those wakings change nothing, which shows when two readings agree.
+            earlier, disturbed = disturbed, _fingerprint(process)
+            return process if earlier == disturbed else None
 
         busy = f"nginx (pid {pid}) never came to rest in {self._settle_seconds:g} s; it is stuck or under steady load"
         process = wait_until(attempt, deadline - time.monotonic(), _RETRY_SECONDS)

@@ -29,10 +29,14 @@ class Nginx:
     version: str
     configured: Mapping[str, str]
     """The arguments of `configure`: `--pid-path=/run/nginx.pid` is {"pid-path": "/run/nginx.pid"}."""
+    core_version: str = ""
+    """The nginx that a fork is built on, where it says so. Tengine 2.3.3 is nginx 1.18.0."""
 
     def is_at_least(self, *version: int) -> bool:
-        # Angie began as nginx 1.23 and counts its own versions from 1.0.
-        return self.flavor == "angie" or tuple(map(int, re.findall(r"\d+", self.version)[:3])) >= version
+        """Whether it has what that version of nginx has."""
+        # Angie began as nginx 1.23.2 and counts its own versions from 1.0.
+        core = self.core_version or ("1.23.2" if self.flavor == "angie" else self.version)
+        return tuple(map(int, re.findall(r"\d+", core)[:3])) >= version
 
     def module_folders(self) -> list[Path]:
         """Where its dynamic modules may be: beside it, as in a source build, or where its package put them."""
@@ -146,4 +150,6 @@ def _inspect(path: Path, _modified: int) -> Nginx:
     if not banner:
         raise ProberError(f"{path} is not an nginx; with -V it said: {said.strip()[:300]!r}")
     configured = dict(re.findall(r" --([\w-]+)(?:=('[^']*'|\S*))?", said.partition("configure arguments:")[2]))
-    return Nginx(path, banner[1].lower(), banner[2], {name: value.strip("'") for name, value in configured.items()})
+    configured = {name: value.strip("'") for name, value in configured.items()}
+    core = re.search(r"^nginx version: .*?/(\S+)", said, re.MULTILINE)
+    return Nginx(path, banner[1].lower(), banner[2], configured, core[1] if core else "")

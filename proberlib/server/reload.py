@@ -26,6 +26,13 @@ class StillRetiring(CheckFailed):
     """An old worker has not exited."""
 
 
+class NoMaster(CheckFailed):
+    """With `master_process off` there is no master to start new workers."""
+
+    def __init__(self) -> None:
+        super().__init__("with `master_process off`, nginx starts no new worker on a reload")
+
+
 def signal_until_answered(target: Target, signum: int, pid: int, timeout: float) -> int:
     """Signal `pid`, and return the pid of the first worker to answer that was born after the signal."""
 
@@ -40,6 +47,8 @@ def signal_until_answered(target: Target, signum: int, pid: int, timeout: float)
         return None
 
     require_pid(pid)
+    if signum == signal.SIGHUP and target.outside and pid == target.master() == _newest_worker(target):
+        raise NoMaster
     try:
         first, answering = target.probe.ask()[1].pid, through_probe
     except NoSnapshot as error:
@@ -53,7 +62,10 @@ def signal_until_answered(target: Target, signum: int, pid: int, timeout: float)
 def reload(target: Target, *, drain: bool, retire_seconds: int = RELOAD_SECONDS) -> None:
     """Sends no request, so that a leak per request is not charged to the reload."""
     master, timeout = target.master(), RELOAD_SECONDS * target.scale
-    old = [process.pid for process in target.snapshot(["pid"]).processes if process.pid != master]
+    snapshot = target.snapshot(["pid"])
+    if any(worker.pid == master for worker in snapshot.workers):
+        raise NoMaster
+    old = [process.pid for process in snapshot.processes if process.pid != master]
     _signal_and_wait(target, signal.SIGHUP, master, master, lambda: _newest_worker(target), timeout)
     patience = retire_seconds * target.scale
     if drain and not wait_until(lambda: have_exited(master, old), patience):

@@ -13,6 +13,10 @@ def serve_and_reload():
     return server.snapshot("config_generation").number("config_generation")
 
 
+if server.snapshot("pid").master is None:
+    print("1..0 # SKIP with `master_process off`, nginx starts no new worker on a reload")
+    raise SystemExit
+
 with proberlib.Tap(4) as tap:
     # The first load differs from every reload, so the origin is the first reload.
     first = serve_and_reload()

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from proberlib.hunting.operations.base import Operation
+from proberlib.hunting.operations.base import DoesNotApply, Operation
 from proberlib.hunting.schedule import Schedule
 from proberlib.oracles.pending import time_to_last_timer
-from proberlib.server.reload import StillRetiring, have_exited, reload
+from proberlib.server.reload import NoMaster, StillRetiring, have_exited, reload
 from proberlib.waiting import wait_until
 
 # An old worker with no client left has only timers to wait for.
@@ -17,6 +17,8 @@ class Reload(Operation):
     def perform(self, count: int) -> int:
         try:
             reload(self.target, drain=True, retire_seconds=_RETIRE_SECONDS)
+        except NoMaster as error:
+            raise DoesNotApply(str(error)) from None
         except StillRetiring as error:
             self._await_pending_timers(error)
         return 1
