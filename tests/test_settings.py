@@ -80,3 +80,33 @@ def test_a_bad_value_names_its_origin(monkeypatch):
     monkeypatch.setenv("PROBER_MEMORY_MECHANISM", "magic")
     with pytest.raises(UsageError, match=r"^PROBER_MEMORY_MECHANISM .*watchdog"):
         max_memory()
+
+
+def test_a_list_comes_from_repeated_flags_or_commas_or_lines(config, monkeypatch):
+    config.write_bytes(b"[proberlib]\r\naccept =\r\n\t3f9a1c  # known\r\n\r\n\tfoo_*, nginx\r\nlane = pr\r\n")
+    assert (Settings.resolve({"accept": []}).accept, Settings.resolve({}).lane) == (("3f9a1c", "foo_*", "nginx"), "pr")
+    monkeypatch.setenv("PROBER_ACCEPT", "a, b")
+    assert Settings.resolve({}).accept == ("a", "b")
+    assert Settings.resolve({"accept": ["c,d", "e"]}).accept == ("c", "d", "e")
+
+
+def test_a_key_does_not_hide_in_a_list(config):
+    config.write_text("[proberlib]\naccept = a\n  max_memory = 1M\n")
+    with pytest.raises(UsageError, match="after accept is indented"):
+        max_memory()
+
+
+def test_a_value_is_resolved_once_and_a_bad_one_stops_only_its_users(config, monkeypatch):
+    config.write_text("[proberlib]\njobs = 3\nlane = daily\n")
+    settings = Settings.resolve({})
+    assert settings.jobs == 3
+    config.unlink()
+    monkeypatch.setenv("PROBER_TIMEOUT", "5")
+    assert (settings.jobs, settings.timeout, settings.replace(jobs=4).jobs, settings.jobs) == (3, None, 4, 3)
+    with pytest.raises(UsageError, match=r"^lane in .* must be pr or weekly, not 'daily'"):
+        _ = settings.lane
+
+
+def test_python_callers_and_helpers_do_not_read_the_file(config):
+    config.write_text("[proberlib]\ntunables = 0\n")
+    assert (Settings.from_environment().tunables, Settings.resolve({}).tunables) == (True, False)
