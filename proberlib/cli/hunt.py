@@ -16,10 +16,10 @@ import os
 import sys
 from pathlib import Path
 
-from proberlib.cli import flags
+from proberlib.cli import flags, request_flags
 from proberlib.cli.helper import integer
 from proberlib.errors import UsageError
-from proberlib.hunting import schedule, workload
+from proberlib.hunting import schedule
 from proberlib.hunting.campaign import Campaign
 from proberlib.hunting.operations import OPERATIONS
 from proberlib.hunting.options import MAX_SECONDS, HuntOptions
@@ -28,7 +28,6 @@ from proberlib.report import hunt_json, hunt_text
 from proberlib.report.progress import Progress
 from proberlib.server.spec import ServerSpec
 from proberlib.settings import Settings
-from proberlib.traffic.request_file import read_request
 
 ERROR_STATUS = 2
 _STATUS = {"clean": 0, "leak": 1, "inconclusive": ERROR_STATUS}
@@ -47,8 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help=f"some of {', '.join(OPERATIONS)}, or all ({defaults})",
     )
-    add("--path", action="append", default=[], help="what to request; repeatable (/)")
-    add("--request", metavar="FILE", action="append", default=[], help="also repeat this raw HTTP request; repeatable")
+    request_flags.add_arguments(parser)
 
     add = parser.add_argument_group("the verdict").add_argument
     add(
@@ -95,7 +93,7 @@ def _campaign(args: argparse.Namespace, settings: Settings) -> Campaign:
         raise UsageError("nothing to hunt in: give a CONF, or --load and --location")
     return Campaign(
         ServerSpec.from_settings(settings, args.conf),
-        workload.from_flags(args.path, [read_request(Path(name)) for name in args.request]),
+        request_flags.workloads(args),
         _items(args.op),
         HuntOptions(
             ops=integer(args.ops, "--ops", 1),
@@ -111,7 +109,7 @@ def _campaign(args: argparse.Namespace, settings: Settings) -> Campaign:
 def run(args: argparse.Namespace) -> int:
     settings = Settings.resolve(vars(args))
     campaign = _campaign(args, settings)
-    inputs = {Path(name).resolve() for name in (args.conf, *args.request, *args.load) if name}
+    inputs = {Path(name).resolve() for name in (args.conf, *request_flags.files(args), *args.load) if name}
     for path in filter(None, (args.json, args.html)):
         if path.resolve() in inputs:
             raise UsageError(f"the report would overwrite {path}")

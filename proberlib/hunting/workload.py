@@ -4,11 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from proberlib.errors import UsageError
 from proberlib.traffic.connection import Endpoint
-from proberlib.traffic.request import build_request
-from proberlib.traffic.request_file import RawRequest
+from proberlib.traffic.request import Request
+from proberlib.traffic.request_file import RequestFile
+
+
+class Shape(NamedTuple):
+    """What --host, --header, --method and --body ask of the requests. None leaves it to the operation."""
+
+    host: str | None = None
+    headers: tuple[tuple[str, str], ...] = ()
+    method: str | None = None
+    body: bytes | None = None
+
+    def for_path(self, path: str) -> Request:
+        """A body makes it a POST, unless a method is named. Raises UsageError."""
+        method = self.method if self.method is not None else "GET" if self.body is None else "POST"
+        return Request.checked(path, method, self.headers, self.body or b"", self.host)
+
+    def applied_to(self, request: Request) -> Request:
+        """A request that was given whole keeps its method and body."""
+        if not (self.host or self.headers):
+            return request
+        ours = self.for_path("/")
+        kept = tuple((name, value) for name, value in request.headers if ours.header(name) is None)
+        return request._replace(host=ours.host or request.host, headers=kept + ours.headers, raw=None)
+
+
+UNSHAPED = Shape()
 
 
 @dataclass(frozen=True)
@@ -18,7 +44,7 @@ class Workload:
     name: str
     """What reports show as the `path`."""
     path: str
-    requests: tuple[bytes, ...] = ()
+    requests: tuple[Request, ...] = ()
     """One operation sends all of these, in order."""
     expected: frozenset[int] = frozenset()
     """Error statuses that are meant here, beside those of --expect-status."""
@@ -26,17 +52,34 @@ class Workload:
     """None for the server's main listener."""
     is_guessed: bool = False
     """The user did not ask for it, so an error status here is no reason to doubt the hunt."""
+    shape: Shape = UNSHAPED
 
     @classmethod
-    def of_path(cls, path: str, *, is_guessed: bool = False) -> Workload:
+    def of_path(cls, path: str, *, is_guessed: bool = False, shape: Shape = UNSHAPED) -> Workload:
         if not (path.startswith("/") or is_guessed):
             raise UsageError(f"a path starts with a slash, unlike {path!r}")
-        build_request(path)
-        return cls(path, path, is_guessed=is_guessed)
+        shape.for_path(path)
+        return cls(path, path, is_guessed=is_guessed, shape=shape)
+
+    def shaped(self) -> Request:
+        """The request for the path."""
+        return self.shape.for_path(self.path)
 
 
-def from_flags(paths: Sequence[str], requests: Sequence[RawRequest]) -> list[Workload]:
-    """Without a path, the other operations go where the requests do."""
-    guessed = [] if paths else [request.target for request in requests]
-    by_path = [Workload.of_path(path, is_guessed=bool(guessed)) for path in dict.fromkeys(paths or guessed or ["/"])]
-    return [*by_path, *(Workload(request.name, request.target, (request.data,)) for request in requests)]
+def from_flags(
+    paths: Sequence[str], sequences: Sequence[Sequence[RequestFile]], shape: Shape = UNSHAPED
+) -> list[Workload]:
+    """Each sequence of files is one operation. Without a path, the other operations go where the requests do."""
+    given = [
+        Workload(
+            ",".join(file.name for file in files),
+            files[0].request.path,
+            tuple(shape.applied_to(file.request) for file in files),
+        )
+        for files in sequences
+    ]
+    if paths or not given:
+        return [*(Workload.of_path(path, shape=shape) for path in dict.fromkeys(paths or ["/"])), *given]
+    hosts = {request.path: request.host for workload in given for request in workload.requests}
+    guessed = [Workload.of_path(path, is_guessed=True, shape=shape._replace(host=host)) for path, host in hosts.items()]
+    return [*guessed, *given]

@@ -5,14 +5,15 @@ from __future__ import annotations
 import os
 import re
 import socket
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from proberlib.errors import CheckFailed, ProberError
 from proberlib.probe.snapshot import Snapshot
 from proberlib.server.target import LOOPBACK, Target
 from proberlib.settings import Settings
-from proberlib.traffic.request import Response
+from proberlib.traffic.client import ask
+from proberlib.traffic.request import Request, Response, encoded
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -83,12 +84,27 @@ class Server:
         return self.prefix / "logs" / "error.log"
 
     def get(self, path: str = "/") -> Response:
-        """One GET on a connection of its own. The response has `.status`, `.head` and `.body`."""
+        """One GET on a connection of its own, over HTTP/1.1 unless the listener does not take that."""
         return self._target.get(path)
 
+    def request(
+        self,
+        method: str = "GET",
+        path: str = "/",
+        *,
+        headers: Mapping[str, str] | Iterable[tuple[str, str]] = (),
+        body: bytes | str = b"",
+        host: str | None = None,
+    ) -> Response:
+        """Any request on a connection of its own, in the listener's protocol. `host` is the Host and the SNI."""
+        fields = headers.items() if isinstance(headers, Mapping) else headers
+        request = Request.checked(path, method, fields, encoded(body) if isinstance(body, str) else body, host)
+        return ask(self._target.endpoint, request, self._target.timeout)
+
     def connect(self) -> socket.socket:
-        """A connected socket, past the handshake if the listener speaks TLS."""
-        return self._target.endpoint.connect(self._target.timeout)
+        """A connected socket, past the handshake if the listener speaks TLS. Otherwise nothing has been sent on it."""
+        endpoint = self._target.endpoint
+        return (endpoint.connect if endpoint.tls else endpoint.connect_tcp)(self._target.timeout)
 
     def snapshot(self, *names: str) -> Snapshot:
         """The named gauges of every process, or all gauges."""

@@ -1,46 +1,171 @@
-"""Asking the server, in the protocol of its listener."""
+"""One connection to the server, in the protocol of its listener."""
 
 from __future__ import annotations
 
 import socket
-from collections.abc import Sequence
-from contextlib import suppress
-from typing import NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import Literal
 
-from proberlib.traffic.connection import Endpoint
+from proberlib.traffic.connection import Endpoint, reset
 from proberlib.traffic.http1 import ResponseParser
 from proberlib.traffic.reading import Reader, read_response, read_together
-from proberlib.traffic.request import Request, Response
+from proberlib.traffic.request import NO_STATUS, Request, Response
 
 # nginx logs a request and frees it just after it answers. A request that it never finalizes costs this much.
-_CLOSE_SECONDS = 0.2
+CLOSE_SECONDS = 0.2
+# What nginx's $status says of a stream session that went well.
+_SESSION_SERVED = 200
+
+Cut = Literal["head", "body"]
 
 
-class Reply(NamedTuple):
-    status: int
-    keeps_alive: bool
+class Client(ABC):
+    """A connection that breaks is no error: the response is then partial, or has status -1. Silence is one."""
 
+    def __init__(self, sock: socket.socket, timeout: float, host: str | None) -> None:
+        self.sock = sock
+        self.timeout = timeout
+        self.host = host
+        self.is_reusable = True
+        """Whether another request may follow the one that was last answered."""
 
-def exchange(socks: Sequence[socket.socket], request: bytes, timeout: float) -> list[Reply]:
-    """A connection that breaks gives status -1. Only silence is an error: TimeoutError."""
-    for sock in socks:
-        sock.settimeout(timeout)
+    @abstractmethod
+    def send(self, request: Request, *, keep_alive: bool = False, cut: Cut | None = None) -> None:
+        """With `cut`, stop halfway through that part of the request."""
+
+    @abstractmethod
+    def receive(self, patience: float | None = None) -> Response:
+        """Raises TimeoutError after `patience` seconds of silence, by default the timeout. It may be called again."""
+
+    @property
+    @abstractmethod
+    def response(self) -> Response:
+        """As much as has been received of the answer to the last request."""
+
+    @property
+    def status(self) -> int:
+        return self.response.status
+
+    @abstractmethod
+    def await_close(self) -> None:
+        """Give the server a moment to finish with the connection."""
+
+    def write(self, data: bytes) -> None:
+        self.sock.settimeout(self.timeout)
         # nginx may answer and close before it has read a large body.
-        with suppress(ConnectionError):
-            sock.sendall(request)
-    readers = [Reader(sock, timeout, ResponseParser(request.partition(b" ")[0].decode())) for sock in socks]
-    read_together(readers)
-    for reader in readers:
-        if isinstance(reader.error, TimeoutError):
-            raise reader.error
-    return [Reply(reader.response.status, reader.parser.keeps_alive) for reader in readers]
+        with unless_broken():
+            self.sock.sendall(data)
+
+    def close(self) -> None:
+        self.sock.close()
+
+    def reset(self) -> None:
+        reset(self.sock)
+
+
+@contextmanager
+def unless_broken() -> Iterator[None]:
+    """Ignore every way in which a connection can break, TLS's included, but not a timeout."""
+    try:
+        yield
+    except TimeoutError:
+        raise
+    except OSError:
+        pass
+
+
+class Http1Client(Client):
+    parser = ResponseParser()
+
+    def encode(self, request: Request, keep_alive: bool) -> bytes:
+        return request._replace(host=request.host or self.host).http1(keep_alive=keep_alive)
+
+    def send(self, request: Request, *, keep_alive: bool = False, cut: Cut | None = None) -> None:
+        data = self.encode(request, keep_alive)
+        self.parser = ResponseParser(request.method)
+        if cut:
+            body = len(request.body)
+            data = data[: -(body + 1) // 2] if cut == "body" and body else data[: len(data) - body - 4]
+        self.write(data)
+
+    def receive(self, patience: float | None = None) -> Response:
+        with unless_broken():
+            read_response(self.sock, patience or self.timeout, self.parser)
+        self.is_reusable = self.parser.keeps_alive
+        return self.response
+
+    @property
+    def response(self) -> Response:
+        return self.parser.response
+
+    def await_close(self) -> None:
+        read_together([Reader(self.sock, CLOSE_SECONDS, self.parser, until="close")])
+
+
+class StreamClient(Http1Client):
+    """A session of `stream {}`. The message is the request's body or, without one, the request itself.
+
+    An echo is read to its end, and so is an HTTP response. Any other reply is the first bytes that arrive.
+    """
+
+    _message = b""
+
+    def encode(self, request: Request, keep_alive: bool) -> bytes:
+        self._message = request.raw or request.body or super().encode(request, keep_alive)
+        return self._message
+
+    def receive(self, patience: float | None = None) -> Response:
+        self.sock.settimeout(patience or self.timeout)
+        self.is_reusable = False
+        with unless_broken():
+            while data := self.sock.recv(65536):
+                self.parser.feed(data)
+                reply = self.response.raw
+                if reply.startswith(b"HTTP/") and not self.parser.complete:
+                    return super().receive(patience)
+                if reply == self._message or not self._message.startswith(reply):
+                    self.is_reusable = self.parser.keeps_alive or not reply.startswith(b"HTTP/")
+                    break
+        return self.response
+
+    @property
+    def status(self) -> int:
+        response = self.response
+        return _SESSION_SERVED if response.raw and response.status == NO_STATUS else response.status
+
+    def await_close(self) -> None:
+        # A session lasts until one side ends it.
+        with suppress(OSError):
+            socket.socket.shutdown(self.sock, socket.SHUT_WR)
+        super().await_close()
+
+
+def open_client(endpoint: Endpoint, timeout: float, host: str | None = None, *, source: str | None = None) -> Client:
+    """`host` is the SNI and the default Host, in place of the endpoint's server name. Raises OSError."""
+    host = host or endpoint.server_name
+    is_http2 = endpoint.protocol == "http2"
+    sock = endpoint._replace(server_name=host).connect(timeout, source=source, offer_http2=is_http2)
+    # One of the servers behind a listener may have HTTP/2 off.
+    if is_http2 and hasattr(sock, "selected_alpn_protocol"):
+        is_http2 = sock.selected_alpn_protocol() == "h2"
+    if is_http2:
+        from proberlib.traffic.http2 import Http2Client
+
+        return Http2Client(sock, timeout, host, "https" if endpoint.tls else "http")
+    return (StreamClient if endpoint.protocol == "stream" else Http1Client)(sock, timeout, host)
+
+
+def ask(endpoint: Endpoint, request: Request, timeout: float, *, source: str | None = None) -> Response:
+    """One request on a connection of its own. Raises OSError if the server cannot be reached or falls silent."""
+    with closing(open_client(endpoint, timeout, request.host, source=source)) as client:
+        client.send(request)
+        client.receive()
+        client.await_close()
+        return client.response
 
 
 def fetch(endpoint: Endpoint, path: str, timeout: float, *, source: str | None = None) -> Response:
-    """GET `path` on a connection of its own. Raises OSError if the server cannot be reached or falls silent."""
-    request, parser = Request.checked(path, host=endpoint.server_name), ResponseParser()
-    with endpoint.connect(timeout, source=source) as sock:
-        sock.sendall(request.http1())
-        read_response(sock, timeout, parser)
-        read_together([Reader(sock, _CLOSE_SECONDS, parser, until="close")])
-        return parser.response
+    """A plain GET, over HTTP/1.1 if the listener takes that."""
+    return ask(endpoint.preferring("http1"), Request.checked(path), timeout, source=source)

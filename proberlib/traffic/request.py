@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from proberlib.errors import UsageError
 from proberlib.traffic.chunks import BadFraming, chunk_data
-from proberlib.traffic.connection import DEFAULT_HOST, Endpoint
+from proberlib.traffic.connection import DEFAULT_HOST
 
 NO_STATUS = -1
 MAX_RESPONSE_BYTES = 8 << 20
@@ -17,7 +17,7 @@ NUMBER = "@N@"
 TOKEN = r"[!#$%&'*+.^_`|~0-9A-Za-z-]+"
 
 
-def _encoded(text: str) -> bytes:
+def encoded(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
 
 
@@ -30,7 +30,8 @@ class Request(NamedTuple):
     body: bytes = b""
     host: str | None = None
     """Also sent as SNI. Without one, the endpoint's server name is used."""
-    version: str = "HTTP/1.1"
+    raw: bytes | None = None
+    """The exact bytes for HTTP/1, if they matter. The other fields then describe them."""
 
     @classmethod
     def checked(
@@ -52,12 +53,12 @@ class Request(NamedTuple):
                 host = host or value.strip()
             else:
                 fields.append((name, value.strip(" \t")))
+        if not re.fullmatch(TOKEN, method.replace(NUMBER, "0")):
+            raise UsageError(f"{method!r} is not a method, such as GET or PURGE")
         if not _is_one_word(path):
             raise UsageError(
                 f"the path {path!r} is empty or holds a blank or a control character; write a blank as %20"
             )
-        if not re.fullmatch(TOKEN, method.replace(NUMBER, "0")):
-            raise UsageError(f"{method!r} is not a method, such as GET or PURGE")
         if host is not None and not (_is_one_word(host) and "/" not in host):
             raise UsageError(f"{host!r} is not a host name, such as shop.example")
         return cls(path, method, tuple(fields), body, host)
@@ -65,30 +66,44 @@ class Request(NamedTuple):
     def header(self, name: str) -> str | None:
         return next((value for field, value in self.headers if field.lower() == name.lower()), None)
 
+    @property
+    def content(self) -> bytes:
+        """The body without chunked framing."""
+        return _whole_chunks(self.body) if "chunked" in (self.header("Transfer-Encoding") or "").lower() else self.body
+
     def with_default(self, name: str, value: str) -> Request:
         """With this header, unless the request has its own."""
         return self._replace(headers=(*self.headers, (name, value))) if self.header(name) is None else self
 
     def numbered(self, number: int) -> Request:
-        """With `number` in place of each @N@."""
+        """With `number` in place of each @N@. Exact bytes stay as they are."""
 
         def fill(text: str) -> str:
             return text.replace(NUMBER, str(number))
 
         body = self.body.replace(NUMBER.encode(), b"%d" % number)
         headers = tuple((fill(name), fill(value)) for name, value in self.headers)
-        return Request(fill(self.path), fill(self.method), headers, body, self.host and fill(self.host), self.version)
+        return Request(fill(self.path), fill(self.method), headers, body, self.host and fill(self.host), self.raw)
 
     def fields(self) -> list[tuple[bytes, bytes]]:
         """The headers, with the body's length unless they frame it themselves."""
         needs_length = (self.body or self.method in ("POST", "PUT")) and self.header("Transfer-Encoding") is None
         request = self.with_default("Content-Length", str(len(self.body))) if needs_length else self
-        return [(_encoded(name), _encoded(value)) for name, value in request.headers]
+        return [(encoded(name), encoded(value)) for name, value in request.headers]
 
     def http1(self, *, keep_alive: bool = False) -> bytes:
+        if self.raw is not None:
+            return self.raw
         fields = self.with_default("Connection", "keep-alive" if keep_alive else "close").fields()
-        head = _encoded(f"{self.method} {self.path} {self.version}\r\nHost: {self.host or DEFAULT_HOST}\r\n")
+        head = encoded(f"{self.method} {self.path} HTTP/1.1\r\nHost: {self.host or DEFAULT_HOST}\r\n")
         return b"".join([head, *(b"%s: %s\r\n" % field for field in fields), b"\r\n", self.body])
+
+
+def _whole_chunks(body: bytes) -> bytes:
+    pieces: list[bytes] = []
+    with suppress(BadFraming):
+        pieces.extend(chunk_data(body))
+    return b"".join(pieces)
 
 
 def _is_one_word(text: str) -> bool:
@@ -126,12 +141,7 @@ class Response(NamedTuple):
     @property
     def content(self) -> bytes:
         """The body without chunked framing, as far as it is whole."""
-        if not self.is_chunked:
-            return self.body
-        pieces: list[bytes] = []
-        with suppress(BadFraming):
-            pieces.extend(chunk_data(self.body))
-        return b"".join(pieces)
+        return _whole_chunks(self.body) if self.is_chunked else self.body
 
     @property
     def is_chunked(self) -> bool:
@@ -143,14 +153,6 @@ class Response(NamedTuple):
         return b", ".join(value.strip(b" \t") for value in values).decode("latin-1") if values else None
 
 
-def fetch(endpoint: Endpoint, path: str, timeout: float) -> Response:
-    from proberlib.traffic import client
-
-    return client.fetch(endpoint, path, timeout)
-
-
-def build_request(
-    path: str, *, method: str = "GET", body: bytes = b"", keep_alive: bool = False, compressed: bool = False
-) -> bytes:
-    headers = [("Accept-Encoding", "gzip, deflate, br, zstd")] if compressed else []
-    return Request.checked(path, method, headers, body).http1(keep_alive=keep_alive)
+def build_request(path: str, *, keep_alive: bool = False) -> bytes:
+    """A plain GET, for a check that writes to the socket itself. Raises UsageError."""
+    return Request.checked(path).http1(keep_alive=keep_alive)

@@ -8,19 +8,19 @@ from typing import NamedTuple
 
 from proberlib.errors import UsageError
 from proberlib.text import read_up_to
+from proberlib.traffic.request import NUMBER, Request
 
 MAX_REQUEST_BYTES = 16 << 20
 _EMPTY_LINE = re.compile(rb"\r?\n[ \t]*\r?\n|\r[ \t]*\r(?!\n)")
 _REQUEST_LINE = re.compile(rb"([A-Za-z_-]+)[ \t]+(\S+)[ \t]+(HTTP/1\.[01])")
 
 
-class RawRequest(NamedTuple):
+class RequestFile(NamedTuple):
     name: str
-    target: str
-    data: bytes
+    request: Request
 
 
-def read_request(path: Path) -> RawRequest:
+def read_request(path: Path) -> RequestFile:
     """The head may have any line ends. The body goes out as it is, and must agree with its Content-Length."""
     data = read_up_to(path, MAX_REQUEST_BYTES)
     head, *rest = _EMPTY_LINE.split(data.lstrip(), maxsplit=1)
@@ -46,8 +46,26 @@ def read_request(path: Path) -> RawRequest:
         fields.append(b"Content-Length: %d" % len(body))
     else:
         body = b""
-    request = b"\r\n".join([b" ".join(line.groups()), *fields, b"", body])
-    return RawRequest(path.name, line[2].decode(errors="surrogateescape"), request)
+    raw = b"\r\n".join([b" ".join(line.groups()), *fields, b"", body])
+    return RequestFile(path.name, _described(line[1], line[2], fields, body, raw))
+
+
+def _described(method: bytes, target: bytes, fields: list[bytes], body: bytes, raw: bytes) -> Request:
+    def text(data: bytes) -> str:
+        return data.strip().decode(errors="surrogateescape")
+
+    def without(*names: str) -> tuple[tuple[str, str], ...]:
+        return tuple((name, value) for name, value in headers if name.lower() not in names)
+
+    headers = tuple((text(name), text(value)) for name, _, value in (field.partition(b":") for field in fields))
+    whole = Request(text(target), text(method), headers, body, raw=raw)
+    request = whole._replace(host=whole.header("Host") or None, headers=without("host"))
+    if NUMBER.encode() not in raw:
+        return request
+    # The number changes the body's length, so the client frames it afresh.
+    return request._replace(
+        headers=without("host", "content-length", "transfer-encoding"), body=whole.content, raw=None
+    )
 
 
 def _fitted(path: Path, body: bytes, declared: bytes) -> bytes:

@@ -2,11 +2,11 @@
 
 import socket
 import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 
-from proberlib.traffic.client import exchange, fetch
+from proberlib.traffic.client import ask, fetch, open_client
 from proberlib.traffic.connection import Endpoint
 from proberlib.traffic.request import Request
 
@@ -51,10 +51,11 @@ def test_a_single_request_and_a_hunt_agree(reply, closes, status, body, keeps_al
     with answering(reply, closes=closes) as endpoint:
         response = fetch(endpoint, "/", 5)
         assert (response.status, response.body, response.raw) == (status, body, reply)
-        with endpoint.connect(5) as sock:
-            assert exchange([sock], Request().http1(), 5) == [(status, keeps_alive)]
+        with closing(open_client(endpoint, 5)) as client:
+            client.send(Request(), keep_alive=True)
+            assert (client.receive().status, client.is_reusable) == (status, keeps_alive)
 
 
 def test_the_reply_to_head_has_no_body():
-    with answering(SIZED, closes=False, clients=1) as endpoint, endpoint.connect(5) as sock:
-        assert exchange([sock], Request(method="HEAD").http1(), 5) == [(200, True)]
+    with answering(SIZED, closes=False, clients=1) as endpoint:
+        assert ask(endpoint, Request(method="HEAD"), 5).raw == SIZED

@@ -1,6 +1,7 @@
 import pytest
 
 from proberlib.errors import UsageError
+from proberlib.traffic.request import Request
 from proberlib.traffic.request_file import MAX_REQUEST_BYTES, read_request
 
 CLEAN = b"POST /up HTTP/1.1\r\nHost: x\r\nContent-Length: 7\r\n\r\na=1\nb=2"
@@ -8,7 +9,7 @@ CLEAN = b"POST /up HTTP/1.1\r\nHost: x\r\nContent-Length: 7\r\n\r\na=1\nb=2"
 
 def read(tmp_path, data):
     (tmp_path / "r.http").write_bytes(data)
-    return read_request(tmp_path / "r.http")
+    return read_request(tmp_path / "r.http").request
 
 
 @pytest.mark.parametrize(
@@ -25,16 +26,16 @@ def read(tmp_path, data):
     ids=["clean", "lf", "cr", "crlf", "bom-and-blank-lines", "tabs", "no-length"],
 )
 def test_a_file_as_saved_gives_the_same_request(tmp_path, saved):
-    assert read(tmp_path, saved) == ("r.http", "/up", CLEAN)
+    assert read(tmp_path, saved) == Request("/up", "POST", (("Content-Length", "7"),), b"a=1\nb=2", "x", CLEAN)
 
 
 def test_a_head_needs_no_final_empty_line(tmp_path):
-    assert read(tmp_path, b"GET / HTTP/1.0").data == b"GET / HTTP/1.0\r\n\r\n"
+    assert read(tmp_path, b"GET / HTTP/1.0").raw == b"GET / HTTP/1.0\r\n\r\n"
 
 
 def test_a_binary_body_is_left_alone(tmp_path):
     body = bytes(range(256)) + b"\r\n\n"
-    assert read(tmp_path, b"PUT / HTTP/1.0\nContent-Length: 259\n\n" + body).data.endswith(b"\r\n\r\n" + body)
+    assert read(tmp_path, b"PUT / HTTP/1.0\nContent-Length: 259\n\n" + body).raw.endswith(b"\r\n\r\n" + body)
 
 
 @pytest.mark.parametrize(

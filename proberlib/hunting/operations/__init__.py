@@ -36,11 +36,11 @@ class Entry(NamedTuple):
 
 
 OPERATIONS = {
-    "get": Entry("request.Request", "path", is_default=True),
+    "get": Entry("request.Get", "path", is_default=True),
     "post": Entry("request.Post", "path", is_default=True),
     "keepalive": Entry("keepalive.KeepAlive", "path", is_default=True),
     "abort": Entry("abort.Abort", "path", is_default=True),
-    "request": Entry("request.Request", "request", is_default=True),
+    "request": Entry("request.RequestOperation", "request", is_default=True),
     "timers": Entry("timers.Timers", "workload", is_default=True),
     "reload": Entry("reload.Reload", "server", is_default=True),
 }

@@ -3,55 +3,39 @@
 from __future__ import annotations
 
 import itertools
-import socket
 from collections.abc import Sequence
-from contextlib import suppress
 
 from proberlib.hunting.operations import Step
-from proberlib.hunting.operations.request import BODY, Request
+from proberlib.hunting.operations.request import RequestOperation, fresh, with_body
 from proberlib.hunting.options import HuntOptions
-from proberlib.probe import procfs
 from proberlib.server.target import Target
-from proberlib.traffic.connection import reset
-from proberlib.traffic.held import HeldConnections
-from proberlib.traffic.request import build_request
+from proberlib.traffic.client import Client, Cut
+from proberlib.traffic.request import Request
 from proberlib.waiting import wait_until
 
 
-class Abort(Request):
+class Abort(RequestOperation):
     def __init__(self, target: Target, step: Step, options: HuntOptions) -> None:
         super().__init__(target, step, options)
         whole = self.requests[0]
-        cuts = (whole, build_request(step.workload.path, method="POST", body=BODY)[: -len(BODY) // 2], whole[:-4])
-        self._exits = itertools.cycle(list(itertools.product(cuts, (reset, socket.socket.close))))
+        cuts: list[tuple[Request, Cut | None]] = [(whole, None), (with_body(step), "body"), (whole, "head")]
+        self._exits = itertools.cycle(itertools.product(self.endpoint.protocols, cuts, (Client.reset, Client.close)))
 
-    def build(self, path: str) -> Sequence[bytes]:
-        return [build_request(path)]
+    def build(self) -> Sequence[Request]:
+        return [self.step.workload.shaped()]
 
     def perform(self, count: int) -> int:
         # Whole requests come first, to learn the path's status and how long it takes.
         if not self.is_timed:
             return super().perform(1)
-        count, open_before = min(count, self.width), self._open_descriptors()
-        with HeldConnections(self.endpoint, self.target.timeout) as held:
-            exits = list(zip(self.open(held, count), self._exits, strict=False))
-            for sock, (part, _) in exits:
-                with suppress(ConnectionError):
-                    sock.sendall(part)
-            # A request that nginx has not read yet would never reach the module.
-            wait_until(self._workers_rest, self.target.timeout, interval=0.0001)
-            for sock, (_, leave) in exits:
-                leave(sock)
+        count, open_before = min(count, self.width), self.open_descriptors()
+        protocols, cuts, leaves = zip(*itertools.islice(self._exits, count), strict=True)
+        with self.connected([fresh(request) for request, _ in cuts], protocols) as sending:
+            for (client, request), (_, cut) in zip(sending, cuts, strict=False):
+                client.send(request, cut=cut)
+            self.await_workers()
+            for (client, _), leave in zip(sending, leaves, strict=False):
+                leave(client)
         # A handler that overlooks the abort runs on. Outpacing it would exhaust the slots through our own fault.
-        wait_until(lambda: self._open_descriptors() <= open_before, 2 * self.latency + 0.002, interval=0.0005)
+        wait_until(lambda: self.open_descriptors() <= open_before, 2 * self.latency + 0.002, interval=0.0005)
         return count
-
-    def _workers_rest(self) -> bool:
-        with suppress(procfs.Gone):
-            return all(procfs.rest_mark(pid) is not None for pid in self.workers)
-        return True
-
-    def _open_descriptors(self) -> int:
-        with suppress(procfs.Gone, PermissionError):
-            return sum(len(procfs.descriptors(pid)) for pid in self.workers)
-        return 0

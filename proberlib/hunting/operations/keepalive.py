@@ -2,50 +2,71 @@
 
 from __future__ import annotations
 
-import socket
-from collections.abc import Sequence
+from contextlib import suppress
 
 from proberlib.hunting.operations import Step
 from proberlib.hunting.operations.base import DoesNotApply
-from proberlib.hunting.operations.request import Request
+from proberlib.hunting.operations.request import RequestOperation, fresh
 from proberlib.hunting.options import HuntOptions
 from proberlib.hunting.results import Trial
 from proberlib.server.target import Target
-from proberlib.traffic.held import HeldConnections
-from proberlib.traffic.request import NO_STATUS, build_request
+from proberlib.traffic.client import Client
+from proberlib.traffic.request import NO_STATUS
+
+# A reply may come in pieces, each of which looks like the answer to another message.
+_MESSAGES_TO_OUTLAST = 4
 
 
-class KeepAlive(Request):
+class KeepAlive(RequestOperation):
+    """On a stream listener, this is messages on one session."""
+
     def __init__(self, target: Target, step: Step, options: HuntOptions) -> None:
         super().__init__(target, step, options)
-        self._held = HeldConnections(self.endpoint, target.timeout)
-        self._last_width = 1
+        self._clients: list[Client | None] = [None] * len(self.endpoint.protocols)
+        self._turn = 0
         self._closed_by_nginx = 0
+        if self.endpoint.protocol == "stream":
+            self._require_lasting_session()
 
-    def build(self, path: str) -> Sequence[bytes]:
-        return [build_request(path, keep_alive=True, compressed=True)]
+    def _require_lasting_session(self) -> None:
+        with suppress(TimeoutError), self.connected([fresh(self.requests[0])]) as sending:
+            for client, request in sending:
+                for answered in range(_MESSAGES_TO_OUTLAST):
+                    client.send(request, keep_alive=True)
+                    if not client.receive().raw and answered:
+                        raise DoesNotApply("the server ends each session after its reply")
 
     def perform(self, count: int) -> int:
-        width = self.width
-        # All at once, still within the warm-up, or our own connections would show as growth.
-        count = width if width > self._last_width else min(count, width)
-        self._last_width = width
+        count = min(count, self.width)
+        if self.width > len(self._clients):
+            # All at once, still within the warm-up, or our own connections would show as growth.
+            count = self.width
+            self._clients += [None] * (count - len(self._clients))
+        slots = [(self._turn + offset) % len(self._clients) for offset in range(count)]
+        self._turn += count
         # A second round replaces what nginx closed, so that every sample sees as many connections.
-        if self._round(self.open(self._held, count - len(self._held.sockets))[:count]):
-            still_open = len(self._held.sockets)
-            self._round(self.open(self._held, 1)[still_open:])
+        if closed := self._round(slots):
+            self._round(closed)
         # No reply at all is a crash or a refusal, which the trial reports.
         if self.is_timed and self._closed_by_nginx == self.statuses.total() and NO_STATUS not in self.statuses:
             raise DoesNotApply("nginx closes the connection after every reply, as with `keepalive_timeout 0`")
         return count
 
-    def _round(self, socks: list[socket.socket]) -> bool:
-        closed = [sock for sock, alive in zip(socks, self.exchange(socks, self.requests[0]), strict=True) if not alive]
-        for sock in closed:
-            self._held.sockets.remove(sock)
-            sock.close()
+    def _round(self, slots: list[int]) -> list[int]:
+        """Send a request on each of these connections, and return those that nginx closed."""
+        protocols, sending = self.endpoint.protocols, {}
+        for slot in slots:
+            request = fresh(self.requests[0])
+            self._clients[slot] = self._clients[slot] or self.connect(request, protocols[slot % len(protocols)])
+            if client := self._clients[slot]:
+                sending[slot] = client, request
+        self.exchange(list(sending.values()), keep_alive=True)
+        closed = [slot for slot, (client, _) in sending.items() if not client.is_reusable]
+        for slot in closed:
+            sending[slot][0].close()
+            self._clients[slot] = None
         self._closed_by_nginx += len(closed)
-        return bool(closed)
+        return closed
 
     def review(self, trial: Trial) -> None:
         grew = [settled.key.gauge for settled in trial.settled if settled.key.process == "worker"]
@@ -57,4 +78,5 @@ class KeepAlive(Request):
             )
 
     def close(self) -> None:
-        self._held.release()
+        for client in filter(None, self._clients):
+            client.close()

@@ -2,55 +2,77 @@
 
 from __future__ import annotations
 
-import socket
+import itertools
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 from proberlib.errors import GaugeUnavailable
 from proberlib.hunting.operations import Step
-from proberlib.hunting.operations.base import Operation
+from proberlib.hunting.operations.base import DoesNotApply, Operation
 from proberlib.hunting.options import HuntOptions
 from proberlib.hunting.results import Trial
+from proberlib.hunting.statuses import refusal
 from proberlib.probe import procfs
 from proberlib.probe.snapshot import ProcessSnapshot
-from proberlib.server.logs import LogTail
+from proberlib.server.error_log import LogCursor
 from proberlib.server.target import Target
-from proberlib.traffic.client import exchange
-from proberlib.traffic.held import HeldConnections
-from proberlib.traffic.request import NO_STATUS, build_request
+from proberlib.traffic.client import Client, open_client, unless_broken
+from proberlib.traffic.connection import Protocol
+from proberlib.traffic.request import NO_STATUS, Request
+from proberlib.waiting import wait_until
 
-BODY = b"field=" + b"x" * 1018
+_BODY = b"field=" + b"x" * 1018
 # Requests go one at a time, which keeps pools and caches at one size, unless that would take minutes.
 _SLOW_SECONDS = 0.004
 _WIDE = 16
 _TIMED = 9
 # Room left for each request in flight, so that we never exhaust the server ourselves. A proxied one holds three.
 _HELD_PER_REQUEST = 6
+# One count for all trials: they share a server, whose caches remember the keys of the earlier ones.
+_numbers = itertools.count(1)
+
+Sending = list[tuple[Client, Request]]
 
 
-class Request(Operation):
-    """The workload's own requests or, for a path, a GET."""
+class RequestOperation(Operation):
+    """The workload's own requests or, for a path, the one that its shape gives.
+
+    If the listener takes two protocols, the connections use them in turn.
+    """
 
     def __init__(self, target: Target, step: Step, options: HuntOptions) -> None:
         super().__init__(target, step, options)
-        self.requests = self.build(step.workload.path)
         self.endpoint = (step.workload.endpoint or target.endpoint).with_quick_handshakes(target.timeout)
+        self.requests = self.build()
+        self._protocols = itertools.cycle(self.endpoint.protocols)
         self._timings: list[float] = []
+        self._statuses_by_request: list[Counter[int]] = [Counter() for _ in self.requests]
         workers = target.snapshot(["connections.free", "fds"]).workers
         self.workers = [worker.pid for worker in workers]
-        self._wide = max(1, min([_WIDE, *(_room(worker) // _HELD_PER_REQUEST for worker in workers)]))
+        self.room = min((_room(worker) for worker in workers), default=0)
+        """How many more descriptors and connections each worker can take."""
+        self.most_at_once = max(1, min(_WIDE, self.room // _HELD_PER_REQUEST))
 
-    def build(self, path: str) -> Sequence[bytes]:
-        # As a browser asks, or a compression filter would never run. A POST covers the plain reply.
-        return self.step.workload.requests or [build_request(path, compressed=True)]
+    def build(self) -> Sequence[Request]:
+        return self.step.workload.requests or [compressed(self.step.workload.shaped())]
 
     def perform(self, count: int) -> int:
-        count = min(count, self.width)
-        for request in self.requests:
-            with HeldConnections(self.endpoint, self.target.timeout) as held:
-                self.exchange(self.open(held, count), request)
-        return count
+        numbers = [next(_numbers) for _ in range(min(count, self.width))]
+        protocols = [next(self._protocols) for _ in numbers]
+        for request, statuses in zip(self.requests, self._statuses_by_request, strict=True):
+            with self.connected([request.numbered(number) for number in numbers], protocols) as sending:
+                self.exchange(sending)
+                statuses.update(client.status for client, _ in sending)
+        return len(numbers)
+
+    def review(self, trial: Trial) -> None:
+        """One request of a sequence may be refused every time, while most of all the replies are good."""
+        expected = {*self.options.expect_status, *self.step.workload.expected, *self.expected}
+        for request, statuses in zip(self.requests, self._statuses_by_request, strict=True):
+            if len(self.requests) > 1 and not trial.doubt and (refused := refusal(statuses, expected)):
+                trial.doubt = f"{request.method} {request.path}: {refused}"
 
     @property
     def is_timed(self) -> bool:
@@ -59,29 +81,76 @@ class Request(Operation):
     @property
     def width(self) -> int:
         """How many requests go at a time."""
-        return self._wide if self.is_timed and self.latency > _SLOW_SECONDS else 1
+        return self.most_at_once if self.is_timed and self.latency > _SLOW_SECONDS else 1
 
-    def open(self, held: HeldConnections, count: int) -> list[socket.socket]:
-        for _ in range(count):
-            try:
-                held.open()
-            except TimeoutError:
-                raise
-            except OSError:
-                # A handshake breaks when the worker dies or has no slot, which the log will tell.
-                self.statuses[NO_STATUS] += 1
-        return held.sockets
+    def connect(self, request: Request, protocol: Protocol | None = None) -> Client | None:
+        """None if the handshake breaks, as when the worker dies or has no slot, which the log will tell."""
+        protocol = protocol or next(self._protocols)
+        endpoint = self.endpoint.preferring("http1" if request.raw else protocol)
+        with unless_broken():
+            return open_client(endpoint, self.target.timeout, request.host)
+        self.statuses[NO_STATUS] += 1
+        return None
 
-    def exchange(self, socks: list[socket.socket], request: bytes) -> list[bool]:
-        """Whether each connection stays open afterwards."""
+    @contextmanager
+    def connected(self, requests: Sequence[Request], protocols: Sequence[Protocol] = ()) -> Iterator[Sending]:
+        """A connection for each request, for as long as the block runs."""
+        with ExitStack() as opened:
+            yield [
+                (opened.enter_context(closing(client)), request)
+                for request, protocol in zip(requests, protocols or itertools.repeat(None), strict=False)
+                if (client := self.connect(request, protocol))
+            ]
+
+    def exchange(self, sending: Sending, *, keep_alive: bool = False) -> None:
+        """Send all, then read each reply and count its status."""
         began = time.monotonic()
-        replies = exchange(socks, request, self.target.timeout)
+        for client, request in sending:
+            client.send(request, keep_alive=keep_alive)
+        for client, _ in sending:
+            try:
+                client.receive()
+            except TimeoutError as error:
+                cure = "if clients are meant to wait here, use --op hold"
+                if self.endpoint.protocol == "stream":
+                    cure = f"give a message that gets an answer with --body; {cure}"
+                raise TimeoutError(f"{error}; {cure}") from None
+            self.statuses[client.status] += 1
         if not self.is_timed:
             # The median, since a busy machine makes any single request look slow.
             self._timings.append(time.monotonic() - began)
             self.latency = sorted(self._timings)[(len(self._timings) - 1) // 2]
-        self.statuses.update(reply.status for reply in replies)
-        return [reply.keeps_alive for reply in replies]
+
+    def await_workers(self) -> None:
+        """Return once nginx has read what was sent: a request that it has not read never reaches the module."""
+
+        def all_rest() -> bool:
+            with suppress(procfs.Gone):
+                return all(procfs.rest_mark(pid) is not None for pid in self.workers)
+            return True
+
+        wait_until(all_rest, self.target.timeout, interval=0.0001)
+
+    def open_descriptors(self) -> int:
+        with suppress(procfs.Gone, PermissionError):
+            return sum(len(procfs.descriptors(pid)) for pid in self.workers)
+        return 0
+
+
+def fresh(request: Request) -> Request:
+    """With a number for @N@ that no request had before."""
+    return request.numbered(next(_numbers))
+
+
+def compressed(request: Request) -> Request:
+    """As a browser asks, or a compression filter would never run."""
+    return request.with_default("Accept-Encoding", "gzip, deflate, br, zstd")
+
+
+def with_body(step: Step) -> Request:
+    """A POST of 1 kB, unless the user gave a method or a body."""
+    shape = step.workload.shape
+    return shape._replace(body=_BODY if shape.body is None else shape.body).for_path(step.workload.path)
 
 
 def _room(worker: ProcessSnapshot) -> int:
@@ -90,16 +159,26 @@ def _room(worker: ProcessSnapshot) -> int:
     return 0
 
 
-class Post(Request):
+class Get(RequestOperation):
+    def build(self) -> Sequence[Request]:
+        shape = self.step.workload.shape
+        if shape.method is None and self.endpoint.protocol != "stream":
+            shape = shape._replace(body=None)
+        return [compressed(shape.for_path(self.step.workload.path))]
+
+
+class Post(RequestOperation):
     def __init__(self, target: Target, step: Step, options: HuntOptions) -> None:
         super().__init__(target, step, options)
-        self._log = LogTail(target.log_path(target.master()))
+        self._log = LogCursor(target.log_path(target.master()))
 
-    def build(self, path: str) -> Sequence[bytes]:
-        return [build_request(path, method="POST", body=BODY)]
+    def build(self) -> Sequence[Request]:
+        if self.endpoint.protocol == "stream":
+            raise DoesNotApply("a stream listener has no methods")
+        return [with_body(self.step)]
 
     def review(self, trial: Trial) -> None:
         # When every handler of a folder's path declines the method, nginx answers 403 instead of 405.
         seen = set(self.statuses)
         if trial.doubt and (seen == {405} or (seen == {403} and self._log.first("directory index of"))):
-            trial.unexercised = "the handler takes no POST"
+            trial.unexercised = f"the handler takes no {self.requests[0].method}"

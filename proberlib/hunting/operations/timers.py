@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing, suppress
 
 from proberlib.hunting.operations import Step
 from proberlib.hunting.operations.base import DoesNotApply
-from proberlib.hunting.operations.request import Request
+from proberlib.hunting.operations.request import RequestOperation
 from proberlib.hunting.options import HuntOptions
 from proberlib.probe import procfs
 from proberlib.probe.memory import Unreadable
@@ -17,7 +17,7 @@ from proberlib.trace.timers import TimerTree
 _REQUESTS_BEFORE_A_TIMER = 3
 
 
-class Timers(Request):
+class Timers(RequestOperation):
     def __init__(self, target: Target, step: Step, options: HuntOptions) -> None:
         super().__init__(target, step, options)
         with ExitStack() as opened:
