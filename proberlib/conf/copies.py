@@ -30,6 +30,7 @@ class Copies:
 
     def __init__(self, conf: Conf, prefix: Path, *, all_files: bool = False) -> None:
         self.conf = conf
+        self.prefix = prefix
         self._folder = (prefix / CONF).parent
         self._all_files = all_files
         self._written: dict[Path, tuple[File, str]] = {}
@@ -84,7 +85,7 @@ class Copies:
     def _place(self, file: File, must_copy: bool) -> Path:
         text = _spliced(file, self._splices(file))
         if (file.path, text) not in self._places:
-            in_prefix = file.path.resolve().is_relative_to(self._folder.parent.resolve())
+            in_prefix = file.path.resolve().is_relative_to(self.prefix.resolve())
             # To nginx, a path with one of *?[ in it is a pattern.
             usable = not (must_copy or glob.has_magic(str(file.path)) or file.path in self._written)
             stays = usable and (_holds(file.path, text) or (in_prefix and not file.user_lines))

@@ -68,8 +68,10 @@ def listeners(conf: Conf, *sections: str) -> list[Listener]:
 
 
 def main_listener(conf: Conf, port: int) -> Listener | None:
-    """The http listener on `port`, or else the first that a TCP client can reach."""
-    reachable = [listener for listener in listeners(conf, "http") if listener.port and not listener.is_udp]
+    """The listener on `port`, or else the first that a TCP client can reach. Those of http come first."""
+    reachable = [
+        each for each in (*listeners(conf, "http"), *listeners(conf, "stream")) if each.port and not each.is_udp
+    ]
     return next((listener for listener in reachable if listener.port == port), next(iter(reachable), None))
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from proberlib.conf.reader import read_conf
 from proberlib.conf.syntax import quote, tokens
 from proberlib.conf.tree import Conf, File
 from proberlib.errors import UsageError
@@ -32,6 +34,13 @@ class Placeholders:
 
 def load_directives(modules: Sequence[Path]) -> str:
     return " ".join(f"load_module {quote(module)};" for module in modules)
+
+
+def placeholders_in(template: Path) -> set[str]:
+    """Those outside comments, in the file and in the files that it includes."""
+    filler = Filler(Placeholders(0, Path()), Path(os.devnull))
+    read_conf(template, fill=filler)
+    return filler.met
 
 
 class Filler:

@@ -35,10 +35,12 @@ def prepare(
     values: Placeholders,
     configured: Mapping[str, str],
     edits: Sequence[Edit] = (),
+    *,
+    text: str | None = None,
 ) -> Copies:
-    """Write a conf that writes nothing outside `prefix`. Without a template, it is a minimal one."""
+    """Write a conf that writes nothing outside `prefix`. Without a template, it is `text` or a minimal one."""
     filler = Filler(values, prefix)
-    conf = read_conf(template or prefix / CONF, None if template else _MINIMAL, fill=filler)
+    conf = read_conf(template or prefix / CONF, None if template else text or _MINIMAL, fill=filler)
     filler.finish(conf)
     require_sound_syntax(conf)
     if LOAD not in filler.met:
@@ -69,9 +71,9 @@ def prepare_scenario(
     return _completed(conf, prefix, configured)
 
 
-def complete_again(prefix: Path, configured: Mapping[str, str]) -> None:
+def complete_again(prefix: Path, configured: Mapping[str, str]) -> Copies:
     """A driver may have written a whole new conf, without what was added to the first."""
-    _completed(read_conf(prefix / CONF), prefix, configured)
+    return _completed(read_conf(prefix / CONF), prefix, configured)
 
 
 def _completed(conf: Conf, prefix: Path, configured: Mapping[str, str]) -> Copies:

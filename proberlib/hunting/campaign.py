@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 
+from proberlib.conf.tree import Conf
 from proberlib.hunting import operations
 from proberlib.hunting.incidents import LogWatch
 from proberlib.hunting.operations import OPERATIONS, Step
@@ -23,9 +24,12 @@ from proberlib.server.spec import ServerSpec
 from proberlib.server.target import Target
 from proberlib.waiting import wait_until
 
-# nginx would close the connection after 1000 requests, and with it free what they had piled up.
-_HTTP_DEFAULTS = {"keepalive_requests": "1000000000"}
 _QUIT_SECONDS = 1.0
+
+
+def keep_connections_open(conf: Conf) -> None:
+    """nginx would close a connection after so many requests, and with it free what they had piled up."""
+    conf.force("keepalive_requests", "1000000000", why="connections stay open for any number of requests")
 
 
 class Campaign:
@@ -34,7 +38,7 @@ class Campaign:
     def __init__(
         self, spec: ServerSpec, workloads: Sequence[Workload], named: Collection[str], options: HuntOptions
     ) -> None:
-        self._spec = replace(spec, http_defaults=_HTTP_DEFAULTS)
+        self._spec = replace(spec, edits=[*spec.edits, keep_connections_open])
         self._options = options
         chosen = operations.choose(named)
         self.steps = operations.plan(chosen, workloads)

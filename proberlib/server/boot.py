@@ -12,13 +12,15 @@ from pathlib import Path
 
 import psutil
 
+from proberlib.conf.additions import ERROR_LOG
+from proberlib.conf.copies import CONF, Copies
 from proberlib.errors import ProberError, UsageError
 from proberlib.probe import procfs, sockets
 from proberlib.probe.generation import GenerationCounter
 from proberlib.probe.outside import SETTLE_SECONDS, OutsideReader
 from proberlib.process.supervisor import Job, Supervisor
 from proberlib.server import configure, instruments
-from proberlib.server.configure import CONF, ERROR_LOG, ConfFacts
+from proberlib.server.configure import ConfFacts
 from proberlib.server.logs import LogTail, read_lines
 from proberlib.server.ports import lease_ports
 from proberlib.server.spec import ServerSpec
@@ -39,13 +41,13 @@ def boot(spec: ServerSpec, supervisor: Supervisor | None = None) -> OwnServer:
         port = spec.port or resources.enter_context(lease_ports())
         supervisor = supervisor or resources.enter_context(Supervisor())
         prefix = spec.prefix or make_prefix(supervisor)
-        if spec.prefix:
-            configure.complete_conf(spec, prefix)
-        else:
-            configure.write_conf(spec, prefix, port)
+        copies = configure.complete_conf(spec, prefix) if spec.prefix else configure.write_conf(spec, prefix, port)
         _log.debug("its conf is %s, and its port %d", prefix / CONF, port)
 
-        server = _start(spec, supervisor, prefix, port, resources)
+        try:
+            server = _start(spec, supervisor, copies, port, resources)
+        except ProberError as error:
+            raise type(error)((spec.written or copies).explain(str(error))) from None
         _log.debug("master %d is ready on %s", server.master(), server.endpoint)
         server.resources.enter_context(resources.pop_all())
         return server
@@ -61,8 +63,8 @@ def make_prefix(supervisor: Supervisor, parent: Path | None = None) -> Path:
     return prefix
 
 
-def _start(spec: ServerSpec, supervisor: Supervisor, prefix: Path, port: int, resources: ExitStack) -> OwnServer:
-    nginx, logs = spec.nginx, prefix / "logs"
+def _start(spec: ServerSpec, supervisor: Supervisor, copies: Copies, port: int, resources: ExitStack) -> OwnServer:
+    nginx, prefix, logs = spec.nginx, copies.prefix, copies.prefix / "logs"
     command = [nginx.path, "-p", prefix, "-c", CONF]
     # Before it has read the conf, nginx logs to its built-in path. The option came with 1.19.5.
     if nginx.configured.get("error-log-path", "stderr") != "stderr" and nginx.is_at_least(1, 19, 5):
@@ -72,18 +74,18 @@ def _start(spec: ServerSpec, supervisor: Supervisor, prefix: Path, port: int, re
     with (logs / "conftest").open("wb") as file:
         test = context.start(supervisor, [*command, "-t"], "config test", stdout=file.fileno(), stderr=file.fileno())
     _check_conf_test(test, logs / "conftest", spec.patience.scale)
-    facts = configure.read_facts(spec, prefix, port)
+    facts = configure.read_facts(spec, copies.conf, prefix, port)
     # A scenario's conf may have only stream listeners, since its driver brings the client.
     endpoint = Endpoint(LOOPBACK, port) if spec.prefix else facts.endpoint
     if endpoint is None:
         where = spec.conf_file or "the conf"
-        raise UsageError(f"{where} has no http listener; add `listen 127.0.0.1:@PORT@;` to a server block")
+        raise UsageError(f"{where} has no TCP listener; add `listen 127.0.0.1:@PORT@;` to a server block")
 
     log = LogTail(prefix / ERROR_LOG)
     wrapper = [*spec.wrapper, f"--log-file={logs}/valgrind.%p"] if spec.wrapper else []
     with (logs / "server.err").open("ab") as file:
         job = context.start(supervisor, [*wrapper, *command], "server", stdout=file.fileno(), stderr=file.fileno())
-    server = OwnServer(spec, prefix, endpoint, facts, job)
+    server = OwnServer(spec, copies, endpoint, facts, job)
     resources.callback(server.stop)
     server.await_workers(log)
     return server
@@ -101,10 +103,13 @@ def _check_conf_test(job: Job, output: Path, scale: int) -> None:
 class OwnServer(Target):
     """An nginx that this process booted. Only such a server may be traced or changed; any other is only read."""
 
-    def __init__(self, spec: ServerSpec, folder: Path, endpoint: Endpoint, facts: ConfFacts, job: Job) -> None:
+    def __init__(self, spec: ServerSpec, copies: Copies, endpoint: Endpoint, facts: ConfFacts, job: Job) -> None:
         self.spec = spec
-        self.folder = folder
+        self.folder = folder = copies.prefix
         """The prefix."""
+        self.copies = copies
+        self.conf = copies.conf
+        """The tree that it booted with."""
         self.resources = ExitStack()
         """What `close` ends: the server, then its prefix and its ports."""
         self._facts = facts

@@ -10,6 +10,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from proberlib.conf.copies import Copies
+from proberlib.conf.prepare import Edit
 from proberlib.probe.document import STUB_DIRECTIVES
 from proberlib.process.supervisor import Job, Supervisor
 from proberlib.server import instruments
@@ -74,12 +76,14 @@ class ServerSpec:
     """The directives of a module's own probe. They count only if `has_probe`."""
     probe_zone: str = ""
     backend_port: int | None = None
-    http_defaults: Mapping[str, str] = field(default_factory=dict)
-    """Directives for the http block, each added unless the conf sets it there."""
+    edits: Sequence[Edit] = ()
+    """Each changes the conf's tree, before the paths that it writes are moved into the prefix."""
 
     # Only a scenario sets these, since its scripts prepare the prefix and may change any placeholder.
     prefix: Path | None = None
     """A folder that already holds the conf to boot, from `write_conf`. It is not deleted."""
+    written: Copies | None = None
+    """What `write_conf` returned, which leads from nginx's messages back to the template."""
     port: int | None = None
     objs: Path | None = None
     """What @BUILD_OBJS@ becomes, in place of the modules' folder."""

@@ -26,7 +26,7 @@ def test_a_location_alone_is_enough():
 
 
 def test_a_broken_conf_gives_nginxs_own_message(serve):
-    with pytest.raises(proberlib.ProberError, match=r'unknown directive "bogus" in .*nginx.conf:12'):
+    with pytest.raises(proberlib.ProberError, match=r'unknown directive "bogus" in .*/nginx-0.conf:12'):
         serve("bogus on;")
 
 

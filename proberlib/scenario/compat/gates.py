@@ -2,41 +2,33 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 
+from proberlib.conf.copies import CONF
+from proberlib.conf.reader import read_conf
 from proberlib.errors import ProberError
 from proberlib.rules.pattern import compile_posix
 from proberlib.scenario.compat.shell import Shell
-from proberlib.server.conf import read_text
-from proberlib.server.configure import CONF
 from proberlib.server.logs import Gate, log_gate, sanitizer_gate
 
 
 def check_conf(shell: Shell) -> None:
-    text = read_text(shell.prefix / CONF)
-
-    def values(directive: str) -> list[str]:
-        # --load puts its directives in front of the first line of a conf that has no @LOAD@.
-        found = re.findall(rf"^[ \t]*(?:load_module [^;\n]*; )*{directive}\s([^;\n]*);", text, re.MULTILINE)
-        return [value.strip().strip("\"'") for value in found]
-
-    workers = (values("worker_processes") or ["1"])[-1]
+    conf = read_conf(shell.prefix / CONF)
+    workers, daemon = conf.value("worker_processes") or "1", (conf.value("daemon") or "").lower()
     if workers != "1" and not shell.settings.allow_multiworker:
         raise ProberError(
             f"worker_processes is {workers}, so two probes may describe two different workers\n"
             "use 1, or set PROBER_ALLOW_MULTIWORKER=1 in the scenario's env if its checks allow for that"
         )
     if not shell.settings.daemon_mode:
-        if "off" not in values("daemon"):
+        if daemon != "off":
             raise ProberError(
-                "the conf needs `daemon off;` at the start of a line\n"
-                "to test a daemon, set PROBER_DAEMON_MODE=on in the scenario's env"
+                "the conf needs `daemon off;`\nto test a daemon, set PROBER_DAEMON_MODE=on in the scenario's env"
             )
-    elif "on" not in values("daemon"):
-        raise ProberError("PROBER_DAEMON_MODE=on needs `daemon on;` at the start of a line in the conf")
-    elif shell.prefix / "nginx.pid" not in [shell.prefix / value for value in values("pid")]:
-        raise ProberError("PROBER_DAEMON_MODE=on needs `pid @PREFIX@/nginx.pid;` at the start of a line in the conf")
+    elif daemon != "on":
+        raise ProberError("PROBER_DAEMON_MODE=on needs `daemon on;` in the conf")
+    elif shell.prefix / (conf.value("pid") or "") != shell.prefix / "nginx.pid":
+        raise ProberError("PROBER_DAEMON_MODE=on needs `pid @PREFIX@/nginx.pid;` in the conf")
 
 
 def excuse(shell: Shell) -> Callable[[str], object]:
