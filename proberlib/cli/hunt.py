@@ -12,11 +12,9 @@ Exit status: 0 clean, 1 a finding, 2 no verdict.
 from __future__ import annotations
 
 import argparse
-import os
 import sys
-from pathlib import Path
 
-from proberlib.cli import flags, request_flags
+from proberlib.cli import flags, hunt_reports, request_flags
 from proberlib.cli.helper import integer
 from proberlib.errors import UsageError
 from proberlib.hunting import schedule
@@ -24,13 +22,11 @@ from proberlib.hunting.campaign import Campaign
 from proberlib.hunting.operations import OPERATIONS
 from proberlib.hunting.options import MAX_SECONDS, HuntOptions
 from proberlib.parsing import parse_seconds
-from proberlib.report import hunt_json, hunt_text
 from proberlib.report.progress import Progress
 from proberlib.server.spec import ServerSpec
 from proberlib.settings import Settings
 
-ERROR_STATUS = 2
-_STATUS = {"clean": 0, "leak": 1, "inconclusive": ERROR_STATUS}
+ERROR_STATUS = hunt_reports.NO_VERDICT
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -77,11 +73,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--ignore", metavar="LIST", action="append", default=[], help="gauges that are meant to grow, such as shm_bytes"
     )
-
-    add = parser.add_argument_group("the report").add_argument
-    add("--show-contents", action="store_true", help="quote text from leaked memory, which may hold secrets")
-    add("--json", metavar="FILE", type=Path, help="also write the report as JSON")
-    add("--html", metavar="FILE", type=Path, help="also write one page with a plot of each gauge")
+    add(
+        "--accept",
+        metavar="PATTERN",
+        action="append",
+        help="let a known cause pass, by its id, owner or function (a glob); repeatable",
+    )
+    add("--no-trace", action="store_true", help="do not look for the stack of what was found")
+    hunt_reports.add_arguments(parser, "json", "html", "junit", "sarif")
 
 
 def _items(lists: list[str]) -> list[str]:
@@ -102,6 +101,8 @@ def _campaign(args: argparse.Namespace, settings: Settings) -> Campaign:
             ignore=_items(args.ignore),
             expect_status=[integer(status, "--expect-status", 100, 999) for status in _items(args.expect_status)],
             show_contents=args.show_contents,
+            accept=settings.accept,
+            no_trace=args.no_trace,
         ),
     )
 
@@ -109,24 +110,10 @@ def _campaign(args: argparse.Namespace, settings: Settings) -> Campaign:
 def run(args: argparse.Namespace) -> int:
     settings = Settings.resolve(vars(args))
     campaign = _campaign(args, settings)
-    inputs = {Path(name).resolve() for name in (args.conf, *request_flags.files(args), *args.load) if name}
-    for path in filter(None, (args.json, args.html)):
-        if path.resolve() in inputs:
-            raise UsageError(f"the report would overwrite {path}")
-        # Now, so that a bad path costs no hunt.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise UsageError(f"cannot write a report to {path}")
+    reports = hunt_reports.Reports(args, [name for name in (args.conf, *request_flags.files(args), *args.load) if name])
     if not (args.conf or settings.location):
         print("proberlib hunt: with no --location, requests reach only a plain `return 200`", file=sys.stderr)
 
     with Progress(len(campaign.steps)) as progress:
         report = campaign.run(progress.started, progress.finished)
-    if args.json:
-        args.json.write_text(hunt_json.render(report))
-    if args.html:
-        from proberlib.report import hunt_html
-
-        args.html.write_text(hunt_html.render(report), encoding="utf-8", errors="replace")
-    print(hunt_text.render(report, colour=sys.stdout.isatty()))
-    return _STATUS[report.verdict]
+    return reports.deliver(report)

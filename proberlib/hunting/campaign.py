@@ -9,12 +9,13 @@ from contextlib import closing, suppress
 from dataclasses import replace
 
 from proberlib.conf.tree import Conf
-from proberlib.hunting import operations
+from proberlib.hunting import causes, operations
+from proberlib.hunting.findings import Key, label
 from proberlib.hunting.incidents import LogWatch
 from proberlib.hunting.operations import OPERATIONS, Step
-from proberlib.hunting.operations.base import DoesNotApply
+from proberlib.hunting.operations.base import DoesNotApply, Operation
 from proberlib.hunting.options import HuntOptions
-from proberlib.hunting.results import NotRun, Report, Trial, label
+from proberlib.hunting.results import NotRun, Report, Trial
 from proberlib.hunting.statuses import excuse_harmless_refusals
 from proberlib.hunting.trial import as_findings, run_trial
 from proberlib.hunting.workload import Workload
@@ -42,8 +43,10 @@ class Campaign:
         self._options = options
         chosen = operations.choose(named)
         self.steps = operations.plan(chosen, workloads)
-        self._report = Report([], [NotRun(name) for name in OPERATIONS if not named and name not in chosen])
+        self._trials: list[Trial] = []
+        self._not_run = [NotRun(name) for name in OPERATIONS if not named and name not in chosen]
         self._server: OwnServer | None = None
+        self._last_on_server: Trial | None = None
 
     def run(self, started: Callable[[str], object], finished: Callable[[str], object]) -> Report:
         try:
@@ -55,32 +58,54 @@ class Campaign:
         finally:
             if self._server:
                 self._server.close()
-        excuse_harmless_refusals(self._report.trials)
-        return self._report
+        excuse_harmless_refusals(self._trials)
+        return Report(self._trials, self._not_run, self._options.accept)
 
     def _take(self, step: Step) -> None:
+        """A fault that is known already is not given thousands of operations to show itself again."""
+        known = causes.group((traced for trial in self._trials for traced in trial.traced), self._options.accept)
+        # An accepted one gets the full trial, or it could hide another.
+        known = [cause for cause in known if not cause.accepted]
+        taken = self._attempt(step, {Key(f.process, f.gauge) for cause in known for f in cause.findings})
+        if (
+            isinstance(taken, Trial)
+            and taken.is_provisional
+            and not causes.account_for(known, taken.findings, taken.traced)
+        ):
+            taken = self._attempt(step, ())
+        if isinstance(taken, Trial):
+            self._trials.append(taken)
+        else:
+            self._not_run.append(taken)
+
+    def _attempt(self, step: Step, familiar: Collection[Key]) -> Trial | NotRun:
         self._server = self._server or boot(self._spec)
-        match take_step(self._server, step, self._options):
-            case NotRun() as skipped:
-                self._report.not_run.append(skipped)
-            case Trial() as trial:
-                self._report.trials.append(trial)
-                if trial.findings or (trial.doubt and not trial.unexercised):
-                    self._retire_server()
+        taken = take_step(self._server, step, self._options, familiar)
+        if isinstance(taken, Trial):
+            self._last_on_server = taken
+            if taken.findings or (taken.doubt and not taken.unexercised):
+                self._retire_server()
+        return taken
 
     def _retire_server(self) -> None:
-        if self._server and self._report.trials:
-            _quit_gracefully(self._server, self._report.trials[-1])
+        if self._server:
+            if self._last_on_server:
+                _quit_gracefully(self._server, self._last_on_server)
             self._server.close()
-            self._server = None
+        self._server = self._last_on_server = None
 
 
-def take_step(target: Target, step: Step, options: HuntOptions) -> Trial | NotRun:
+def take_step(target: Target, step: Step, options: HuntOptions, familiar: Collection[Key] = ()) -> Trial | NotRun:
     try:
-        with closing(OPERATIONS[step.operation].load()(target, step, options)) as operation:
-            return run_trial(operation)
+        return examine(OPERATIONS[step.operation].load()(target, step, options), familiar)
     except DoesNotApply as reason:
         return NotRun(step.operation, step.path, str(reason))
+
+
+def examine(operation: Operation, familiar: Collection[Key] = ()) -> Trial:
+    """The gauges convict, and only then does the tracer explain."""
+    with closing(operation):
+        return run_trial(operation, familiar)
 
 
 def _quit_gracefully(target: Target, trial: Trial) -> None:
@@ -93,4 +118,10 @@ def _quit_gracefully(target: Target, trial: Trial) -> None:
         os.kill(master, signal.SIGQUIT)
     wait_until(lambda: not procfs.is_alive(master), _QUIT_SECONDS * target.scale)
     known = {finding.gauge for finding in trial.findings}
-    trial.findings += as_findings(trial, [incident for incident in log.poll() if incident.gauge not in known])
+    late = as_findings(trial, [incident for incident in log.poll() if incident.gauge not in known])
+    trial.findings += late
+    # Sockets that were left open are those of the leaked connections, if there are any.
+    left_open = tuple(finding for finding in late if finding.gauge == "open_sockets")
+    for index, traced in enumerate(trial.traced):
+        if any(finding.gauge == "connections_used" for finding in traced.findings):
+            trial.traced[index] = traced._replace(findings=traced.findings + left_open)

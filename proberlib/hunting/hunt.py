@@ -5,18 +5,16 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Collection
-from contextlib import closing
 
 from proberlib.errors import UsageError
 from proberlib.hunting import operations
-from proberlib.hunting.campaign import take_step
+from proberlib.hunting.campaign import examine, take_step
 from proberlib.hunting.operations import Step
 from proberlib.hunting.operations.call import Call
 from proberlib.hunting.options import MAX_SECONDS, HuntOptions
 from proberlib.hunting.results import NotRun, Report, Trial
 from proberlib.hunting.schedule import QUIET_OPS, SETTLE_OPS
 from proberlib.hunting.statuses import excuse_harmless_refusals
-from proberlib.hunting.trial import run_trial
 from proberlib.hunting.workload import Workload
 from proberlib.server.server import Server, target_of
 
@@ -33,26 +31,29 @@ def hunt(
     expect_status: Collection[int] = (),
     show_contents: bool = False,
     check: bool = True,
+    accept: Collection[str] | str = (),
+    trace: bool = True,
 ) -> Report:
     """Repeat `operation` until it is clear whether it leaks, and fail with the evidence unless it is clean.
 
     `operation` is a callable, which may take the server, or the name of a built-in one to aim at `path`.
     With `check=False` the report is returned whatever its `.verdict`.
     """
-    target, options = target_of(server), HuntOptions(ops, settle, max_seconds, ignore, expect_status, show_contents)
+    target = target_of(server)
+    patterns = [*target.accepted_causes, *([accept] if isinstance(accept, str) else accept)]
+    options = HuntOptions(ops, settle, max_seconds, ignore, expect_status, show_contents, patterns, no_trace=not trace)
     if isinstance(operation, str):
         steps = operations.plan(operations.choose([operation]), [Workload.of_path(path)])
         taken = [take_step(target, step, options) for step in steps]
     elif callable(operation):
         name = getattr(operation, "__name__", "<lambda>").replace("<lambda>", "operation")
-        with closing(
-            Call(target, Step(name, Workload("", path)), options, _without_arguments(operation, server))
-        ) as call:
-            taken = [run_trial(call)]
+        step = Step(name, Workload("", path))
+        taken = [examine(Call(target, step, options, _without_arguments(operation, server)))]
     else:
         raise UsageError(f"the operation must be a callable or the name of a built-in one, not {operation!r}")
-    report = Report([one for one in taken if isinstance(one, Trial)], [one for one in taken if isinstance(one, NotRun)])
-    excuse_harmless_refusals(report.trials)
+    trials = [one for one in taken if isinstance(one, Trial)]
+    excuse_harmless_refusals(trials)
+    report = Report(trials, [one for one in taken if isinstance(one, NotRun)], patterns)
     if check:
         report.check()
     return report

@@ -5,13 +5,17 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import NamedTuple, Protocol
 
-from proberlib.hunting.results import Key
+from proberlib.hunting.findings import Key
 from proberlib.hunting.sampler import Sample
 from proberlib.hunting.schedule import Schedule
 from proberlib.hunting.series import WINDOWS, Point, Series
 
 # Growth of this size is convicted at once, before it takes the machine down.
 _RUNAWAY = {"heap_bytes": 256 << 20, "cycle_used": 256 << 20, "mapped_kb": 256 << 10, "threads": 500}
+# Enough for a second, rarer leak beside a familiar one to show.
+_FAMILIAR_OPS = 200
+# No cache gets more than this many horizons to fill.
+_LAST_CHANCE = 4
 
 
 class Subject(Protocol):
@@ -27,6 +31,8 @@ class Conviction(NamedTuple):
     keys: frozenset[Key]
     first: Sample
     last: Sample
+    is_provisional: bool = False
+    """Too early to rule out a cache."""
 
 
 class Acquittal(NamedTuple):
@@ -35,8 +41,17 @@ class Acquittal(NamedTuple):
 
 
 class Judge:
-    def __init__(self, schedule: Schedule, origin: Sample) -> None:
+    """`familiar` gauges are known to leak in another trial, so growth in them alone is convicted early.
+
+    A `thorough` judge does not stop at a leak while other gauges are in doubt, since that leak may be an accepted one.
+    """
+
+    def __init__(
+        self, schedule: Schedule, origin: Sample, *, familiar: Collection[Key] = (), thorough: bool = False
+    ) -> None:
         self._schedule = schedule
+        self._familiar = frozenset(familiar)
+        self._thorough = thorough
         self._patient = False
         self.samples = [origin]
         self._latest = origin
@@ -51,7 +66,12 @@ class Judge:
                 return acquittal
             if self._is_runaway():
                 return self.conviction(2)
-            if self.ops >= self._schedule.horizon and (suspects := self.conviction()):
+            if not (suspects := self.conviction()):
+                continue
+            if self.ops < self._schedule.horizon:
+                if self.ops >= _FAMILIAR_OPS and suspects.keys <= self._familiar:
+                    return suspects._replace(is_provisional=True)
+            elif not (self._thorough and self._are_others_in_doubt(suspects.keys)):
                 if not self._patient and self._was_freed_by_a_timer(subject, suspects.keys):
                     return self.decide(subject)
                 if confirmed := self._still_growing(subject, suspects.keys):
@@ -95,6 +115,11 @@ class Judge:
         flat_since = max((one.flat_since for one in series), default=0)
         return Acquittal(min(flat_since, self.ops - self._schedule.quiet))
 
+    def _are_others_in_doubt(self, suspects: frozenset[Key]) -> bool:
+        others = [series for key, series in self.series().items() if key not in suspects]
+        are_quiet = all(series.is_quiet(self._schedule.quiet, self._schedule.horizon) for series in others)
+        return not are_quiet and self.ops < _LAST_CHANCE * self._schedule.horizon
+
     def _is_runaway(self) -> bool:
         series = self.series().items()
         return any(one.growth > _RUNAWAY[key.gauge] and one.persists(2) for key, one in series if key.gauge in _RUNAWAY)
@@ -109,8 +134,8 @@ class Judge:
     def _still_growing(self, subject: Subject, suspects: frozenset[Key]) -> frozenset[Key]:
         """A cache that filled somewhere within the last window grows no further."""
         last, checkpoint = self.samples[-1], self.ops
-        # A buffer that doubles may not move again soon, but no cache is given this long.
-        if checkpoint >= 4 * self._schedule.horizon:
+        # A buffer that doubles may not move again soon.
+        if checkpoint >= _LAST_CHANCE * self._schedule.horizon:
             return suspects
         extra, grown = self._schedule.warmup, frozenset[Key]()
         while grown != suspects and self.ops - checkpoint < self._schedule.quiet:

@@ -23,6 +23,8 @@ class HuntOptions:
     ignore: Collection[str] = ()
     expect_status: Collection[int] = ()
     show_contents: bool = False
+    accept: Collection[str] = ()
+    no_trace: bool = False
 
     def __post_init__(self) -> None:
         if not (self.ops >= 1 and self.settle >= 1 and self.max_seconds > 0):

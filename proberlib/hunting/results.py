@@ -3,64 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from proberlib.errors import CheckFailed
-from proberlib.probe.evidence import Leftover, in_words
+from proberlib.hunting import wording
+from proberlib.hunting.causes import Cause, Traced, group
+from proberlib.hunting.findings import Finding, Key, label
+from proberlib.probe.evidence import Leftover
 from proberlib.traffic.request import NO_STATUS
 
 Verdict = Literal["clean", "leak", "inconclusive"]
-
-INCIDENTS = {
-    "crashes": "a worker crashed",
-    "hangs": "a worker hung",
-    "exhaustion": "a worker ran out of descriptors, slots or memory",
-    "retiring_workers": "an old worker failed to exit",
-    "open_sockets": "sockets were left open",
-    "undefined_behavior": "UBSan reported undefined behavior",
-}
-
-
-def label(*parts: str | None) -> str:
-    """How reports name a trial: its operation, its path and its way."""
-    return " ".join(filter(None, parts))
-
-
-class Key(NamedTuple):
-    process: str
-    """"worker" for all of them together, or "master"."""
-    gauge: str
-
-
-@dataclass(frozen=True)
-class Finding:
-    operation: str
-    process: str
-    gauge: str
-    """A gauge's name, or one of INCIDENTS."""
-    per_op: float
-    facts: Sequence[Leftover | str]
-    """What was left behind or, for an incident, what was seen or logged."""
-    ops: int
-    """The operations over which `per_op` and the evidence were taken."""
-    path: str | None = None
-    way: str = ""
-
-    @property
-    def label(self) -> str:
-        return label(self.operation, self.path, self.way)
-
-    @property
-    def evidence(self) -> list[str]:
-        return in_words(self.facts)
-
-    def __str__(self) -> str:
-        if self.gauge in INCIDENTS:
-            return f"{self.label}: {INCIDENTS[self.gauge]}, in a run of {self.ops} operation{'s' * (self.ops != 1)}"
-        rate = f"{self.per_op:+.4g}" if abs(self.per_op) < 1000 else f"{self.per_op:+.0f}"
-        return f"{self.label}: {self.process} {self.gauge} {rate} per operation, over {self.ops} operations"
 
 
 class Settled(NamedTuple):
@@ -78,6 +33,7 @@ class Trial:
     way: str = ""
     target: str = ""
     """The path that was requested, where `path` may be the name of a request file."""
+    unit: str = "operation"
     ops: int = 0
     seconds: float = 0.0
     statuses: Counter[int] = field(default_factory=Counter)
@@ -86,6 +42,11 @@ class Trial:
     series: dict[Key, Sequence[tuple[int, int]]] = field(default_factory=dict)
     """For each gauge, its value after so many operations."""
     findings: list[Finding] = field(default_factory=list)
+    is_provisional: bool = False
+    """Convicted before a cache could have filled, which holds only if its causes are known from another trial."""
+    traced: list[Traced] = field(default_factory=list)
+    untraced: str | None = None
+    """Why its findings have no stack."""
     settled: list[Settled] = field(default_factory=list)
     doubt: str | None = None
     """Why a trial without findings still proves nothing."""
@@ -96,6 +57,9 @@ class Trial:
     not_measured: dict[str, str] = field(default_factory=dict)
     logged: list[str] = field(default_factory=list)
     """Severe log lines that are no finding."""
+
+    def finding(self, key: Key, amount: int, facts: Sequence[Leftover | str], ops: int) -> Finding:
+        return Finding(self.operation, *key, round(amount / ops, 6), facts, ops, self.path, self.way, self.unit)
 
     @property
     def label(self) -> str:
@@ -119,17 +83,63 @@ class NotRun(NamedTuple):
 
 @dataclass(frozen=True)
 class Report:
-    trials: list[Trial]
-    not_run: list[NotRun] = field(default_factory=list)
+    trials: Sequence[Trial]
+    not_run: Sequence[NotRun] = ()
+    accept: Collection[str] = ()
+    """The patterns of --accept."""
 
-    @property
+    @cached_property
     def findings(self) -> list[Finding]:
         return [finding for trial in self.trials for finding in trial.findings]
 
+    @cached_property
+    def causes(self) -> list[Cause]:
+        """Those that fail the run come first."""
+        causes = group((traced for trial in self.trials for traced in trial.traced), self.accept)
+        return sorted(causes, key=lambda cause: cause.accepted)
+
+    @cached_property
+    def unexplained(self) -> list[Finding]:
+        """The findings that no cause accounts for. They have no owner, so nothing can accept them."""
+        explained = {id(finding) for cause in self.causes for finding in cause.findings}
+        return [finding for finding in self.findings if id(finding) not in explained]
+
+    def faults(self, trial: Trial | None = None) -> tuple[list[Cause], list[Finding]]:
+        """The causes and the unexplained findings, of one trial or of all."""
+        if trial is None:
+            return self.causes, self.unexplained
+        sites, own = {traced.site for traced in trial.traced}, set(map(id, trial.findings))
+        causes = [cause for cause in self.causes if cause.sightings[0].site in sites]
+        return causes, [finding for finding in self.unexplained if id(finding) in own]
+
+    def faults_in_words(self, trial: Trial | None = None) -> list[str]:
+        causes, findings = self.faults(trial)
+        paragraphs = [*map(wording.describe, causes), *map(wording.describe_finding, findings)]
+        return [line for paragraph in paragraphs for line in paragraph]
+
+    def word_for(self, trial: Trial | None = None) -> str:
+        """The verdict as people read it: a crash or a hang by that name, and "accepted" for an excused trial."""
+        causes, findings = self.faults(trial)
+        kinds = {cause.kind for cause in causes if not cause.accepted} | {finding.kind for finding in findings}
+        if kinds:
+            return next(kind for kind in ("crash", "hang", "leak") if kind in kinds)
+        if trial is None:
+            return "inconclusive" if self.doubts or not self.trials else "clean"
+        return "inconclusive" if trial.doubt else "accepted" if causes else "clean"
+
     @property
     def verdict(self) -> Verdict:
-        verdicts = {trial.verdict for trial in self.trials}
-        return "leak" if "leak" in verdicts else "clean" if verdicts == {"clean"} else "inconclusive"
+        word = self.word_for()
+        return "clean" if word == "clean" else "inconclusive" if word == "inconclusive" else "leak"
+
+    @property
+    def doubts(self) -> list[str]:
+        """One line for each reason why trials that do not fail the run still prove nothing."""
+        labels: dict[str, list[str]] = {}
+        for trial in self.trials:
+            if trial.doubt and self.word_for(trial) == "inconclusive":
+                labels.setdefault(trial.doubt, []).append(trial.label)
+        return [f"{', '.join(doubted)}: {doubt}" for doubt, doubted in labels.items()]
 
     @property
     def not_measured(self) -> dict[str, str]:
@@ -138,8 +148,8 @@ class Report:
 
     def check(self) -> None:
         """Fail, with the evidence, unless the verdict is clean."""
-        lines = [line for f in self.findings for line in (str(f), *(f"  {text}" for text in f.evidence))]
-        lines += [f"{trial.label}: {trial.doubt}" for trial in self.trials if trial.verdict == "inconclusive"]
-        lines += [f"{label(name, path)} does not apply: {reason}" for name, path, reason in self.not_run if reason]
         if self.verdict != "clean":
-            raise CheckFailed(f"hunt: {self.verdict}", lines)
+            measured = [line for finding in self.findings for line in wording.describe_finding(finding)]
+            lines = [*(line for cause in self.causes for line in wording.describe(cause)), *measured, *self.doubts]
+            lines += [f"{label(name, path)} does not apply: {reason}" for name, path, reason in self.not_run if reason]
+            raise CheckFailed(f"hunt: {self.word_for()}", lines)

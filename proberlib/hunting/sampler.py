@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from proberlib.errors import UsageError
-from proberlib.hunting.results import Key
+from proberlib.hunting.findings import Key
 from proberlib.oracles.pending import time_to_last_timer
 from proberlib.probe.gauges import WATCHED, Unavailable
 from proberlib.probe.readers.heap import FOREIGN_ALLOCATOR

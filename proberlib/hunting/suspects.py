@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from itertools import pairwise
 
-from proberlib.hunting.results import Finding, Key, Trial
+from proberlib.hunting.findings import Finding, Key
+from proberlib.hunting.results import Trial
 from proberlib.hunting.sampler import GAUGES, Sample
 from proberlib.probe.evidence import Leftover, left_behind
 from proberlib.probe.gauges import WATCHED
@@ -44,8 +45,7 @@ def convict(
         if not is_effect(key):
             facts = [Leftover(Item("amount", key.gauge), growth[key])] if WATCHED[key.gauge].amount else []
             facts += left_behind(first.processes(key), last.processes(key), [key.gauge])
-            per_op = round(growth[key] / ops, 6)
-            findings.append(Finding(trial.operation, *key, per_op, facts, ops, trial.path, trial.way))
+            findings.append(trial.finding(key, growth[key], facts, ops))
     return findings
 
 

@@ -9,11 +9,12 @@ from contextlib import suppress
 
 from proberlib.errors import CheckFailed
 from proberlib.hunting import incidents, statuses, suspects
+from proberlib.hunting.findings import Finding, Key
 from proberlib.hunting.incidents import Incident, LogWatch
 from proberlib.hunting.judge import Acquittal, Conviction, Judge
 from proberlib.hunting.operations.base import Operation
 from proberlib.hunting.operations.call import Call
-from proberlib.hunting.results import Finding, Settled, Trial
+from proberlib.hunting.results import Settled, Trial
 from proberlib.hunting.sampler import Sample, Sampler
 from proberlib.probe import procfs
 from proberlib.probe.snapshot import NoSnapshot
@@ -32,28 +33,27 @@ class _Stop(Exception):
         self.doubt = doubt
 
 
-def run_trial(operation: Operation) -> Trial:
+def run_trial(operation: Operation, familiar: Collection[Key] = ()) -> Trial:
     """Raises DoesNotApply. The caller closes the operation."""
-    return _TrialRun(operation).run()
+    return _TrialRun(operation, familiar).run()
 
 
 def as_findings(trial: Trial, found: Collection[Incident]) -> list[Finding]:
-    ops = max(trial.ops, 1)
-    return [
-        Finding(trial.operation, "worker", gauge, round(n / ops, 6), said, ops, trial.path, trial.way)
-        for gauge, n, said in found
-    ]
+    return [trial.finding(Key("worker", gauge), times, said, max(trial.ops, 1)) for gauge, times, said in found]
 
 
 class _TrialRun:
     """The judge's `Subject`."""
 
-    def __init__(self, operation: Operation) -> None:
+    def __init__(self, operation: Operation, familiar: Collection[Key]) -> None:
         step, options = operation.step, operation.options
         self._operation = operation
+        self._familiar = familiar
         self._target = operation.target
         self._deadline = time.monotonic() + options.max_seconds * self._target.scale
-        self._trial = Trial(step.operation, step.path, step.way, step.workload.path, statuses=operation.statuses)
+        self._trial = Trial(
+            step.operation, step.path, step.way, step.workload.path, operation.unit, statuses=operation.statuses
+        )
         self._log = LogWatch(self._target.log_path(self._target.master()))
         self._sampler = Sampler(self._target, options.ignore, options.detail)
         self._start = self._sampler.look(0)
@@ -82,11 +82,15 @@ class _TrialRun:
         schedule = self._operation.schedule(len(self._start.snapshot.workers))
         self._replaces_workers = schedule.replaces_workers
         origin = self.sample_after(schedule.warmup - self._trial.ops, self._start, patient=False)
-        judge = self._judge = Judge(schedule, origin)
+        judge = self._judge = Judge(
+            schedule, origin, familiar=self._familiar, thorough=bool(self._operation.options.accept)
+        )
         awakenings = self._awakenings()
         match judge.decide(self):
             case Conviction() as conviction:
                 self._convict(conviction)
+                # It matters only if the leak is accepted.
+                self._judge_statuses(self._trial.statuses)
             case Acquittal(quiet_since):
                 woke = self._awakenings() - awakenings
                 if not self._replaces_workers and woke * _OPS_PER_AWAKENING < judge.ops:
@@ -138,25 +142,34 @@ class _TrialRun:
             raise _Stop(doubt=f"operation {self._trial.ops} failed: {error}{hint}") from None
 
     def _convict(self, conviction: Conviction) -> None:
-        self._trial.findings += suspects.convict(self._trial, *conviction, reloads=self._replaces_workers)
+        keys, first, last, self._trial.is_provisional = conviction
+        self._trial.findings += suspects.convict(self._trial, keys, first, last, reloads=self._replaces_workers)
 
     def _acquit(self, judge: Judge, quiet_since: int) -> None:
-        """Only the requests that were served while nothing grew count towards the claim."""
-        trial, operation = self._trial, self._operation
+        trial = self._trial
         trial.quiet_ops = judge.ops - quiet_since
         trial.settled = [Settled(key, s.growth, s.flat_since) for key, s in judge.series().items() if s.flat_since]
-        expected = {*operation.options.expect_status, *operation.step.workload.expected, *operation.expected}
         quiet_from = max(ops for ops in self._statuses_by if ops <= judge.samples[0].ops + quiet_since)
         # An operation such as `abort` learns its statuses only in the warm-up.
-        while_quiet = trial.statuses - self._statuses_by[quiet_from] or trial.statuses
+        share_served = self._judge_statuses(trial.statuses - self._statuses_by[quiet_from] or trial.statuses)
+        # With no event in N tries, the rate is below 3/N at 95% confidence. Each worker counts by itself.
+        trial.rules_out_one_in = max(
+            1, int(trial.quiet_ops * share_served) // max(3, len(self._start.snapshot.workers))
+        )
+
+    def _judge_statuses(self, decisive: Counter[int]) -> float:
+        """Doubt the trial if most of its requests, or most of the `decisive` ones, were refused.
+
+        Return the share of those that was served.
+        """
+        trial, operation = self._trial, self._operation
+        expected = {*operation.options.expect_status, *operation.step.workload.expected, *operation.expected}
         trial.served = statuses.served(trial.statuses, expected)
-        trial.doubt = statuses.refusal(trial.statuses, expected) or statuses.refusal(while_quiet, expected)
+        trial.doubt = statuses.refusal(trial.statuses, expected) or statuses.refusal(decisive, expected)
         if trial.doubt and operation.step.workload.is_guessed:
             trial.unexercised = f"it answered {trial.statuses_seen}"
-        share = statuses.served(while_quiet, expected) / while_quiet.total() if while_quiet else 1
-        # With no event in N tries, the rate is below 3/N at 95% confidence. Each worker counts by itself.
-        trial.rules_out_one_in = max(1, int(trial.quiet_ops * share) // max(3, len(self._start.snapshot.workers)))
         operation.review(trial)
+        return statuses.served(decisive, expected) / decisive.total() if decisive else 1
 
     def _awakenings(self) -> int:
         with suppress(procfs.Gone):

@@ -4,13 +4,40 @@ from __future__ import annotations
 
 import json
 
-from proberlib.hunting.results import Finding, Report, Trial
+from proberlib.hunting import wording
+from proberlib.hunting.causes import Cause
+from proberlib.hunting.findings import Finding
+from proberlib.hunting.results import Report, Trial
 from proberlib.process.outcome import measured
+from proberlib.trace.stack import Halt, Stack
 
 
 def _finding(finding: Finding) -> dict[str, object]:
     keys = ("operation", "process", "gauge", "per_op", "evidence", "ops", "path")
     return measured({**{key: getattr(finding, key) for key in keys}, "way": finding.way or None})
+
+
+def _stack(stack: Stack) -> list[dict[str, object]]:
+    keys = ("object", "offset", "function", "file", "line")
+    return [measured({key: getattr(frame, key) for key in keys}) for frame in stack]
+
+
+def _cause(cause: Cause, numbers: dict[int, int]) -> dict[str, object]:
+    what = cause.sightings[0].what
+    return measured(
+        {
+            "id": cause.id,
+            "kind": cause.kind,
+            "owner": cause.owner,
+            "accepted": cause.accepted,
+            "summary": wording.headline(cause),
+            "signal": what.signal if isinstance(what, Halt) else None,
+            "address": what.address if isinstance(what, Halt) else None,
+            "findings": sorted(numbers[id(finding)] for finding in cause.findings),
+            "stack": _stack(cause.stack),
+            "failed": _stack(cause.failed) or None,
+        }
+    )
 
 
 def _operation(trial: Trial) -> dict[str, object]:
@@ -23,6 +50,7 @@ def _operation(trial: Trial) -> dict[str, object]:
             "verdict": trial.verdict,
             "reason": trial.doubt if trial.verdict == "inconclusive" else None,
             "unexercised": trial.unexercised,
+            "untraced": trial.untraced,
             "ops": trial.ops,
             "duration_s": round(trial.seconds, 3),
             "statuses": {str(status) if status > 0 else "none": n for status, n in sorted(trial.statuses.items())},
@@ -36,9 +64,11 @@ def _operation(trial: Trial) -> dict[str, object]:
 
 
 def render(report: Report) -> str:
+    numbers = {id(finding): number for number, finding in enumerate(report.findings)}
     document = {
         "version": 1,
         "verdict": report.verdict,
+        "causes": [_cause(cause, numbers) for cause in report.causes],
         "findings": [_finding(finding) for finding in report.findings],
         "not_measured": report.not_measured,
         "not_run": [measured(skipped._asdict()) for skipped in report.not_run],

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from proberlib.process.outcome import summarize
-from proberlib.report.junit import JUnit
+from proberlib.report import junit
+from proberlib.report.files import write_reports
 from proberlib.report.tap import one_line, test_line
 from proberlib.scenario.result import Result, SkipPolicy
 
@@ -16,11 +17,14 @@ from proberlib.scenario.result import Result, SkipPolicy
 class Report:
     """A lone scenario has printed its own TAP already, so without `is_suite` only comments are added."""
 
-    def __init__(self, skips: SkipPolicy, junit: Path | None, rerun: Callable[[Result], str], is_suite: bool) -> None:
+    def __init__(
+        self, skips: SkipPolicy, junit_path: Path | None, rerun: Callable[[Result], str], is_suite: bool
+    ) -> None:
         self.results: list[Result] = []
         self.failed = False
         self._skips = skips
-        self._junit, self._junit_path = JUnit(), junit
+        self._junit_path = junit_path
+        self._cases: list[junit.TestCase] = []
         self._rerun = rerun
         self._is_suite = is_suite
 
@@ -33,7 +37,7 @@ class Report:
     def add(self, result: Result) -> None:
         self.results.append(result)
         objection = self._skips.objection(result)
-        self._junit.add(result, objection)
+        self._cases.append(_test_case(result, objection))
         if self._is_suite:
             sys.stdout.writelines(f"{line}\n" for line in nested(len(self.results), result, objection))
         elif objection:
@@ -62,7 +66,17 @@ class Report:
 
     def _write_junit(self, failure: str | None) -> None:
         if self._junit_path:
-            self._junit.write(self._junit_path, failure)
+            # A failure of the suite as a whole needs a case too, or a CI system would show the file as green.
+            whole = [junit.TestCase("suite", 0, "failure", failure)] if failure else []
+            write_reports({self._junit_path: junit.render([*self._cases, *whole])})
+
+
+def _test_case(result: Result, objection: str | None) -> junit.TestCase:
+    outcome = result.outcome
+    case = junit.TestCase(outcome.name, outcome.duration_s, output=result.tail())
+    if result.failed or objection:
+        return case._replace(state="failure", message=objection or outcome.line(), type=outcome.status)
+    return case._replace(state="skipped", message=outcome.reason or "") if outcome.status == "skipped" else case
 
 
 def nested(number: int, result: Result, objection: str | None) -> Iterator[str]:

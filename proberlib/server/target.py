@@ -57,6 +57,8 @@ class Target:
         self.timeout = patience.request_seconds * patience.scale
         self.probe = ProbeSource(endpoint, self.timeout, outside, attempts=patience.probe_attempts, any_status=True)
         self.expected_in_log: list[str] = []
+        self.accepted_causes: Sequence[str] = ()
+        """Patterns that every hunt on this server accepts."""
         self.before_reload = before_reload
         self._master = master
         self._error_log = f"{prefix}/logs/error.log" if prefix else error_log

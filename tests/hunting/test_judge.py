@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from proberlib.hunting.findings import Key
 from proberlib.hunting.judge import Acquittal, Conviction, Judge
-from proberlib.hunting.results import Key
 from proberlib.hunting.sampler import Sample
 from proberlib.hunting.schedule import Schedule
 

@@ -1,6 +1,7 @@
 from html.parser import HTMLParser
 
-from proberlib.hunting.results import Finding, Key, Report, Trial
+from proberlib.hunting.findings import Finding, Key
+from proberlib.hunting.results import Report, Trial
 from proberlib.report import hunt_html, hunt_text
 
 HOSTILE = '<script>alert("x")</script>\x1b[2J\n'

@@ -20,6 +20,8 @@ class DoesNotApply(Exception):
 class Operation(ABC):
     """Belongs to one server. `__init__` and `perform` may raise DoesNotApply."""
 
+    unit: ClassVar[str] = "request"
+    """What reports call one operation."""
     ways: ClassVar[tuple[str, ...]] = ("",)
     """An operation with several gets a trial for each, and finds its own in `step.way`."""
     expected: ClassVar[frozenset[int]] = frozenset()
@@ -42,7 +44,7 @@ class Operation(ABC):
         return Schedule.for_requests(self.options.ops, self.options.settle, workers)
 
     def review(self, trial: Trial) -> None:  # noqa: B027
-        """Set the `doubt` or `unexercised` of a trial that found nothing, if it proves less than it seems to."""
+        """Set the `doubt` or `unexercised` of a trial that ran to its end, if it proves less than it seems to."""
 
     def close(self) -> None:  # noqa: B027
         """Let go of what is held between operations."""

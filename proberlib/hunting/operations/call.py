@@ -14,6 +14,8 @@ from proberlib.server.target import Target
 class Call(Operation):
     """A result with a `status` or `status_code` is counted."""
 
+    unit = "operation"
+
     def __init__(self, target: Target, step: Step, options: HuntOptions, function: Callable[[], object]) -> None:
         super().__init__(target, step, options)
         self._function = function

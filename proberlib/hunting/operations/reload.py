@@ -14,6 +14,8 @@ _LATE_TIMER_SECONDS = 25
 
 
 class Reload(Operation):
+    unit = "reload"
+
     def perform(self, count: int) -> int:
         try:
             reload(self.target, drain=True, retire_seconds=_RETIRE_SECONDS)

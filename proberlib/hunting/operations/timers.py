@@ -18,6 +18,8 @@ _REQUESTS_BEFORE_A_TIMER = 3
 
 
 class Timers(RequestOperation):
+    unit = "period"
+
     def __init__(self, target: Target, step: Step, options: HuntOptions) -> None:
         super().__init__(target, step, options)
         with ExitStack() as opened:

@@ -1,0 +1,67 @@
+"""A finding: one gauge that kept growing in one trial, or one incident."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from proberlib.probe.evidence import Leftover, in_words
+
+Kind = Literal["leak", "crash", "hang"]
+
+INCIDENTS = {
+    "crashes": "a worker crashed",
+    "hangs": "a worker hung",
+    "exhaustion": "a worker ran out of descriptors, slots or memory",
+    "retiring_workers": "an old worker failed to exit",
+    "open_sockets": "sockets were left open",
+    "undefined_behavior": "UBSan reported undefined behavior",
+}
+_KINDS: dict[str, Kind] = {"crashes": "crash", "undefined_behavior": "crash", "hangs": "hang"}
+
+
+def label(*parts: str | None) -> str:
+    """How reports name a trial: its operation, its path and its way."""
+    return " ".join(filter(None, parts))
+
+
+class Key(NamedTuple):
+    process: str
+    """"worker" for all of them together, or "master"."""
+    gauge: str
+
+
+@dataclass(frozen=True)
+class Finding:
+    operation: str
+    process: str
+    gauge: str
+    """A gauge's name, or one of INCIDENTS."""
+    per_op: float
+    facts: Sequence[Leftover | str]
+    """What was left behind or, for an incident, what was seen or logged."""
+    ops: int
+    """The operations over which `per_op` and the evidence were taken."""
+    path: str | None = None
+    way: str = ""
+    unit: str = "operation"
+    """What one operation is, such as "request"."""
+
+    @property
+    def kind(self) -> Kind:
+        return _KINDS.get(self.gauge, "leak")
+
+    @property
+    def label(self) -> str:
+        return label(self.operation, self.path, self.way)
+
+    @property
+    def evidence(self) -> list[str]:
+        return in_words(self.facts)
+
+    def __str__(self) -> str:
+        if self.gauge in INCIDENTS:
+            return f"{self.label}: {INCIDENTS[self.gauge]}, in a run of {self.ops} operation{'s' * (self.ops != 1)}"
+        rate = f"{self.per_op:+.4g}" if abs(self.per_op) < 1000 else f"{self.per_op:+.0f}"
+        return f"{self.label}: {self.process} {self.gauge} {rate} per operation, over {self.ops} operations"

@@ -1,0 +1,118 @@
+"""A cause in words. Every report, and the failure of a hunt from Python, says it this way."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from proberlib.hunting.causes import Cause, Traced, blamed
+from proberlib.hunting.findings import INCIDENTS, Finding, label
+from proberlib.probe.evidence import Leftover, in_words
+from proberlib.text import one_line
+from proberlib.trace.stack import Frame, Halt, Leak, Stack
+
+_MAX_NAMED = 6
+# So close to a whole number that the difference is an operation at the edge of the tracing.
+_WHOLE = 0.06
+
+
+def headline(cause: Cause) -> str:
+    """Such as `leak in foo.so: 1 heap block of 16 bytes a request`."""
+    first = cause.sightings[0]
+    return f"{cause.kind} in {cause.owner}: {_halt(first.what) if isinstance(first.what, Halt) else _leaks(cause)}"
+
+
+def seen_in(cause: Cause) -> str:
+    """The operations and, unless it is only `/`, the paths."""
+    findings = cause.findings
+    operations = _few([label(finding.operation, finding.way) for finding in findings])
+    paths = _few([finding.path for finding in findings if finding.path])
+    return operations if paths in ("", "/") else f"{operations} on {paths}"
+
+
+def describe(cause: Cause) -> list[str]:
+    lines = [f"{headline(cause)}   ({seen_in(cause)})   [{cause.id}]{'   accepted' * cause.accepted}"]
+    lines += _indented(telling(cause.stack))
+    if cause.failed:
+        lines += ["  after this call was made to fail:", *_indented(telling(cause.failed))]
+    return [one_line(line) for line in (*lines, *_remarks(cause))]
+
+
+def _remarks(cause: Cause) -> list[str]:
+    """What the gauges and the log add to a stack: the incidents that it led to, and the contents if asked for."""
+    remarks = []
+    for finding in {finding.gauge: finding for finding in reversed(cause.findings)}.values():
+        if finding.gauge in INCIDENTS:
+            remarks += [f"  {INCIDENTS[finding.gauge]}:", *(f"    {line}" for line in finding.evidence)]
+        else:
+            texts = [fact for fact in finding.facts if isinstance(fact, Leftover) and fact.item.kind.endswith(" text")]
+            remarks += [f"  {line}" for line in in_words(texts)]
+    return remarks
+
+
+def describe_finding(finding: Finding) -> list[str]:
+    return [one_line(str(finding)), *(f"    {one_line(line)}" for line in finding.evidence)]
+
+
+def telling(stack: Stack) -> Stack:
+    """As far as the first frame beyond the fault's own, which says how nginx got there."""
+    own = blamed(stack)
+    return stack[: stack.index(own[-1]) + 2] if own else stack
+
+
+def name_and_place(frame: Frame) -> tuple[str, str]:
+    if frame.file and frame.line:
+        return frame.function or frame.object, f"{frame.file}:{frame.line}"
+    if frame.function:
+        return frame.function, "" if frame.origin == "nginx" else frame.object
+    return f"{frame.object}+{frame.offset:#x}", ""
+
+
+def _indented(stack: Stack) -> list[str]:
+    rows = [name_and_place(frame) for frame in stack]
+    width = max((len(name) for name, place in rows if place), default=0)
+    return [f"    {name:<{width}}    {place}".rstrip() for name, place in rows]
+
+
+def _few(names: Sequence[str]) -> str:
+    distinct = list(dict.fromkeys(names))
+    more = len(distinct) - _MAX_NAMED
+    return ", ".join(distinct[:_MAX_NAMED]) + (f" and {more} more" if more > 0 else "")
+
+
+def _halt(halt: Halt) -> str:
+    if halt.kind == "hang":
+        return "a worker no longer returns to its event loop"
+    if halt.signal is None:
+        return "a worker exited"
+    return halt.signal + ("" if halt.address is None else f" at address {halt.address:#x}")
+
+
+def _leaks(cause: Cause) -> str:
+    """The amounts of the trial that saw it first. One call can take several kinds of thing."""
+    first = cause.sightings[0]
+    by_resource: dict[str, list[Leak]] = defaultdict(list)
+    for traced in cause.sightings:
+        if isinstance(traced.what, Leak) and _trial_of(traced) == _trial_of(first):
+            by_resource[traced.what.resource].append(traced.what)
+    unit = first.findings[0].unit if first.findings else "operation"
+    return " and ".join(_rate(leaks, first.ops, unit) for leaks in by_resource.values())
+
+
+def _trial_of(traced: Traced) -> tuple[str, ...]:
+    return traced.process, *(finding.label for finding in traced.findings[:1])
+
+
+def _rate(leaks: Sequence[Leak], ops: int, unit: str) -> str:
+    taken, size = sum(leak.taken for leak in leaks), sum(leak.size or 0 for leak in leaks)
+    rate = taken / max(ops, 1)
+    count = max(1, round(rate) if abs(rate - round(rate)) <= _WHOLE else round(rate, 1))
+    text = f"{count:g} {leaks[0].resource}{'s' * (count != 1)}"
+    if size:
+        total = max(1, round(size / taken * count))
+        text += f" of {total} byte{'s' * (total != 1)}{' in all' * (count != 1)}"
+    if details := _few([leak.detail for leak in leaks if leak.detail]):
+        text += f" ({details})"
+    if rate < 1 - _WHOLE:
+        return f"{text} in {1 / rate:.2g} {unit}s" if rate > 0.1 else f"{text} in {round(1 / rate)} {unit}s"
+    return f"{text} {'an' if unit[0] in 'aeiou' else 'a'} {unit}"

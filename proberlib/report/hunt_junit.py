@@ -1,0 +1,26 @@
+"""A hunt's report as JUnit XML: a test case for each trial, which fails with the causes that it saw."""
+
+from __future__ import annotations
+
+from proberlib.hunting.findings import label
+from proberlib.hunting.results import Report, Trial
+from proberlib.report import junit
+
+
+def render(report: Report) -> str:
+    cases = [_of_trial(report, trial) for trial in report.trials]
+    cases += [
+        junit.TestCase(label(name, path), 0, "skipped", reason) for name, path, reason in report.not_run if reason
+    ]
+    if not report.trials:
+        # A file with only skips would show as green.
+        cases.append(junit.TestCase("hunt", 0, "error", "no operation applied", type="inconclusive"))
+    return junit.render(cases)
+
+
+def _of_trial(report: Report, trial: Trial) -> junit.TestCase:
+    lines, word = report.faults_in_words(trial), report.word_for(trial)
+    case = junit.TestCase(trial.label, trial.seconds, output="\n".join(lines))
+    if word == "inconclusive":
+        return case._replace(state="error", message=trial.doubt or "", type=word)
+    return case if word in ("clean", "accepted") else case._replace(state="failure", message=lines[0], type=word)

@@ -1,0 +1,34 @@
+"""Finds the source file that a frame names, which may have moved since it was compiled."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from proberlib.errors import UsageError
+from proberlib.text import read_up_to
+from proberlib.trace.stack import Frame
+
+_AROUND = 4
+_MAX_SOURCE_BYTES = 16 << 20
+
+
+def find_source(frame: Frame) -> Path | None:
+    """Under the current folder by the longest end of its path, as after a build elsewhere, or where it was built."""
+    built = Path(os.path.normpath(frame.source or frame.file or "."))
+    if built.is_relative_to(Path.cwd()) and os.path.isfile(built):
+        return built
+    ends = [Path(*built.parts[start:]) for start in range(built.is_absolute(), len(built.parts))]
+    # A bare file name is too weak a likeness to beat the file that was really compiled.
+    return next((path for path in (*ends[:-1], built, *ends[-1:]) if os.path.isfile(path)), None)
+
+
+def excerpt(frame: Frame) -> list[tuple[int, str]]:
+    """The numbered lines around the frame's own. Empty if the file is not there, or is too short to be the one."""
+    with suppress(UsageError):
+        if frame.line and (path := find_source(frame)):
+            lines = read_up_to(path, _MAX_SOURCE_BYTES).splitlines()
+            shown = range(max(1, frame.line - _AROUND), min(len(lines), frame.line + _AROUND) + 1)
+            return [(n, lines[n - 1].decode(errors="replace").expandtabs()) for n in shown if frame.line in shown]
+    return []
