@@ -110,7 +110,9 @@ def _campaign(args: argparse.Namespace, settings: Settings) -> Campaign:
 def run(args: argparse.Namespace) -> int:
     settings = Settings.resolve(vars(args))
     campaign = _campaign(args, settings)
-    reports = hunt_reports.Reports(args, [name for name in (args.conf, *request_flags.files(args), *args.load) if name])
+    reports = hunt_reports.Reports(
+        args, [str(name) for name in (args.conf, *request_flags.files(args), *args.load) if name]
+    )
     if not (args.conf or settings.location):
         print("proberlib hunt: with no --location, requests reach only a plain `return 200`", file=sys.stderr)
 

@@ -23,6 +23,7 @@ from proberlib.probe import procfs
 from proberlib.server.boot import OwnServer, boot
 from proberlib.server.spec import ServerSpec
 from proberlib.server.target import Target
+from proberlib.trace.stack import Untraceable
 from proberlib.waiting import wait_until
 
 _QUIT_SECONDS = 1.0
@@ -105,7 +106,17 @@ def take_step(target: Target, step: Step, options: HuntOptions, familiar: Collec
 def examine(operation: Operation, familiar: Collection[Key] = ()) -> Trial:
     """The gauges convict, and only then does the tracer explain."""
     with closing(operation):
-        return run_trial(operation, familiar)
+        trial = run_trial(operation, familiar)
+        if trial.findings and not operation.options.no_trace:
+            from proberlib.hunting.tracing import explain
+
+            # The report's statuses are those of the undisturbed run.
+            trial.statuses = trial.statuses.copy()
+            try:
+                trial.traced = explain(operation, trial.findings)
+            except Untraceable as reason:
+                trial.untraced = str(reason)
+    return trial
 
 
 def _quit_gracefully(target: Target, trial: Trial) -> None:

@@ -8,8 +8,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from proberlib.errors import CheckFailed
+from proberlib.hunting.findings import Finding
 from proberlib.hunting.operations.base import Operation
-from proberlib.hunting.results import Finding
 from proberlib.hunting.sampler import GRACE_SECONDS
 from proberlib.oracles.pending import time_to_last_timer
 from proberlib.probe import procfs

@@ -5,36 +5,25 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from typing import NamedTuple
 
 from proberlib.errors import CheckFailed
 from proberlib.hunting import incidents
+from proberlib.hunting.causes import Traced
+from proberlib.hunting.findings import Finding
 from proberlib.hunting.leak_search import LEDGERS, Found, LeakSearch, perform, tracer_for
 from proberlib.hunting.operations.base import Operation
 from proberlib.hunting.operations.call import Call
-from proberlib.hunting.results import Finding
 from proberlib.probe import procfs
 from proberlib.server.boot import OwnServer, boot
 from proberlib.server.reload import reload
 from proberlib.trace.connections import CONNECTION, REQUEST
 from proberlib.trace.frames import describe, describe_caller
 from proberlib.trace.halts import Halts
-from proberlib.trace.stack import Halt, Leak, Stack, Untraceable
+from proberlib.trace.stack import Halt, Leak, Untraceable
 from proberlib.trace.tracer import Tracer
 
 # The gauges whose growth ends in "exhaustion".
 _BOUNDED = ("connections_used", "fds", "shm_bytes")
-
-
-class Traced(NamedTuple):
-    what: Leak | Halt
-    ops: int
-    """A leak's count and size were gained in this many operations."""
-    process: str
-    findings: tuple[Finding, ...]
-    """Those that it explains, alone or with others."""
-    failed: Stack = ()
-    """The call that was made to fail, if any."""
 
 
 def explain(operation: Operation, findings: Sequence[Finding]) -> list[Traced]:

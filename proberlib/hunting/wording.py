@@ -105,14 +105,22 @@ def _trial_of(traced: Traced) -> tuple[str, ...]:
 
 def _rate(leaks: Sequence[Leak], ops: int, unit: str) -> str:
     taken, size = sum(leak.taken for leak in leaks), sum(leak.size or 0 for leak in leaks)
-    rate = taken / max(ops, 1)
+    rate = (taken or size) / max(ops, 1)
     count = max(1, round(rate) if abs(rate - round(rate)) <= _WHOLE else round(rate, 1))
-    text = f"{count:g} {leaks[0].resource}{'s' * (count != 1)}"
-    if size:
-        total = max(1, round(size / taken * count))
-        text += f" of {total} byte{'s' * (total != 1)}{' in all' * (count != 1)}"
+    if not taken:
+        text = f"a {leaks[0].resource} that grows by {_counted(count, 'byte')}"
+    elif size:
+        total = _counted(max(1, round(size / taken * count)), "byte")
+        text = f"{_counted(count, leaks[0].resource)} of {total}{' in all' * (count != 1)}"
+    else:
+        text = _counted(count, leaks[0].resource)
     if details := _few([leak.detail for leak in leaks if leak.detail]):
         text += f" ({details})"
-    if rate < 1 - _WHOLE:
-        return f"{text} in {1 / rate:.2g} {unit}s" if rate > 0.1 else f"{text} in {round(1 / rate)} {unit}s"
+    if 0 < rate < 1 - _WHOLE:
+        return f"{text} in {_counted(round(1 / rate, 1 if rate > 0.1 else None), unit)}"
     return f"{text} {'an' if unit[0] in 'aeiou' else 'a'} {unit}"
+
+
+def _counted(count: float, noun: str) -> str:
+    plural = f"{noun}es" if noun.endswith("s") else f"{noun}s"
+    return f"{count:.10g} {noun if count == 1 else plural}"
