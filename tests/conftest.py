@@ -8,7 +8,7 @@ import pytest
 import proberlib
 from tests import support
 
-pytest_plugins = ["pytester"]
+pytest_plugins = ["pytester", "tests.users"]
 
 
 @pytest.fixture(autouse=True)

@@ -2,19 +2,11 @@
 
 import os
 import re
-import shutil
-import subprocess
 import sys
-import sysconfig
-import tempfile
-from pathlib import Path
-
-import pytest
 
 from tests import support
 from tests.scenario.drivers import assert_held, asserting, noted
 
-NOBODY = 65534
 BARE_CONF = """\
 daemon off;
 events {}
@@ -40,35 +32,6 @@ DRIVER = r"""
     mkdir -p "$PROBER_PREFIX/locked/inner" && chmod 0 "$PROBER_PREFIX/locked"
 """
 _WRITES = re.compile(r'^(?:mkdir|chown|chmod|unlink|rename|creat|open(?=.*O_(?:WRONLY|RDWR)))\w*\([^"]*"([^"]*)"', re.M)
-
-
-def as_nobody():
-    """A command for a Python that an ordinary user can run, with our packages; the venv's may lie in root's home."""
-    drop = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
-    paths = f"PYTHONPATH={support.ROOT}:{sysconfig.get_path('purelib')}"
-    for python in sys.executable, "/usr/bin/python3":
-        command = [*drop, "env", paths, python]
-        if subprocess.run([*command, "-c", "import proberlib.cli.run"], capture_output=True, cwd="/").returncode == 0:
-            return command
-    pytest.skip("an ordinary user can run no Python that has our packages")
-
-
-@pytest.fixture(params=["ourselves", "root-without-ptrace", "ordinary-user"])
-def python(request):
-    if request.param == "ourselves":
-        return [sys.executable]
-    if os.geteuid() != 0 or not shutil.which("setpriv"):
-        pytest.skip("needs root and setpriv")
-    return (
-        as_nobody() if request.param == "ordinary-user" else ["setpriv", "--bounding-set=-sys_ptrace", sys.executable]
-    )
-
-
-@pytest.fixture
-def public_folder():
-    with tempfile.TemporaryDirectory() as folder:
-        os.chmod(folder, 0o777)
-        yield Path(folder)
 
 
 def run_bare_conf(command, folder, conf=BARE_CONF):

@@ -1,0 +1,43 @@
+import os
+import socket
+import sys
+
+from tests import support
+from tests.users import WITHOUT_NAMESPACES, skip_without_namespaces
+
+PROGRAM = """
+import os, socket, sys
+from proberlib.process.isolation import isolate
+
+def reaches(family, address):
+    with socket.socket(family) as sock:
+        return sock.connect_ex(address) == 0
+
+def reached():
+    return reaches(socket.AF_INET, ("127.0.0.1", int(sys.argv[1]))), reaches(socket.AF_UNIX, sys.argv[2])
+
+uid, before, reason = os.geteuid(), reached(), isolate()
+with socket.create_server(("127.0.0.1", 0)) as own:
+    print(before, reached(), reaches(socket.AF_INET, own.getsockname()), os.geteuid() == uid, reason)
+"""
+
+
+def run_beside_two_servers(python, folder):
+    with socket.create_server(("127.0.0.1", 0)) as tcp, socket.socket(socket.AF_UNIX) as unix:
+        unix.bind(path := f"{folder}/a socket")
+        os.chmod(path, 0o777)
+        unix.listen()
+        done = support.command("/usr/bin/env", *python, "-c", PROGRAM, tcp.getsockname()[1], path, cwd=folder)
+        assert (folder / "a socket").is_socket()
+    return done.stdout + done.stderr
+
+
+def test_only_our_own_servers_can_be_reached(python, public_folder):
+    skip_without_namespaces(python)
+    assert run_beside_two_servers(python, public_folder) == "(True, True) (False, False) True True None\n"
+
+
+def test_where_it_is_refused_nothing_changes(public_folder):
+    skip_without_namespaces()
+    said = run_beside_two_servers([*WITHOUT_NAMESPACES, sys.executable], public_folder)
+    assert said == "(True, True) (True, True) True True unshare: Operation not permitted\n"
