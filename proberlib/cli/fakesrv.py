@@ -15,8 +15,8 @@ from proberlib.cli.edge import run_command
 from proberlib.cli.helper import integer
 from proberlib.errors import UsageError
 from proberlib.upstream.journal import Journal
-from proberlib.upstream.script import load_script
-from proberlib.upstream.service import IDLE_MS, LOOPBACK, Service, listen
+from proberlib.upstream.script import IDLE_MS, load_script
+from proberlib.upstream.service import LOOPBACK, Service, listen
 
 _EPILOG = """example:
   prober_fakesrv -script backend -portfile backend.port -journal backend.jsonl &
@@ -55,7 +55,7 @@ def _serve(options: argparse.Namespace) -> int:
         with options.errfile.open("w") as errors:
             os.dup2(errors.fileno(), sys.stderr.fileno())
     script, address = load_script(options.script), _address(options.listen)
-    idle_ms = integer(options.idle_ms, "-idle-ms", most=2**31 - 1)
+    script.idle_ms = integer(options.idle_ms, "-idle-ms", most=2**31 - 1)
     with ExitStack() as stack:
         loop = stack.enter_context(closing(asyncio.SelectorEventLoop()))
         for signum in (signal.SIGTERM, signal.SIGINT):
@@ -70,7 +70,7 @@ def _serve(options: argparse.Namespace) -> int:
         loop.set_exception_handler(fail)
         listener = stack.enter_context(listen(*address))
         journal = Journal(stack.enter_context(options.journal.open("w")) if options.journal else None)
-        service = stack.enter_context(closing(Service(loop, listener, script, journal, idle_ms)))
+        service = stack.enter_context(closing(Service(loop, listener, script, journal)))
         if options.portfile:
             options.portfile.write_text(f"{service.port}\n")
         loop.run_forever()

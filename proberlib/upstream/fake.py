@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from proberlib.upstream.datagrams import answer_datagram
 from proberlib.upstream.journal import Journal
 from proberlib.upstream.script import PROTOCOLS, Script, load_script, parse_script, plain_script
-from proberlib.upstream.service import LOOPBACK, Service, listen
+from proberlib.upstream.service import LOOPBACK, Activity, Service, listen
 
 T = TypeVar("T")
 
@@ -50,8 +50,19 @@ class Backend:
         self.port = self._service.port
 
     def play(self, script: Script, *, refusing: bool = False) -> None:
-        """Close every connection and go on with this script. `self.script` stays the first one, to return to."""
+        """`self.script` stays the first one, to return to."""
         self._thread.call(lambda: self._service.play(script, refusing=refusing))
+
+    def resume(self) -> None:
+        """Let every stalled connection finish its reply."""
+        self._thread.call(self._service.resume)
+
+    def hang_up(self) -> None:
+        self._thread.call(self._service.hang_up)
+
+    def activity(self) -> Activity:
+        """The server has first looked at every socket that was ready."""
+        return self._thread.call(self._service.activity)
 
     def events(self) -> list[dict[str, Any]]:
         return self._thread.call(lambda: list(self.journal.latest))
@@ -93,9 +104,10 @@ class FakeUpstream:
 
     def __init__(self, script: str | os.PathLike[str] = "proto http") -> None:
         if isinstance(script, str):
-            self._backend = Backend(parse_script(script.encode(errors="surrogateescape"), "the script"))
+            parsed = parse_script(script.encode(errors="surrogateescape"), "the script")
         else:
-            self._backend = Backend(load_script(Path(script)))
+            parsed = load_script(Path(script))
+        self._backend = Backend(parsed)
         self.port = self._backend.port
 
     def __repr__(self) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -22,6 +23,8 @@ class Delivery(NamedTuple):
     piece_bytes: int = 0
     pause_ms: int = 0
     close_in_ms: int | None = None
+    withheld: Delivery | None = None
+    """What would complete the right reply after a stall."""
 
 
 class Schedule:
@@ -59,17 +62,19 @@ def spoiled(command: Command, fault: Fault) -> Delivery | None:
         case "accept_close":
             return Delivery(then="fault")
         case "stall":
-            return Delivery(then="stall")
+            return Delivery(then="stall", withheld=right)
         case "close_after":
             return Delivery(then="idle") if fault.on == "idle" else Delivery(reply.data, close_in_ms=fault.ms)
         case "raw":
             return Delivery(fault.data, then or right.then)
         case "truncate" if reply.data and (kept := _kept_bytes(reply, fault.after)) is not None:
-            return Delivery(reply.data[:kept], then or "reset")
+            rest = right._replace(data=reply.data[kept:])
+            return Delivery(reply.data[:kept] + fault.data, then or "reset", withheld=rest)
         case "lie_bytes" if reply.with_length_off_by:
             return Delivery(reply.with_length_off_by(fault.delta), then or right.then)
         case "drip" if reply.data:
-            return Delivery(reply.data, then or right.then, fault.piece_bytes, fault.ms)
+            piece_bytes = fault.piece_bytes or math.ceil(len(reply.data) / fault.pieces)
+            return Delivery(reply.data, then or right.then, piece_bytes, fault.ms)
         case "cursor_never_zero" if command.name == "scan":
             return Delivery(ENDLESS_SCAN)
     return None

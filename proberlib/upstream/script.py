@@ -14,6 +14,7 @@ from proberlib.text import read_up_to
 WEB_PROTOCOLS = ("http", "fastcgi", "scgi", "uwsgi")
 PROTOCOLS = (*WEB_PROTOCOLS, "memcached", "redis", "echo")
 MAX_SCRIPT_BYTES = 16 << 20
+IDLE_MS = 50
 PLAIN_VALUE = b"ok\n"
 
 # The directives that only some protocols can act on.
@@ -52,8 +53,11 @@ class Fault:
     piece_bytes: int = 0
     ms: int = 0
     data: bytes = b""
+    """For `raw`, the whole reply. For `truncate`, what takes the place of the rest."""
     then: str | None = None
     """What follows the spoiled reply: `reset`, `close` or `stall`."""
+    pieces: int = 0
+    """In place of `piece_bytes`, for a reply whose size is not known."""
 
 
 @dataclass
@@ -67,6 +71,8 @@ class Script:
     chunked: bool = False
     trailers: list[tuple[bytes, bytes]] = field(default_factory=list)
     interim: list[int] = field(default_factory=list)
+    idle_ms: int = IDLE_MS
+    """The least time for which a connection must be quiet to count as idle."""
 
 
 def plain_script(proto: str) -> Script:

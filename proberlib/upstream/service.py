@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import socket
 from asyncio import AbstractEventLoop
+from dataclasses import replace
+from typing import NamedTuple
 
 from proberlib.errors import ProberError
 from proberlib.upstream.conversation import Store
@@ -14,7 +16,6 @@ from proberlib.upstream.script import Script
 from proberlib.upstream.session import Session
 
 LOOPBACK = "127.0.0.1"
-IDLE_MS = 50
 _BACKLOG = 4096
 _ACCEPT_RETRY_SECONDS = 0.05
 
@@ -31,18 +32,29 @@ def listen(host: str = LOOPBACK, port: int = 0) -> socket.socket:
         raise ProberError(f"cannot listen on {host}:{port}: {error.strerror}") from None
 
 
+class Activity(NamedTuple):
+    """The first four count from the start. The last two are connections at this moment."""
+
+    reads: int = 0
+    commands: int = 0
+    faults: int = 0
+    faults_applied: int = 0
+    connected: int = 0
+    stalled: int = 0
+
+
 class Service:
     def __init__(
-        self, loop: AbstractEventLoop, listener: socket.socket, script: Script, journal: Journal, idle_ms: int = IDLE_MS
+        self, loop: AbstractEventLoop, listener: socket.socket, script: Script, journal: Journal
     ) -> None:
         self.loop = loop
         self.journal = journal
-        self.idle_ms = idle_ms
         self.port: int = listener.getsockname()[1]
         self.protocol = protocol(script.proto)
         self.store = Store(script)
         self.schedule = Schedule(script.faults)
         self.sessions: set[Session] = set()
+        self.reads = 0
         self._listener = listener
         self._refusing = False
         self._most_sessions = 0
@@ -56,12 +68,20 @@ class Service:
     def elapsed_ms(self) -> int:
         return int((self.loop.time() - self._started) * 1000)
 
+    def activity(self) -> Activity:
+        stalled, journal = sum(session.is_stalled for session in self.sessions), self.journal
+        commands, faults = journal.counts["cmd"], journal.counts["fault"]
+        return Activity(self.reads, commands, faults, journal.faults_applied, len(self.sessions), stalled)
+
     def play(self, script: Script, *, refusing: bool = False) -> None:
-        """Go on with another script's faults and replies, as after a restart that keeps the stored values."""
-        self._close_sessions()
+        """Go on with another script's faults and replies. The stored values and the connections stay."""
+        if replace(script, faults=self.store.script.faults) != self.store.script:
+            self.store.known_requests.clear()
         self.store.script = script
-        self.store.known_requests.clear()
         self.schedule = Schedule(script.faults)
+        # Those that are already idle must start to count the time.
+        for session in list(self.sessions) if self.schedule.idle else ():
+            session.advance()
         if refusing and not self._refusing:
             self.loop.remove_reader(self._listener)
             self._listener.shutdown(socket.SHUT_RD)
@@ -73,11 +93,15 @@ class Service:
     def close(self) -> None:
         self.loop.remove_reader(self._listener)
         self._listener.close()
-        self._close_sessions()
+        self.hang_up()
         counts = self.journal.counts
         self.journal.record("summary", accepts=counts["accept"], conns_max=self._most_sessions, cmds=counts["cmd"])
 
-    def _close_sessions(self) -> None:
+    def resume(self) -> None:
+        for session in list(self.sessions):
+            session.resume()
+
+    def hang_up(self) -> None:
         for session in list(self.sessions):
             session.close("shutdown")
 

@@ -38,16 +38,27 @@ class Session:
         self._unsent = bytearray()
         self._unannounced = False
         self._timers: dict[str, TimerHandle] = {}
-        self._reading = self._writing = self._peer_is_done = self._stalled = self._closed = False
+        self._reading = self._writing = self._peer_is_done = self._closed = False
+        self._withheld: Delivery | None = None
 
     def start(self) -> None:
         self._service.journal.record("accept", conn=self._number, t_ms=self._service.elapsed_ms())
         if due := self._service.schedule.due("connect"):
             self._begin(self._spoil(NO_COMMAND, *due))
-            self._advance()
+            self.advance()
         # The request is often here already, and then the loop need never watch this socket.
         if not self._closed:
             self._read()
+
+    @property
+    def is_stalled(self) -> bool:
+        return self._withheld is not None
+
+    def resume(self) -> None:
+        """End a stall by sending the rest of the right reply."""
+        if self._withheld:
+            self._delivery, self._delivered, self._withheld = self._withheld, 0, None
+            self.advance()
 
     def close(self, by: str) -> None:
         if self._closed:
@@ -65,6 +76,7 @@ class Session:
             self._socket.close()
 
     def _read(self) -> None:
+        self._service.reads += 1
         try:
             data = self._socket.recv(_READ_BYTES)
         except BlockingIOError:
@@ -74,10 +86,10 @@ class Session:
         else:
             self._peer_is_done = not data
             try:
-                self._inbox.data += b"" if self._stalled else self._decrypted(data)
+                self._inbox.data += b"" if self.is_stalled else self._decrypted(data)
             except Malformed as error:
                 return self._give_up(error)
-        return self._advance()
+        return self.advance()
 
     def _decrypted(self, data: bytes) -> bytes:
         if self._may_be_tls and starts_handshake(data):
@@ -88,9 +100,9 @@ class Session:
             self._unsent += self._tls.encrypt(b"")
         return data
 
-    def _advance(self) -> None:
+    def advance(self) -> None:
         """Do all that needs no waiting, and then wait for whatever is needed."""
-        while not self._closed and self._flush() and "drip" not in self._timers and not self._stalled:
+        while not self._closed and self._flush() and "drip" not in self._timers and not self.is_stalled:
             if self._delivery:
                 self._deliver(self._delivery)
             elif not self._take_command():
@@ -104,8 +116,8 @@ class Session:
         self._watch(not self._peer_is_done and len(self._inbox.data) < _READ_AHEAD_BYTES, bool(self._unsent))
         if timer := self._timers.pop("idle", None):
             timer.cancel()
-        if (fault := self._service.schedule.idle) and not (busy or self._stalled):
-            self._later("idle", max(fault.ms, self._service.idle_ms), self._on_idle)
+        if (fault := self._service.schedule.idle) and not (busy or self.is_stalled):
+            self._later("idle", max(fault.ms, self._service.store.script.idle_ms), self._on_idle)
 
     def _take_command(self) -> bool:
         try:
@@ -156,7 +168,7 @@ class Session:
         if delivery.close_in_ms is not None and "close" not in self._timers:
             self._later("close", delivery.close_in_ms, lambda: self.close("close_after"))
         if delivery.then == "stall":
-            self._stalled = True
+            self._withheld = delivery.withheld or Delivery()
         elif delivery.then:
             self.close(delivery.then)
 
@@ -182,7 +194,7 @@ class Session:
         def fire() -> None:
             del self._timers[name]
             action()
-            self._advance()
+            self.advance()
 
         self._timers[name] = self._loop.call_later(ms / 1000, fire)
 
@@ -193,7 +205,7 @@ class Session:
         elif self._reading and not reading:
             self._loop.remove_reader(fd)
         if writing and not self._writing:
-            self._loop.add_writer(fd, self._advance)
+            self._loop.add_writer(fd, self.advance)
         elif self._writing and not writing:
             self._loop.remove_writer(fd)
         self._reading, self._writing = reading, writing
