@@ -24,10 +24,12 @@ if TYPE_CHECKING:
     from proberlib.process.bounded import run_bounded as run_bounded
     from proberlib.report.tap import Tap as Tap
     from proberlib.server.server import Server as Server
+    from proberlib.upstream.fake import FakeUpstream as FakeUpstream
 
 _HOMES = {
     "Baseline": "oracles.baseline",
     "CheckFailed": "errors",
+    "FakeUpstream": "upstream.fake",
     "GaugeUnavailable": "errors",
     "ProberError": "errors",
     "Server": "server.server",

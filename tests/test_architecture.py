@@ -34,9 +34,9 @@ def test_imports_point_one_way():
 
 def test_the_public_names_are_the_ones_we_mean_to_keep():
     assert [name for name in proberlib.__all__ if getattr(proberlib, name).__name__ == name] == [
-        *("Baseline", "CheckFailed", "GaugeUnavailable", "ProberError", "Server", "Snapshot", "Tap", "Unavailable"),
-        *("delta", "drain_wait", "hunt", "no_growth", "run_bounded", "signal_wait", "slope_check", "stall_reader"),
-        "starve_fds",
+        *("Baseline", "CheckFailed", "FakeUpstream", "GaugeUnavailable", "ProberError", "Server", "Snapshot", "Tap"),
+        *("Unavailable", "delta", "drain_wait", "hunt", "no_growth", "run_bounded", "signal_wait", "slope_check"),
+        *("stall_reader", "starve_fds"),
     ]
 
 

@@ -10,7 +10,8 @@ import sys
 _COMMANDS = {
     "proberlib": "main",
     "prober": "prober",
-    **{f"prober_{name}": name for name in ("slope_check", "signal_wait", "drain_wait", "fd_starve")},
+    **{f"prober_{name}": name for name in ("slope_check", "signal_wait", "drain_wait", "fd_starve", "fakesrv")},
+    "fakesrv": "fakesrv",
 }
 
 

@@ -66,15 +66,15 @@ class Steps:
         settings, spec = self._settings, self._spec
         found = None if isinstance(spec, ProberError) else spec
         shell = variables.for_requires(settings, found, self._kit)
-        if shell.settings.fakesrv:
-            self._kit.add_fakesrv(shell.settings.fakesrv)
+        self._kit.add_fakesrv(shell.settings.fakesrv)
         if reason := self._unmet_requirement(shell, variables.build_name(settings, found)):
             return self._skip(reason)
         if found is None:
             raise ProberError(str(spec))
         port = shell.settings.port or self._cleanup.enter_context(lease_ports())
 
-        verbs = Verbs(self._supervisor, found, variables.for_env(shell, settings, found, port), self._transcript)
+        shell = variables.for_env(shell, settings, found, port)
+        verbs = Verbs(self._supervisor, found, shell, self._kit, self._transcript)
         # Once more, for a server that a helper was still booting when the run was cut short.
         self._cleanup.callback(verbs.stop_all)
         self._cleanup.callback(Service(str(self._kit.socket), verbs.table()).close)
@@ -83,8 +83,6 @@ class Steps:
             if (status := self._source_env(verbs, running)) is not None:
                 return self._after_env_exited(status)
             running.callback(lambda: backend.stop_backend(verbs.shell))
-            if self._scenario.file("backend") and not verbs.shell.settings.fakesrv:
-                return self._skip(backend.NO_FAKESRV)
             return self._test(verbs)
 
     def _skip(self, reason: str) -> Exit:
@@ -151,7 +149,8 @@ class Steps:
         self.prefix = shell.prefix
         if script := self._scenario.file("backend"):
             script = self._kit.with_unix_line_ends(script)
-            shell = shell.assigning(**backend.start_backend(self._supervisor, shell, str(script), self._transcript))
+            started = backend.start_backend(self._supervisor, shell, self._kit, str(script), self._transcript)
+            shell = shell.assigning(**started)
         verbs.shell = shell
         verbs.render_conf(shell, source)
         check_conf(shell)

@@ -44,9 +44,7 @@ class Activity(NamedTuple):
 
 
 class Service:
-    def __init__(
-        self, loop: AbstractEventLoop, listener: socket.socket, script: Script, journal: Journal
-    ) -> None:
+    def __init__(self, loop: AbstractEventLoop, listener: socket.socket, script: Script, journal: Journal) -> None:
         self.loop = loop
         self.journal = journal
         self.port: int = listener.getsockname()[1]

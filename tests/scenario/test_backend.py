@@ -1,11 +1,8 @@
 """The fake upstream of a `backend` file, and one that `env` starts itself."""
 
-import shlex
-import sys
-from pathlib import Path
-
 import pytest
 
+from proberlib.server.ports import is_taken
 from tests import support
 from tests.process.trees import existing
 from tests.scenario.drivers import PASS, assert_bailed, assert_held, asserting, noted, outcome_of
@@ -14,31 +11,25 @@ PROXY = support.conf("proxy_pass http://127.0.0.1:@BACKEND_PORT@;")
 OWN_BACKEND = 'sleep 300 & PROBER_BACKEND_PID=$!; export OWN=$!; echo "# pid=$!"\n'
 
 
-@pytest.fixture
-def fakesrv(tmp_path):
-    command = shlex.join([sys.executable, "-S", str(Path(__file__).with_name("fakesrv.py"))])
-    (tmp_path / "upstream").write_text(f'#!/bin/sh\nexec {command} "$@"\n')
-    (tmp_path / "upstream").chmod(0o755)
-    return {"PROBER_FAKESRV": "./upstream"}
-
-
-def test_nginx_reaches_it_and_it_sees_one_connection_of_ours(run_scenario, fakesrv):
+def test_nginx_reaches_it_and_it_sees_one_connection_of_ours(run_scenario):
     driver = """
         is "$(get /)" scripted
         is "$PROBER_BACKEND_JOURNAL" "$PROBER_PREFIX/backend.jsonl"
         is "$PROBER_BACKEND_PORT" "$(cat "$PROBER_PREFIX/backend.port")"
         is "$(grep -c '"ev":"accept"' "$PROBER_BACKEND_JOURNAL")" 2
-        gives 0 test -x ./fakesrv
-        echo "# pid=$(prober_probe_field "$(cat "$PROBER_BACKEND_JOURNAL")" pid)"
+        gives 0 ./fakesrv -h
+        echo "# port=$PROBER_BACKEND_PORT"
         echo >"$PROBER_PREFIX/backend.err"
         trap prober_cleanup EXIT
     """
-    result = run_scenario({"backend": "scripted\r\n", "nginx.conf": PROXY, "driver.sh": asserting(driver)}, env=fakesrv)
+    result = run_scenario(
+        {"backend": "proto http\r\nseed / scripted\r\n", "nginx.conf": PROXY, "driver.sh": asserting(driver)}
+    )
     assert_held(result)
-    assert not existing([noted(result, "pid")]) and outcome_of(result)["reaped"] == []
+    assert not is_taken(int(noted(result, "port"))) and outcome_of(result)["reaped"] == []
 
 
-def test_a_driver_can_start_and_stop_one(run_scenario, fakesrv):
+def test_a_driver_can_start_and_stop_one(run_scenario):
     driver = """
         prober_backend_start absent
         is "$PROBER_BACKEND_PORT" ""
@@ -48,16 +39,35 @@ def test_a_driver_can_start_and_stop_one(run_scenario, fakesrv):
         prober_backend_stop
         gives 1 prober_wait_listen 127.0.0.1 "$PROBER_BACKEND_PORT" 0
     """
-    assert_held(run_scenario({"script": "text", "driver.sh": asserting(driver)}, env=fakesrv))
+    assert_held(run_scenario({"script": "proto redis", "driver.sh": asserting(driver)}))
 
 
-def test_without_a_program_it_is_a_visible_skip(run_scenario):
-    result = run_scenario({"backend": "", "nginx.conf": PROXY, **PASS})
-    assert result.returncode == 0 and result.stdout.startswith("1..0 # SKIP") and "PROBER_FAKESRV" in result.stdout
+def test_a_script_of_the_shell_harness_with_a_driver_that_follows_the_journal(run_scenario):
+    script = "proto memcached\nseed /slow value\nfault on=get:1 action=drip bytes=4 ms=20\nfault on=get:2 action=rst"
+    conf = support.conf("set $memcached_key $uri; memcached_pass 127.0.0.1:@BACKEND_PORT@;")
+    driver = """
+        get /slow >reply &
+        eventually grep -q '"ev":"send"' "$PROBER_BACKEND_JOURNAL"
+        prober_signal_wait HUP "$PROBER_SERVER_PID" $AT 20000
+        wait $!
+        is "$(cat reply)" value
+        get /slow
+        gives 0 grep -q 'reset by peer' "$PROBER_PREFIX/logs/error.log"
+        is "$(grep -c '"cmd":"get","args":\\["/slow"]' "$PROBER_BACKEND_JOURNAL")" 2
+    """
+    assert_held(run_scenario({"backend": script, "nginx.conf": conf, "driver.sh": asserting(driver)}))
 
 
-def test_one_that_cannot_start(run_scenario, fakesrv):
-    assert_bailed(run_scenario({"backend": "refuse", **PASS}, env=fakesrv), "exited while starting", "# bad script")
+def test_another_program_can_take_its_place(run_scenario, tmp_path):
+    (tmp_path / "other").write_text(f'#!/bin/sh\necho "$1" >>{tmp_path}/calls\nexec prober_fakesrv "$@"\n')
+    (tmp_path / "other").chmod(0o755)
+    files = {"backend": "proto echo", "driver.sh": asserting("./fakesrv -h >/dev/null")}
+    assert_held(run_scenario(files, env={"PROBER_FAKESRV": "./other"}))
+    assert (tmp_path / "calls").read_text().split() == ["-script", "-h"]
+
+
+def test_one_that_cannot_start(run_scenario):
+    assert_bailed(run_scenario({"backend": "refuse", **PASS}), "exited while starting", "backend:1: unknown directive")
     assert_bailed(run_scenario({}, env={"PROBER_FAKESRV": "/nowhere/fakesrv"}), "cannot run /nowhere/fakesrv")
 
 

@@ -2,11 +2,11 @@ from contextlib import ExitStack
 
 import pytest
 
-from proberlib.upstream.fake import FakeUpstream
+import proberlib
 
 
 @pytest.fixture
 def upstream():
     """upstream(*lines) starts a fake upstream with that script."""
     with ExitStack() as started:
-        yield lambda *lines: started.enter_context(FakeUpstream("\n".join(lines)))
+        yield lambda *lines: started.enter_context(proberlib.FakeUpstream("\n".join(lines)))

@@ -1,4 +1,4 @@
-"""A scenario's fake upstream: the program named by PROBER_FAKESRV, or one that `env` started itself."""
+"""A scenario's fake upstream: ours, the program named by PROBER_FAKESRV, or one that `env` started itself."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from contextlib import suppress
 from proberlib.errors import ProberError
 from proberlib.probe import procfs
 from proberlib.process.supervisor import Supervisor
+from proberlib.scenario.compat.kit import Kit
 from proberlib.scenario.compat.shell import Shell
 from proberlib.scenario.transcript import Transcript
 from proberlib.server.boot import is_ours
@@ -17,17 +18,16 @@ from proberlib.server.target import LOOPBACK
 from proberlib.traffic.connection import Endpoint
 from proberlib.waiting import wait_until
 
-NO_FAKESRV = "the scenario has a backend file, but PROBER_FAKESRV names no fake upstream to run it"
 _WAIT_SECONDS = 5
 
 
-def start_backend(supervisor: Supervisor, shell: Shell, script: str, transcript: Transcript) -> dict[str, str]:
+def start_backend(
+    supervisor: Supervisor, shell: Shell, kit: Kit, script: str, transcript: Transcript
+) -> dict[str, str]:
     """Return the variables that describe it."""
-    if not shell.settings.fakesrv:
-        raise ProberError(NO_FAKESRV)
     port_file, journal, errors = (shell.prefix / f"backend.{suffix}" for suffix in ("port", "jsonl", "err"))
     port_file.unlink(missing_ok=True)
-    argv = [shell.settings.fakesrv, "-script", script, "-listen", f"{LOOPBACK}:0"]
+    argv = [shell.settings.fakesrv or kit.own_fakesrv, "-script", script, "-listen", f"{LOOPBACK}:0"]
     argv += ["-portfile", str(port_file), "-journal", str(journal), "-errfile", str(errors)]
     job = shell.context.start(supervisor, argv, "backend", stdout=transcript.stderr, stderr=transcript.stderr)
 

@@ -13,7 +13,8 @@ from proberlib.server.binary import program_name
 from proberlib.server.spec import ServerSpec
 
 LIB = Path(__file__).with_name("lib.sh")
-_COMMANDS = ("proberlib", "prober", "prober_slope_check", "prober_signal_wait", "prober_drain_wait", "prober_fd_starve")
+_HELPERS = ("slope_check", "signal_wait", "drain_wait", "fd_starve", "fakesrv")
+_COMMANDS = ("proberlib", "prober", *(f"prober_{name}" for name in _HELPERS))
 
 
 class Kit:
@@ -23,6 +24,7 @@ class Kit:
         self.folder = private / "kit"
         # Launchers of our own, since the venv that holds the console scripts need not be on PATH.
         self.bin = private / "bin"
+        self.own_fakesrv = self.bin / "prober_fakesrv"
         self.folder.mkdir()
         self.bin.mkdir()
         for name in _COMMANDS:
@@ -30,8 +32,8 @@ class Kit:
         (self.folder / "prober").symlink_to(self.bin / "prober")
         (self.folder / "lib.sh").symlink_to(LIB)
 
-    def add_fakesrv(self, fakesrv: str) -> None:
-        (self.folder / "fakesrv").symlink_to(fakesrv)
+    def add_fakesrv(self, other: str | None) -> None:
+        (self.folder / "fakesrv").symlink_to(other or self.own_fakesrv)
 
     def stand_in_build(self, spec: ServerSpec, flavor: str) -> Path:
         """A packaged nginx laid out as a source build, where drivers and `requires` look for it and its modules."""

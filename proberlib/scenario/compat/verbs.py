@@ -13,6 +13,7 @@ from proberlib.probe.snapshot import Detail, to_json
 from proberlib.process.supervisor import Supervisor
 from proberlib.scenario.compat import backend
 from proberlib.scenario.compat.gates import check_conf, log_gates
+from proberlib.scenario.compat.kit import Kit
 from proberlib.scenario.compat.shell import Shell
 from proberlib.scenario.transcript import Transcript
 from proberlib.server import configure
@@ -28,8 +29,11 @@ _LOCAL_NAMES = ("localhost", "::1", "0.0.0.0")
 class Verbs:
     """A verb that changes a shell returns the variables to assign in it."""
 
-    def __init__(self, supervisor: Supervisor, spec: ServerSpec, shell: Shell, transcript: Transcript) -> None:
+    def __init__(
+        self, supervisor: Supervisor, spec: ServerSpec, shell: Shell, kit: Kit, transcript: Transcript
+    ) -> None:
         self._supervisor = supervisor
+        self._kit = kit
         self._spec = spec
         self._transcript = transcript
         self._servers: list[OwnServer] = []
@@ -146,7 +150,7 @@ class Verbs:
             case ["stop"]:
                 self._stop(shell)
             case ["backend_start", script]:
-                variables = backend.start_backend(self._supervisor, shell, script, self._transcript)
+                variables = backend.start_backend(self._supervisor, shell, self._kit, script, self._transcript)
             case ["backend_stop"]:
                 backend.stop_backend(shell)
                 variables = {"PROBER_BACKEND_PID": ""}
