@@ -178,7 +178,7 @@ class Steps:
         named = shell.settings.conf
         if source := self._scenario.file("nginx.conf") or next(iter(_matches(shell, glob.escape(named))), None):
             return Path(source)
-        raise ProberError(f"no conf template: {self._scenario.path} has no nginx.conf, and there is no {named}")
+        raise ProberError(f"no conf template: there is no {named} (PROBER_CONF), and the scenario has no nginx.conf")
 
     def _checks(self, shell: Shell) -> Sequence[object]:
         scale = shell.settings.scale
@@ -191,7 +191,10 @@ class Steps:
             self._scenario.rules() or _matches(shell, named) or [p for w in named.split() for p in _matches(shell, w)]
         )
         if not rules:
-            raise ProberError(f"nothing to assert: {self._scenario.path} has no driver.sh, driver.py or *.rule file")
+            raise ProberError(
+                f"nothing to assert: no file matches {named} (PROBER_RULES), "
+                "and the scenario has no driver.sh, driver.py or *.rule file"
+            )
         tls = ["--tls"] if shell.settings.tls else []
         options = ["-H", LOOPBACK, "-p", shell.port, "-t", _CLIENT_TIMEOUT_MS * scale, *tls]
         return [self._kit.folder / "prober", *options, *rules]
