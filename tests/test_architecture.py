@@ -1,4 +1,5 @@
 import ast
+import re
 import sys
 
 import pytest
@@ -30,6 +31,31 @@ def test_imports_point_one_way():
     ]
     assert len(files) > 50
     assert upward == []
+
+
+def files_with(is_one):
+    """The modules with such a node in their syntax tree."""
+    files = [path for path in PACKAGE.rglob("*.py") if "bundled" not in path.parts]
+    return {str(path.relative_to(PACKAGE)) for path in files if any(map(is_one, ast.walk(ast.parse(path.read_text()))))}
+
+
+def test_only_the_settings_read_the_environment():
+    def reads(node):
+        return getattr(node, "attr", getattr(node, "name", None)) in ("environ", "environb", "getenv")
+
+    # These hand the environment on to a command whole, or ask what kind of terminal this is.
+    no_settings = {"process/bounded.py", "process/inherited.py", "process/supervisor.py"}
+    no_settings |= {"report/hunt_text.py", "report/progress.py"}
+    assert files_with(reads) - no_settings == {"settings.py"}
+
+
+def test_variables_are_named_only_by_the_settings_and_the_shell_harnesss_contract():
+    def names_one(node):
+        """A message that mentions one does not count."""
+        name = node.value if isinstance(node, ast.Constant) else node.arg if isinstance(node, ast.keyword) else None
+        return isinstance(name, str) and re.fullmatch(r"PROBER_\w*", name)
+
+    assert {name for name in files_with(names_one) if not name.startswith("scenario/compat/")} == {"settings.py"}
 
 
 def test_the_public_names_are_the_ones_we_mean_to_keep():

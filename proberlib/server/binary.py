@@ -118,8 +118,8 @@ def _probe_module(name: str, settings: Settings, nginx: Nginx, loaded: list[Path
         module = next(filter(Path.is_file, places), None) or _find_module(name, [] if build else nginx.module_folders())
     except UsageError as error:
         # Not a UsageError: like any missing build, this is for a scenario's `requires` to skip on.
-        missing = f" is neither built into {nginx.path} nor at {places[-1]}" if build else f": {error}"
-        raise ProberError(f"PROBER_MODULE{missing}") from None
+        neither = f"PROBER_MODULE is neither built into {nginx.path} nor at {places[-1]}" if build else None
+        raise ProberError(neither or f"PROBER_MODULE: {error}") from None
     if not file_holds(module, directive):
         raise ProberError(f"neither {nginx.path} nor {module} defines PROBER_DIRECTIVE, {settings.directive}")
     for source in () if settings.allow_stale_so else Path(settings.root or ".", "src").glob("ngx_test_probe*.[ch]"):
