@@ -71,9 +71,12 @@ def prepare_scenario(
     return _completed(conf, prefix, configured)
 
 
-def complete_again(prefix: Path, configured: Mapping[str, str]) -> Copies:
+def complete_again(prefix: Path, configured: Mapping[str, str], edits: Sequence[Edit] = ()) -> Copies:
     """A driver may have written a whole new conf, without what was added to the first."""
-    return _completed(read_conf(prefix / CONF), prefix, configured)
+    conf = read_conf(prefix / CONF)
+    for edit in edits:
+        edit(conf)
+    return _completed(conf, prefix, configured)
 
 
 def _completed(conf: Conf, prefix: Path, configured: Mapping[str, str]) -> Copies:

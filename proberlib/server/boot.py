@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import resource
 import signal
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -88,7 +89,16 @@ def _start(spec: ServerSpec, supervisor: Supervisor, copies: Copies, port: int, 
     server = OwnServer(spec, copies, endpoint, facts, job)
     resources.callback(server.stop)
     server.await_workers(log)
+    # Under valgrind the real limit is valgrind's own.
+    if not facts.has_master and facts.descriptor_limit and not spec.wrapper:
+        _limit_descriptors(server.master(), facts.descriptor_limit)
     return server
+
+
+def _limit_descriptors(pid: int, limit: int) -> None:
+    """nginx applies `worker_rlimit_nofile` as it starts a worker, which with `master_process off` it never does."""
+    _, hard = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, (min(limit, hard), hard))
 
 
 def _check_conf_test(job: Job, output: Path, scale: int) -> None:
@@ -165,8 +175,9 @@ class OwnServer(Target):
         master = self._first_master
         try:
             if not self._facts.has_master:
+                # It has read its conf once it has a TCP listener or, failing one, a pid file.
                 listening = any(held.state == "LISTEN" for held in sockets.held_by(master))
-                return listening and procfs.rest_mark(master) is not None
+                return (listening or master in self._pids_on_file()) and procfs.rest_mark(master) is not None
             if not procfs.status(master).awaits_signals:
                 return False
             if procfs.children(master):

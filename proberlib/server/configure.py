@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from proberlib.conf.placeholders import Placeholders, load_directives, placehold
 from proberlib.conf.reader import read_conf
 from proberlib.conf.tree import Conf
 from proberlib.probe.document import STUB_DIRECTIVES
-from proberlib.server.binary import Nginx
+from proberlib.server.binary import Nginx, program_name
 from proberlib.server.spec import ServerSpec
 from proberlib.traffic.connection import Endpoint, Protocol
 
@@ -24,6 +25,8 @@ class ConfFacts(NamedTuple):
     is_daemon: bool
     has_master: bool
     pid_file: Path
+    descriptor_limit: int | None
+    """What `worker_rlimit_nofile` says."""
 
 
 def load_text(spec: ServerSpec) -> str:
@@ -50,20 +53,38 @@ def write_conf(spec: ServerSpec, prefix: Path, port: int) -> Copies:
     )
     if spec.prefix and spec.conf_file:
         return prepare.prepare_scenario(spec.conf_file, prefix, values, spec.nginx.configured, must_load=spec.adds_load)
-    return prepare.prepare(spec.conf_file, prefix, values, spec.nginx.configured, spec.edits, text=spec.conf_text)
+    edits: list[prepare.Edit] = [*spec.edits, partial(_fit_workers, spec.nginx)]
+    return prepare.prepare(spec.conf_file, prefix, values, spec.nginx.configured, edits, text=spec.conf_text)
 
 
 def complete_conf(spec: ServerSpec, prefix: Path) -> Copies:
-    return prepare.complete_again(prefix, spec.nginx.configured)
+    return prepare.complete_again(prefix, spec.nginx.configured, [partial(_fit_workers, spec.nginx)])
+
+
+def _fit_workers(nginx: Nginx, conf: Conf) -> None:
+    """Make the number of workers the one that a reader of the conf would expect here."""
+    if nginx.flavor == "tengine" and not conf.children("worker_processes"):
+        conf.add("worker_processes", "1", why="Tengine would start one for each CPU, where nginx starts one")
+    # nginx counts the machine's CPUs, of which a container may have 2 in 64.
+    usable = len(os.sched_getaffinity(0))
+    if usable < (os.cpu_count() or 1):
+        why = f"this process may use only {usable} of the machine's CPUs"
+        for directive in conf.children("worker_processes"):
+            if directive.first == "auto":
+                directive.replace(str(usable), why=why)
+        for directive in conf.children("worker_cpu_affinity"):
+            directive.remove(why=why)
 
 
 def read_facts(spec: ServerSpec, conf: Conf, prefix: Path, port: int) -> ConfFacts:
     listener = listeners.main_listener(conf, port)
+    limit = conf.value("worker_rlimit_nofile") or ""
     return ConfFacts(
         endpoint_of(listener, spec.nginx) if listener else None,
         is_daemon=(conf.value("daemon") or "on").lower() != "off",
         has_master=(conf.value("master_process") or "on").lower() != "off",
-        pid_file=prefix / (conf.value("pid") or f"logs/{spec.nginx.flavor}.pid"),
+        pid_file=prefix / (conf.value("pid") or f"logs/{program_name(spec.nginx.flavor)}.pid"),
+        descriptor_limit=int(limit) if limit.isdecimal() else None,
     )
 
 
