@@ -1,8 +1,16 @@
+import json
+import re
+from dataclasses import replace
 from html.parser import HTMLParser
+from xml.etree import ElementTree
 
+import pytest
+
+from proberlib.hunting.causes import Traced
 from proberlib.hunting.findings import Finding, Key
-from proberlib.hunting.results import Report, Trial
-from proberlib.report import hunt_html, hunt_text
+from proberlib.hunting.results import NotRun, Report, Trial
+from proberlib.report import hunt_html, hunt_junit, hunt_sarif, hunt_text
+from proberlib.trace.stack import Frame, Leak
 
 HOSTILE = '<script>alert("x")</script>\x1b[2J\n'
 REPORT = Report(
@@ -39,3 +47,54 @@ def test_text_in_a_pipe_is_plain_and_a_terminal_gets_colour(monkeypatch):
     assert "\x1b" not in plain
     assert plain.endswith("verdict: leak")
     assert hunt_text.render(REPORT, colour=True).endswith("verdict: \x1b[1;31mleak\x1b[0m")
+
+
+def traced_report(source, accept=()):
+    finding = REPORT.findings[0]
+    stack = (Frame("foo.so", 16, HOSTILE, "../src/foo.c", 2, str(source), "module"), Frame("nginx", 9, origin="nginx"))
+    trial = replace(REPORT.trials[0], traced=[Traced(Leak("descriptor", stack, 8), 8, "worker", (finding,))])
+    return Report([trial, Trial("post")], [NotRun("timers", "/", "none is pending")], accept)
+
+
+@pytest.fixture
+def checkout(tmp_path, monkeypatch):
+    """A repository whose module was built somewhere else."""
+    (tmp_path / ".git").mkdir()
+    (tmp_path / "src").mkdir()
+    (tmp_path / "src" / "foo.c").write_bytes(b"\xef\xbb\xbf/* \xe9 */\r\nif (a < b) open(path);\r\nreturn;\r\n")
+    monkeypatch.chdir(tmp_path)
+    return traced_report("/build/foo-1.0/src/foo.c")
+
+
+def test_the_page_leads_with_the_source_and_folds_the_flat_plots(checkout):
+    page = hunt_html.render(checkout)
+    assert re.search(r'class="faulty"><i> +2  </i>if \(a &lt; b\) open\(path\);</span>', page)
+    assert page.index('faulty"><i>') < page.index("<th>operation") < page.index("<summary>1 flat</summary>")
+    assert "<script" not in page
+
+
+def test_sarif_marks_the_line_by_its_path_in_the_repository(checkout):
+    (result,) = json.loads(hunt_sarif.render(checkout, "nginx.conf"))["runs"][0]["results"]
+    assert (result["ruleId"], result["level"], result["suppressions"]) == ("leak", "error", [])
+    assert result["locations"][0]["physicalLocation"] == {
+        "artifactLocation": {"uri": "src/foo.c"},
+        "region": {"startLine": 2},
+    }
+    (excused,) = json.loads(hunt_sarif.render(replace(checkout, accept=["foo.so"]), "a"))["runs"][0]["results"]
+    assert (excused["level"], len(excused["suppressions"])) == ("note", 1)
+
+
+def test_sarif_keeps_a_finding_without_a_line_and_a_doubt():
+    (run,) = json.loads(hunt_sarif.render(REPORT, "a b.conf"))["runs"]
+    assert run["results"][0]["locations"][0]["physicalLocation"]["artifactLocation"] == {"uri": "a%20b.conf"}
+    assert run["invocations"][0]["toolExecutionNotifications"][0]["message"] == {"text": "reload: it ended early"}
+
+
+def test_junit_has_a_case_for_each_trial(checkout):
+    def states(report):
+        return [case[0].tag for case in ElementTree.fromstring(hunt_junit.render(report)).iter("testcase")]
+
+    assert states(checkout) == ["failure", "system-out", "skipped"]
+    assert states(replace(checkout, accept=["foo.so"])) == ["system-out", "system-out", "skipped"]
+    assert states(REPORT) == ["failure", "error"]
+    assert states(Report([], checkout.not_run)) == ["skipped", "error"]
