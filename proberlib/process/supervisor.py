@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import importlib.util
+import logging
 import os
+import shlex
 import socket
 import subprocess
 import sys
@@ -18,11 +20,13 @@ from proberlib.process.channel import ABORT, ASK, FOLDER, MAX_DESCRIPTORS, START
 from proberlib.process.job import Job
 from proberlib.process.limits import Limits
 from proberlib.process.outcome import Ending, MemoryReport, Reaped
+from proberlib.text import printable
 
 __all__ = ["CannotStart", "Job", "RunEnded", "Supervisor", "command_words"]
 
 _BOOT = Path(__file__).absolute().with_name("resident") / "boot.py"
 _UNLIMITED = Limits()
+_log = logging.getLogger(__name__)
 
 
 class CannotStart(ProberError):
@@ -150,6 +154,7 @@ class Supervisor:
     ) -> Job:
         """A stream left at None is /dev/null; `pass_fds` keep their numbers. Raises CannotStart, RunEnded."""
         command = _encode_command(argv, os.environ if env is None else env)
+        _log.debug("%s: %s", phase, printable(shlex.join(command_words(argv))))
         streams = {0: stdin, 1: stdout, 2: stderr, **{descriptor: descriptor for descriptor in pass_fds}}
         if any(descriptor is not None and descriptor < 0 for descriptor in streams.values()):
             raise UsageError("a stream is an open file or descriptor; subprocess.PIPE and its like do not apply")

@@ -37,7 +37,8 @@ _log = logging.getLogger(__name__)
 
 def boot(spec: ServerSpec, supervisor: Supervisor | None = None) -> OwnServer:
     """Return once the workers wait for clients. A scenario passes its own supervisor, whose limits then apply."""
-    _log.debug("booting %s %s with %s", spec.nginx.flavor, spec.nginx.version, list(map(str, spec.modules)))
+    modules = ", ".join(map(str, spec.modules)) or "none"
+    _log.debug("booting %s %s; modules: %s", spec.nginx.flavor, spec.nginx.version, modules)
     with ExitStack() as resources:
         port = spec.port or resources.enter_context(lease_ports())
         supervisor = supervisor or resources.enter_context(Supervisor())

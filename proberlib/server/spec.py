@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import re
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,8 +17,6 @@ from proberlib.server.binary import Nginx, file_holds, find_modules, find_nginx
 from proberlib.server.target import Patience
 from proberlib.settings import Settings
 
-_log = logging.getLogger(__name__)
-
 
 @dataclass(frozen=True)
 class Context:
@@ -32,11 +28,9 @@ class Context:
     umask: int | None = None
 
     def start(self, supervisor: Supervisor, argv: Sequence[object], phase: str, **streams: int) -> Job:
-        words = [str(word) for word in argv]
-        _log.debug("%s: %s", phase, shlex.join(words))
         stdin, stdout, stderr = map(streams.get, ("stdin", "stdout", "stderr"))
         return supervisor.start(
-            words,
+            [str(word) for word in argv],
             phase=phase,
             env=self.env,
             cwd=self.cwd,
