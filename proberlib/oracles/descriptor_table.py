@@ -69,7 +69,7 @@ class DescriptorTables:
             self.await_rest()
             if is_readable(self._held.sockets[-1]):
                 return False
-        # Among several workers, a full one may be the only one woken, so the others need more knocks.
+        # The kernel may wake only a worker that is already full, so it can take extra connections to fill the others.
         knocks = min(16 * len(self.limits) + self.missing(), _MAX_KNOCKS) if len(self.limits) > 1 else 0
 
         def is_full() -> bool:

@@ -150,7 +150,7 @@ class _ThroughProbe(Readings):
             if not waiting:
                 return
             waiting.discard(self._read())
-        # Of a server that /proc does not show, a worker's silence is all that tells of its death.
+        # If /proc does not show the server, we can only tell that a worker died by its no longer answering.
         if not self._master:
             require_same_pids(waiting, workers - waiting)
         self._unheard |= waiting

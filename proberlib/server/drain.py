@@ -58,7 +58,7 @@ def _obstacle(master: int, workers: int) -> str | None:
     children = procfs.children(master)
     try:
         started = {pid: procfs.start_time(pid) for pid in children}
-        # The state before the title: a child of the old cycle that sleeps again has already changed its title.
+        # Read the states first. An old worker changes its title before it sleeps again, so the title read after is new.
         states = {pid: procfs.status(pid).state for pid in children}
         roles = {pid: procfs.role_by_title(pid) for pid in children}
     except procfs.Gone:

@@ -17,7 +17,7 @@ _FIRST, _LAST = 20016, 32700
 
 
 def is_taken(port: int) -> bool:
-    """Found by binding, since a connection would be traffic to a stranger."""
+    """Tries to bind it, since a connection would disturb whatever program listens there."""
     with socket.socket() as trial:
         trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:

@@ -13,7 +13,7 @@ from proberlib.server.server import target_of
 from proberlib.server.target import Target
 from proberlib.settings import Settings
 from proberlib.waiting import wait_until
-from tests import support
+from tests import support, users
 
 HUNT = ("proberlib", "hunt", "--op", "get", "--ops", "20", "--settle", "20")
 GREETING = {"PROBER_LOCATION": 'return 201 "$greeting";', "PROBER_HTTP": "map $uri $greeting { default hi; }"}
@@ -67,18 +67,21 @@ LOCKS = 'mkdir -p "$PROBER_PREFIX/a/b"; chmod 0 "$PROBER_PREFIX/a/b" "$PROBER_PR
 
 
 @pytest.mark.parametrize("what", ["hunt", "python", "scenario"])
-def test_sigkill_leaves_no_temporary_folder(tmp_path, what):
-    scratch = tmp_path / "scratch"
+def test_sigkill_leaves_no_temporary_folder(public_folder, what):
+    # A folder's mode does not stop root.
+    python = users.as_nobody() if what == "scenario" and os.geteuid() == 0 else [sys.executable]
+    scratch = public_folder / "scratch"
     scratch.mkdir()
-    case = support.write_scenario(tmp_path / "case", {"driver.sh": f"{LOCKS}; sleep 100"})
+    scratch.chmod(0o777)
+    case = support.write_scenario(public_folder / "case", {"driver.sh": f"{LOCKS}; sleep 100"})
     argv, sign = {
         "hunt": (["-m", "proberlib", "hunt", "--location", "return 204;", "--ops", "9999999"], "scratch/*/logs/*.pid"),
         "python": (["-c", HOLD], "scratch/*/logs/*.pid"),
         "scenario": (["-m", "proberlib", "run", case], "locked"),
     }[what]
     env = {**os.environ, "TMPDIR": str(scratch)}
-    with subprocess.Popen([sys.executable, *argv], env=env, cwd=tmp_path, stdin=subprocess.PIPE) as process:
-        began = wait_until(lambda: any(tmp_path.glob(sign)), 60, interval=0.02)
+    with subprocess.Popen([*python, *argv], env=env, cwd=public_folder, stdin=subprocess.PIPE) as process:
+        began = wait_until(lambda: any(public_folder.glob(sign)), 60, interval=0.02)
         process.kill()
     assert began and wait_until(lambda: not any(scratch.iterdir()), 30, interval=0.02)
 

@@ -54,7 +54,7 @@ def backend_gate(shell: Shell) -> Gate:
 
 
 def stop_backend(shell: Shell) -> None:
-    """One that ignores SIGTERM is left to the sweep."""
+    """If it ignores SIGTERM, the supervisor kills it when the scenario ends."""
     pid = shell.settings.backend_pid
     if pid is not None and is_ours(pid):
         with suppress(ProcessLookupError):

@@ -46,7 +46,7 @@ class Kit:
         return objs.parent
 
     def with_unix_line_ends(self, script: Path) -> Path:
-        """The script, or if it has a BOM or CRLF, which no shell reads, a clean copy among links to its neighbours."""
+        """No shell reads a BOM or CRLF. A script with one is copied clean, beside links to the files around it."""
         data = script.read_bytes()
         if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise UsageError(f"{script} is UTF-16, which no shell reads; save it as UTF-8")
@@ -69,5 +69,5 @@ class Kit:
             return [sys.executable, str(script)]
         script = self.with_unix_line_ends(script)
         with script.open("rb") as file:
-            # As a shell does with an executable that has no #! line.
+            # An executable with no #! line is run by bash, as a shell would run it.
             return [str(script)] if file.read(4).startswith((b"#!", b"\x7fELF")) else ["bash", str(script)]

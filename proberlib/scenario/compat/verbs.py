@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from proberlib.errors import ProberError
+from proberlib.probe import procfs
 from proberlib.probe.snapshot import Detail, to_json
 from proberlib.process.supervisor import Supervisor
 from proberlib.scenario.compat import backend
@@ -38,7 +39,7 @@ class Verbs:
         self._transcript = transcript
         self._servers: list[OwnServer] = []
         self.shell = shell
-        """The runner's own, which `env` replaces and a driver's changes never reach."""
+        """The runner's shell. It takes on what `env` sets, but nothing that a driver sets."""
         self.env_is_sourced = False
 
     def spec_for(self, shell: Shell) -> ServerSpec:
@@ -78,6 +79,9 @@ class Verbs:
         self._spec = replace(self._spec, written=written)
 
     def boot(self, shell: Shell) -> dict[str, str]:
+        # Each handle has a thread that counts reloads, and a driver may restart nginx hundreds of times.
+        for ended in [server for server in self._servers if not procfs.is_alive(server.master())]:
+            ended.close()
         server = boot(self.spec_for(shell), self._supervisor)
         self._servers.append(server)
         return {"PROBER_SERVER_PID": str(server.master())}
@@ -130,7 +134,8 @@ class Verbs:
 
     def _shell_function(self, name: str, arguments: Sequence[str], state: Mapping[str, Any]) -> dict[str, object]:
         """Answer with the variables that the caller is to set, the lines to print and the status to return."""
-        # A driver acts with what `env` set but did not export, except that the backend stays the runner's.
+        # Variables that `env` did not export still apply to a driver's calls. The backend's pid does not, so that
+        # a driver's prober_backend_stop leaves the runner's backend alone.
         unseen = self.shell.variables.keys() - self.shell.context.env.keys() - {"PROBER_BACKEND_PID"}
         inherited = {key: self.shell.variables[key] for key in unseen} if self.env_is_sourced else {}
         shell = Shell.from_json(state, inherited)
