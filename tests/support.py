@@ -17,6 +17,7 @@ DEBS = ROOT / ".cache" / "nginx"
 LIBRARIES = DEBS / "usr" / "lib" / f"{os.uname().machine}-linux-gnu"
 MODULES = DEBS / "usr" / "lib" / "nginx" / "modules"
 LEAKY = ROOT / ".cache" / "leaky" / "ngx_http_leaky_module.so"
+LEAKY_STREAM = LEAKY.with_name("ngx_stream_leaky_module.so")
 LEAKY_ASAN = LEAKY.parent / "asan" / LEAKY.name
 
 # The modules are built for the distribution's nginx. Under another one, the tests that load them skip.

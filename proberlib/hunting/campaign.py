@@ -76,7 +76,7 @@ class Campaign:
             taken = self._attempt(step, ())
         if isinstance(taken, Trial):
             self._trials.append(taken)
-        else:
+        elif taken not in self._not_run:
             self._not_run.append(taken)
 
     def _attempt(self, step: Step, familiar: Collection[Key]) -> Trial | NotRun:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from proberlib.errors import UsageError
@@ -43,7 +43,10 @@ def check_gauges(names: Collection[str]) -> None:
 
 
 class Sampler:
-    def __init__(self, target: Target, ignore: Collection[str], detail: Detail) -> None:
+    def __init__(
+        self, target: Target, ignore: Collection[str], detail: Detail, watches: Callable[[Key], bool] = lambda _: True
+    ) -> None:
+        self._watches = watches
         self._target = target
         self._names = [name for name in GAUGES if name not in ignore]
         self._detail = detail
@@ -82,7 +85,7 @@ class Sampler:
             sessions = tls_session_bytes(snapshot.workers[0])
             values[Key("worker", "shm_bytes")] = (snapshot.workers[0].number("shm_bytes") - sum(sessions.values()),)
             self.not_measured |= {f"zones.{zone}": _SESSION_CACHE for zone in sessions}
-        return Sample(ops, snapshot, values)
+        return Sample(ops, snapshot, {key: value for key, value in values.items() if self._watches(key)})
 
     def take(self, ops: int, previous: Sample, latency: float, *, patient: bool) -> Sample:
         """If anything is up since `previous`, wait for it to come down for as long as there is reason to hope.

@@ -55,7 +55,7 @@ class _TrialRun:
             step.operation, step.path, step.way, step.workload.path, operation.unit, statuses=operation.statuses
         )
         self._log = LogWatch(self._target.log_path(self._target.master()))
-        self._sampler = Sampler(self._target, options.ignore, options.detail)
+        self._sampler = Sampler(self._target, options.ignore, options.detail, operation.watches)
         self._start = self._sampler.look(0)
         self._judge: Judge | None = None
         self._replaces_workers = False

@@ -6,7 +6,7 @@ import os
 import signal
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 from proberlib.errors import CheckFailed
 from proberlib.probe import procfs
@@ -59,14 +59,24 @@ def signal_until_answered(target: Target, signum: int, pid: int, timeout: float)
     return _signal_and_wait(target, signum, pid, first, answering, timeout)
 
 
-def reload(target: Target, *, drain: bool, retire_seconds: int = RELOAD_SECONDS) -> None:
-    """Sends no request, so that a leak per request is not charged to the reload."""
+def reload(
+    target: Target,
+    *,
+    drain: bool,
+    retire_seconds: int = RELOAD_SECONDS,
+    meanwhile: Callable[[], AbstractContextManager[object]] = nullcontext,
+) -> None:
+    """Sends no request, so that a leak per request is not charged to the reload.
+
+    `meanwhile` is entered before the signal, and left once the new workers have taken over.
+    """
     master, timeout = target.master(), RELOAD_SECONDS * target.scale
     snapshot = target.snapshot(["pid"])
     if any(worker.pid == master for worker in snapshot.workers):
         raise NoMaster
     old = [process.pid for process in snapshot.processes if process.pid != master]
-    _signal_and_wait(target, signal.SIGHUP, master, master, lambda: _newest_worker(target), timeout)
+    with meanwhile():
+        _signal_and_wait(target, signal.SIGHUP, master, master, lambda: _newest_worker(target), timeout)
     patience = retire_seconds * target.scale
     if drain and not wait_until(lambda: have_exited(master, old), patience):
         left = ", ".join(str(pid) for pid in old if procfs.is_alive(pid))

@@ -28,12 +28,18 @@ class Client(ABC):
         self.sock = sock
         self.timeout = timeout
         self.host = host
+        self._rest = b""
         self.is_reusable = True
         """Whether another request may follow the one that was last answered."""
 
     @abstractmethod
     def send(self, request: Request, *, keep_alive: bool = False, cut: Cut | None = None) -> None:
         """With `cut`, stop halfway through that part of the request."""
+
+    def send_rest(self) -> None:
+        """Finish a request that was cut."""
+        self.write(self._rest)
+        self._rest = b""
 
     @abstractmethod
     def receive(self, patience: float | None = None) -> Response:
@@ -85,10 +91,13 @@ class Http1Client(Client):
     def send(self, request: Request, *, keep_alive: bool = False, cut: Cut | None = None) -> None:
         data = self.encode(request, keep_alive)
         self.parser = ResponseParser(request.method)
-        if cut:
-            body = len(request.body)
-            data = data[: -(body + 1) // 2] if cut == "body" and body else data[: len(data) - body - 4]
-        self.write(data)
+        body_start = len(data) - len(request.body)
+        end = len(data) if cut is None else body_start + len(request.body) // 2
+        if cut == "head" or (cut and not request.body):
+            # Before the blank line or, for a bare message, after its first byte.
+            end = max(1, body_start - 4)
+        self._rest = data[end:]
+        self.write(data[:end])
 
     def receive(self, patience: float | None = None) -> Response:
         with unless_broken():

@@ -36,6 +36,8 @@ class Stream:
     head: bytes = b""
     body: bytearray = field(default_factory=bytearray)
     is_over: bool = False
+    unsent: bytes | None = None
+    """The rest of a request that was left unfinished."""
 
     @property
     def response(self) -> Response:
@@ -57,11 +59,19 @@ class Http2Client(Client):
 
     def send(self, request: Request, *, keep_alive: bool = False, cut: Cut | None = None) -> None:
         if cut == "head":
-            self.start(self.fields(request), ends=True)
-            self.write(self._h2.data_to_send()[:-1])
-            return
-        self._last = self.begin(request, len(request.content) // 2 if cut else None)
-        self.flush()
+            self._last = self.begin(request)
+            data = self._h2.data_to_send()
+            self._rest = data[-1:]
+            self.write(data[:-1])
+        else:
+            self._last = self.begin(request, len(request.content) // 2 if cut else None)
+            self.flush()
+
+    def send_rest(self) -> None:
+        super().send_rest()
+        if self._last.unsent is not None:
+            self._send_body(self._last, self._last.unsent, ends=True)
+            self.flush()
 
     def receive(self, patience: float | None = None) -> Response:
         self.read_until(lambda: self._last.is_over, patience)
@@ -97,17 +107,22 @@ class Http2Client(Client):
 
     def begin(self, request: Request, body_bytes: int | None = None) -> Stream:
         """Queue a request. With `body_bytes`, only so much of its body goes, and the stream is left open."""
-        body, is_whole = memoryview(request.content)[:body_bytes], body_bytes is None
+        body, is_whole = request.content, body_bytes is None
         stream = self.start(self.fields(request), ends=is_whole and not body)
+        stream.unsent = None if is_whole else body[body_bytes:]
+        self._send_body(stream, body[:body_bytes], ends=is_whole)
+        return stream
 
+    def _send_body(self, stream: Stream, body: bytes, *, ends: bool) -> None:
         def room() -> int:
             return min(self._h2.local_flow_control_window(stream.number), self._h2.max_outbound_frame_size)
 
+        sent = 0
         with suppress(H2Error):
-            while body and self.read_until(lambda: stream.is_over or room() > 0) and not stream.is_over:
-                piece, body = body[: room()], body[room() :]
-                self._h2.send_data(stream.number, bytes(piece), end_stream=is_whole and not body)
-        return stream
+            while sent < len(body) and self.read_until(lambda: stream.is_over or room() > 0) and not stream.is_over:
+                piece = body[sent : sent + room()]
+                sent += len(piece)
+                self._h2.send_data(stream.number, piece, end_stream=ends and sent == len(body))
 
     def cancel(self, stream: Stream) -> None:
         """Queue an RST_STREAM."""

@@ -12,6 +12,8 @@ from proberlib.traffic.chunks import BadFraming, chunk_data
 from proberlib.traffic.connection import DEFAULT_HOST
 
 NO_STATUS = -1
+# nginx's name for a client that left before any answer.
+CLIENT_LEFT = 499
 MAX_RESPONSE_BYTES = 8 << 20
 NUMBER = "@N@"
 TOKEN = r"[!#$%&'*+.^_`|~0-9A-Za-z-]+"

@@ -62,6 +62,7 @@ typedef struct {
 
 typedef struct {
     ngx_array_t     *rules;             /* of leaky_rule_t */
+    u_char          *websocket_moment;
 } leaky_loc_conf_t;
 
 extern ngx_module_t  ngx_http_leaky_module;
@@ -90,6 +91,9 @@ ngx_int_t leaky_init_process(ngx_cycle_t *cycle);
 
 /* request.c */
 ngx_int_t leaky_leak_handler(ngx_http_request_t *r);
+
+/* websocket.c */
+char *leaky_websocket(ngx_conf_t *cf, ngx_command_t *cmd, void *conf);
 
 /* probe.c */
 ngx_int_t leaky_probe_handler(ngx_http_request_t *r);

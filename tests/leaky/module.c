@@ -126,6 +126,9 @@ static ngx_command_t  leaky_commands[] = {
     { ngx_string("leaky_probe"), NGX_HTTP_LOC_CONF|NGX_CONF_NOARGS,
       leaky_probe, NGX_HTTP_LOC_CONF_OFFSET, 0, NULL },
 
+    { ngx_string("leaky_websocket"), NGX_HTTP_LOC_CONF|NGX_CONF_TAKE1,
+      leaky_websocket, NGX_HTTP_LOC_CONF_OFFSET, 0, NULL },
+
     { ngx_string("leaky_zone"), NGX_HTTP_MAIN_CONF|NGX_CONF_TAKE2,
       leaky_zone, NGX_HTTP_MAIN_CONF_OFFSET, 0, NULL },
 

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from typing import ClassVar
 
+from proberlib.hunting.findings import Key
 from proberlib.hunting.operations import Step
 from proberlib.hunting.options import HuntOptions
 from proberlib.hunting.results import Trial
@@ -42,6 +43,10 @@ class Operation(ABC):
     def schedule(self, workers: int) -> Schedule:
         """Asked after the first operation."""
         return Schedule.for_requests(self.options.ops, self.options.settle, workers)
+
+    def watches(self, key: Key) -> bool:
+        """Whether growth of this gauge means anything under this operation."""
+        return True
 
     def review(self, trial: Trial) -> None:  # noqa: B027
         """Set the `doubt` or `unexercised` of a trial that ran to its end, if it proves less than it seems to."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
+
 from proberlib.hunting.operations.base import DoesNotApply, Operation
 from proberlib.hunting.schedule import Schedule
 from proberlib.oracles.pending import time_to_last_timer
@@ -18,12 +20,16 @@ class Reload(Operation):
 
     def perform(self, count: int) -> int:
         try:
-            reload(self.target, drain=True, retire_seconds=_RETIRE_SECONDS)
+            reload(self.target, drain=True, retire_seconds=_RETIRE_SECONDS, meanwhile=self.meanwhile)
         except NoMaster as error:
             raise DoesNotApply(str(error)) from None
         except StillRetiring as error:
             self._await_pending_timers(error)
         return 1
+
+    def meanwhile(self) -> AbstractContextManager[object]:
+        """What goes on from before the signal until the new workers have taken over."""
+        return nullcontext()
 
     def schedule(self, workers: int) -> Schedule:
         return Schedule.for_reloads(self.options.ops, self.options.settle)
