@@ -179,6 +179,9 @@ def test_a_leak_that_needs_clients_during_the_reload(serve_on, listen):
     assert leaking(server, "busy-reload", path="/leaks") == ["busy-reload"]
 
 
-def test_nchan_subscribers_are_clean(serve):
-    server = serve("nchan_subscriber; nchan_channel_id a;", http="nchan_message_temp_path messages;", load=[NCHAN])
+def test_nchan_subscribers_are_clean(serve, tmp_path):
+    # nchan makes this folder whatever the conf says, so the copy names one in the prefix.
+    module = tmp_path / NCHAN.name
+    module.write_bytes(NCHAN.read_bytes().replace(b"/var/lib/nginx/body", b"nchan-message-files"))
+    server = serve("nchan_subscriber; nchan_channel_id a;", load=[module])
     assert (leaking(server, "hold"), leaking(server, "websocket")) == ([], [])
