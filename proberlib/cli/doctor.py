@@ -26,9 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    findings = []
-    for finding in examine(Settings.resolve(vars(args))):
-        findings.append(finding)
-        print(report.describe(finding), flush=True)
-    print(f"\n{report.conclusion(findings)}")
-    return int(any(finding.state == "fail" for finding in findings))
+    diagnoses = []
+    for diagnosis in examine(Settings.resolve(vars(args))):
+        diagnoses.append(diagnosis)
+        print(report.describe(diagnosis), flush=True)
+    print(f"\n{report.conclusion(diagnoses)}")
+    return int(any(diagnosis.state == "fail" for diagnosis in diagnoses))

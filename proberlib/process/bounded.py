@@ -111,17 +111,17 @@ class MechanismAdvice(NamedTuple):
     """What `auto` would pick: "cgroup", "rlimit" or "watchdog". None if a run would be refused."""
     note: str
     cure: str | None
-    """How to get a cgroup. None if there is one."""
+    """What to do about it. None if there is a cgroup."""
 
 
 def describe_mechanism(max_memory: int = 512 << 20) -> MechanismAdvice:
     """Find out by setting up a run as the commands would, with no job in it."""
-    from proberlib.process.resident.choice import CGROUP_CURE
+    from proberlib.process.resident.choice import cgroup_cure
 
     try:
         with Supervisor(Limits(max_memory=max_memory, may_move=True)) as supervisor:
             memory = supervisor.close().memory
     except ProberError as error:
-        return MechanismAdvice(None, str(error), CGROUP_CURE)
-    name = memory.mechanism if memory else None
-    return MechanismAdvice(name, supervisor.mechanism_note or "", None if name == "cgroup" else CGROUP_CURE)
+        return MechanismAdvice(None, str(error), "use --memory-mechanism watchdog")
+    name, note = memory.mechanism if memory else None, supervisor.mechanism_note or ""
+    return MechanismAdvice(name, note, None if name == "cgroup" else cgroup_cure(note))

@@ -1,31 +1,31 @@
-"""The doctor's findings, as text for a terminal."""
+"""The doctor's diagnoses, as text for a terminal."""
 
 from __future__ import annotations
 
 import textwrap
 from collections.abc import Sequence
 
-from proberlib.report.tap import one_line
-from proberlib.server.checkup import Finding
+from proberlib.server.checkup import Diagnosis
+from proberlib.text import one_line
 
 _WIDTH = 100
 _MARGIN = 20
 
 
-def describe(finding: Finding) -> str:
-    label = f"{'FAIL' if finding.state == 'fail' else finding.state:<6}{finding.subject}"
+def describe(diagnosis: Diagnosis) -> str:
+    label = f"{'FAIL' if diagnosis.state == 'fail' else diagnosis.state:<6}{diagnosis.subject}"
     lines = [
         line
-        for text in finding.detail.splitlines()
+        for text in diagnosis.detail.splitlines()
         for line in textwrap.wrap(one_line(text), _WIDTH - _MARGIN, break_long_words=False, break_on_hyphens=False)
     ]
     # Never wrapped, so that a command in it can be copied.
-    lines += [f"cure: {finding.cure}"] if finding.cure else []
+    lines += [f"cure: {diagnosis.cure}"] if diagnosis.cure else []
     return label.ljust(_MARGIN) + f"\n{' ' * _MARGIN}".join(lines)
 
 
-def conclusion(findings: Sequence[Finding]) -> str:
-    states = [finding.state for finding in findings]
+def conclusion(diagnoses: Sequence[Diagnosis]) -> str:
+    states = [diagnosis.state for diagnosis in diagnoses]
     if "fail" in states:
         return "Not ready: scenarios and hunts need the cure for each FAIL."
     gaps = states.count("gap")

@@ -1,3 +1,4 @@
+import os
 import re
 import shutil
 
@@ -7,8 +8,8 @@ from proberlib.probe import gauges
 from tests import support
 
 
-def doctor(*words, **env):
-    done = support.command("proberlib", "doctor", *words, env=env)
+def doctor(*words, cwd=None, **env):
+    done = support.command("proberlib", "doctor", *words, env=env, cwd=cwd)
     assert done.stderr == ""
     findings = [" ".join(text.split()) for text in re.split(r"\n(?=\S)", done.stdout)]
     assert all("cure: " in finding for finding in findings if finding.startswith(("gap", "FAIL")))
@@ -69,3 +70,82 @@ def test_a_valgrind_that_cannot_start_is_a_gap(tmp_path):
     status, findings = doctor(PATH=str(tmp_path))
     assert status == 0
     assert "Fatal error at startup" in about(findings, "gap valgrind")
+
+
+def cure(findings):
+    """That of the one trouble which the test made; this host may lack a cgroup or valgrind besides."""
+    [trouble] = [text for text in findings if "cure: " in text and not re.match("gap (memory|valgrind not inst)", text)]
+    return trouble.partition("cure: ")[2]
+
+
+def patched(source, folder, old, new):
+    data = source.read_bytes()
+    assert old in data
+    (folder / source.name).write_bytes(data.replace(old, new))
+    (folder / source.name).chmod(0o755)
+    return folder / source.name
+
+
+ZONE = "limit_req_zone $uri zone=z:64k rate=1r/s;"
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "says", "cured"),
+    [
+        ((), {"PROBER_NGINX": "", "PROBER_ROOT": "/nowhere"}, "PROBER_ROOT", ("--nginx", support.NGINX)),
+        ((), {"PROBER_NGINX": "/bin/true"}, "--nginx, which beats", ("--nginx", support.NGINX)),
+        (("--load", support.LEAKY.name), {}, "the module's path", ("--load", support.LEAKY)),
+        (("--location", "leak none;"), {}, "--load the module", ("--location", "leak none;", "--load", support.LEAKY)),
+        (("--location", ZONE), {}, "to --http", ("--http", ZONE)),
+        (("--location", "return 444;"), {}, "a --location that answers", ("--location", "return 204;")),
+    ],
+)
+def test_following_the_cure_mends_the_failure(flags, env, says, cured):
+    status, findings = doctor(*flags, **env)
+    assert (status, says in cure(findings)) == (1, True), findings
+    assert doctor(*cured, **env)[0] == 0
+
+
+def test_a_module_that_needs_another_is_told_to_load_it_first():
+    (ndk, lua), libraries = support.LUA["load"], support.LUA["env"]
+    assert "first --load" in cure(doctor("--load", lua, **libraries)[1])
+    assert doctor("--load", ndk, "--load", lua, "--http", support.LUA["http"], **libraries)[0] == 0
+
+
+def test_a_missing_library_is_cured_by_its_folder(tmp_path):
+    library = re.search(r"libz\.so\.1 => (\S+)", support.command(shutil.which("ldd"), support.NGINX).stdout)[1]
+    support.skip_if_modules_cannot_load(library)
+    nginx = patched(support.NGINX, tmp_path, b"libz.so.1", b"libq.so.1")
+    assert "LD_LIBRARY_PATH" in cure(doctor("--nginx", nginx)[1])
+    (tmp_path / "libq.so.1").symlink_to(library)
+    assert doctor("--nginx", nginx, LD_LIBRARY_PATH=str(tmp_path))[0] == 0
+
+
+def test_a_module_of_another_build_gets_the_cure_for_its_own_mismatch(tmp_path):
+    signature = re.search(rb"8,4,8,[01]+", support.LEAKY.read_bytes())[0]
+    other = patched(support.LEAKY, tmp_path, signature, b"4" + signature[1:])
+    assert "configure arguments" in cure(doctor("--load", other)[1])
+    other = patched(support.LEAKY, tmp_path, (1022001).to_bytes(8, "little"), (1022002).to_bytes(8, "little"))
+    assert "this very nginx version" in cure(doctor("--load", other)[1])
+
+
+def test_tunables_that_setup_cfg_turned_off(tmp_path):
+    (tmp_path / "setup.cfg").write_text("[proberlib]\ntunables = 0\n")
+    assert "setup.cfg" in cure(doctor(cwd=tmp_path)[1])
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file to another group")
+def test_a_binary_that_gains_privileges_is_cured_by_a_plain_copy(tmp_path):
+    if os.statvfs(tmp_path).f_flag & os.ST_NOSUID:
+        pytest.skip("setgid has no effect here")
+    nginx = shutil.copy(support.NGINX, tmp_path / "setgid")
+    os.chown(nginx, 0, 65534)
+    os.chmod(nginx, 0o2750)
+    command = cure(doctor("--nginx", nginx)[1]).rpartition(": ")[2]
+    support.command("/bin/sh", "-c", command, cwd=tmp_path, check=True)
+    assert "cannot be read" not in " ".join(doctor("--nginx", tmp_path / "plain-nginx")[1])
+
+
+@support.needs("valgrind")
+def test_a_valgrind_with_a_bad_option_needs_no_package():
+    assert "VALGRIND_OPTS" in cure(doctor(VALGRIND_OPTS="--no-such")[1])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import resource
 import sys
 
@@ -11,10 +12,15 @@ from proberlib.process.resident.mechanism import Mechanism
 from proberlib.process.resident.placement import NoCgroup
 from proberlib.process.sizes import format_size
 
-CGROUP_CURE = (
-    "run alone in a delegated cgroup v2, such as under `systemd-run --user --scope -p Delegate=yes`, "
-    "on a host that boots with systemd.unified_cgroup_hierarchy=1"
-)
+
+def cgroup_cure(obstacle: str) -> str:
+    """Delegation is no help on a host that has no memory controller to delegate."""
+    if "not mounted" in obstacle or "no memory controller" in obstacle:
+        return "boot the host with systemd.unified_cgroup_hierarchy=1 and without cgroup_disable=memory"
+    if "Read-only" in obstacle:
+        return "give the container a writable cgroup, as `podman run --systemd=always` does, and run alone in it"
+    user = "--user " if os.geteuid() else ""
+    return f"run alone in a delegated cgroup v2, such as under `systemd-run {user}--scope -p Delegate=yes`"
 
 
 def choose(limit: int, wanted: str, instrumented: bool, may_move: bool) -> Mechanism:
@@ -26,7 +32,8 @@ def choose(limit: int, wanted: str, instrumented: bool, may_move: bool) -> Mecha
         except NoCgroup as obstacle:
             if wanted == "cgroup":
                 raise ProberError(
-                    f"cannot limit memory with a cgroup: {obstacle}. Use --memory-mechanism auto, or {CGROUP_CURE}"
+                    f"cannot limit memory with a cgroup: {obstacle}. "
+                    f"Use --memory-mechanism auto, or {cgroup_cure(str(obstacle))}"
                 ) from None
             why = f" (no cgroup: {obstacle})"
 
