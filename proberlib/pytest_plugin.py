@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from proberlib.pytest_support.declared import MARKER_SETTINGS, SETTINGS
+from proberlib.pytest_support.declared import MARKER_SETTINGS, SETTINGS, from_ini
 
 if TYPE_CHECKING:
     from proberlib.server.server import Server
@@ -25,7 +25,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", f"prober({', '.join(MARKER_SETTINGS)}): proberlib's settings for one test")
-    if config.getoption("prober_scenarios") or config.getini("prober_scenarios"):
+    if config.getoption("prober_scenarios") or from_ini(config, "scenarios"):
         from proberlib.pytest_support.scenarios import collect_scenarios
 
         collect_scenarios(config)

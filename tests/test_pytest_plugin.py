@@ -247,3 +247,32 @@ def test_an_unrelated_run_is_the_same_and_loads_only_the_declarations(pytester, 
 def test_the_examples_in_the_manual(user):
     examples = support.examples("docs/pytest.md", "python")
     user("\n".join(examples)).assert_outcomes(passed=3)
+
+
+needs_native_toml = pytest.mark.skipif(pytest.version_tuple < (9,), reason="pytest 9 brought native TOML settings")
+
+
+@needs_native_toml
+@pytest.mark.parametrize(
+    "settings",
+    [
+        'prober_scenarios = "slow"\nprober_timeout = 0.5\nprober_max_memory = 1073741824\nprober_valgrind = false',
+        'prober_scenarios = ["slow"]\nprober_timeout = "0.5s"\nprober_max_memory = "1G"\nprober_load = []',
+        'prober_scenarios = ["slow"]\nprober_timeout = 1\nprober_max_memory = "1G"\n'
+        'prober_load = "ngx_http_echo_module.so"',
+    ],
+)
+def test_toml_settings_may_have_their_natural_types(pytester, settings):
+    support.skip_if_modules_cannot_load(settings)
+    support.write_scenario(pytester.path / "slow", {"driver.sh": "sleep 60"})
+    pytester.makepyprojecttoml(f"[tool.pytest]\n{settings}")
+    pytester.runpytest_subprocess().stdout.fnmatch_lines(["*slow: timeout after*limit 1 GiB*"])
+
+
+@needs_native_toml
+@pytest.mark.parametrize("setting", ["timeout = 0", "timeout = true", "max_memory = 512", "valgrind = 1", "load = 1"])
+def test_a_wrong_toml_setting_is_a_usage_error(pytester, setting):
+    pytester.makepyprojecttoml(f'[tool.pytest]\nprober_scenarios = "conn-delta"\nprober_{setting}')
+    done = pytester.runpytest_subprocess()
+    assert done.ret == pytest.ExitCode.USAGE_ERROR
+    assert setting.split()[0] in done.stderr.str().replace("-", "_")

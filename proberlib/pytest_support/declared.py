@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import pytest
+
 # Each is a flag, --prober-NAME, and an ini option, prober_NAME: its metavar, its ini type and its help.
 SETTINGS: dict[str, tuple[str, Any, str]] = {
     "nginx": ("BIN", "string", "the nginx binary (the system's)"),
@@ -17,3 +19,21 @@ SETTINGS: dict[str, tuple[str, Any, str]] = {
     "output": ("DIR", "string", "the folder for the scenarios' logs and outcomes.json (prober.out)"),
 }
 MARKER_SETTINGS = tuple(name for name in SETTINGS if name not in ("scenarios", "output"))
+
+# pytest 9 keeps the types of TOML values, and accepts only the declared one. These settings have a second natural form.
+_OTHER_TYPE: dict[str, Any] = {"timeout": "float", "max_memory": "int", "load": "string", "scenarios": "string"}
+
+
+def from_ini(config: pytest.Config, name: str) -> Any:
+    """The setting in pytest's own file. A number comes as text, so that it is checked as a flag's would be."""
+    option, (_, declared, description) = f"prober_{name}", SETTINGS[name]
+    complaints = []
+    for kind in filter(None, (declared, _OTHER_TYPE.get(name))):
+        config._parser.addini(option, description, kind)
+        try:
+            value = config.getini(option)
+        except (TypeError, ValueError, pytest.UsageError) as error:
+            complaints.append(str(error))
+        else:
+            return str(value) if type(value) in (int, float) else value
+    raise pytest.UsageError(complaints[0])

@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 from proberlib.errors import UsageError
-from proberlib.pytest_support.declared import MARKER_SETTINGS, SETTINGS
+from proberlib.pytest_support.declared import MARKER_SETTINGS, SETTINGS, from_ini
 from proberlib.settings import Settings
 
 _VARIABLES = ("nginx", "location", "http", "timeout", "max_memory", "output")
@@ -25,7 +25,7 @@ def of_run(config: pytest.Config) -> dict[str, Any]:
             settings[name] = _anchored(name, value, started_in)
         else:
             folder = config.inipath.parent if config.inipath else started_in
-            settings[name] = _anchored(name, config.getini(f"prober_{name}"), folder)
+            settings[name] = _anchored(name, from_ini(config, name), folder)
     return settings
 
 
