@@ -62,3 +62,30 @@ def test_the_blocks_own_exception_is_not_masked(serve):
     server = serve("leak file;")
     with pytest.raises(ZeroDivisionError), proberlib.no_growth(server):
         server.get().status / 0
+
+
+def test_an_exact_check_fails_on_a_fall_as_on_a_rise(serve):
+    server = serve("leak file;")
+    with server.connect():
+        server.get()
+        baseline = proberlib.Baseline(server, "fds")
+        assert baseline.check(exact=True) == {"fds": 0}
+    with pytest.raises(AssertionError, match="is -1, want no change"):
+        baseline.check(exact=True)
+    assert baseline.check() == {"fds": -1}
+    server.get(), server.get()
+    with pytest.raises(AssertionError, match=r"is \+1, want no change"):
+        baseline.check(exact=True, at_most=5)
+
+
+def test_the_master_is_followed_across_reloads_only_on_request(serve):
+    server = serve(http="leak_on_reload file;")
+    master, workers = proberlib.Baseline(server, master=True, across_reloads=True), proberlib.Baseline(server)
+    of_new_workers = proberlib.Baseline(server, "timers", across_reloads=True)
+    old = server.snapshot("pid")["pid"]
+    server.reload()
+    assert master.check(at_most=10**6).items() >= {"fds": 1, "cycle_cleanup": 0}.items()
+    assert "timers" not in master.check(at_most=10**6)
+    assert of_new_workers.check() == {"timers": 0}
+    with pytest.raises(AssertionError, match=rf"worker replaced \(pid {old} by {server.snapshot('pid')['pid']}\)"):
+        workers.check()

@@ -1,4 +1,5 @@
 import os
+from contextlib import contextmanager
 
 import pytest
 
@@ -59,3 +60,38 @@ def test_the_number_held_is_bounded(serve):
     server = serve(main="worker_rlimit_nofile 1500;", workers=3, events="worker_connections 2000;")
     with pytest.raises(AssertionError, match="not low enough"), proberlib.starve_fds(server):
         pass
+
+
+class Steps:
+    """A `check` for starve_fds that plants a fault before a step, and keeps what each step said."""
+
+    def __init__(self, **faults):
+        self._faults = faults
+        self.said, self.red = [], []
+
+    @contextmanager
+    def __call__(self, _description):
+        number = len(self.said) + 1
+        self._faults.get(f"before_{number}", lambda: None)()
+        try:
+            yield self.said.append
+        except proberlib.CheckFailed as failure:
+            self.said.append(str(failure))
+            self.red.append(number)
+
+
+def starve(server, **faults):
+    steps = Steps(**faults)
+    with proberlib.starve_fds(server, check=steps):
+        pass
+    return steps
+
+
+@pytest.mark.parametrize("status", [404, 500])
+def test_an_answer_that_changes_under_pressure_fails_that_step(serve, tmp_path, status):
+    flag = tmp_path / "flag"
+    server = serve(f"if (-f {flag}) {{ return {status}; }} return 200;", **STARVABLE)
+    during, after = starve(server, before_4=flag.touch, before_5=flag.unlink), starve(server, before_5=flag.touch)
+    assert (during.red, after.red) == ([4], [5])
+    assert f"got status {status}, not 200" in during.said[3]
+    assert f"clients got status [{status}, {status}], not 200" in after.said[4]
