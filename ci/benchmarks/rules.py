@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from proberlib.rules.load import load
-from proberlib.rules.runner import Settings
-from proberlib.rules.tap import run_cases
+from proberlib.rules.runner import RunOptions, run_cases
 from proberlib.server.server import Server
 from proberlib.traffic.connection import Endpoint
 
@@ -55,7 +54,7 @@ def figures() -> Iterator[Figure]:
 
     # The stub's own document is enough here, so the time is the client's and not the outside reader's.
     with Server.start() as server:
-        settings = Settings(Endpoint(server.host, server.port), 5, error_log=str(server.error_log))
+        settings = RunOptions(Endpoint(server.host, server.port), 5, error_log=str(server.error_log))
 
         def run(count: int) -> None:
             if run_cases(cases[:count], settings, tap := io.BytesIO(), io.BytesIO()):

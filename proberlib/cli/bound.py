@@ -17,7 +17,7 @@ import errno
 import os
 import signal
 import sys
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from proberlib.cli import flags
@@ -27,6 +27,7 @@ from proberlib.process.bounded import fit_limits
 from proberlib.process.limits import Limits
 from proberlib.process.outcome import Outcome, write_outcomes
 from proberlib.process.supervisor import CannotStart, RunEnded, Supervisor
+from proberlib.scenario.output import claim_output
 from proberlib.settings import Settings
 
 ERROR_STATUS = 125
@@ -43,14 +44,19 @@ def run(args: argparse.Namespace) -> int:
     argv = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not argv:
         raise UsageError("no command to run; try: proberlib bound --timeout 60 -- make test")
-    env, descriptors = inherited.environment(), inherited.descriptors()
-    stdin, stdout, stderr = (fd if fd in descriptors else None for fd in range(3))
+    env = inherited.environment()
     settings = Settings.resolve(vars(args))
     bounds = fit_limits(Limits.of(settings, may_move=True), argv, env)
-    output = settings.output
-    if output:
-        _prepare(output)
+    with claim_output(settings.output, _say) if settings.output else nullcontext() as output:
+        return _run_command(argv, env, bounds, output)
 
+
+def _run_command(argv: list[str], env: dict[str, str], bounds: Limits, output: Path | None) -> int:
+    if output:
+        # Now, so that a folder which cannot be written costs no run.
+        write_outcomes(output / "outcomes.json", [])
+    descriptors = inherited.descriptors()
+    stdin, stdout, stderr = (fd if fd in descriptors else None for fd in range(3))
     on_terminal = inherited.on_terminal()
     job = returncode = reason = interruption = None
     with Supervisor(bounds, foreground=on_terminal) as supervisor:
@@ -76,9 +82,9 @@ def run(args: argparse.Namespace) -> int:
         returncode = job.wait(0) or None
 
     outcome = Outcome.of(os.path.basename(argv[0]), returncode, supervisor.close(), reason=reason)
+    _say(outcome.line())
     if output:
         write_outcomes(output / "outcomes.json", [outcome])
-    _say(outcome.line())
     if interruption:
         raise interruption
     if outcome.status == "timeout":
@@ -86,16 +92,6 @@ def run(args: argparse.Namespace) -> int:
     return ERROR_STATUS if returncode is None else 128 - returncode if returncode < 0 else returncode
 
 
-def _prepare(output: Path) -> None:
-    """Before the command runs: finding out afterwards would lose its outcome."""
-    try:
-        write_outcomes(output / "outcomes.json", [])
-    except OSError as error:
-        raise UsageError(f"cannot write to the output folder {output}: {error.strerror}") from None
-
-
 def _say(line: str | None) -> None:
-    # The exit status must get through even if the terminal or the reader has gone.
-    if line and sys.stderr:
-        with suppress(OSError):
-            os.write(2, f"proberlib bound: {line}\n".encode(errors="replace"))
+    if line:
+        print(f"proberlib bound: {line}", file=sys.stderr)

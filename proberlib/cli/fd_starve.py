@@ -17,20 +17,25 @@ from __future__ import annotations
 import subprocess
 from collections.abc import Sequence
 
+from proberlib import tap
 from proberlib.cli.helper import run_helper, server_at
 from proberlib.errors import UsageError
 from proberlib.oracles.starvation import starve_fds
+
+
+def _say(text: str) -> None:
+    tap.emit(*tap.comments(f"fd-starve: {text}"))
 
 
 def _starve(host: str, port: str, *rest: str) -> int:
     if rest and (rest[0] != "--" or len(rest) == 1):
         raise UsageError("after HOST and PORT there can only be `--` and a command")
     with starve_fds(server_at(host, port)) as starved:
-        print(f"# fd-starve: {starved.held} connections held; {starved.log_line}", flush=True)
+        _say(f"{starved.held} connections held; {starved.log_line}")
         status = subprocess.run(rest[1:], check=False).returncode if rest else 0
-    print(f"# fd-starve: recovered {starved.recovery_s * 1000:.0f} ms after release")
+    _say(f"recovered {starved.recovery_s * 1000:.0f} ms after release")
     if status:
-        print(f"# fd-starve: the command failed with status {status}")
+        _say(f"the command failed with status {status}")
     return int(status != 0)
 
 

@@ -7,6 +7,7 @@ import resource
 import shlex
 from collections.abc import Sequence
 
+from proberlib import tap
 from proberlib.errors import ProberError
 from proberlib.probe import procfs
 from proberlib.probe.link import RunnerLink
@@ -42,10 +43,9 @@ def ask_runner(words: list[str]) -> int:
             raise ProberError(f"prober_{name} works only under `proberlib run`")
         reply = link.call("shell", name=name, arguments=arguments, state=_inherited_state(words[:split]))
     except ProberError as error:
-        headline, *details = str(error).splitlines()
-        code = [*_echo([f"Bail out! {headline}", *(f"# {line}" for line in details)]), "exit 1"]
+        code = [*_echo(tap.bail_out(str(error))), "exit 1"]
     else:
         code = [f"{variable}={shlex.quote(value)}" for variable, value in reply["variables"].items()]
-        code += [*_echo([f"# {line}" for line in reply["lines"]]), f"return {reply['status']}"]
+        code += [*_echo(tap.comments(*reply["lines"])), f"return {reply['status']}"]
     os.write(1, os.fsencode("\n".join(code)))
     return 0

@@ -36,6 +36,17 @@ def _overview() -> argparse.ArgumentParser:
     return parser
 
 
+def _without_a_command(words: Sequence[str]) -> int:
+    overview = _overview()
+    if not overview.parse_args(words).version:
+        overview.print_help(sys.stderr)
+        return 2
+    from importlib.metadata import version
+
+    print("proberlib", version("proberlib"))
+    return 0
+
+
 def _show_log() -> None:
     import logging
 
@@ -49,14 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if words[1:] and words[0] in _VERBOSE:
         words[:2] = words[1], words[0]
     if not words or words[0] not in COMMANDS:
-        overview = _overview()
-        if overview.parse_args(words).version:
-            from importlib.metadata import version
-
-            print("proberlib", version("proberlib"))
-            return 0
-        overview.print_help(sys.stderr)
-        return 2
+        return run_command("proberlib", lambda: _without_a_command(words), error_status=2, usage_status=2)
 
     module = importlib.import_module(f"proberlib.cli.{words[0]}")
     parser = _Parser(

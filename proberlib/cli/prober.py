@@ -10,13 +10,14 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 
+from proberlib import tap
 from proberlib.cli.edge import run_command
 from proberlib.errors import UsageError
 from proberlib.probe.document import PROBE_URI
 from proberlib.probe.link import RunnerLink
-from proberlib.rules import arguments, runner
+from proberlib.rules import arguments
 from proberlib.rules.load import DEFAULT_TIMEOUT_MS, load
-from proberlib.rules.tap import run_cases
+from proberlib.rules.runner import RunOptions, run_cases
 from proberlib.settings import Settings
 from proberlib.syntax import integer
 from proberlib.traffic.connection import Endpoint
@@ -87,13 +88,13 @@ def _run(options: argparse.Namespace) -> int:
     cases = load(options.files, options.timeout_ms)
     if options.check:
         count = len(options.files)
-        print(f"# {len(cases)} cases parsed from {count} rule file{'' if count == 1 else 's'}")
+        tap.emit(*tap.comments(f"{len(cases)} cases parsed from {count} rule file{'' if count == 1 else 's'}"))
         return 0
     if not cases:
         raise UsageError(f"no cases in {', '.join(options.files)}; each begins with a name line")
 
     settings = Settings.from_environment(error_log=options.error_log or None)
-    client = runner.Settings(
+    client = RunOptions(
         endpoint,
         options.timeout_ms / 1000,
         options.probe_uri,
@@ -106,5 +107,4 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(argv)
-    return run_command("prober", lambda: _run(options), error_status=2, usage_status=2)
+    return run_command("prober", lambda: _run(_parser().parse_args(argv)), error_status=2, usage_status=2)

@@ -7,22 +7,22 @@ such as fd-starve, or `bundled` for all of those.
     proberlib run bundled --load ./ngx_http_foo_module.so --location 'foo on;'
     proberlib run t/scenarios --jobs 4 --junit results.xml
 
-Exit status: 0 passed, 1 failed, 2 bad usage.
+Exit status: 0 passed, 1 failed, 2 bad usage or output that could not be written.
 """
 
 from __future__ import annotations
 
 import argparse
-import sys
 from functools import partial
 
 from proberlib.cli import flags
 from proberlib.cli.rerun import rerun_command
+from proberlib.process.outcome import write_outcomes
 from proberlib.report.progress import Progress
-from proberlib.report.suite import Report
-from proberlib.report.tap import one_line
+from proberlib.report.suite import SuiteReporter, remark
 from proberlib.scenario.compat.variables import fixes_port_or_prefix
 from proberlib.scenario.directory import discover, passed_over, select
+from proberlib.scenario.output import claim_output
 from proberlib.scenario.result import Result, SkipPolicy
 from proberlib.scenario.run import ScenarioRun, output_folder
 from proberlib.scenario.suite import run_suite
@@ -61,9 +61,9 @@ def run(args: argparse.Namespace) -> int:
     is_suite = is_suite or settings.shard is not None or not scenarios
     runs = [ScenarioRun(scenario, settings, echo=not is_suite, may_move=True) for scenario in scenarios]
     for folder in passed_over(args.folders, found):
-        print(f"# the scenarios in {one_line(str(folder))} are not run; name that folder too", file=sys.stderr)
+        remark(f"the scenarios in {folder} are not run; name that folder too")
 
-    report = Report(
+    report = SuiteReporter(
         SkipPolicy(settings.no_skips, settings.allow_skip), settings.junit, partial(rerun_command, settings), is_suite
     )
     progress = Progress(len(scenarios), wanted=is_suite)
@@ -72,13 +72,15 @@ def run(args: argparse.Namespace) -> int:
         with progress.hidden():
             report.add(result)
 
-    report.begin(len(scenarios))
-    try:
-        with progress:
-            run_suite(runs, output_folder(settings), show, jobs=jobs, watcher=progress)
-    except BaseException:
-        report.cut_short()
-        raise
-    report.end()
+    with claim_output(output_folder(settings), remark) as output:
+        report.begin(len(scenarios))
+        try:
+            with progress:
+                run_suite(runs, output, show, jobs=jobs, watcher=progress)
+        except BaseException:
+            report.cut_short()
+            raise
+        report.end()
+        write_outcomes(output / "outcomes.json", [result.outcome for result in report.results])
     drivers_own = args.driver_status and not is_suite and report.results[0].outcome.exit_code
     return drivers_own or int(report.failed)

@@ -13,6 +13,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 
+from proberlib import tap
 from proberlib.cli.helper import integer, run_helper, server_at
 from proberlib.errors import CheckFailed
 from proberlib.oracles.slope import slope_check
@@ -22,16 +23,12 @@ def _check(host: str, port: str, field: str, path: str, warmup: str, ops: str, m
     counts = {"warmup": integer(warmup, "WARMUP"), "ops": integer(ops, "OPS", least=-(10**15))}
     server = server_at(host, port)
     try:
-        _comment(str(slope_check(server, field, path, max_per_op=most, **counts)))
+        tap.emit(*tap.comments(str(slope_check(server, field, path, max_per_op=most, **counts))))
     except CheckFailed as failure:
-        _comment(failure.summary)
-        sys.stderr.writelines(f"# {line}\n" for line in failure.evidence)
+        tap.emit(*tap.comments(failure.summary))
+        tap.emit(*tap.comments(*failure.evidence), file=sys.stderr)
         return 1
     return 0
-
-
-def _comment(text: str) -> None:
-    print(*(f"# {line}" for line in text.splitlines()), sep="\n", flush=True)
 
 
 def main(words: Sequence[str] | None = None) -> int:

@@ -6,10 +6,12 @@ import json
 import os
 import signal as signals
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
+from proberlib.errors import ProberError
 from proberlib.process.sizes import format_size
 from proberlib.text import printable
 
@@ -132,14 +134,17 @@ class Outcome:
         """It failed, and the kernel or the watchdog is known to have killed it for its memory."""
         return self.status == "failed" and self.memory is not None and self.memory.out_of_memory
 
+    @property
+    def failed(self) -> bool:
+        return self.status in ("failed", "timeout")
+
+    def causes(self) -> list[str]:
+        """What is known of why it did not pass."""
+        exit_code, signal = self.exit_code and f"exit code {self.exit_code}", self.signal and f"killed by {self.signal}"
+        return [cause for cause in (self.reason, exit_code, signal) if cause]
+
     def line(self) -> str:
-        parts = [f"{self.name}: {self.status} after {self.duration_s:.2f} s"]
-        if self.reason:
-            parts.append(self.reason)
-        if self.exit_code:
-            parts.append(f"exit code {self.exit_code}")
-        if self.signal:
-            parts.append(f"killed by {self.signal}")
+        parts = [f"{self.name}: {self.status} after {self.duration_s:.2f} s", *self.causes()]
         if self.memory:
             parts.append(str(self.memory))
             if self.status == "failed" and self.memory.neared_rlimit:
@@ -178,12 +183,15 @@ def summarize(outcomes: Sequence[Outcome]) -> dict[str, int]:
 
 
 def write_outcomes(path: Path, outcomes: Sequence[Outcome]) -> None:
-    """A reader sees the old file or the new one, never a part."""
+    """A reader sees the old file or the new one, never a part. Raises ProberError."""
     document = {"version": 1, "outcomes": [o.document() for o in outcomes], "summary": summarize(outcomes)}
-    path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         draft.write_text(json.dumps(document, indent=1) + "\n")
         draft.replace(path)
+    except OSError as error:
+        raise ProberError(f"cannot write {path}: {error.strerror}") from None
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            draft.unlink()

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import pytest
 
+from proberlib.errors import ProberError
 from proberlib.process.outcome import MemoryReport, Outcome, Reaped, write_outcomes
-from proberlib.report.tap import one_line
 from proberlib.scenario.directory import Scenario
+from proberlib.scenario.output import claim_output
 from proberlib.scenario.result import Result
+from proberlib.text import one_line
 
 RESULT = pytest.StashKey[Result]()
 
@@ -21,14 +24,31 @@ class Outcomes:
     def __init__(self, config: pytest.Config, scenarios: Sequence[Scenario], output: Path) -> None:
         self._gathers = not hasattr(config, "workerinput") and not config.getoption("collectonly")
         self._names = [scenario.name for scenario in scenarios]
-        self._path = output / "outcomes.json"
         self._outcomes: dict[str, Outcome] = {}
         self._notes: list[str] = []
+        self._write_error: str | None = None
+        self.folder = Path(getattr(config, "workerinput", {}).get("prober_output", output))
+        if self._gathers:
+            claim = ExitStack()
+            config.add_cleanup(claim.close)
+            self.folder = claim.enter_context(claim_output(output, self._notes.append))
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput["prober_output"] = str(self.folder)
 
     def pytest_sessionstart(self) -> None:
         # An earlier run's file must not pass for this one's.
-        if self._gathers and self._path.exists():
-            write_outcomes(self._path, [])
+        if self._gathers and (self.folder / "outcomes.json").exists():
+            self._write()
+
+    def _write(self) -> None:
+        ended = [self._outcomes[name] for name in self._names if name in self._outcomes]
+        try:
+            write_outcomes(self.folder / "outcomes.json", ended)
+            self._write_error = None
+        except ProberError as error:
+            self._write_error = str(error)
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, None]:
@@ -43,11 +63,14 @@ class Outcomes:
             outcome = Outcome(**{**fields, "memory": memory and MemoryReport(**memory), "reaped": reaped})
             self._outcomes[outcome.name] = outcome
             self._notes += (f"{outcome.name} skipped a check: {reason}" for reason in sent["skipped_checks"])
-            write_outcomes(self._path, [self._outcomes[name] for name in self._names if name in self._outcomes])
+            self._write()
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        failures = [self._write_error] if self._write_error else []
         if {outcome.status for outcome in self._outcomes.values()} == {"skipped"}:
-            self._notes.append("nothing ran: every scenario was skipped, which fails the run")
+            failures.append("nothing ran: every scenario was skipped, which fails the run")
+        if failures:
+            self._notes += failures
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:

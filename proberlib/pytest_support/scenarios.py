@@ -14,7 +14,7 @@ from proberlib.process.limits import Limits
 from proberlib.pytest_support import settings
 from proberlib.pytest_support.outcomes import RESULT, Outcomes
 from proberlib.scenario.directory import Scenario, discover
-from proberlib.scenario.result import NO_REASON
+from proberlib.scenario.driver_tap import NO_REASON
 from proberlib.scenario.run import ScenarioRun, output_folder
 from proberlib.settings import Settings
 
@@ -30,11 +30,11 @@ def collect_scenarios(config: pytest.Config) -> None:
         # Now, so that a wrong limit is one usage error and not a failure of each scenario.
         Limits.of(resolved)
         # Absolute, since a test may change the current folder.
-        output = output_folder(resolved).absolute()
+        outcomes = Outcomes(config, scenarios, output_folder(resolved).absolute())
     except ProberError as error:
         raise pytest.UsageError(f"proberlib: {error}") from None
-    config.pluginmanager.register(_Collection(scenarios, output), "proberlib-scenarios")
-    config.pluginmanager.register(Outcomes(config, scenarios, output), "proberlib-outcomes")
+    config.pluginmanager.register(_Collection(scenarios, outcomes.folder), "proberlib-scenarios")
+    config.pluginmanager.register(outcomes, "proberlib-outcomes")
 
 
 class _Collection:
@@ -71,8 +71,8 @@ class ScenarioTest(pytest.Item):
 
     def runtest(self) -> None:
         try:
-            chosen = Settings.resolve(settings.as_flags(settings.of_test(self))).replace(output=self._output)
-            result = ScenarioRun(self._scenario, chosen, echo=False).execute()
+            chosen = Settings.resolve(settings.as_flags(settings.of_test(self)))
+            result = ScenarioRun(self._scenario, chosen, echo=False).execute(self._output)
         except ProberError as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
         self.stash[RESULT] = result

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from proberlib.report.tap import one_line
+from proberlib.text import one_line
 
 if TYPE_CHECKING:
     from rich.progress import Progress as Display

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from proberlib import tap
 from proberlib.process.outcome import summarize
 from proberlib.report import junit
 from proberlib.report.files import write_reports
-from proberlib.report.tap import one_line, test_line
 from proberlib.scenario.result import Result, SkipPolicy
+from proberlib.text import one_line
 
 
-class Report:
-    """A lone scenario has printed its own TAP already, so without `is_suite` only comments are added."""
+def remark(text: str) -> None:
+    """A comment on stderr, so that stdout is the same from run to run."""
+    tap.emit(*tap.comments(one_line(text)), file=sys.stderr)
+
+
+class SuiteReporter:
+    """A lone scenario has printed its own TAP already, so without `is_suite` little is added."""
 
     def __init__(
         self, skips: SkipPolicy, junit_path: Path | None, rerun: Callable[[Result], str], is_suite: bool
@@ -32,7 +37,7 @@ class Report:
         # Now, so that a bad path is found before the work, and a killed run leaves no earlier run's green file.
         self._write_junit("the run did not finish")
         if self._is_suite and planned:
-            print(f"1..{planned}", flush=True)
+            tap.emit(tap.plan(planned))
 
     def add(self, result: Result) -> None:
         self.results.append(result)
@@ -41,12 +46,12 @@ class Report:
         if self._is_suite:
             sys.stdout.writelines(f"{line}\n" for line in nested(len(self.results), result, objection))
         elif objection:
-            print(f"# {one_line(objection)}")
+            tap.emit(*tap.bail_out(objection))
         if result.failed or objection:
             self.failed = True
-            print(f"# rerun: {self._rerun(result)}", file=sys.stdout if self._is_suite else sys.stderr)
+            tap.emit(*tap.comments(f"rerun: {self._rerun(result)}"), file=sys.stdout if self._is_suite else sys.stderr)
         elif result.outcome.name in self._skips.allowed and not result.skipped:
-            print(f"# {one_line(result.outcome.name)} is allowed to skip, but did not", file=sys.stderr)
+            remark(f"{result.outcome.name} is allowed to skip, but did not")
         sys.stdout.flush()
 
     def end(self) -> None:
@@ -60,9 +65,11 @@ class Report:
 
     def _close(self, failure: str | None) -> None:
         self.failed |= bool(failure)
-        self._write_junit(failure)
-        if self._is_suite:
-            print(f"# {summary(self.results)}" + (f"\nBail out! {failure}" if failure else ""), flush=True)
+        try:
+            if self._is_suite:
+                tap.emit(*tap.comments(summary(self.results)), *(tap.bail_out(failure) if failure else ()))
+        finally:
+            self._write_junit(failure)
 
     def _write_junit(self, failure: str | None) -> None:
         if self._junit_path:
@@ -80,15 +87,13 @@ def _test_case(result: Result, objection: str | None) -> junit.TestCase:
 
 
 def nested(number: int, result: Result, objection: str | None) -> Iterator[str]:
-    for line in result.lines():
-        # prove stops the whole suite at a bail-out, however deeply it is indented.
-        yield "    " + re.sub(r"^(\s*)(?=Bail out!)", r"\1# ", line)
+    yield from map(tap.nested, result.lines())
     outcome = result.outcome
     if objection:
-        yield test_line(False, number, f"{outcome.name} ({objection})")
+        yield tap.result(False, number, f"{outcome.name} ({objection})")
     else:
         skip = outcome.reason if outcome.status == "skipped" else None
-        yield test_line(not result.failed, number, outcome.name, skip)
+        yield tap.result(not result.failed, number, outcome.name, skip=skip)
 
 
 def summary(results: Sequence[Result]) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from proberlib.report.tap import one_line
+from proberlib.text import one_line
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:

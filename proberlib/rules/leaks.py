@@ -8,7 +8,6 @@ from proberlib.errors import CheckFailed
 from proberlib.oracles.growth import evidence, growth
 from proberlib.probe.snapshot import Snapshot, Source
 from proberlib.rules.comparisons import double, holds, want
-from proberlib.rules.findings import Findings
 from proberlib.rules.model import Comparison
 from proberlib.rules.snapshots import comparable, paths_of
 from proberlib.waiting import pause
@@ -27,28 +26,29 @@ class Reference(NamedTuple):
     may_be_replaced: bool
 
 
-class _Failure(NamedTuple):
+class Failure(NamedTuple):
     text: str
     path: str
     pair: tuple[Snapshot, Snapshot] | None = None
 
+    def evidence(self) -> list[str]:
+        return evidence(*self.pair, [self.path]) if self.pair else []
 
-def judge(source: Source, references: list[Reference], tries: int, findings: Findings) -> None:
+
+def lasting_failure(source: Source, references: list[Reference], tries: int) -> Failure | None:
     paths = paths_of(comparison for reference in references for comparison in reference.comparisons)
-    for tries_left in reversed(range(tries)):
+    failure = None
+    for attempt in range(tries):
+        if attempt:
+            pause(SETTLE_SECONDS)
         after = source.snapshot(paths, "inventory")
         failures = (_first_failure(source, reference, after, paths) for reference in references)
         if (failure := next(filter(None, failures), None)) is None:
-            return
-        if tries_left:
-            pause(SETTLE_SECONDS)
-            continue
-        findings.fail(f"{failure.text} (after {tries} tries)")
-        if failure.pair:
-            findings.evidence += evidence(*failure.pair, [failure.path])
+            break
+    return failure
 
 
-def _first_failure(source: Source, reference: Reference, after: Snapshot, paths: list[str]) -> _Failure | None:
+def _first_failure(source: Source, reference: Reference, after: Snapshot, paths: list[str]) -> Failure | None:
     pair = None
     for comparison in reference.comparisons:
         path = comparison.path
@@ -60,7 +60,7 @@ def _first_failure(source: Source, reference: Reference, after: Snapshot, paths:
             grown = growth(*pair, path)
             old, new = double(grown.before), double(grown.after)
             if not holds(new - old, comparison):
-                return _Failure(f"{subject}: {old:g} -> {new:g} is {new - old:+g}, {want(comparison)}", path, pair)
+                return Failure(f"{subject}: {old:g} -> {new:g} is {new - old:+g}, {want(comparison)}", path, pair)
         except CheckFailed as error:
-            return _Failure(f"{subject}: {error}", path)
+            return Failure(f"{subject}: {error}", path)
     return None

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from proberlib.errors import UsageError
 from proberlib.rules import combinations, directives
 from proberlib.rules.model import Case
 from proberlib.syntax import as_text, first_word, lines, one_of
+from proberlib.text import read_up_to
 
 MAX_FILE_BYTES = 32 << 20
 MAX_CASES = 100_000
@@ -18,22 +20,11 @@ def load(paths: Iterable[str], timeout_ms: int = DEFAULT_TIMEOUT_MS) -> list[Cas
     """Raises UsageError, which names the file and the line."""
     cases: list[Case] = []
     for path in paths:
-        for case in parse(_read(path), path, timeout_ms):
+        for case in parse(read_up_to(Path(path), MAX_FILE_BYTES), path, timeout_ms):
             cases.append(case)
             if len(cases) > MAX_CASES:
                 raise UsageError(f"{path}:{case.line}: a run holds at most {MAX_CASES} cases")
     return cases
-
-
-def _read(path: str) -> bytes:
-    try:
-        with open(path, "rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"{path}: {error.strerror}") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise UsageError(f"{path}: a rule file holds at most {MAX_FILE_BYTES >> 20} MiB")
-    return data
 
 
 def parse(data: bytes, path: str, timeout_ms: int = DEFAULT_TIMEOUT_MS) -> Iterator[Case]:

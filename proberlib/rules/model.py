@@ -1,7 +1,8 @@
-"""What a rule file says. These are plain classes, since importing dataclasses would slow every run."""
+"""What a rule file says, and how a case went. Plain classes, since importing dataclasses would slow every run."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from proberlib.traffic.pacing import WritePace
@@ -108,3 +109,24 @@ class Case(Scope):
     @property
     def pid_may_change(self) -> bool:
         return "pid_may_change" in self.lines
+
+
+class CaseResult:
+    def __init__(self, *, verbose: bool = False) -> None:
+        self.failed = False
+        self.diagnostics: list[str] = []
+        self.evidence: list[str] = []
+        """What a leak left behind. It may differ from run to run, so it stays out of the TAP."""
+        self._verbose = verbose
+
+    def fail(self, *diagnostics: str) -> None:
+        self.fail_each(diagnostics)
+
+    def fail_each(self, diagnostics: Iterable[str], prefix: str = "") -> None:
+        for diagnostic in diagnostics:
+            self.failed = True
+            self.diagnostics.append(prefix + diagnostic)
+
+    def remark(self, text: str) -> None:
+        if self._verbose:
+            self.diagnostics.append(text)

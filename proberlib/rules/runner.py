@@ -1,11 +1,12 @@
-"""The steps of a case, in their order."""
+"""Runs cases, step by step, and prints their TAP. That holds no timing, so two runs can be compared with diff."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
+from proberlib import tap
 from proberlib.errors import CheckFailed, UsageError
 from proberlib.oracles.pending import await_short_timers
 from proberlib.probe import document
@@ -13,17 +14,17 @@ from proberlib.probe.snapshot import NoSnapshot, OutsideSource, Snapshot
 from proberlib.rules import leaks, shared_state
 from proberlib.rules.comparisons import probe_failure
 from proberlib.rules.expectations import log_failures
-from proberlib.rules.findings import Findings
-from proberlib.rules.model import Case, Fanout
+from proberlib.rules.model import Case, CaseResult, Fanout
 from proberlib.rules.snapshots import StrictProbeSource, paths_of, pids_of
 from proberlib.rules.wire import Wire, failing_as
 from proberlib.server.error_log import LogCursor
+from proberlib.text import printable
 from proberlib.traffic.client import fetch
 from proberlib.traffic.connection import Endpoint
 from proberlib.traffic.held import HeldConnections
 
 
-class Settings(NamedTuple):
+class RunOptions(NamedTuple):
     endpoint: Endpoint
     timeout: float
     probe_uri: str = document.PROBE_URI
@@ -33,39 +34,61 @@ class Settings(NamedTuple):
     verbose: bool = False
 
 
+def run_cases(cases: Sequence[Case], options: RunOptions, stdout: BinaryIO, stderr: BinaryIO) -> int:
+    """Returns how many cases failed, `xfail` cases aside."""
+    runner = Runner(cases, options)
+    _write(stdout, [tap.plan(len(cases))])
+    failed = 0
+    for number, case in enumerate(cases, 1):
+        result = runner.run(case)
+        failed += result.failed and case.xfail is None
+        line = tap.result(not result.failed, number, case.name, todo=case.xfail, verbatim=True)
+        _write(stdout, [*tap.comments(*map(printable, result.diagnostics)), line])
+        _write(stderr, tap.comments(*result.evidence, indent=2))
+    if failed:
+        _write(stdout, tap.comments(f"{failed} of {len(cases)} cases failed"))
+    return failed
+
+
+def _write(stream: BinaryIO, lines: Iterable[str]) -> None:
+    """As bytes, so that a name comes out as it was written, whatever its encoding and the locale."""
+    stream.write("".join(f"{line}\n" for line in lines).encode(errors="surrogateescape"))
+    stream.flush()
+
+
 class Runner:
-    def __init__(self, cases: Sequence[Case], settings: Settings) -> None:
+    def __init__(self, cases: Sequence[Case], options: RunOptions) -> None:
         """Takes the origin snapshot if any case needs one. Raises NoSnapshot."""
-        self._settings = settings
-        self._source = StrictProbeSource(settings.endpoint, settings.timeout, settings.outside, uri=settings.probe_uri)
+        self._options = options
+        self._source = StrictProbeSource(options.endpoint, options.timeout, options.outside, uri=options.probe_uri)
         paths = paths_of(comparison for case in cases for comparison in case.baselines)
         try:
             if "timers" in paths:
-                await_short_timers(settings.outside)
+                await_short_timers(options.outside)
             self._origin = self._source.snapshot(paths, "inventory") if paths else Snapshot([])
         except NoSnapshot as error:
             raise NoSnapshot(f"no origin snapshot for probe_baseline: {error}") from None
         self._may_have_exited: set[int] = set()
         """Workers last seen in a case with `pid_may_change`."""
 
-    def run(self, case: Case) -> Findings:
-        findings = Findings(verbose=self._settings.verbose)
+    def run(self, case: Case) -> CaseResult:
+        result = CaseResult(verbose=self._options.verbose)
         try:
-            self._run_steps(case, findings)
+            self._run_steps(case, result)
         except CheckFailed as error:
-            findings.fail(str(error))
+            result.fail(str(error))
         except NoSnapshot as error:
-            findings.fail(f"no snapshot: {error}")
-        if findings.failed and case.hint:
-            findings.fail(f"note: {case.hint}")
-        return findings
+            result.fail(f"no snapshot: {error}")
+        if result.failed and case.hint:
+            result.fail(f"note: {case.hint}")
+        return result
 
-    def _run_steps(self, case: Case, findings: Findings) -> None:
+    def _run_steps(self, case: Case, result: CaseResult) -> None:
         if not case.exchanges[0].length:
             raise CheckFailed("this case sends nothing; it needs a send line")
-        if case.log_checks and not self._settings.error_log:
+        if case.log_checks and not self._options.error_log:
             raise CheckFailed("this case judges the error log; name it with -e or PROBER_ERROR_LOG")
-        log = LogCursor(self._settings.error_log or "")
+        log = LogCursor(self._options.error_log or "")
         if case.fault:
             self._arm(case)
         before = self._source.snapshot(paths_of(case.deltas), "inventory" if case.deltas else "numbers")
@@ -74,23 +97,23 @@ class Runner:
         else:
             self._may_have_exited -= pids_of(before)
 
-        self._send(case, findings)
+        self._send(case, result)
         if case.fanout and case.invariants:
             self._quiesce(case)
-            findings.fail_each(shared_state.invariant_failures(self._source, case.invariants, case.fanout.legs))
-        self._probe(case, findings)
-        self._judge_pid(case, before, findings)
+            result.fail_each(shared_state.invariant_failures(self._source, case.invariants, case.fanout.legs))
+        self._probe(case, result)
+        self._judge_pid(case, before, result)
         if case.deltas or case.baselines:
-            self._judge_growth(case, before, findings)
+            self._judge_growth(case, before, result)
         if case.log_checks:
-            findings.fail_each(log_failures(log, case.log_checks))
+            result.fail_each(log_failures(log, case.log_checks))
 
     def _arm(self, case: Case) -> None:
-        settings, step = self._settings, f"arming the fault {case.fault}"
+        options, step = self._options, f"arming the fault {case.fault}"
         try:
             with failing_as(step):
-                uri = f"{settings.probe_uri}?{case.fault}"
-                response = fetch(settings.endpoint, uri, settings.timeout, source=case.source)
+                uri = f"{options.probe_uri}?{case.fault}"
+                response = fetch(options.endpoint, uri, options.timeout, source=case.source)
         except UsageError as error:
             raise CheckFailed(f"{step} failed: {error}") from None
         if response.status != 200:
@@ -100,24 +123,24 @@ class Runner:
             if document.is_stub(document.parse(response.body)):
                 raise CheckFailed(f"{step} failed: only a module's own probe can, and this server has none")
 
-    def _send(self, case: Case, findings: Findings) -> None:
-        wire = Wire(case, self._settings.endpoint, self._settings.timeout, findings)
+    def _send(self, case: Case, result: CaseResult) -> None:
+        wire = Wire(case, self._options.endpoint, self._options.timeout, result)
         if case.has_blocks:
             wire.blocks()
         elif case.concurrent:
             wire.concurrent()
         elif case.fanout:
-            self._fan_out(wire, case.fanout, findings)
+            self._fan_out(wire, case.fanout, result)
         else:
             wire.single()
 
-    def _fan_out(self, wire: Wire, fanout: Fanout, findings: Findings) -> None:
+    def _fan_out(self, wire: Wire, fanout: Fanout, result: CaseResult) -> None:
         legs, pids = fanout.legs, set()
         for leg in range(1, legs + 1):
             wire.single(f"fanout leg {leg}/{legs}: ")
             pids.add(self._source.ask()[1].pid)
         if len(pids) < fanout.min_workers:
-            findings.fail(
+            result.fail(
                 f"fanout coverage: {legs} of {legs} responses came from {len(pids)} distinct "
                 f"worker{'' if len(pids) == 1 else 's'}, need >= {fanout.min_workers} "
                 "(`listen ... reuseport` spreads connections over the workers)"
@@ -126,11 +149,11 @@ class Runner:
     def _quiesce(self, case: Case) -> None:
         if case.quiesce:
             if case.quiesce.path == "timers":
-                await_short_timers(self._settings.outside)
+                await_short_timers(self._options.outside)
             shared_state.quiesce(self._source, case.quiesce)
 
-    def _probe(self, case: Case, findings: Findings) -> None:
-        with HeldConnections(self._settings.endpoint, self._settings.timeout) as held:
+    def _probe(self, case: Case, result: CaseResult) -> None:
+        with HeldConnections(self._options.endpoint, self._options.timeout) as held:
             for number in range(1, case.open_conns + 1):
                 with failing_as(f"open_conns: connection {number} of {case.open_conns}"):
                     held.open(source=case.source)
@@ -139,29 +162,32 @@ class Runner:
             if not case.probes:
                 return
             worker = self._source.snapshot(paths_of(case.probes)).answering
-        findings.fail_each(filter(None, (probe_failure(worker, probe) for probe in case.probes)))
+        result.fail_each(filter(None, (probe_failure(worker, probe) for probe in case.probes)))
 
-    def _judge_pid(self, case: Case, before: Snapshot, findings: Findings) -> None:
+    def _judge_pid(self, case: Case, before: Snapshot, result: CaseResult) -> None:
         """nginx replaces a crashed worker at once, so without this a crash would pass."""
         after = self._source.snapshot([])
         key = "ppid" if case.pid_may_change else "pid"
         try:
             old, new = before.answering.number(key), after.answering.number(key)
         except CheckFailed as error:
-            findings.fail(f"{key}: {error}")
+            result.fail(f"{key}: {error}")
             return
         if old != new and case.pid_may_change:
-            findings.fail(f"ppid changed from {old} to {new}: the master was replaced")
+            result.fail(f"ppid changed from {old} to {new}: the master was replaced")
         elif old != new:
-            findings.fail(
+            result.fail(
                 f"pid changed from {old} to {new}: the worker died or was replaced "
                 "(with several workers or a reload, the case needs pid_may_change)"
             )
 
-    def _judge_growth(self, case: Case, before: Snapshot, findings: Findings) -> None:
+    def _judge_growth(self, case: Case, before: Snapshot, result: CaseResult) -> None:
         excused = case.pid_may_change or pids_of(self._origin) <= self._may_have_exited
         references = [
             leaks.Reference("delta", case.deltas, before, case.pid_may_change),
             leaks.Reference("probe_baseline", case.baselines, self._origin, excused),
         ]
-        leaks.judge(self._source, references, leaks.SETTLE_TRIES * self._settings.timeout_scale, findings)
+        tries = leaks.SETTLE_TRIES * self._options.timeout_scale
+        if failure := leaks.lasting_failure(self._source, references, tries):
+            result.fail(f"{failure.text} (after {tries} tries)")
+            result.evidence += failure.evidence()

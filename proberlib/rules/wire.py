@@ -8,8 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from proberlib.errors import CheckFailed
 from proberlib.rules import expectations
-from proberlib.rules.findings import Findings
-from proberlib.rules.model import Case, Exchange
+from proberlib.rules.model import Case, CaseResult, Exchange
 from proberlib.traffic.connection import Endpoint, reset
 from proberlib.traffic.http1 import ResponseParser
 from proberlib.traffic.pacing import write_paced
@@ -28,13 +27,13 @@ def failing_as(step: str) -> Iterator[None]:
 
 
 class Wire:
-    """Failed assertions go to `findings`. CheckFailed means that the case cannot go on."""
+    """Failed assertions go to `result`. CheckFailed means that the case cannot go on."""
 
-    def __init__(self, case: Case, endpoint: Endpoint, timeout: float, findings: Findings) -> None:
+    def __init__(self, case: Case, endpoint: Endpoint, timeout: float, result: CaseResult) -> None:
         self._case = case
         self._endpoint = endpoint
         self._timeout = timeout
-        self._findings = findings
+        self._result = result
 
     def single(self, prefix: str = "") -> None:
         with self._connect(prefix) as sock:
@@ -47,7 +46,7 @@ class Wire:
                 try:
                     self._exchange(sock, block, f'block "{block.name}": ', framed=done < len(blocks))
                 except CheckFailed as error:
-                    self._findings.fail(str(error), *(f'block "{b.name}": not reached' for b in blocks[done:]))
+                    self._result.fail(str(error), *(f'block "{b.name}": not reached' for b in blocks[done:]))
                     return
 
     def concurrent(self) -> None:
@@ -79,7 +78,7 @@ class Wire:
             with failing_as(f"{prefix}waiting"):
                 event = watch_idle(sock, exchange.idle_ms / 1000)
             if event:
-                self._findings.fail(f"{prefix}expect_idle {exchange.idle_ms}: the server {event}")
+                self._result.fail(f"{prefix}expect_idle {exchange.idle_ms}: the server {event}")
         else:
             reader = self._start_reading(sock, exchange, framed=framed)
             read_together([reader])
@@ -111,8 +110,8 @@ class Wire:
             with failing_as(f"{prefix}reading the response"):
                 raise reader.error
         response = reader.response
-        self._findings.remark(f"<- status {response.status}, {len(response.body)} body bytes")
-        self._findings.fail_each(expectations.failures(exchange, response), prefix)
+        self._result.remark(f"<- status {response.status}, {len(response.body)} body bytes")
+        self._result.fail_each(expectations.failures(exchange, response), prefix)
         if limit is not None and (reader.closed_after is None or int(reader.closed_after * 1000) > limit):
             event = "left the connection open" if reader.closed_after is None else "closed later than that"
-            self._findings.fail(f"{prefix}expect_close_within {limit}: the server {event}")
+            self._result.fail(f"{prefix}expect_close_within {limit}: the server {event}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -10,12 +9,11 @@ from typing import BinaryIO
 
 from proberlib.process.outcome import Outcome
 from proberlib.scenario.directory import Scenario
+from proberlib.scenario.driver_tap import NO_REASON
 
-NO_REASON = "no reason given"
 _MAX_LINE_BYTES = 64 << 10
 _TAIL_LINES = 500
 _TAIL_CHARACTERS = 256 << 10
-_SKIPPED_CHECK = re.compile(r"\s*ok\b.*?(?<!\\)# *SKIP\S* *(.*)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -28,7 +26,7 @@ class Result:
 
     @property
     def failed(self) -> bool:
-        return self.outcome.status in ("failed", "timeout")
+        return self.outcome.failed
 
     @property
     def skipped(self) -> bool:
@@ -36,22 +34,13 @@ class Result:
         return self.outcome.status == "skipped" or bool(self.skipped_checks)
 
     def lines(self) -> Iterator[str]:
-        return log_lines(self.log)
+        self.log.seek(0)
+        while line := self.log.readline(_MAX_LINE_BYTES):
+            yield line.decode(errors="replace").rstrip("\n")
 
     def tail(self) -> str:
         """The end of its output, small enough for a report: XML readers refuse a text of 10 MB."""
         return "\n".join(deque(self.lines(), _TAIL_LINES))[-_TAIL_CHARACTERS:]
-
-
-def log_lines(log: BinaryIO) -> Iterator[str]:
-    log.seek(0)
-    while line := log.readline(_MAX_LINE_BYTES):
-        yield line.decode(errors="replace").rstrip("\n")
-
-
-def skipped_checks(log: BinaryIO) -> tuple[str, ...]:
-    matches = (_SKIPPED_CHECK.match(line) for line in log_lines(log) if "#" in line)
-    return tuple(match[1] or NO_REASON for match in matches if match)
 
 
 @dataclass(frozen=True)

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import shutil
 import threading
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
+from proberlib import tap
 from proberlib.errors import ProberError, UsageError
 from proberlib.process.limits import Limits
-from proberlib.process.outcome import Outcome
+from proberlib.process.outcome import Ending, Outcome
 from proberlib.process.supervisor import Supervisor
-from proberlib.scenario import log_scan
 from proberlib.scenario.compat.variables import build_warnings
 from proberlib.scenario.directory import Scenario
+from proberlib.scenario.output import ScenarioFiles
 from proberlib.scenario.result import Result
 from proberlib.scenario.steps import Exit, Steps
 from proberlib.scenario.transcript import Transcript
@@ -54,7 +54,6 @@ class ScenarioRun:
     def __init__(self, scenario: Scenario, settings: Settings, *, echo: bool, may_move: bool = False) -> None:
         self.scenario = scenario
         self._settings = settings
-        self._output = output_folder(settings)
         limits = Limits.of(settings, may_move=may_move)
         self._spec = _find_spec(settings)
         found = self._spec if isinstance(self._spec, ServerSpec) else None
@@ -69,17 +68,16 @@ class ScenarioRun:
         if self._supervisor:
             self._supervisor.abort()
 
-    def execute(self) -> Result:
+    def execute(self, output: Path) -> Result:
         """Raises ProberError only if the limits cannot be enforced. The caller closes the result's log."""
-        output, name = self._output, self.scenario.name
-        log = f"logs/{name}.log"
+        files = ScenarioFiles(output, self.scenario.name)
         with ExitStack() as on_error, Supervisor(self._limits) as supervisor, ExitStack() as cleanup:
             # All is swept before `cleanup` runs, and the temporary folders are deleted after it.
             with closing(supervisor):
                 self._supervisor = supervisor
                 if self._aborted.is_set():
                     supervisor.abort()
-                transcript = Transcript(output / log, self._echo)
+                transcript = Transcript(files.log, self._echo)
                 on_error.enter_context(transcript.log)
                 cleanup.callback(transcript.finish)
                 if supervisor.mechanism_note:
@@ -88,45 +86,44 @@ class ScenarioRun:
                 result = _run_steps(steps, supervisor, transcript)
                 ending = supervisor.close()
 
-            transcript.say()
-            outcome = Outcome.of(name, result.returncode, ending, skipped=result.skipped, reason=result.reason, log=log)
-            doubts = log_scan.doubts_about_a_pass(transcript.log) if outcome.status == "passed" else []
-            outcome = replace(outcome, warnings=[*outcome.warnings, *self._warnings, *doubts])
-            transcript.comment(outcome.line(), stream=2)
-            self._keep_files(steps.prefix, outcome, transcript)
+            outcome = self._outcome(result, ending, transcript, files)
+            _conclude(outcome, steps.prefix, transcript, files)
             on_error.pop_all()
-        return Result(self.scenario, outcome, log_scan.skips(transcript.log), transcript.log)
+        return Result(self.scenario, outcome, tuple(transcript.tap.skipped_checks), transcript.log)
 
-    def _keep_files(self, prefix: Path | None, outcome: Outcome, transcript: Transcript) -> None:
-        output = self._output
-        error_log, kept = output / "logs" / f"{outcome.name}.error.log", output / "failed" / outcome.name
-        error_log.unlink(missing_ok=True)
-        shutil.rmtree(kept, ignore_errors=True)
-        if prefix is None:
-            return
-        with suppress(FileNotFoundError):
-            shutil.copyfile(prefix / "logs" / "error.log", error_log)
-        if outcome.status in ("failed", "timeout"):
-            for folder in ("conf", "logs"):
-                # A socket or a pipe among the logs cannot be copied; the rest still is.
-                with suppress(OSError):
-                    shutil.copytree(prefix / folder, kept / folder, symlinks=True, dirs_exist_ok=True)
-            transcript.comment(f"its conf and logs are kept in {kept}", stream=2)
+    def _outcome(self, result: Exit, ending: Ending, transcript: Transcript, files: ScenarioFiles) -> Outcome:
+        transcript.say()
+        name, log = self.scenario.name, files.log_name
+        outcome = Outcome.of(name, result.returncode, ending, skipped=result.skipped, reason=result.reason, log=log)
+        doubts = transcript.tap.doubts if outcome.status == "passed" else []
+        lost = [f"cannot write {files.log}: {transcript.log_error.strerror}"] if transcript.log_error else []
+        return replace(outcome, warnings=[*outcome.warnings, *self._warnings, *doubts, *lost])
 
 
 def _run_steps(steps: Steps, supervisor: Supervisor, transcript: Transcript) -> Exit:
-    details: list[str] = []
     try:
-        result = steps.run()
-        headline = None
+        result, trouble = steps.run(), None
     except (ProberError, OSError) as error:
-        headline, *details = str(error).splitlines()
-        result = Exit(1, headline)
+        trouble = str(error)
+        result = Exit(1, trouble.splitlines()[0])
     if ended := supervisor.ended_early:
-        # Whatever went wrong after the supervisor stepped in was only its doing.
-        headline, details = _ENDINGS[ended], []
-        result = Exit(result.returncode or 1, headline if ended == "aborted" else None)
-    if headline:
-        transcript.say(f"Bail out! {headline}")
-        transcript.comment(*details)
+        # An error that follows the supervisor's kill is only a result of that kill.
+        trouble = _ENDINGS[ended]
+        result = Exit(result.returncode or 1, trouble if ended == "aborted" else None)
+    if trouble:
+        transcript.say(*tap.bail_out(trouble))
     return result
+
+
+def _conclude(outcome: Outcome, prefix: Path | None, transcript: Transcript, files: ScenarioFiles) -> None:
+    if outcome.failed and transcript.tap.looks_green:
+        # Whoever reads only the TAP must see the failure too, and one more test line would break the driver's plan.
+        transcript.say(*tap.bail_out(outcome.reason or "; ".join(outcome.causes()) or outcome.status))
+    transcript.comment(outcome.line(), stream=2)
+    try:
+        files.keep(prefix, outcome.failed)
+    except OSError as error:
+        transcript.comment(f"cannot write {files.error_log}: {error.strerror}", stream=2)
+    else:
+        if outcome.failed and prefix:
+            transcript.comment(f"its conf and logs are kept in {files.after_failure}", stream=2)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import glob
 import os
-import re
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
+from proberlib import tap
 from proberlib.errors import ProberError
 from proberlib.process.supervisor import Job, Supervisor
 from proberlib.scenario.compat import backend, variables
@@ -86,15 +86,18 @@ class Steps:
             return self._test(verbs)
 
     def _skip(self, reason: str) -> Exit:
-        first, *more = reason.splitlines()
-        self._transcript.say(f"1..0 # SKIP {first}")
-        self._transcript.comment(*more)
-        return Exit(0, first, skipped=True)
+        self._transcript.say(*tap.skip_all(reason))
+        return Exit(0, reason.splitlines()[0], skipped=True)
 
     def _exit(self, status: int | None) -> Exit:
+        """Any status but 0 is the verdict. A 0 stands unless the script's own TAP contradicts it."""
         self._transcript.say()
-        skip = re.match(rb"1\.\.0 # SKIP\S* *(.*)", self._transcript.head) if status == 0 else None
-        return Exit(0, skip[1].decode(errors="replace"), skipped=True) if skip else Exit(status)
+        said = self._transcript.tap
+        if status != 0:
+            return Exit(status)
+        if said.failure:
+            return Exit(1, f"the driver exited 0, but it {said.failure}")
+        return Exit(0, said.skip_reason, skipped=said.skip_reason is not None)
 
     def _unmet_requirement(self, shell: Shell, build_name: tuple[str, str]) -> str | None:
         script = self._scenario.file("requires")
@@ -137,7 +140,7 @@ class Steps:
     def _after_env_exited(self, status: int) -> Exit:
         if (ended := self._exit(status)).skipped:
             return ended
-        if b"Bail out!" not in self._transcript.head:
+        if not self._transcript.tap.bailed_out:
             raise ProberError(f"env ended with status {status} before the scenario began")
         return Exit(status or 1, "env bailed out")
 
@@ -160,7 +163,7 @@ class Steps:
         verbs.shell = shell = shell.assigning(**verbs.boot(shell))
 
         context = variables.for_driver(shell, self._scenario.path, verbs.spec_for(shell).has_probe).context
-        self._transcript.restart_head()
+        self._transcript.restart_tap()
         streams = {"stdout": self._transcript.stdout, "stderr": self._transcript.stderr}
         status = self._finish(context.start(self._supervisor, checks, "driver", **streams))
         if self._supervisor.ended_early:

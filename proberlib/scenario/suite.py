@@ -5,9 +5,11 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
+from proberlib.errors import ProberError
 from proberlib.process.outcome import Outcome, write_outcomes
 from proberlib.scenario.result import Result
 from proberlib.scenario.run import ScenarioRun
@@ -35,8 +37,9 @@ def run_suite(
 
     def execute(index: int) -> Result:
         watcher.started(runs[index].scenario.name)
-        result = runs[index].execute()
-        with recording:
+        result = runs[index].execute(output)
+        # A full disk must not cost the verdicts. The caller writes the file once more, and reports the error then.
+        with recording, suppress(ProberError):
             outcomes[index] = result.outcome
             record()
         watcher.finished(runs[index].scenario.name)

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import os
 import select
+import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
 
-_HEAD_BYTES = 4096
+from proberlib import tap
+from proberlib.scenario.driver_tap import DriverTap
+
 _CHUNK = 1 << 20
 
 
@@ -17,11 +20,11 @@ class Transcript:
 
     def __init__(self, path: Path, echo: bool) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        # A file of our own, which stays readable as it is if another run writes to the same folder.
         path.unlink(missing_ok=True)
         self.log = path.open("a+b")
-        self.head = b""
-        """The start of stdout."""
+        self.log_error: OSError | None = None
+        self.tap = DriverTap()
+        """What stdout has said since `restart_tap`."""
         self._echo = echo
         self._mid_line = {1: False, 2: False}
         self._lock = threading.Lock()
@@ -51,32 +54,40 @@ class Transcript:
         if not data:
             return
         if stream == 1:
-            self.head += data[: _HEAD_BYTES - len(self.head)]
+            self.tap.feed(data)
         self._mid_line[stream] = not data.endswith(b"\n")
         # A full disk or a reader that went away must not leave the driver blocked on its pipe.
-        with suppress(OSError):
-            self.log.write(data)
-            self.log.flush()
-        with suppress(OSError):
-            while self._echo and data:
-                data = data[os.write(stream, data) :]
+        try:
+            unwritten = data
+            while unwritten:
+                unwritten = unwritten[os.write(self.log.fileno(), unwritten) :]
+        except OSError as error:
+            self.log_error = error
+        if self._echo:
+            echo = (sys.stdout if stream == 1 else sys.stderr).buffer
+            # The command reports a lost stdout when it ends.
+            with suppress(OSError):
+                echo.write(data)
+                echo.flush()
 
     def say(self, *lines: str, stream: int = 1) -> None:
         """Add lines of our own, after everything that commands have written so far."""
         with self._lock:
             self._catch_up()
+            if self._mid_line[1]:
+                # A last line counts even without its line end.
+                self.tap.feed(b"\n")
             for line in lines:
                 for unfinished in filter(self._mid_line.get, self._mid_line):
                     self._write(unfinished, b"\n")
                 self._write(stream, os.fsencode(line) + b"\n")
 
-    def restart_head(self) -> None:
-        with self._lock:
-            self._catch_up()
-            self.head = b""
+    def restart_tap(self) -> None:
+        self.say()
+        self.tap = DriverTap()
 
     def comment(self, *texts: str, stream: int = 1) -> None:
-        self.say(*(f"# {line}" for text in texts for line in text.splitlines()), stream=stream)
+        self.say(*tap.comments(*texts), stream=stream)
 
     def finish(self) -> None:
         """Stop carrying. The log stays open for reading."""

@@ -6,8 +6,7 @@ import pytest
 
 from proberlib.probe.outside import OutsideReader
 from proberlib.rules.load import parse
-from proberlib.rules.runner import Runner, Settings
-from proberlib.rules.tap import run_cases
+from proberlib.rules.runner import Runner, RunOptions, run_cases
 from proberlib.traffic.connection import Endpoint
 
 ACCESS_LOG = "log_format brief '$uri $status $request_time'; access_log @PREFIX@/logs/access.log brief;"
@@ -37,7 +36,7 @@ class Rig:
     def settings(self, timeout_ms=5000, tls=False, **overrides):
         server = self.server
         endpoint, outside = Endpoint(server.host, server.port, tls), OutsideReader(lambda: server.pid)
-        settings = Settings(endpoint, timeout_ms / 1000, error_log=str(server.error_log), outside=outside)
+        settings = RunOptions(endpoint, timeout_ms / 1000, error_log=str(server.error_log), outside=outside)
         return settings._replace(**overrides)
 
     def run(self, *texts, **overrides):

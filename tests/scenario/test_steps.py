@@ -41,27 +41,46 @@ def test_loose_tap_passes_through_and_a_met_requirement_is_silent(run_scenario):
     assert result.stderr.startswith("aside\n# case: passed") and "warning" not in result.stderr
 
 
+def test_a_silent_pass_stands_with_a_warning(run_scenario):
+    result = run_scenario({"driver.sh": "echo 'not ok' >&2"})
+    assert (result.returncode, result.stdout) == (0, ""), result
+    assert outcome_of(result)["warnings"] == ["the driver exited 0 without printing a test line"]
+
+
 @pytest.mark.parametrize(
-    ("driver", "warning"),
+    ("tap", "reason"),
     [
-        ("echo ok 1; echo 'not ok 2 - leak'", "although it printed `not ok 2 - leak`"),
-        (r"echo 'not ok 1 - a \# TODO list'", "although it printed `not ok 1"),
-        ("echo 1..1; echo 'Bail out! no server'", "although it printed `Bail out! no server`"),
-        ("true", "without printing a test line"),
+        ("1..3\nok 1\n", "ran 1 of the 3 tests that it planned"),
+        ("ok 1\nnot ok 2 - leak", "printed `not ok 2 - leak`"),
+        ("1..1\nBail out! no server\n", "printed `Bail out! no server`"),
     ],
 )
-def test_a_doubtful_pass_stands_with_a_warning(run_scenario, driver, warning):
-    result = run_scenario({"driver.sh": driver})
-    assert result.returncode == 0 and warning in result.stderr and warning not in result.stdout, result
-    assert warning in outcome_of(result)["warnings"][0]
+def test_an_exit_status_of_0_does_not_outvote_the_drivers_own_tap(run_scenario, tap, reason):
+    result = run_scenario({"env": "echo ok; echo ok", "driver.sh": f"printf '{tap}'"})
+    assert (result.returncode, result.stdout.strip()) == (1, f"ok\nok\n{tap}".strip()), result
+    assert outcome_of(result)["reason"] == f"the driver exited 0, but it {reason}"
 
 
-def test_the_exit_status_is_the_verdict_whatever_the_tap_says(run_scenario):
-    result = run_scenario({"driver.sh": "echo 1..1; printf 'ok 1'; exit 7"})
-    assert (result.returncode, result.stdout, outcome_of(result)["exit_code"]) == (1, "1..1\nok 1\n", 7)
+ALERTS = 'echo "2026/01/01 00:00:00 [alert] 1#1: planted" >>"$PROBER_ERROR_LOG"'
 
 
-@pytest.mark.parametrize("files", [{"driver.sh": "echo '1..0 # SKIP no redis'"}, {"backend": "", **PASS}])
+@pytest.mark.parametrize(
+    ("driver", "why"),
+    [
+        ("echo 1..1; printf 'ok 1'; exit 7", "exit code 7"),
+        ("echo 1..1; echo ok 1; kill -KILL $$", "killed by SIGKILL"),
+        (f"echo 1..1; echo ok 1; {ALERTS}", "error log"),
+        (f"echo 1..0; {ALERTS}", "error log"),
+        ("echo 1..1; echo 'ok 1 # SKIP no redis'", "skipped but not allowlisted: no redis"),
+    ],
+)
+def test_the_tap_of_a_failed_scenario_never_reads_as_a_pass(run_scenario, driver, why):
+    result = run_scenario({"driver.sh": driver}, "--no-skips")
+    last = result.stdout.splitlines()[-1]
+    assert (result.returncode, result.red, last.startswith("Bail out! "), why in last) == (1, [], True, True), result
+
+
+@pytest.mark.parametrize("files", [{"driver.sh": "echo '1..0 # Skipped: no redis'"}, {"backend": "", **PASS}])
 def test_a_skip_is_no_pass_even_after_output_from_env(run_scenario, files):
     result = run_scenario({"env": "echo '# starting'", **files})
     assert result.returncode == 0 and outcome_of(result)["status"] == "skipped", result
