@@ -155,7 +155,7 @@ def test_a_gigabyte_of_output_does_not_grow_our_memory(tmp_path):
     log = tmp_path / "prober.out/logs/case.log"
     size = log.stat().st_size
     log.unlink()
-    assert size > 1 << 30 and "passed" in done.stderr and "`not ok 2`" in done.stderr
+    assert size > 1 << 30 and "failed" in done.stderr and "`not ok 2`" in done.stderr
     assert int(done.stderr.split()[-1]) < 100 << 10
 
 
@@ -176,14 +176,14 @@ def test_nothing_of_a_scenario_is_left_in_the_runner(tmp_path, monkeypatch, file
     scratch.mkdir()
     monkeypatch.setenv("TMPDIR", str(scratch))
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
-    settings = Settings.from_environment(output=tmp_path / "out", timeout=1 if status == "timeout" else None)
+    settings = Settings.from_environment(timeout=1 if status == "timeout" else None)
     scenario = Scenario(support.write_scenario(tmp_path / "case", files), "case")
 
     def held():
         return {*threading.enumerate(), *os.listdir("/proc/self/fd"), *psutil.Process().children(), *scratch.iterdir()}
 
     before = held()
-    result = ScenarioRun(scenario, settings, echo=False).execute()
+    result = ScenarioRun(scenario, settings, echo=False).execute(tmp_path / "out")
     result.log.close()
     assert result.outcome.status == status, Path(result.log.name).read_text()
     assert held() <= before
