@@ -33,12 +33,16 @@ def hunt(
     check: bool = True,
     accept: Collection[str] | str = (),
     trace: bool = True,
+    concurrency: int = 1,
 ) -> Report:
     """Repeat `operation` until it is clear whether it leaks, and fail with the evidence unless it is clean.
 
     `operation` is a callable, which may take the server, or the name of a built-in one to aim at `path`.
+    With `concurrency`, that many threads call it at a time.
     With `check=False` the report is returned whatever its `.verdict`.
     """
+    if concurrency < 1 or (concurrency > 1 and not callable(operation)):
+        raise UsageError("concurrency is for a callable, and must be at least 1")
     target = target_of(server)
     patterns = [*target.accepted_causes, *([accept] if isinstance(accept, str) else accept)]
     options = HuntOptions(ops, settle, max_seconds, ignore, expect_status, show_contents, patterns, no_trace=not trace)
@@ -48,7 +52,7 @@ def hunt(
     elif callable(operation):
         name = getattr(operation, "__name__", "<lambda>").replace("<lambda>", "operation")
         step = Step(name, Workload("", path))
-        taken = [examine(Call(target, step, options, _without_arguments(operation, server)))]
+        taken = [examine(Call(target, step, options, _without_arguments(operation, server), concurrency))]
     else:
         raise UsageError(f"the operation must be a callable or the name of a built-in one, not {operation!r}")
     trials = [one for one in taken if isinstance(one, Trial)]

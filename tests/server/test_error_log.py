@@ -105,3 +105,28 @@ def test_ubsan_fails_a_hunt_and_the_gate_though_it_reports_only_once(serve, tmp_
         assert finding.gauge == "undefined_behavior"
     with pytest.raises(proberlib.CheckFailed, match=r"add\.c:1:.*signed integer overflow"):
         server.check_log()
+
+
+@pytest.mark.parametrize(
+    ("line", "status"),
+    [
+        (angie("alert", "planted"), 1),
+        (angie("error", "a client said [alert]"), 0),
+        ("a.c:1:2: runtime error: planted", 1),
+        (logged("error", "*1 lua entry thread aborted: runtime error: a.lua:2: boom"), 0),
+    ],
+    ids=["json alert", "json error", "ubsan", "lua"],
+)
+def test_a_scenario_is_judged_by_what_its_log_lines_say(run_scenario, line, status):
+    driver = f"""echo '{line}' >>"$PROBER_PREFIX/logs/error.log"; echo 1..1; echo ok 1"""
+    result = run_scenario({"driver.sh": driver})
+    assert (result.returncode, "planted" in result.stdout) == (status, bool(status)), result
+
+
+def test_a_hunt_sees_a_crash_though_the_conf_logs_only_emerg(tmp_path):
+    conf = support.conf("leak crash every=5;", http="error_log /dev/null;").replace("log notice", "log emerg")
+    (tmp_path / "nginx.conf").write_text(conf)
+    done = support.command(
+        "proberlib", "hunt", tmp_path / "nginx.conf", "--load", support.LEAKY, "--op=get", "--no-trace"
+    )
+    assert (done.returncode, "exited on signal 11" in done.stdout) == (1, True), done.stdout
