@@ -8,9 +8,10 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from proberlib.errors import CheckFailed
-from proberlib.hunting.findings import Finding
+from proberlib.hunting.findings import Finding, Key
 from proberlib.hunting.operations.base import Operation
-from proberlib.hunting.sampler import GRACE_SECONDS
+from proberlib.hunting.sampler import GRACE_SECONDS, Sample, Sampler
+from proberlib.hunting.schedule import QUIET_OPS
 from proberlib.oracles.pending import time_to_last_timer
 from proberlib.probe import procfs
 from proberlib.probe.snapshot import NoSnapshot
@@ -30,11 +31,17 @@ from proberlib.waiting import pause, wait_until
 LEDGERS: tuple[type[Ledger], ...] = (Connections, Offspring, Descriptors, Timers, Pools, Zones, Heap, Mappings)
 _FEWEST_REQUESTS, _FEWEST_RELOADS = 8, 2
 _OPS_AMID_CRASHES = 60
+_AWAITED_OPS = 32
+# Beside a leak of large blocks, one of this many bytes must still be noticed.
+_COARSEST = 8
 
 
 class Found(NamedTuple):
     growth: Growth
     findings: list[Finding]
+
+    def moves(self, finding: Finding) -> bool:
+        return finding in self.findings or finding.gauge in self.growth.moves
 
 
 def tracer_for(
@@ -69,22 +76,52 @@ class LeakSearch:
         self._halts = Halts()
         self._tracer = tracer_for(self._server, [*self._ledgers, self._halts], {f.process for f in findings})
         self._deadline = time.monotonic() + operation.options.max_seconds * self._server.scale
+        self._sampler = Sampler(self._server, (), "inventory")
         self._ops = 0
 
         schedule = operation.schedule(len(self._server.snapshot(["pid"]).workers))
         self._fewest = _FEWEST_RELOADS if schedule.replaces_workers else _FEWEST_REQUESTS
         self._thorough = schedule.quiet
-        self._most = max(self._fewest, *(finding.ops for finding in findings))
+        self._most = max(self._thorough, *(finding.ops for finding in findings))
         self._amid_crashes = "crashes" in all_gauges
         if "exhaustion" in all_gauges:
-            self._most = max(self._fewest, self._most * 7 // 8)
+            self._most = max(self._fewest, max(finding.ops for finding in findings) * 7 // 8)
 
     def run(self) -> list[Found]:
+        before = self._sampler.look(0)
         with self._tracer:
             growths = self._search()
             with self._tracer.lock:
-                folded = fold(growths, self._survivors())
-        return [found for whole, parts in folded if (found := Found(whole, self._explained_by(parts))).findings]
+                survivors = self._survivors()
+                folded = fold(growths, survivors)
+        doubtful = [finding for finding in self._findings if not self._adds_up(finding, growths)]
+        hidden = self._partly_unseen(doubtful, growths, survivors, before)
+        found = [
+            Found(whole, [one for one in self._explained_by(parts) if one not in hidden]) for whole, parts in folded
+        ]
+        return [one for one in found if one.findings or hidden]
+
+    def _partly_unseen(
+        self, findings: Sequence[Finding], growths: Sequence[Growth], survivors: Sequence[Taking], before: Sample
+    ) -> list[Finding]:
+        """Those that may hold a leak beside the ones found, so that accepting these must not excuse them.
+
+        A trial's rate can include a cache that has filled since. So the gauge is read again, around the tracing.
+        """
+        short = [finding for finding in findings if self._unexplained(finding, growths) > 0]
+        if not short or self._amid_crashes:
+            return []
+        if self._ops < min(self._ops_needed(growths), self._most):
+            return short
+        after = self._sampler.take(self._ops, before, self._operation.latency, patient=False)
+
+        def is_unseen(finding: Finding) -> bool:
+            key, in_master = Key(finding.process, finding.gauge), finding.process == "master"
+            grown = sum(after.values.get(key, ())) - sum(before.values.get(key, ()))
+            seen = sum(one.moves.get(finding.gauge, 0) for one in survivors if one.process.is_master == in_master)
+            return grown - seen > max(2, self._unexplained(finding, growths) * self._ops / 2)
+
+        return list(filter(is_unseen, short))
 
     def _search(self) -> list[Growth]:
         history, deaths, growths = History(), 0, list[Growth]()
@@ -114,8 +151,9 @@ class LeakSearch:
             if time.monotonic() > self._deadline or not (done := perform(self._operation, until - self._ops)):
                 return False
             self._ops += done
-            # What a worker does after its reply belongs to the same operation.
-            wait_until(self._tracer.is_at_rest, self._server.timeout, interval=0.0001)
+            # What a worker does after its reply belongs to the same operation. Later on, one more or less is no matter.
+            if self._ops < _AWAITED_OPS or self._ops >= until:
+                wait_until(self._tracer.is_at_rest, self._server.timeout, interval=0.0001)
         return True
 
     def _survivors(self) -> list[Taking]:
@@ -148,13 +186,17 @@ class LeakSearch:
         """The part of the finding's rate that the ledgers do not show. Negative if they show more."""
         return finding.per_op - sum(one.moves[finding.gauge] / one.ops for one in self._moving(finding, growths))
 
-    def _is_exact(self, finding: Finding, growths: Sequence[Growth]) -> bool:
-        """Whether there is no room for another leak, however rare."""
+    def _adds_up(self, finding: Finding, growths: Sequence[Growth]) -> bool:
+        """Whether the rates leave no room for another leak that a hunt could convict."""
         moving = self._moving(finding, growths)
         # A leak on every Nth operation may fall once more or less within the trial's window.
-        slack = sum(one.moves[finding.gauge] / (one.occasions - 1) for one in moving if one.ops >= one.occasions)
-        missing = abs(self._unexplained(finding, growths)) * finding.ops
-        return bool(moving) and all(one.is_regular for one in moving) and missing <= slack + 0.5
+        slack = sum(one.moves[finding.gauge] / one.ops * ((one.period or 1) - 1) for one in moving)
+        smallest = min((taking.moves.get(finding.gauge, 0) for one in moving for taking in one.takings[:1]), default=0)
+        slack += 0.5 + min(smallest, _COARSEST) * finding.ops / max(self._thorough, QUIET_OPS)
+        return bool(moving) and abs(self._unexplained(finding, growths)) * finding.ops <= slack
+
+    def _is_exact(self, finding: Finding, growths: Sequence[Growth]) -> bool:
+        return all(one.period for one in self._moving(finding, growths)) and self._adds_up(finding, growths)
 
     def _ops_needed(self, growths: Sequence[Growth]) -> int:
         needed = self._fewest

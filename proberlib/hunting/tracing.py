@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 
-from proberlib.errors import CheckFailed
+from proberlib.errors import CheckFailed, ProberError
 from proberlib.hunting import incidents
 from proberlib.hunting.causes import Traced
 from proberlib.hunting.findings import Finding
@@ -42,7 +42,7 @@ def _leaks(operation: Operation, findings: Sequence[Finding]) -> list[Traced]:
     leaks = [finding for finding in findings if any(finding.gauge in ledger.gauges for ledger in LEDGERS)]
     found = [] if not leaks or "exhaustion" in gauges else LeakSearch(operation, leaks, gauges).run()
     # What has run out cannot be taken again, and a buffer that doubles will not do so again soon.
-    if unexplained := [finding for finding in leaks if not any(finding in one.findings for one in found)]:
+    if unexplained := [finding for finding in leaks if not any(one.moves(finding) for one in found)]:
         with _afresh(operation, must="exhaustion" in gauges) as again:
             found += LeakSearch(again, unexplained, gauges).run() if again else []
     return [_described(one, findings) for one in found]
@@ -50,15 +50,19 @@ def _leaks(operation: Operation, findings: Sequence[Finding]) -> list[Traced]:
 
 @contextmanager
 def _afresh(operation: Operation, *, must: bool) -> Iterator[Operation | None]:
-    """The same operation on new workers. The user's own is bound to its server, which is reloaded only if it must."""
+    """The same operation on a new server. The user's own keeps its server, which gets new workers if it `must`."""
     server = operation.target
-    if isinstance(operation, Call) or not isinstance(server, OwnServer):
-        with suppress(CheckFailed):
-            if must:
+    with ExitStack() as opened:
+        again = None
+        if isinstance(server, OwnServer) and not isinstance(operation, Call):
+            # A second server may be unable to start beside the first, as when the conf names a fixed port.
+            with suppress(ProberError):
+                fresh = opened.enter_context(boot(server.spec))
+                again = opened.enter_context(closing(type(operation)(fresh, operation.step, operation.options)))
+        if must and not again:
+            with suppress(CheckFailed, ProberError):
                 reload(server, drain=False)
-        yield operation if must else None
-        return
-    with boot(server.spec) as fresh, closing(type(operation)(fresh, operation.step, operation.options)) as again:
+                again = operation
         yield again
 
 

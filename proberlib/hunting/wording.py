@@ -91,21 +91,24 @@ def _halt(halt: Halt) -> str:
 def _leaks(cause: Cause) -> str:
     """The amounts of the trial that saw it first. One call can take several kinds of thing."""
     first = cause.sightings[0]
-    by_resource: dict[str, list[Leak]] = defaultdict(list)
+    by_resource: dict[str, list[tuple[Leak, int]]] = defaultdict(list)
     for traced in cause.sightings:
         if isinstance(traced.what, Leak) and _trial_of(traced) == _trial_of(first):
-            by_resource[traced.what.resource].append(traced.what)
+            by_resource[traced.what.resource].append((traced.what, traced.ops))
     unit = first.findings[0].unit if first.findings else "operation"
-    return " and ".join(_rate(leaks, first.ops, unit) for leaks in by_resource.values())
+    return " and ".join(_rate(leaks, unit) for leaks in by_resource.values())
 
 
 def _trial_of(traced: Traced) -> tuple[str, ...]:
     return traced.process, *(finding.label for finding in traced.findings[:1])
 
 
-def _rate(leaks: Sequence[Leak], ops: int, unit: str) -> str:
-    taken, size = sum(leak.taken for leak in leaks), sum(leak.size or 0 for leak in leaks)
-    rate = (taken or size) / max(ops, 1)
+def _rate(seen: Sequence[tuple[Leak, int]], unit: str) -> str:
+    """Each leak comes with the number of operations in which it was gained."""
+    leaks = [leak for leak, _ in seen]
+    taken = sum(leak.taken / max(ops, 1) for leak, ops in seen)
+    size = sum((leak.size or 0) / max(ops, 1) for leak, ops in seen)
+    rate = taken or size
     count = max(1, round(rate) if abs(rate - round(rate)) <= _WHOLE else round(rate, 1))
     if not taken:
         text = f"a {leaks[0].resource} that grows by {_counted(count, 'byte')}"

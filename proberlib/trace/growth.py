@@ -32,8 +32,8 @@ class Growth(NamedTuple):
     """The count, the size and these are what was gained in `ops` operations."""
     occasions: int
     """The number of operations from which something is still held."""
-    is_regular: bool
-    """Whether it gained the same at even intervals, so that its rate is known exactly."""
+    period: int | None
+    """The operations after which its gains repeat. Only with a period is its rate known exactly."""
 
 
 class _Total(NamedTuple):
@@ -47,6 +47,13 @@ def _total(takings: Iterable[Taking]) -> _Total:
         size += taking.size or 0
         moves.update(taking.moves)
     return _Total(size, moves)
+
+
+def _period(gains: list[int]) -> int | None:
+    """`gains` has one count for each operation, and begins with one that gained."""
+    if not any(gains[1:]):
+        return len(gains)
+    return next((n for n in range(1, len(gains) // 2 + 1) if gains[n] and gains[n:] == gains[:-n]), None)
 
 
 class History:
@@ -76,11 +83,11 @@ class History:
         if not first <= (self.origin + ops) / 2 < last:
             return None
         # The newest may include what the next operation gives back, such as a reload's current cycle.
-        counted = [taking for taking in takings if taking.op < last]
-        by_op = Counter(taking.op for taking in counted)
-        gaps = {b - a for a, b in pairwise([*by_op, last])}
-        is_regular = len(gaps) == len(set(by_op.values())) == 1
-        return Growth(site, takings, last - first, len(counted), *_total(counted), len(by_op) + 1, is_regular)
+        by_op = Counter(taking.op for taking in takings)
+        period = _period([by_op[op] for op in range(first, last)])
+        end = last - (last - first) % (period or 1)
+        counted = [taking for taking in takings if taking.op < end]
+        return Growth(site, takings, end - first, len(counted), *_total(counted), len(by_op), period)
 
     def _swelling(self, site: Site, takings: list[Taking], ops: int) -> Growth | None:
         """The site gives back what it took, but takes more each time, as for a buffer that is reallocated."""
@@ -94,4 +101,6 @@ class History:
             (b.size - a.size) / (m - n) for (n, a), (m, b) in pairwise(zip(times, (early, middle, late), strict=True))
         }
         gained = late.size - early.size
-        return Growth(site, takings, ops - times[0], 0, gained, late.moves - early.moves, 3, len(rates) == 1)
+        return Growth(
+            site, takings, ops - times[0], 0, gained, late.moves - early.moves, 3, 1 if len(rates) == 1 else None
+        )

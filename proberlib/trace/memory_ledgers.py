@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache, partial
-from mmap import MAP_ANONYMOUS, PROT_WRITE
+from operator import attrgetter
 
+from proberlib.probe import procfs
 from proberlib.probe.memory import PAGE_SIZE
 from proberlib.probe.symbols import function_at
 from proberlib.trace import system_calls
@@ -159,6 +163,24 @@ class Mappings(Ledger):
                 del held[address]
         if name in ("mmap", "mremap"):
             size = registers.rsi if name == "mmap" else registers.rdx
-            is_plain = name == "mremap" or (registers.r10 & MAP_ANONYMOUS and registers.rdx & PROT_WRITE)
-            moves = {"mapped_kb" if is_plain else "mapped_other_kb": _rounded(size, PAGE_SIZE) >> 10}
-            self.enter(self.taking(thread, "mapping", registers.rax, moves, size))
+            self.enter(self.taking(thread, "mapping", registers.rax, {}, size))
+
+    def survivors(self) -> Iterator[Taking]:
+        """Which gauge counts a mapping depends on its protection, which may have changed since it was made."""
+        for pid, held in self.held.items():
+            with suppress(procfs.Gone):
+                mappings = procfs.mappings(pid) if held else []
+                for taking in held.values():
+                    _weigh(taking, mappings)
+                    yield taking
+
+
+def _weigh(taking: Taking, mappings: list[procfs.Mapping]) -> None:
+    start, end = taking.handle, taking.handle + _rounded(taking.size or 0, PAGE_SIZE)
+    taking.moves = moves = Counter[str]()
+    for mapping in mappings[bisect_right(mappings, start, key=attrgetter("end")) :]:
+        if mapping.start >= end:
+            break
+        gauge = "mapped_kb" if not mapping.path and "w" in mapping.permissions else "mapped_other_kb"
+        moves[gauge] += (min(end, mapping.end) - max(start, mapping.start)) >> 10
+        taking.detail = mapping.path

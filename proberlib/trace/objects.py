@@ -10,7 +10,7 @@ from typing import NamedTuple
 from proberlib.probe import procfs, symbols
 from proberlib.trace.stack import Origin
 
-_C_LIBRARY = ("libc.so", "libc-2.", "libpthread", "ld-musl")
+_C_LIBRARY = ("libc.so", "libc-2.", "libpthread", "ld-musl", "ld-linux")
 _OTHER_ALLOCATORS = ("libasan", "libjemalloc", "libtcmalloc", "libmimalloc")
 
 

@@ -156,7 +156,8 @@ def unwind(objects: Objects, registers: Sequence[int], stack: bytes) -> tuple[Pl
             if (holder := objects.at(address - is_return)) is None:
                 break
             places.append(Place(holder, address - is_return - holder.start))
-            if (row := _row_at(places[-1])) is None:
+            # glibc leaves its call that starts a thread undescribed, since the new thread has no caller.
+            if (row := _row_at(places[-1]) or (_AT_ENTRY if holder.is_c_library and not is_return else None)) is None:
                 break
             walk.to_caller(row)
             is_return = not row.was_interrupted

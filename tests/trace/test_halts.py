@@ -1,0 +1,26 @@
+import pytest
+
+from tests.trace.conftest import line_of, only_cause
+
+
+def test_a_crash_has_its_signal_address_and_line(trace):
+    halt = only_cause(trace("leak null every=20;")).sightings[0].what
+    assert (halt.kind, halt.signal, halt.address) == ("crash", "SIGSEGV", 24)
+    assert line_of(halt.stack[0]) == "nothing[24] = 1;"
+
+
+def test_a_call_through_a_null_pointer_names_the_caller(trace):
+    halt = only_cause(trace("leak wild_call;")).sightings[0].what
+    assert (halt.address, line_of(halt.stack[0])) == (0, "nobody(rule, r);")
+
+
+def test_a_signal_that_the_worker_raised_has_no_address(trace):
+    cause = only_cause(trace("leak crash;"))
+    assert cause.sightings[0].what.address is None
+    assert line_of(cause.source_line) == "raise(SIGSEGV);"
+
+
+@pytest.mark.parametrize("kind", ["hang", "spin"])
+def test_a_hang_names_the_function_that_never_returns(trace, kind):
+    cause = only_cause(trace(f"leak {kind};", env={"PROBER_PROBE_TIMEOUT": "0.5"}))
+    assert (cause.kind, cause.source_line.function) == ("hang", f"leaky_plant_{kind}")
