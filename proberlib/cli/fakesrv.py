@@ -15,8 +15,9 @@ from proberlib.cli.edge import run_command
 from proberlib.cli.helper import integer
 from proberlib.errors import UsageError
 from proberlib.upstream.journal import Journal
+from proberlib.upstream.listener import LOOPBACK, listen
 from proberlib.upstream.script import IDLE_MS, load_script
-from proberlib.upstream.service import LOOPBACK, Service, listen
+from proberlib.upstream.service import Service
 
 _EPILOG = """example:
   prober_fakesrv -script backend -portfile backend.port -journal backend.jsonl &

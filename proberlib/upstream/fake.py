@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 
 from proberlib.upstream.datagrams import answer_datagram
 from proberlib.upstream.journal import Journal
-from proberlib.upstream.script import PROTOCOLS, Script, load_script, parse_script, plain_script
-from proberlib.upstream.service import LOOPBACK, Activity, Service, listen
+from proberlib.upstream.listener import LOOPBACK, listen
+from proberlib.upstream.script import Script, load_script, parse_script
+from proberlib.upstream.service import Activity, Service
 
 T = TypeVar("T")
 
@@ -39,7 +40,7 @@ class _LoopThread:
 
 
 class Backend:
-    """A running fake upstream. `listener` is a socket from `listen`, which may belong to another network namespace."""
+    """A running fake upstream. `listener` is a socket from `listen`, if its port had to be known earlier."""
 
     def __init__(self, script: Script, listener: socket.socket | None = None) -> None:
         listener = listener or listen()
@@ -64,8 +65,9 @@ class Backend:
         """The server has first looked at every socket that was ready."""
         return self._thread.call(self._service.activity)
 
-    def events(self) -> list[dict[str, Any]]:
-        return self._thread.call(lambda: list(self.journal.latest))
+    def events(self, skipped: int = 0) -> list[dict[str, Any]]:
+        """Those after the first `skipped`, as far as they are kept."""
+        return self._thread.call(lambda: self.journal.since(skipped))
 
     def close(self) -> None:
         self._thread.stop(self._service.close)
@@ -74,10 +76,9 @@ class Backend:
 class DatagramSink:
     """A UDP port that resolves every name to 127.0.0.1, and drops all else, such as syslog's messages."""
 
-    def __init__(self, bound: socket.socket | None = None) -> None:
-        if bound is None:
-            bound = socket.socket(type=socket.SOCK_DGRAM)
-            bound.bind((LOOPBACK, 0))
+    def __init__(self) -> None:
+        bound = socket.socket(type=socket.SOCK_DGRAM)
+        bound.bind((LOOPBACK, 0))
         bound.setblocking(False)
         self.port: int = bound.getsockname()[1]
         self._socket = bound
@@ -87,11 +88,6 @@ class DatagramSink:
     def close(self) -> None:
         self._thread.stop(lambda: self._thread.loop.remove_reader(self._socket))
         self._socket.close()
-
-
-def script_named(name: str) -> Script:
-    """What `--backend` takes: a protocol, or the path of a script."""
-    return plain_script(name) if name in PROTOCOLS else load_script(Path(name))
 
 
 class FakeUpstream:

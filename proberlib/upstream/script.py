@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -78,6 +79,13 @@ class Script:
 def plain_script(proto: str) -> Script:
     """One that has a value for every key, so that any request that nginx passes on succeeds."""
     return Script(one_of(proto, PROTOCOLS, "protocol"), default=PLAIN_VALUE)
+
+
+def script_named(name: str) -> Script:
+    """What --backend takes: a protocol, or the path of a script."""
+    if name not in PROTOCOLS and not os.path.exists(name):
+        raise UsageError(f"the backend {name!r} is neither a file nor one of {', '.join(PROTOCOLS)}")
+    return plain_script(name) if name in PROTOCOLS else load_script(Path(name))
 
 
 def load_script(path: Path) -> Script:

@@ -7,29 +7,15 @@ from asyncio import AbstractEventLoop
 from dataclasses import replace
 from typing import NamedTuple
 
-from proberlib.errors import ProberError
 from proberlib.upstream.conversation import Store
 from proberlib.upstream.faults import Schedule
 from proberlib.upstream.journal import Journal
+from proberlib.upstream.listener import BACKLOG
 from proberlib.upstream.protocols import protocol
 from proberlib.upstream.script import Script
 from proberlib.upstream.session import Session
 
-LOOPBACK = "127.0.0.1"
-_BACKLOG = 4096
 _ACCEPT_RETRY_SECONDS = 0.05
-
-
-def listen(host: str = LOOPBACK, port: int = 0) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        with socket.socket(family) as chooser:
-            # A socket keeps its port while it refuses connections only if it asked for that port by number.
-            chooser.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            chooser.bind((host, port))
-            return socket.create_server(chooser.getsockname(), family=family, backlog=_BACKLOG)
-    except OSError as error:
-        raise ProberError(f"cannot listen on {host}:{port}: {error.strerror}") from None
 
 
 class Activity(NamedTuple):
@@ -84,7 +70,7 @@ class Service:
             self.loop.remove_reader(self._listener)
             self._listener.shutdown(socket.SHUT_RD)
         elif self._refusing and not refusing:
-            self._listener.listen(_BACKLOG)
+            self._listener.listen(BACKLOG)
             self.loop.add_reader(self._listener, self._accept)
         self._refusing = refusing
 

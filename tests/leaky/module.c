@@ -159,6 +159,8 @@ ngx_module_t  ngx_http_leaky_module = {
     .init_process = leaky_init_process
 };
 
+extern ngx_module_t  ngx_http_leaky_fetch_module;
+
 /* load_module looks these up. nginx's own build would generate them. */
-ngx_module_t  *ngx_modules[] = { &ngx_http_leaky_module, NULL };
-char          *ngx_module_names[] = { "ngx_http_leaky_module", NULL };
+ngx_module_t  *ngx_modules[] = { &ngx_http_leaky_module, &ngx_http_leaky_fetch_module, NULL };
+char          *ngx_module_names[] = { "ngx_http_leaky_module", "ngx_http_leaky_fetch_module", NULL };
