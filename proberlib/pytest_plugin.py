@@ -29,6 +29,10 @@ def pytest_configure(config: pytest.Config) -> None:
         from proberlib.pytest_support.scenarios import collect_scenarios
 
         collect_scenarios(config)
+    if config.getoption("prober_blocks") or from_ini(config, "blocks"):
+        from proberlib.pytest_support.blocks import Blocks
+
+        config.pluginmanager.register(Blocks(config), "proberlib-blocks")
 
 
 @pytest.fixture

@@ -124,8 +124,8 @@ class Settings:
     output = Setting(parsing.parse_path, None, in_file=True)
     junit = Setting(parsing.parse_path, None, in_file=True)
 
-    # Suites of scenarios.
-    jobs = Setting(parsing.whole_number(), 1, in_file=True)
+    # Suites of scenarios or blocks.
+    jobs = Setting(parsing.whole_number(), None, in_file=True)
     lane = Setting(parsing.one_of("pr", "weekly"), "weekly", in_file=True)
     shard = Setting(parsing.parse_shard, None, in_file=True)
     no_skips = Setting(parsing.parse_switch, False, in_file=True)

@@ -2,9 +2,11 @@
 
     proberlib hunt --load ./ngx_http_foo_module.so --location 'foo on;'
     proberlib hunt nginx.conf --path /a --path /b --request upload.http --op get,abort,reload
+    proberlib hunt t/ --load ./ngx_http_foo_module.so
 
 CONF is a template with `listen 127.0.0.1:@PORT@;` in it. Without one, --location
-and --http fill a minimal conf.
+and --http fill a minimal conf. TESTS take the place of a CONF: each block of each
+.t file is hunted with its own conf and requests.
 
 Exit status: 0 clean, 1 a finding, 2 no verdict.
 """
@@ -14,7 +16,7 @@ from __future__ import annotations
 import argparse
 import sys
 
-from proberlib.cli import flags, hunt_reports, request_flags
+from proberlib.cli import flags, hunt_reports, hunt_suite, request_flags
 from proberlib.cli.helper import integer
 from proberlib.errors import UsageError
 from proberlib.hunting import schedule
@@ -55,8 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--ops",
         metavar="N",
-        default=str(schedule.QUIET_OPS),
-        help="operations without growth that make clean (%(default)s)",
+        help=f"operations without growth that make clean ({schedule.QUIET_OPS}; for a block, {schedule.BLOCK_OPS})",
     )
     add(
         "--settle",
@@ -80,6 +81,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="let a known cause pass, by its id, owner or function (a glob); repeatable",
     )
     add("--no-trace", action="store_true", help="do not look for the stack of what was found")
+    add("--allow-unisolated", action="store_true", help="go on even where the kernel gives no private network")
+    hunt_suite.add_arguments(parser)
     hunt_reports.add_arguments(parser, "json", "html", "junit", "sarif")
 
 
@@ -90,25 +93,28 @@ def _items(lists: list[str]) -> list[str]:
 def _campaign(args: argparse.Namespace, settings: Settings) -> Campaign:
     if not (args.conf or settings.location or settings.http or settings.load or settings.module):
         raise UsageError("nothing to hunt in: give a CONF, or --load and --location")
-    return Campaign(
-        ServerSpec.from_settings(settings, args.conf),
-        request_flags.workloads(args),
-        _items(args.op),
-        HuntOptions(
-            ops=integer(args.ops, "--ops", 1),
-            settle=integer(args.settle, "--settle", 1),
-            max_seconds=parse_seconds(args.max_seconds),
-            ignore=_items(args.ignore),
-            expect_status=[integer(status, "--expect-status", 100, 999) for status in _items(args.expect_status)],
-            show_contents=args.show_contents,
-            accept=settings.accept,
-            no_trace=args.no_trace,
-        ),
+    spec = ServerSpec.from_settings(settings, args.conf)
+    return Campaign(spec, request_flags.workloads(args), _items(args.op), _options(args, settings, schedule.QUIET_OPS))
+
+
+def _options(args: argparse.Namespace, settings: Settings, default_ops: int) -> HuntOptions:
+    return HuntOptions(
+        ops=default_ops if args.ops is None else integer(args.ops, "--ops", 1),
+        settle=integer(args.settle, "--settle", 1),
+        max_seconds=parse_seconds(args.max_seconds),
+        ignore=_items(args.ignore),
+        expect_status=[integer(status, "--expect-status", 100, 999) for status in _items(args.expect_status)],
+        show_contents=args.show_contents,
+        accept=settings.accept,
+        no_trace=args.no_trace,
+        allow_unisolated=args.allow_unisolated,
     )
 
 
 def run(args: argparse.Namespace) -> int:
     settings = Settings.resolve(vars(args))
+    if hunt_suite.is_asked_for(args):
+        return hunt_suite.run(args, settings, _items(args.op), _options(args, settings, schedule.BLOCK_OPS))
     campaign = _campaign(args, settings)
     reports = hunt_reports.Reports(
         args, [str(name) for name in (args.conf, *request_flags.files(args), *args.load) if name]

@@ -11,8 +11,9 @@ from pathlib import Path
 
 from proberlib.errors import UsageError
 from proberlib.hunting.results import Report
-from proberlib.report import hunt_text
+from proberlib.report import blocks, hunt_text
 from proberlib.report.files import write_reports
+from proberlib.suites.results import SuiteReport
 
 NO_VERDICT = 2
 _STATUS = {"clean": 0, "leak": 1, "inconclusive": NO_VERDICT}
@@ -38,6 +39,7 @@ class Reports:
     def __init__(self, args: argparse.Namespace, inputs: Sequence[str] = ()) -> None:
         self._paths = {name: Path(path) for name in _FORMATS if (path := getattr(args, name, None)) is not None}
         self._inputs = inputs
+        self._prints_tap = getattr(args, "tap", False)
         taken = {Path(name).resolve() for name in inputs}
         for path in self._paths.values():
             if path.resolve() in taken:
@@ -49,7 +51,10 @@ class Reports:
                 taken.add(path.resolve())
 
     def deliver(self, report: Report) -> int:
-        print(hunt_text.render(report, colour=sys.stdout.isatty()), flush=True)
+        if self._prints_tap and isinstance(report, SuiteReport):
+            print(blocks.as_tap(report, hunt_text.render(report)), flush=True)
+        else:
+            print(hunt_text.render(report, colour=sys.stdout.isatty()), flush=True)
         write_reports({path: self._render(name, report) for name, path in self._paths.items()})
         return _STATUS[report.verdict]
 

@@ -1,4 +1,4 @@
-"""The command that runs one scenario again, as this run ran it."""
+"""The command that runs one scenario or block again, as this run ran it."""
 
 from __future__ import annotations
 
@@ -6,12 +6,18 @@ import os
 import shlex
 import shutil
 import sys
+from collections.abc import Mapping
+from typing import Any
 
 from proberlib.scenario.compat.variables import for_rerun
 from proberlib.scenario.result import Result
 from proberlib.settings import Settings
 
 _FLAGS = ("nginx", "flavor", "nginx_version", "location", "http", "timeout", "max_memory", "memory_mechanism", "output")
+_HUNT_FLAGS = (
+    *("nginx", "load", "tunables", "op", "fail_in", "backend", "expect_status", "ops", "settle", "max_seconds"),
+    *("ignore", "accept", "no_trace", "timeout", "max_memory", "allow_unisolated"),
+)
 
 
 def rerun_command(settings: Settings, result: Result) -> str:
@@ -23,7 +29,7 @@ def rerun_command(settings: Settings, result: Result) -> str:
     flags += [("lane", settings.lane)] if given.get("lane") and result.scenario.is_weekly else []
     words = [*_program(), "run", str(result.scenario.path)]
     for name, value in flags:
-        words += [f"--{name}={value}"] if value.startswith("-") else [f"--{name}", value]
+        words += _with_value(f"--{name}", value)
     switches = {
         "--valgrind": settings.valgrind,
         "--no-tunables": given.get("tunables"),
@@ -32,6 +38,20 @@ def rerun_command(settings: Settings, result: Result) -> str:
     words += [switch for switch, is_on in switches.items() if is_on]
     variables = [f"{name}={_quoted(value)}" for name, value in for_rerun(settings).items()]
     return " ".join([*variables, *map(_quoted, words)])
+
+
+def hunt_command(flags: Mapping[str, Any]) -> str:
+    """A hunt with those of the flags that bear on a verdict. The caller adds what to hunt."""
+    words = [*_program(), "hunt"]
+    for name in _HUNT_FLAGS:
+        flag, given = "--no-tunables" if name == "tunables" else f"--{name.replace('_', '-')}", flags.get(name)
+        for value in given if isinstance(given, list | tuple) else [given] if given else []:
+            words += [flag] if value is True or name == "tunables" else _with_value(flag, str(value))
+    return " ".join(map(_quoted, words))
+
+
+def _with_value(flag: str, value: str) -> list[str]:
+    return [f"{flag}={value}"] if value.startswith("-") else [flag, value]
 
 
 def _program() -> list[str]:

@@ -55,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = Settings.resolve(vars(args))
-    jobs = min(settings.jobs, 1 if fixes_port_or_prefix(settings) else _MAX_JOBS)
+    jobs = min(settings.jobs or 1, 1 if fixes_port_or_prefix(settings) else _MAX_JOBS)
     found, is_suite = discover(args.folders)
     scenarios = select(found, settings.lane, settings.shard)
     is_suite = is_suite or settings.shard is not None or not scenarios

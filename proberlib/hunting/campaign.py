@@ -35,15 +35,21 @@ def keep_connections_open(conf: Conf) -> None:
 
 
 class Campaign:
-    """`named` are the operations that the user asked for, if any."""
+    """`named` are the operations that the user asked for, if any. `earlier` trials tell which causes are known."""
 
     def __init__(
-        self, spec: ServerSpec, workloads: Sequence[Workload], named: Collection[str], options: HuntOptions
+        self,
+        spec: ServerSpec,
+        workloads: Sequence[Workload],
+        named: Collection[str],
+        options: HuntOptions,
+        earlier: Sequence[Trial] = (),
     ) -> None:
         self._spec = replace(spec, edits=[*spec.edits, keep_connections_open])
         self._options = options
         chosen = operations.choose(named)
         self.steps = operations.plan(chosen, workloads)
+        self._earlier = earlier
         self._trials: list[Trial] = []
         self._not_run = [NotRun(name) for name in OPERATIONS if not named and name not in chosen]
         self._server: OwnServer | None = None
@@ -64,7 +70,8 @@ class Campaign:
 
     def _take(self, step: Step) -> None:
         """A fault that is known already is not given thousands of operations to show itself again."""
-        known = causes.group((traced for trial in self._trials for traced in trial.traced), self._options.accept)
+        sightings = (traced for trial in (*self._earlier, *self._trials) for traced in trial.traced)
+        known = causes.group(sightings, self._options.accept)
         # An accepted one gets the full trial, or it could hide another.
         known = [cause for cause in known if not cause.accepted]
         taken = self._attempt(step, {Key(f.process, f.gauge) for cause in known for f in cause.findings})
@@ -98,7 +105,7 @@ class Campaign:
 
 def take_step(target: Target, step: Step, options: HuntOptions, familiar: Collection[Key] = ()) -> Trial | NotRun:
     try:
-        return examine(OPERATIONS[step.operation].load()(target, step, options), familiar)
+        return examine(step.load()(target, step, options), familiar)
     except DoesNotApply as reason:
         return NotRun(step.operation, step.path, str(reason))
 

@@ -25,6 +25,7 @@ class HuntOptions:
     show_contents: bool = False
     accept: Collection[str] = ()
     no_trace: bool = False
+    allow_unisolated: bool = False
 
     def __post_init__(self) -> None:
         if not (self.ops >= 1 and self.settle >= 1 and self.max_seconds > 0):

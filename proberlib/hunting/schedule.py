@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 QUIET_OPS = 800
 SETTLE_OPS = 2000
+BLOCK_OPS = 150
+"""For each block of a suite. It shortens only the way to clean: growth still gets all of SETTLE_OPS to stop."""
 
 
 @dataclass(frozen=True)

@@ -25,8 +25,8 @@ def headline(cause: Cause) -> str:
 def seen_in(cause: Cause) -> str:
     """The operations and, unless it is only `/`, the paths."""
     findings = cause.findings
-    operations = _few([label(finding.operation, finding.way) for finding in findings])
-    paths = _few([finding.path for finding in findings if finding.path])
+    operations = few([label(finding.operation, finding.way) for finding in findings])
+    paths = few([finding.path for finding in findings if finding.path])
     return operations if paths in ("", "/") else f"{operations} on {paths}"
 
 
@@ -74,7 +74,7 @@ def _indented(stack: Stack) -> list[str]:
     return [f"    {name:<{width}}    {place}".rstrip() for name, place in rows]
 
 
-def _few(names: Sequence[str]) -> str:
+def few(names: Sequence[str]) -> str:
     distinct = list(dict.fromkeys(names))
     more = len(distinct) - _MAX_NAMED
     return ", ".join(distinct[:_MAX_NAMED]) + (f" and {more} more" if more > 0 else "")
@@ -117,7 +117,7 @@ def _rate(seen: Sequence[tuple[Leak, int]], unit: str) -> str:
         text = f"{_counted(count, leaks[0].resource)} of {total}{' in all' * (count != 1)}"
     else:
         text = _counted(count, leaks[0].resource)
-    if details := _few([leak.detail for leak in leaks if leak.detail]):
+    if details := few([leak.detail for leak in leaks if leak.detail]):
         text += f" ({details})"
     if 0 < rate < 1 - _WHOLE:
         return f"{text} in {_counted(round(1 / rate, 1 if rate > 0.1 else None), unit)}"

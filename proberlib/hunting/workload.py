@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from proberlib.errors import UsageError
 from proberlib.traffic.connection import Endpoint
+from proberlib.traffic.exchange import Exchange
 from proberlib.traffic.request import Request
 from proberlib.traffic.request_file import RequestFile
 
@@ -53,6 +54,8 @@ class Workload:
     is_guessed: bool = False
     """The user did not ask for it, so an error status here is no reason to doubt the hunt."""
     shape: Shape = UNSHAPED
+    exchanges: tuple[Exchange, ...] = ()
+    """If given, the operation `request` replays these exactly, and `requests` serve the other operations."""
 
     @classmethod
     def of_path(cls, path: str, *, is_guessed: bool = False, shape: Shape = UNSHAPED) -> Workload:

@@ -22,6 +22,8 @@ class Limits:
     """Seconds between a sweep's SIGTERM and its SIGKILL."""
     may_move: bool = False
     """The caller may be moved into a child of its cgroup while the run lasts, to make room for the run's."""
+    measures_peak: bool = True
+    """Without it the watchdog only enforces the limit, which takes far less of the processor."""
 
     def __post_init__(self) -> None:
         for name, seconds in (("timeout", self.timeout), ("grace", self.grace)):

@@ -11,8 +11,10 @@ import jinja2
 from proberlib.hunting import wording
 from proberlib.hunting.findings import Key
 from proberlib.hunting.results import Report, Trial
+from proberlib.report import blocks
 from proberlib.report.hunt_text import notes
 from proberlib.report.source import excerpt
+from proberlib.suites.results import SuiteReport
 
 # The plotting area, within the template's 220 by 96 view box.
 _LEFT, _RIGHT, _TOP, _BOTTOM = 8, 212, 10, 72
@@ -62,4 +64,5 @@ def render(report: Report) -> str:
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
     page = environment.from_string(Path(__file__).with_name("hunt.html").read_text(encoding="utf-8"))
-    return page.render(report=report, notes=notes(report), plots=_plots, wording=wording, excerpt=excerpt)
+    suite = blocks if isinstance(report, SuiteReport) else None
+    return page.render(report=report, blocks=suite, notes=notes(report), plots=_plots, wording=wording, excerpt=excerpt)

@@ -9,6 +9,8 @@ from proberlib.hunting.causes import Cause
 from proberlib.hunting.findings import Finding
 from proberlib.hunting.results import Report, Trial
 from proberlib.process.outcome import measured
+from proberlib.report import blocks
+from proberlib.suites.results import SuiteReport
 from proberlib.trace.stack import Halt, Stack
 
 
@@ -74,4 +76,6 @@ def render(report: Report) -> str:
         "not_run": [measured(skipped._asdict()) for skipped in report.not_run],
         "operations": [_operation(trial) for trial in report.trials],
     }
+    if isinstance(report, SuiteReport):
+        document["blocks"] = blocks.as_json(report)
     return json.dumps(document, indent=1) + "\n"

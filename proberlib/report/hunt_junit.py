@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from proberlib.hunting.findings import label
 from proberlib.hunting.results import Report, Trial
-from proberlib.report import junit
+from proberlib.report import blocks, junit
+from proberlib.suites.results import SuiteReport
 
 
 def render(report: Report) -> str:
+    if isinstance(report, SuiteReport):
+        return junit.render(blocks.as_test_cases(report))
     cases = [_of_trial(report, trial) for trial in report.trials]
     cases += [
         junit.TestCase(label(name, path), 0, "skipped", reason) for name, path, reason in report.not_run if reason

@@ -8,9 +8,11 @@ from collections import defaultdict
 
 from proberlib.hunting import wording
 from proberlib.hunting.findings import label
-from proberlib.hunting.results import Report
+from proberlib.hunting.results import Report, Trial
 from proberlib.probe.gauges import WATCHED
+from proberlib.report import blocks
 from proberlib.report.table import table
+from proberlib.suites.results import SuiteReport
 from proberlib.text import one_line
 
 _COLOURS = {"clean": 32, "leak": 31, "crash": 31, "hang": 31, "inconclusive": 33, "accepted": 33}
@@ -19,12 +21,7 @@ _COLOURS = {"clean": 32, "leak": 31, "crash": 31, "hang": 31, "inconclusive": 33
 def notes(report: Report) -> list[str]:
     """All that qualifies the verdict: doubts, growth that stopped, gauges not read, and what clean means."""
     lines = [f"Inconclusive: {doubt}." for doubt in report.doubts] + _about_causes(report)
-    for trial in report.trials:
-        if trial.verdict == "clean" and trial.unexercised:
-            lines.append(f"Not exercised: {trial.label}: {trial.unexercised}.")
-        if grown := [f"{key.process} {key.gauge} {growth:+}" for key, growth, _ in trial.settled]:
-            by_ops = max(settled.by_ops for settled in trial.settled)
-            lines.append(f"Settled: {trial.label}: {', '.join(grown)} within {by_ops} operations, then no more.")
+    lines += blocks.notes(report) if isinstance(report, SuiteReport) else _about_trials(report)
     lines += [f"Logged: {line}" for line in dict.fromkeys(line for trial in report.trials for line in trial.logged)]
 
     unread = defaultdict(list)
@@ -32,6 +29,17 @@ def notes(report: Report) -> list[str]:
         unread[reason].append(gauge)
     lines += [f"Not measured: {', '.join(names)}: {reason}." for reason, names in unread.items()]
     return [one_line(line) for line in (*lines, *_not_run(report), *_ruled_out(report))]
+
+
+def _about_trials(report: Report) -> list[str]:
+    lines = []
+    for trial in report.trials:
+        if trial.verdict == "clean" and trial.unexercised:
+            lines.append(f"Not exercised: {trial.label}: {trial.unexercised}.")
+        if grown := [f"{key.process} {key.gauge} {growth:+}" for key, growth, _ in trial.settled]:
+            by_ops = max(settled.by_ops for settled in trial.settled)
+            lines.append(f"Settled: {trial.label}: {', '.join(grown)} within {by_ops} operations, then no more.")
+    return lines
 
 
 def _about_causes(report: Report) -> list[str]:
@@ -50,37 +58,53 @@ def _not_run(report: Report) -> list[str]:
     for operation, path, reason in report.not_run:
         by_reason[reason].append(label(operation, path))
     unasked = by_reason.pop(None, [])
-    lines = [f"Does not apply: {', '.join(dict.fromkeys(labels))}: {reason}." for reason, labels in by_reason.items()]
+    lines = [f"Does not apply: {wording.few(labels)}: {reason}." for reason, labels in by_reason.items()]
     return lines + [f"Not run: {', '.join(unasked)}; --op all runs every operation that applies."] * bool(unasked)
 
 
+def _claim(report: Report) -> tuple[str, list[Trial]]:
+    """Of what the report says what is ruled out, and its trials."""
+    clean = [trial for trial in report.trials if trial.verdict == "clean" == report.verdict and not trial.unexercised]
+    return f"In {', '.join(trial.label for trial in clean)}, this" if report.causes else "This", clean
+
+
 def _ruled_out(report: Report) -> list[str]:
-    clean = [trial for trial in report.trials if trial.verdict == "clean" and not trial.unexercised]
+    scope, trials = blocks.claim(report) if isinstance(report, SuiteReport) else _claim(report)
+    clean = [trial for trial in trials if not trial.unexercised]
     things = [gauge.unit for name, gauge in WATCHED.items() if name not in report.not_measured]
-    if report.verdict != "clean" or not (things and clean):
+    if not (things and clean):
         return []
     rates = []
     for unit in dict.fromkeys(trial.unit for trial in clean):
         if rarest := min(trial.rules_out_one_in for trial in clean if trial.unit == unit):
             rates.append(f"on every {unit}" if rarest < 3 else f"on 1 {unit} in {rarest} or more often")
     listed = " or ".join(filter(None, [", ".join(things[:-1]), things[-1]]))
-    scope = f"In {', '.join(trial.label for trial in clean)}, this" if report.causes else "This"
     return [f"{scope} rules out a leak of one {listed}, {', or '.join(rates)}."]
+
+
+def _overview(report: Report) -> list[list[str]]:
+    rows = [[one.label, str(one.ops), one.statuses_seen or "-", report.word_for(one)] for one in report.trials]
+    return [["operation", "ops", "statuses", "verdict"], *rows]
 
 
 def render(report: Report, *, colour: bool = False) -> str:
     def painted(word: str) -> str:
         return f"\x1b[1;{_COLOURS[word]}m{word}\x1b[0m" if colour and not os.environ.get("NO_COLOR") else word
 
-    paragraphs = [*map(wording.describe, report.causes), *map(wording.describe_finding, report.unexplained)]
-    rows = [
-        [trial.label, str(trial.ops), trial.statuses_seen or "-", report.word_for(trial)] for trial in report.trials
-    ]
-    if rows:
-        heading, *lines = table([["operation", "ops", "statuses", "verdict"], *rows])
-        paragraphs.append(
-            [heading, *(line.removesuffix(row[-1]) + painted(row[-1]) for line, row in zip(lines, rows, strict=True))]
-        )
+    def painted_table(rows: list[list[str]]) -> list[str]:
+        words = [row[-1] if row[-1] in _COLOURS and rows[0][-1] == "verdict" else "" for row in rows]
+        return [
+            line.removesuffix(word) + (word and painted(word)) for line, word in zip(table(rows), words, strict=True)
+        ]
+
+    if isinstance(report, SuiteReport):
+        paragraphs = [[*fault.lines, *blocks.where(report, fault.rows)] for fault in blocks.faults(report)]
+        rows, totals = blocks.overview(report), [blocks.summary(report)]
+    else:
+        paragraphs = [*map(wording.describe, report.causes), *map(wording.describe_finding, report.unexplained)]
+        rows, totals = _overview(report), []
+    if rows[1:]:
+        paragraphs.append(painted_table(rows))
     wrapper = textwrap.TextWrapper(100, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False)
-    paragraphs.append([*map(wrapper.fill, notes(report)), f"verdict: {painted(report.word_for())}"])
+    paragraphs.append([*map(wrapper.fill, notes(report)), *totals, f"verdict: {painted(report.word_for())}"])
     return "\n\n".join("\n".join(paragraph) for paragraph in paragraphs)

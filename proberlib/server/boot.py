@@ -43,6 +43,8 @@ def boot(spec: ServerSpec, supervisor: Supervisor | None = None) -> OwnServer:
         port = spec.port or resources.enter_context(lease_ports())
         supervisor = supervisor or resources.enter_context(Supervisor())
         prefix = spec.prefix or make_prefix(supervisor)
+        if spec.furnish:
+            spec.furnish(prefix)
         copies = configure.complete_conf(spec, prefix) if spec.prefix else configure.write_conf(spec, prefix, port)
         _log.debug("its conf is %s, and its port %d", prefix / CONF, port)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -72,6 +72,8 @@ class ServerSpec:
     backend_port: int | None = None
     edits: Sequence[Edit] = ()
     """Each changes the conf's tree, before the paths that it writes are moved into the prefix."""
+    furnish: Callable[[Path], None] | None = None
+    """Puts files into each new prefix, before the conf is read."""
 
     # Only a scenario sets these, since its scripts prepare the prefix and may change any placeholder.
     prefix: Path | None = None

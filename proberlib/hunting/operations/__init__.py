@@ -63,6 +63,10 @@ class Step(NamedTuple):
         is_of_server = self.operation in OPERATIONS and OPERATIONS[self.operation].scope == "server"
         return None if is_of_server else self.workload.name or None
 
+    def load(self) -> type[Operation]:
+        is_replay = self.operation == "request" and self.workload.exchanges
+        return (Entry("replay.Replay", "request") if is_replay else OPERATIONS[self.operation]).load()
+
 
 def find(name: str) -> Entry:
     if name not in OPERATIONS:

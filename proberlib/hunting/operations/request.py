@@ -25,7 +25,7 @@ from proberlib.waiting import wait_until
 
 _BODY = b"field=" + b"x" * 1018
 # Requests go one at a time, which keeps pools and caches at one size, unless that would take minutes.
-_SLOW_SECONDS = 0.004
+SLOW_SECONDS = 0.004
 _WIDE = 16
 _TIMED = 9
 # Room left for each request in flight, so that we never exhaust the server ourselves. A proxied one holds three.
@@ -81,7 +81,7 @@ class RequestOperation(Operation):
     @property
     def width(self) -> int:
         """How many requests go at a time."""
-        return self.most_at_once if self.is_timed and self.latency > _SLOW_SECONDS else 1
+        return self.most_at_once if self.is_timed and self.latency > SLOW_SECONDS else 1
 
     def connect(self, request: Request, protocol: Protocol | None = None) -> Client | None:
         """None if the handshake breaks, as when the worker dies or has no slot, which the log will tell."""

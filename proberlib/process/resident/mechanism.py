@@ -8,6 +8,7 @@ class Mechanism:
 
     interval = float("inf")
     """Seconds until `exceeded` should be asked again."""
+    measures_peak = True
 
     def __init__(self, note: str | None = None) -> None:
         self.note = note

@@ -174,6 +174,7 @@ def main() -> None:
         except ProberError as error:
             lifeline.send(error=str(error))
             return
+    mechanism.measures_peak = setup["measures_peak"]
     service = _Service(lifeline, wakeup, mechanism, setup["grace"])
     try:
         lifeline.send(**mechanism.describe())

@@ -75,11 +75,13 @@ class Watchdog(Mechanism):
         growth = sum(max(0, size - self._rss_at_pss.get(pid, 0)) for pid, size in rss.items())
         estimate = min(sum(rss.values()), self._pss + growth)
         # Writing to pages shared since a fork raises PSS and leaves RSS as it was, hence the routine look.
-        routine = sum(rss.values()) > self._peak and time.monotonic() >= self._pss_due
+        at_stake = self._peak if self.measures_peak else self._limit
+        routine = sum(rss.values()) > at_stake and time.monotonic() >= self._pss_due
         if self._peak <= self._limit and (estimate > self._limit or routine):
             estimate = self._measure_pss(parents, rss)
         headroom_s = (self._limit - estimate) / _FASTEST_GROWTH
-        self.interval = max(_SHORTEST_INTERVAL_S, cost, min(headroom_s, _LONGEST_INTERVAL_S))
+        longest_s = _LONGEST_INTERVAL_S if self.measures_peak else 1.0
+        self.interval = max(_SHORTEST_INTERVAL_S, cost, min(headroom_s, longest_s))
 
     def _measure_pss(self, parents: dict[int, int], rss: dict[int, int]) -> int:
         began = time.process_time()

@@ -1,0 +1,133 @@
+"""The operation `request` for a workload whose requests are exact exchanges, each with the status that it must get."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections import Counter
+from dataclasses import replace
+
+from proberlib.errors import ProberError
+from proberlib.hunting.operations import Step
+from proberlib.hunting.operations.request import SLOW_SECONDS, RequestOperation
+from proberlib.hunting.options import HuntOptions
+from proberlib.hunting.results import Trial
+from proberlib.hunting.schedule import Schedule
+from proberlib.server.error_log import LogCursor
+from proberlib.server.target import Target
+from proberlib.traffic.exchange import Exchange, Expected
+from proberlib.traffic.held import HeldConnections
+from proberlib.traffic.request import NO_STATUS
+
+_WIDEST = 64
+_LEAST_HELD = 6
+# So many are timed before any go together, unless they take so long that no noise could account for it.
+_TIMED, _PLAINLY_SLOW_SECONDS = 5, 0.1
+_NO_SERVICE = re.compile(
+    r"(connect|send|recv)\(\)( to \S+)? failed \((2|99|101|111|113): [^)]*\)|\S+ could not be resolved"
+)
+
+
+class NoService(ProberError):
+    """nginx needs another server that is not there, so repeating would test only how it gives up."""
+
+
+class Replay(RequestOperation):
+    """Requests that wait, as on a timer, go many at a time. Those that block the worker get a shorter trial."""
+
+    def __init__(self, target: Target, step: Step, options: HuntOptions) -> None:
+        super().__init__(target, step, options)
+        self._exchanges = step.workload.exchanges
+        self._log = LogCursor(target.log_path(target.master()))
+        self._alone: list[float] = []
+        """How long each took that went on its own."""
+        self._overlapping = 0
+        """How many may go together, once two were seen to take no longer than one."""
+        self._most_open = self._open_at_rest = self.open_descriptors()
+        self._unexpected: Counter[tuple[int, int]] = Counter()
+        """By the reply's place in the operation, and its status."""
+
+    def perform(self, count: int) -> int:
+        count, began = min(count, self.width), time.monotonic()
+        try:
+            self._play(count)
+        except TimeoutError:
+            self._require_services()
+            raise
+        seconds = time.monotonic() - began
+        if count == 1:
+            self._alone = [*self._alone[-_TIMED:], seconds]
+            self.latency = min(self._alone)
+        elif not self._overlapping and seconds < 1.5 * self.latency:
+            held = max(_LEAST_HELD, self._most_open - self._open_at_rest)
+            self._overlapping = max(2, min(_WIDEST, self.room // held))
+        return count
+
+    @property
+    def width(self) -> int:
+        is_slow = self.latency > (SLOW_SECONDS if len(self._alone) >= _TIMED else _PLAINLY_SLOW_SECONDS)
+        return (self._overlapping or 2) if is_slow else 1
+
+    def _play(self, count: int) -> None:
+        replies: list[tuple[Expected, list[int]]] = []
+        for exchange in self._exchanges:
+            replies += zip(exchange.replies, self._statuses_of(exchange, count), strict=True)
+        for place, (expected, statuses) in enumerate(replies):
+            self.statuses.update(statuses)
+            wrong = [one for one in statuses if one not in expected.statuses and one not in self.options.expect_status]
+            self._unexpected.update((place, status) for status in wrong)
+
+    def _statuses_of(self, exchange: Exchange, count: int) -> list[list[int]]:
+        endpoint = self.endpoint.preferring("http1")
+        if exchange.stream_port:
+            endpoint = endpoint._replace(port=exchange.stream_port)
+        patience = max(exchange.timeout * self.target.scale, self.target.timeout) + count * self.latency
+        with HeldConnections(endpoint, self.target.timeout) as held:
+            try:
+                for _ in range(count):
+                    held.open()
+            except ConnectionError:
+                # The server has died, which the trial learns from the log.
+                return [[NO_STATUS] * count for _ in exchange.replies]
+            exchange.send(held.sockets, self.await_workers)
+            if count > 1 and not self._overlapping:
+                self.await_workers()
+                self._most_open = max(self._most_open, self.open_descriptors())
+            return exchange.receive(held.sockets, exchange.timeout if exchange.may_give_up else patience)
+
+    def _require_services(self) -> None:
+        if not any(exchange.may_miss_upstream for exchange in self._exchanges):
+            for line in self._log.lines():
+                if failure := _NO_SERVICE.search(line.message):
+                    upstream = re.search(r', upstream: "(?:\w+://)?([^"/]+)', line.text)
+                    raise NoService(failure[0] + (f" for {upstream[1]}" if upstream else ""))
+
+    def schedule(self, workers: int) -> Schedule:
+        self._require_services()
+        full = super().schedule(workers)
+        if self.latency <= _PLAINLY_SLOW_SECONDS:
+            return full
+        self._learn_overlap()
+        in_time = self.options.max_seconds * self.target.scale / 3 / self.latency * (self._overlapping or 1)
+        fitting = [ops for ops in full.first_checkpoints if ops + full.warmup <= in_time] or full.first_checkpoints[:1]
+        return full if in_time >= full.quiet else replace(full, quiet=min(full.quiet, fitting[-1]))
+
+    def _learn_overlap(self) -> None:
+        """The first may have been slow only because it was the first."""
+        self.perform(1)
+        if self.width > 1:
+            self.perform(2)
+
+    def review(self, trial: Trial) -> None:
+        if not self._unexpected:
+            return
+        (place, status), times = self._unexpected.most_common(1)[0]
+        replies = [reply for exchange in self._exchanges for reply in exchange.replies]
+        meant = " or ".join(map(_in_words, sorted(replies[place].statuses, reverse=True)[:3])) or "another"
+        which = f"request {place + 1}" if len(replies) > 1 else "its request"
+        how_often = "" if times >= trial.ops else f" {times} of {trial.ops} times"
+        trial.doubt = f"{which} got {_in_words(status)}{how_often}, not {meant}, so the code meant may not have run"
+
+
+def _in_words(status: int) -> str:
+    return "no answer" if status == NO_STATUS else str(status)

@@ -1,0 +1,123 @@
+"""The conf around a block and its `user_files`, laid out as Test::Nginx would."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import NamedTuple
+
+from proberlib.suites.block import Block, Skip, Value
+
+# Far more than Test::Nginx gives, since slow requests go many at a time.
+_LEAST_CONNECTIONS = 512
+_MOST_WORKERS = 16
+_STREAM_SECTIONS = ("stream_server_config", "stream_server_config2", "stream_server_config3")
+_INDEX_PAGE = b"<html><head><title>It works!</title></head><body>It works!</body></html>"
+_ROOT_LOCATION = "location / { root html; index index.html index.htm; }"
+_CONF = """\
+worker_processes {workers};
+error_log logs/error.log notice;
+{variables}
+{main_config}
+http {{
+    default_type text/plain;
+{http_config}
+    server {{
+        listen @PORT@;
+        server_name "{server_name}";
+        client_max_body_size 30M;
+{config_preamble}
+{config}
+        {root_location}
+    }}
+}}
+{stream}
+{post_main_config}
+events {{ worker_connections {connections}; }}
+"""
+
+
+class UserFile(NamedTuple):
+    path: Path
+    """Relative to nginx's prefix."""
+    data: bytes
+    modified: float | None = None
+
+    def write(self, prefix: Path) -> None:
+        file = prefix / self.path
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(self.data)
+            if self.modified is not None:
+                os.utime(file, (self.modified, self.modified))
+        except (OSError, ValueError) as error:
+            raise Skip(f"its file {self.path} cannot be written: {getattr(error, 'strerror', error)}") from None
+
+
+def stream_ports(block: Block) -> dict[str, int]:
+    """The port of each stream server, by its section."""
+    return {name: block.port + index for index, name in enumerate(_STREAM_SECTIONS, 1) if block.has(name)}
+
+
+def conf_text(block: Block) -> str:
+    if not (block.has("config") or block.has("http_config") or block.has("stream_config") or stream_ports(block)):
+        raise Skip("it has no `config` section")
+    sections = ("main_config", "http_config", "config", "post_main_config")
+    variables = block.settings.get("env_to_nginx")
+    return _CONF.format(
+        **{name: os.fsdecode(block.text(name)) for name in sections},
+        **{name: os.fsdecode(block.setting(name)) for name in ("server_name", "config_preamble")},
+        workers=min(int(block.number("workers")), _MOST_WORKERS) or 1,
+        connections=max(int(block.number("worker_connections")), _LEAST_CONNECTIONS),
+        variables=" ".join(_env_directive(block, one) for one in (variables if isinstance(variables, list) else ())),
+        root_location="" if block.settings.get("no_root_location") else _ROOT_LOCATION,
+        stream=_stream(block),
+    )
+
+
+def _env_directive(block: Block, variable: Value) -> str:
+    return 'env "{}";'.format(re.sub(r'["\\]', r"\\\g<0>", os.fsdecode(block.expanded(variable, "env_to_nginx"))))
+
+
+def _stream(block: Block) -> str:
+    ports = stream_ports(block).items()
+    servers = [f"server {{\nlisten {port};\n{os.fsdecode(block.text(name))}\n}}" for name, port in ports]
+    parts = [os.fsdecode(block.text("stream_config")), *servers]
+    return "\n".join(["stream {", *parts, "}"]) if any(parts) else ""
+
+
+def user_files(block: Block) -> list[UserFile]:
+    value = block.value("user_files")
+    entries = value if isinstance(value, list) else _entries(block.text("user_files"))
+    return [UserFile(Path("html", "index.html"), _INDEX_PAGE), *(_user_file(block, entry) for entry in entries)]
+
+
+def _entries(text: bytes) -> Iterator[Value]:
+    """In the form that an `eval` may give: a name, the contents and perhaps a time."""
+    for heading, data in re.findall(rb"(?ms)^>>> +([^\n]*)\n?(.*?)(?=^>>> |\Z)", text):
+        name, *modified = heading.split()[:2] or [b""]
+        yield [name, data, *modified]
+
+
+def _user_file(block: Block, entry: Value) -> UserFile:
+    if not (isinstance(entry, list) and entry):
+        raise Skip("each of its `user_files` should be an array of a name and the contents")
+    name, data, modified = (block.expanded(part or b"", "user_files") for part in [*entry, None, None][:3])
+    server_root = Path(block.environment["TEST_NGINX_SERVER_ROOT"])
+    path = Path(os.path.normpath(server_root / "html" / os.fsdecode(name)))
+    if not path.is_relative_to(server_root):
+        raise Skip(f"its `user_files` would write {os.fsdecode(name)}, outside of nginx's prefix")
+    return UserFile(path.relative_to(server_root), data, _time(os.fsdecode(modified)) if modified else None)
+
+
+def _time(stamp: str) -> float:
+    """As `touch -t` takes it."""
+    digits, _, seconds = stamp.partition(".")
+    year = {12: "%Y", 10: "%y"}.get(len(digits), "")
+    try:
+        return datetime.strptime(f"{digits}.{seconds or 0}", f"{year}%m%d%H%M.%S").timestamp()
+    except (ValueError, OverflowError):
+        raise Skip(f"the time {stamp[:40]!r} in its `user_files` should look like 202401311259.30") from None

@@ -1,0 +1,149 @@
+# The functions that a .t file calls. `run_tests` starts no nginx: it writes each block out as a line of JSON.
+package Prober::Suite;
+
+use strict;
+use warnings;
+
+use Prober::Block;
+
+my $SECONDS_PER_BLOCK = 10;
+my $ASSERTIONS = qr/^(?:raw_)?response_|error_log|^stap/;
+
+my $path = $0;
+my @blocks = Prober::Block::read_all($path);
+my (@preprocessors, @variables_for_nginx, %default_filters);
+open my $output, '>', delete $ENV{STAND_IN_OUTPUT} or die "cannot write the blocks: $!\n";
+my %first_environment = %ENV;
+
+our ($ServRoot, $HtmlDir) = ($ENV{TEST_NGINX_SERVER_ROOT}, "$ENV{TEST_NGINX_SERVER_ROOT}/html");
+our ($ServerPort, $ServerPortForClient) = ($ENV{TEST_NGINX_SERVER_PORT}) x 2;
+our ($ServerName, $ServerAddr, $ConfigPreamble) = ('localhost', '127.0.0.1', '');
+our ($Workers, $WorkerConnections, $RepeatEach, $Timeout, $LogLevel) = (1, 64, 1, 3, 'debug');
+our ($NoRootLocation, $MasterProcessEnabled, $FilterHttpConfig);
+
+# Each returns its variable, after setting it if it is given a value.
+my %SETTINGS = (
+    server_name       => \$ServerName,
+    server_addr       => \$ServerAddr,
+    config_preamble   => \$ConfigPreamble,
+    workers           => \$Workers,
+    worker_connections => \$WorkerConnections,
+    repeat_each       => \$RepeatEach,
+    timeout           => \$Timeout,
+    log_level         => \$LogLevel,
+    master_process_enabled => \$MasterProcessEnabled,
+);
+# These steer the real runner or make assertions.
+my @IGNORED = qw(
+    master_on master_off no_long_string no_diff no_shuffle use_hup no_nginx_manager check_accum_error_log
+    done_testing diag note explain pass fail ok is isnt like unlike is_deeply cmp_ok is_str is_string
+);
+my @IGNORED_CALLBACKS = qw(add_cleanup_handler add_test_cleanup_handler add_response_body_check);
+
+our @EXPORT = (
+    keys %SETTINGS, @IGNORED, @IGNORED_CALLBACKS,
+    qw(plan blocks filters run_tests bail_out BAIL_OUT add_block_preprocessor env_to_nginx no_root_location),
+    qw(server_root html_dir server_port server_port_for_client),
+    qw($ServRoot $HtmlDir $ServerPort $ServerPortForClient $ServerName $ServerAddr $FilterHttpConfig),
+);
+
+{
+    no strict 'refs';
+    for my $name (keys %SETTINGS) {
+        *$name = sub { ${ $SETTINGS{$name} } = shift if @_; ${ $SETTINGS{$name} } };
+    }
+    *$_ = sub { 1 } for @IGNORED;
+    *$_ = sub :prototype(&) { 1 } for @IGNORED_CALLBACKS;
+}
+
+sub server_root ()         { $ServRoot }
+sub html_dir ()            { $HtmlDir }
+sub server_port            { $ServerPort }
+sub server_port_for_client { $ServerPort }
+sub no_root_location       { $NoRootLocation = 1 }
+sub env_to_nginx           { push @variables_for_nginx, @_ }
+sub bail_out               { die "it bailed out: @_\n" }
+sub BAIL_OUT               { bail_out(@_) }
+
+# A file's own preprocessor runs before that of the module which it uses.
+sub add_block_preprocessor (&) { unshift @preprocessors, @_ }
+
+sub filters {
+    my %added = ref $_[0] ? %{ $_[0] } : ('' => [@_]);
+    push @{ $default_filters{$_} }, ref $added{$_} ? @{ $added{$_} } : $added{$_} for keys %added;
+}
+
+sub plan {
+    my ($at) = grep { ($_[$_] // '') eq 'skip_all' } 0 .. $#_ or return;
+    emit({ skip_all => $_[ $at + 1 ] // '' });
+    exit 0;
+}
+
+sub blocks {
+    my @chosen = grep { !left_out($_) && (!@_ || $_->is_marked($_[0])) } @blocks;
+    return scalar @chosen unless wantarray;
+    $_->run_filters(\%default_filters) for @chosen;
+    return @chosen;
+}
+
+my ($only) = grep { $_->is_marked('ONLY') } @blocks;
+my ($last) = grep { $_->is_marked('LAST') } @blocks;
+
+sub left_out {
+    my ($block) = @_;
+    return $block == $only ? '' : "the block at line $only->{line} is marked ONLY" if $only;
+    return "the block at line $last->{line} is marked LAST" if $last && $block->{line} > $last->{line};
+    return $block->is_marked('SKIP') ? 'it is marked SKIP' : '';
+}
+
+sub run_tests {
+    for my $block (@blocks) {
+        local $SIG{ALRM} = sub { die "it ran for more than $SECONDS_PER_BLOCK s\n" };
+        alarm $SECONDS_PER_BLOCK;
+        my $record = eval { prepare($block) } || { skip => "its Perl failed: $@" };
+        alarm 0;
+        emit({ line => $block->{line}, %$record });
+    }
+}
+
+sub prepare {
+    my ($block) = @_;
+    return { skip => left_out($block) } if left_out($block);
+    $block->run_filters(\%default_filters);
+    for my $preprocessor (@preprocessors) {
+        $preprocessor->($block);
+    }
+    $block->set_value(http_config => $FilterHttpConfig->($block->http_config // '')) if $FilterHttpConfig;
+    if (my ($condition) = ($block->skip_eval // '') =~ /^\s*\d+\s*:\s*(.*\S)/s) {
+        return { skip => "skip_eval holds: $condition" } if (Prober::Block::evaluate($condition))[-1];
+    }
+
+    my @needed = grep { !/$ASSERTIONS/ && defined $block->{values}{$_}[0] } keys %{ $block->{values} };
+    my @changed = grep { ($ENV{$_} // "\0") ne ($first_environment{$_} // "\0") } keys %ENV, keys %first_environment;
+    return {
+        sections    => { map { $_ => $block->{values}{$_}[0] } @needed },
+        errors      => $block->{errors},
+        environment => { map { $_ => $ENV{$_} } @changed },
+        settings    => {
+            (map { $_ => ${ $SETTINGS{$_} } } keys %SETTINGS),
+            no_root_location => $NoRootLocation,
+            env_to_nginx     => \@variables_for_nginx,
+        },
+    };
+}
+
+# Unbuffered, so that the blocks so far survive a program that is killed.
+sub emit { syswrite $output, json(@_) . "\n" }
+
+# Every scalar is a string, with one character for each byte.
+sub json {
+    my ($value) = @_;
+    return 'null' unless defined $value;
+    return '[' . join(',', map { json($_) } @$value) . ']' if ref $value eq 'ARRAY';
+    return '{' . join(',', map { json($_) . ':' . json($value->{$_}) } keys %$value) . '}' if ref $value eq 'HASH';
+    my $text = "$value";
+    utf8::encode($text) unless utf8::downgrade($text, 1);
+    return '"' . $text =~ s/([^ !#-\[\]-~])/sprintf '\u%04x', ord $1/ger . '"';
+}
+
+1;

@@ -1,0 +1,106 @@
+"""Spreads a suite's blocks over worker processes, so that those which sleep do not hold up the rest."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from multiprocessing.connection import wait
+
+from proberlib.errors import ProberError
+from proberlib.hunting import operations
+from proberlib.hunting.options import HuntOptions
+from proberlib.process.limits import Limits
+from proberlib.server.spec import ServerSpec
+from proberlib.settings import Settings
+from proberlib.suites.hunter import Brief
+from proberlib.suites.outline import Heading
+from proberlib.suites.program import find_perl
+from proberlib.suites.results import Hunted
+from proberlib.suites.worker import Worker
+
+MAX_MEMORY = 2 << 30
+_TRIALS_PER_BLOCK = 10
+# Each is a whole Python process.
+_MOST_WAITING = 16
+_POLL_SECONDS = 0.1
+
+
+def brief_for(settings: Settings, named: Sequence[str], options: HuntOptions) -> Brief:
+    """Test::Nginx's own variables name the binary and the modules, where our settings do not. Raises ProberError."""
+    find_perl(settings.environment)
+    operations.choose(named)
+    modules = settings.environment.get("TEST_NGINX_LOAD_MODULES", "").split()
+    nginx = settings.nginx or settings.environment.get("TEST_NGINX_BINARY")
+    spec = ServerSpec.from_settings(settings.replace(nginx=nginx, load=(*modules, *settings.load)))
+    limits = replace(
+        Limits.of(settings),
+        timeout=settings.timeout or _TRIALS_PER_BLOCK * options.max_seconds * settings.scale,
+        max_memory=settings.max_memory or MAX_MEMORY,
+        instrumented=spec.sanitized or bool(spec.wrapper),
+        measures_peak=False,
+    )
+    return Brief(spec, named, options, limits)
+
+
+class Pool:
+    """`jobs` blocks compute at a time; by default, one for each core."""
+
+    def __init__(self, brief: Brief, jobs: int | None = None) -> None:
+        self._brief = brief
+        self._jobs = jobs or len(os.sched_getaffinity(0))
+        self._most_workers = self._jobs + _MOST_WAITING
+        self._workers = [Worker(brief)]
+        try:
+            self._check_isolation()
+        except BaseException:
+            self.close()
+            raise
+
+    def _check_isolation(self) -> None:
+        if not (why_not := self._workers[0].why_unisolated()):
+            return
+        if not self._brief.options.allow_unisolated:
+            raise ProberError(
+                f"a suite may name any host, and cannot be given a private network here ({why_not}); "
+                "to run it on this machine's network all the same, pass --allow-unisolated"
+            )
+        # Blocks listen on ports of their own choosing, so on a shared network they take turns.
+        self._most_workers = 1
+
+    def hunt(
+        self,
+        headings: Sequence[Heading],
+        started: Callable[[str], object] = str,
+        finished: Callable[[str], object] = str,
+    ) -> list[Hunted]:
+        """The results are in the order given."""
+        waiting, results = deque(headings), dict[Heading, Hunted]()
+        while waiting or self._busy():
+            while waiting and (worker := self._free_worker()):
+                started(waiting[0].place)
+                worker.give(waiting.popleft())
+            wait([worker.connection for worker in self._busy()], _POLL_SECONDS)
+            for hunted in filter(None, map(Worker.result, self._busy())):
+                results[hunted.heading] = hunted
+                finished(hunted.heading.place)
+            self._workers = [worker for worker in self._workers if worker.is_alive]
+        return [results[heading] for heading in headings]
+
+    def _busy(self) -> list[Worker]:
+        return [worker for worker in self._workers if worker.heading]
+
+    def _free_worker(self) -> Worker | None:
+        busy = self._busy()
+        if sum(not worker.is_waiting() for worker in busy) >= self._jobs or len(busy) >= self._most_workers:
+            return None
+        if len(busy) == len(self._workers):
+            self._workers.append(Worker(self._brief))
+        return next(worker for worker in self._workers if not worker.heading)
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.connection.close()
+        while self._workers:
+            self._workers.pop().close()

@@ -1,0 +1,143 @@
+"""A process that hunts blocks. It has a network of its own, which holds the Perl programs, nginx and the clients."""
+
+from __future__ import annotations
+
+import logging
+import os
+import socket
+import sys
+import time
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from multiprocessing.connection import Connection
+
+from proberlib.errors import ProberError
+from proberlib.probe import procfs
+from proberlib.process.isolation import isolate
+from proberlib.process.supervisor import Supervisor
+from proberlib.server.ports import lease_ports
+from proberlib.suites.hunter import Brief, Hunter
+from proberlib.suites.outline import Heading
+from proberlib.suites.results import Hunted
+
+# Test::Nginx's own, which some suites spell out.
+_USUAL_PORT = 1984
+_START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
+# A worker that computes for less than this share of so many seconds is waiting for its block.
+_IDLE_SHARE, _IDLE_SECONDS = 0.25, 0.3
+
+
+class Worker:
+    """The caller's side. Its supervisor holds it to the memory limit, and deletes all that it wrote."""
+
+    def __init__(self, brief: Brief) -> None:
+        self.heading: Heading | None = None
+        """The block in hand."""
+        self.is_alive = True
+        self._limits = brief.limits
+        self._began = time.monotonic()
+        self._is_waiting = False
+        with ExitStack() as resources:
+            self._supervisor = resources.enter_context(Supervisor(replace(brief.limits, timeout=None)))
+            folder = self._supervisor.make_folder("prober")
+            # Workers under a `user` of the block's own must reach their files.
+            folder.chmod(0o711)
+            ours, theirs = socket.socketpair()
+            self.connection = resources.enter_context(Connection(ours.detach()))
+            with theirs:
+                job = self._supervisor.start(
+                    [sys.executable, "-c", _START, str(theirs.fileno()), *sys.path],
+                    phase="worker",
+                    env={**brief.spec.context.env, "TMPDIR": str(folder)},
+                    cwd=brief.spec.context.cwd,
+                    stderr=2,
+                    pass_fds=[theirs.fileno()],
+                )
+            self._pid = job.pid
+            self._computed = (self._began, dict[int, float]())
+            self._send((brief, folder, logging.getLogger("proberlib").level))
+            self._resources = resources.pop_all()
+
+    def why_unisolated(self) -> str | None:
+        """Ask before the first block. It waits for the process to start."""
+        self._send(None)
+        try:
+            reason: str | None = self.connection.recv()
+        except (EOFError, OSError):
+            raise ProberError("a process to hunt blocks in did not start; is --max-memory too low?") from None
+        return reason
+
+    def give(self, heading: Heading) -> None:
+        self.heading, self._began, self._is_waiting = heading, time.monotonic(), False
+        self._computed = (self._began, _runnable_seconds(self._pid))
+        self._send(heading)
+
+    def _send(self, message: object) -> None:
+        # A worker that is gone shows in the next `result`.
+        with suppress(ConnectionError):
+            self.connection.send(message)
+
+    def result(self) -> Hunted | None:
+        """None while the block in hand is under way."""
+        assert self.heading
+        seconds, limit = time.monotonic() - self._began, self._limits.timeout
+        if self.connection.poll():
+            try:
+                hunted: Hunted = self.connection.recv()
+            except (EOFError, OSError):
+                is_memory = self._supervisor.ended_early == "memory"
+                doubt = "it went over the memory limit (--max-memory)" if is_memory else "its hunt was killed"
+            else:
+                self.heading = None
+                return hunted
+        elif limit and seconds > limit:
+            doubt = f"it took more than {limit:g} s (--timeout)"
+        else:
+            return None
+        self.close()
+        return Hunted(self.heading, doubt=doubt, seconds=seconds)
+
+    def is_waiting(self) -> bool:
+        """Whether its block sleeps, and so leaves the processor to others."""
+        (since, before), now = self._computed, time.monotonic()
+        if now - since >= _IDLE_SECONDS:
+            self._computed = (now, after := _runnable_seconds(self._pid))
+            # The time of a process that has ended is lost, but a tree that changes is at work.
+            is_same = after.keys() == before.keys()
+            self._is_waiting = is_same and sum(after.values()) - sum(before.values()) < _IDLE_SHARE * (now - since)
+        return self._is_waiting
+
+    def close(self) -> None:
+        self.is_alive = False
+        self._resources.close()
+
+
+def _runnable_seconds(root: int) -> dict[int, float]:
+    """For each process of a tree. Time in line for a processor counts, or on a busy machine all would seem to sleep."""
+    seconds, pids = {}, [root]
+    for pid in pids:
+        seconds[pid] = 0.0
+        with suppress(procfs.Gone, PermissionError):
+            pids += procfs.children(pid)
+            seconds[pid] = sum(map(int, procfs.read(pid, "schedstat").split()[:2])) / 1e9
+    return seconds
+
+
+def serve(descriptor: int) -> None:
+    """The worker's side. It ends when the caller hangs up."""
+    why_not = isolate()
+    os.set_inheritable(descriptor, False)
+    with Connection(descriptor) as caller, ExitStack() as resources, suppress(EOFError, ConnectionError):
+        brief, folder, log_level = caller.recv()
+        logging.basicConfig(format="# %(process)d %(module)s: %(message)s")
+        logging.getLogger("proberlib").setLevel(log_level)
+        port = resources.enter_context(lease_ports()) if why_not else _USUAL_PORT
+        hunter = Hunter(brief, folder, port, is_isolated=not why_not)
+        while True:
+            heading = caller.recv()
+            if heading is None:
+                caller.send(why_not)
+            elif why_not and not brief.options.allow_unisolated:
+                caller.send(Hunted(heading, doubt=f"it could not be given a private network: {why_not}"))
+            else:
+                caller.send(hunter.hunt(heading))

@@ -1,0 +1,101 @@
+"""A block as a hunt takes it: a server to boot, and workloads."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from proberlib.conf.tree import Conf
+from proberlib.hunting.workload import Shape, Workload
+from proberlib.server.spec import Context, ServerSpec
+from proberlib.server.target import LOOPBACK
+from proberlib.suites import layout
+from proberlib.suites.block import Block
+from proberlib.suites.outline import Heading
+from proberlib.suites.requests import ANY_STATUS, exchanges
+from proberlib.suites.stage import Stage
+from proberlib.traffic.connection import Endpoint
+from proberlib.traffic.exchange import Exchange
+from proberlib.traffic.request import NO_STATUS, Request
+
+_CLOSED = 444
+_BAD_GATEWAY = 502
+# A block that asserts one of these is a test of what happens when nobody listens.
+_MEANT_TO_FAIL = re.compile(r"(?i)refused|bad gateway|connect\\?\(\\?\).{0,60} failed|could not be resolved")
+_ADDED_BY_CLIENTS = ("host", "connection", "content-length", "transfer-encoding")
+
+
+def server_spec(block: Block, base: ServerSpec, stage: Stage, *, is_isolated: bool) -> ServerSpec:
+    """Raises Skip."""
+    files = layout.user_files(block)
+
+    def furnish(prefix: Path) -> None:
+        stage.serve_from(prefix)
+        for file in files:
+            file.write(prefix)
+
+    named = [stage.root / name for name in block.environment.get("TEST_NGINX_LOAD_MODULES", "").split()]
+    loaded = {module.name for module in base.modules}
+    return replace(
+        base,
+        modules=[*(module for module in named if module.name not in loaded), *base.modules],
+        context=Context(block.environment, stage.root),
+        conf_text=layout.conf_text(block),
+        port=block.port,
+        furnish=furnish,
+        edits=[*base.edits, *([] if is_isolated else [_listen_on_loopback])],
+    )
+
+
+def _listen_on_loopback(conf: Conf) -> None:
+    for listen in conf.walk("listen"):
+        if port := re.fullmatch(r"(?:\*:|0\.0\.0\.0:)?([0-9]+)", listen.first):
+            listen.replace(f"{LOOPBACK}:{port[1]}", *listen.arguments[1:], why="only this machine can connect")
+
+
+def workloads(block: Block, heading: Heading) -> list[Workload]:
+    """Its own requests, and then the last of them for the operations that make their own. Raises Skip."""
+    own = exchanges(block)
+    statuses = {status for exchange in own for reply in exchange.replies for status in reply.statuses}
+    if _MEANT_TO_FAIL.search(heading.text) or (_BAD_GATEWAY in statuses and statuses != ANY_STATUS):
+        own = [exchange._replace(may_miss_upstream=True) for exchange in own]
+    expected = frozenset(_CLOSED if status == NO_STATUS else status for status in statuses)
+    port = own[0].stream_port
+    endpoint = Endpoint(LOOPBACK, port, protocols=("stream",)) if port else None
+    requests = [_as_request(exchange) for exchange in own if exchange.stream_port == port]
+    last = requests[-1]
+    shape = Shape(last.host, last.headers, None if port else last.method, last.body or None)
+    return [
+        Workload(heading.place, last.path, tuple(requests), expected, endpoint, exchanges=tuple(own)),
+        *([Workload(heading.place, last.path, (), expected, endpoint, True, shape)] if _can_send(shape, last) else []),
+    ]
+
+
+def _as_request(exchange: Exchange) -> Request:
+    data = exchange.data
+    if exchange.stream_port:
+        return Request(body=data)
+    head, *rest = re.split(rb"\r?\n\r?\n", data.lstrip(), maxsplit=1)
+    line, *fields = os.fsdecode(head).split("\n")
+    method, path = [*line.split(), "", ""][:2]
+    headers = [(name, value.strip()) for name, _, value in (field.partition(":") for field in fields)]
+    whole = Request(path, method, tuple(headers), raw=data)
+    length = whole.header("Content-Length") or ""
+    body = b"".join(rest)[: int(length) if re.fullmatch("[0-9]{1,12}", length) else 0]
+    return whole._replace(headers=_without(headers, _ADDED_BY_CLIENTS), body=body, host=whole.header("Host"))
+
+
+def _without(headers: Sequence[tuple[str, str]], names: Sequence[str]) -> tuple[tuple[str, str], ...]:
+    return tuple((name, value) for name, value in headers if name.lower() not in names)
+
+
+def _can_send(shape: Shape, request: Request) -> bool:
+    """A request that is malformed on purpose can go only as it is."""
+    try:
+        shape.for_path(request.path)
+    except ValueError:
+        return False
+    return True
