@@ -131,6 +131,8 @@ def read_response(sock: socket.socket, timeout: float, parser: ResponseParser | 
     reader = Reader(sock, timeout, parser or ResponseParser())
     read_together([reader])
     sock.settimeout(timeout)
+    if isinstance(reader.error, TimeoutError):
+        raise TimeoutError(f"timed out: {reader.error}")
     if reader.error:
         raise reader.error
     return reader.response

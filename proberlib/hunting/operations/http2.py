@@ -14,6 +14,7 @@ from proberlib.traffic.http2 import Fields, Http2Client, Stream
 from proberlib.traffic.request import Request
 from proberlib.waiting import pause
 
+_FEWEST_TOGETHER = 3
 _MALFORMED: tuple[Callable[[Fields], Fields], ...] = (
     lambda fields: [*fields, (b"Upper-Case", b"1")],
     lambda fields: [*fields, (b"line", b"break\r\nx: 1")],
@@ -52,6 +53,7 @@ class Http2(RequestOperation):
             return 1
         count = min(count, self.most_at_once, client.most_streams)
         if self.step.way == "streams":
+            count = min(max(count, _FEWEST_TOGETHER), client.most_streams)
             self._send_together(client, count)
         elif self.step.way == "resets":
             self._reset(client, count)
