@@ -1,0 +1,116 @@
+"""Takes requests from an access log: nginx's own formats, or JSON lines."""
+
+from __future__ import annotations
+
+import gzip
+import json
+import re
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from itertools import chain, zip_longest
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote
+
+from proberlib.errors import UsageError
+from proberlib.traffic.request import Request
+
+MOST_REQUESTS = 100
+MOST_BYTES = 64 << 20
+# Any other method may change files, as DAV's do.
+_SAFE_METHODS = ("GET", "HEAD", "OPTIONS", "POST")
+_MAX_LINE_BYTES = 64 << 10
+_REQUEST_LINE = re.compile(r'(?:^|["\s=])([A-Z][A-Z_-]*) (?:https?://([^/\s]+))?(/\S*) HTTP/\d')
+# Debian's `vhost_combined` and its like begin with the host, before the client's address.
+_LEADING_HOST = re.compile(r"([a-z][\w.-]*)(?::\d+)? [\da-f.:]{3,} ", re.IGNORECASE)
+
+
+class Logged(NamedTuple):
+    requests: list[Request]
+    notes: list[str]
+    """What was left out."""
+
+
+def read_access_log(path: Path) -> Logged:
+    """Up to MOST_REQUESTS different requests: one of each kind first, the commonest kinds first."""
+    seen: Counter[Request] = Counter()
+    unsafe: Counter[str] = Counter()
+    unread = size = 0
+    for line in _lines(path):
+        if (size := size + len(line)) > MOST_BYTES:
+            break
+        request = _request_in(line.decode(errors="surrogateescape").strip("\ufeff \t\r\n"))
+        if request is None:
+            unread += bool(line.strip())
+        elif request.method in _SAFE_METHODS:
+            seen[request] += 1
+        else:
+            unsafe[request.method] += 1
+
+    notes = {
+        f"only its first {MOST_BYTES >> 20} MiB were read": size > MOST_BYTES,
+        f"{unread} of its lines hold no request": unread,
+        f"{', '.join(sorted(unsafe)[:9])} left out, which could change files; send one with --request": unsafe,
+        f"{MOST_REQUESTS} of its {len(seen)} different requests were chosen": len(seen) > MOST_REQUESTS,
+    }
+    if not seen:
+        hint = "" if unsafe else '; a line needs "$request", as in the combined format, and the file must be UTF-8'
+        reasons = "".join(f"; {note}" for note, applies in notes.items() if applies)
+        raise UsageError(f"{path} has no request to send{reasons}{hint}")
+    return Logged(_varied(seen)[:MOST_REQUESTS], [f"{path}: {note}" for note, applies in notes.items() if applies])
+
+
+def _lines(path: Path) -> Iterator[bytes]:
+    try:
+        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+            while line := file.readline(_MAX_LINE_BYTES):
+                yield from line.splitlines(keepends=True)
+    except (OSError, EOFError, zlib.error) as error:
+        raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _request_in(line: str) -> Request | None:
+    host, text = _from_json(line) if line.startswith("{") else (None, line)
+    found = _REQUEST_LINE.search(text)
+    if not found:
+        return None
+    leading = _LEADING_HOST.match(line)
+    # nginx logs a quote, a control character or a byte above 127 as \xHH.
+    target = re.sub(r"\\x([0-9A-Fa-f]{2})", r"%\1", found[3])
+    target = quote(target, safe="".join(map(chr, range(0x21, 0x7F))), errors="replace")
+    try:
+        return Request.checked(target, found[1], host=found[2] or host or (leading[1] if leading else None))
+    except UsageError:
+        return None
+
+
+def _from_json(line: str) -> tuple[str | None, str]:
+    """The host and the request line, under the names of nginx's variables."""
+    try:
+        entry = json.loads(line)
+    except (ValueError, RecursionError):
+        return None, line
+
+    def first(*keys: str) -> str | None:
+        return next(
+            (entry[key] for key in keys if isinstance(entry.get(key), str) and entry[key] not in ("", "-")), None
+        )
+
+    target = first("request_uri", "uri", "path")
+    spelled_out = target and f"{first('request_method', 'method') or 'GET'} {target} HTTP/1.1"
+    return first("host", "http_host", "vhost"), first("request") or spelled_out or line
+
+
+def _varied(seen: Counter[Request]) -> list[Request]:
+    """Requests of one kind differ only in numbers, query values or a file's name, and likely run the same code."""
+    kinds: dict[tuple[str | None, ...], list[Request]] = {}
+    weights: Counter[tuple[str | None, ...]] = Counter()
+    for request, count in seen.most_common():
+        path, _, query = request.path.partition("?")
+        pattern = re.sub(r"[^/]*\d[^/.]*|[^/]+(?=\.\w+$)", "*", path[:200])
+        kind = request.method, request.host, pattern, re.sub("=[^&]*", "", query)
+        kinds.setdefault(kind, []).append(request)
+        weights[kind] += count
+    turns = zip_longest(*(kinds[kind][:MOST_REQUESTS] for kind, _ in weights.most_common(MOST_REQUESTS)))
+    return [request for request in chain.from_iterable(turns) if request]
