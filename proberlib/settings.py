@@ -99,6 +99,7 @@ class Settings:
     http = Setting(str, "")
     probe = Setting(str, "")
     probe_zone = Setting(str, "")
+    backend = Setting(str, None, variable=False)
 
     # How it runs.
     tunables = Setting(parsing.parse_switch, True, in_file=True)

@@ -27,6 +27,7 @@ from proberlib.parsing import parse_seconds
 from proberlib.report.progress import Progress
 from proberlib.server.spec import ServerSpec
 from proberlib.settings import Settings
+from proberlib.upstream.script import PROTOCOLS
 
 ERROR_STATUS = hunt_reports.NO_VERDICT
 
@@ -43,6 +44,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         help=f"some of {', '.join(OPERATIONS)}, or all ({defaults})",
+    )
+    add(
+        "--backend",
+        metavar="http|memcached|redis|echo|FILE",
+        help="the protocol or the script of the fake upstream on @BACKEND_PORT@ (what the conf speaks to it)",
     )
     request_flags.add_arguments(parser)
 
@@ -116,9 +122,8 @@ def run(args: argparse.Namespace) -> int:
     if hunt_suite.is_asked_for(args):
         return hunt_suite.run(args, settings, _items(args.op), _options(args, settings, schedule.BLOCK_OPS))
     campaign = _campaign(args, settings)
-    reports = hunt_reports.Reports(
-        args, [str(name) for name in (args.conf, *request_flags.files(args), *args.load) if name]
-    )
+    inputs = [args.conf, *request_flags.files(args), *args.load, None if args.backend in PROTOCOLS else args.backend]
+    reports = hunt_reports.Reports(args, [str(name) for name in inputs if name])
     if not (args.conf or settings.location):
         print("proberlib hunt: with no --location, requests reach only a plain `return 200`", file=sys.stderr)
 

@@ -159,6 +159,8 @@ def _edits_within(file: File, body: Sequence[Directive], opening: int, closing: 
             continue
         if directive.why:
             yield _over(file, start, mark, str(directive) + " " * (file.text[mark] != ";"))
+            if directive.script is not None:
+                yield mark + 1, end, directive.script
         if directive.body is not None:
             yield from _edits_within(file, directive.body, mark + 1, end)
     # In a malformed file, an addition would hide nginx's message or replace it with a wrong one.

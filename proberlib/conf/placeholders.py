@@ -14,6 +14,7 @@ from proberlib.errors import UsageError
 
 LOAD = "@LOAD@"
 PORT = "@PORT@"
+BACKEND_PORT = "@BACKEND_PORT@"
 LOCATION = "@PROBER_LOCATION@"
 HTTP = "@PROBER_HTTP@"
 _DEFAULT_LOCATION = r'return 200 "ok\n";'
@@ -60,7 +61,7 @@ class Filler:
             "@PREFIX@": paths["@PREFIX@"],
             "@PROBE@": given.probe,
             "@PROBE_ZONE@": given.probe_zone,
-            "@BACKEND_PORT@": given.backend_port,
+            BACKEND_PORT: given.backend_port,
         }
         self._values |= {LOCATION: self._snippet(given.location or _DEFAULT_LOCATION), HTTP: self._snippet(given.http)}
 

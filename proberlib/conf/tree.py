@@ -96,6 +96,13 @@ class Directive:
         if arguments != self.arguments:
             self.arguments, self.why = arguments, why
 
+    def substitute(self, old: str, new: str, *, why: str) -> None:
+        """Replace a piece of text in its words and its script."""
+        if any(old in text for text in (self.name, *self.arguments, self.script or "")):
+            self.name, self.why = self.name.replace(old, new), why
+            self.arguments = tuple(word.replace(old, new) for word in self.arguments)
+            self.script = self.script and self.script.replace(old, new)
+
     def remove(self, *, why: str) -> None:
         self.removed, self.why = True, why
 

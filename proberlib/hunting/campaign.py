@@ -20,6 +20,7 @@ from proberlib.hunting.statuses import excuse_harmless_refusals
 from proberlib.hunting.trial import as_findings, run_trial
 from proberlib.hunting.workload import Workload
 from proberlib.probe import procfs
+from proberlib.server.backends import keep_upstreams_in_use
 from proberlib.server.boot import OwnServer, boot
 from proberlib.server.spec import ServerSpec
 from proberlib.server.target import Target
@@ -45,9 +46,10 @@ class Campaign:
         options: HuntOptions,
         earlier: Sequence[Trial] = (),
     ) -> None:
-        self._spec = replace(spec, edits=[*spec.edits, keep_connections_open])
-        self._options = options
         chosen = operations.choose(named)
+        edits = [*spec.edits, keep_connections_open, *([keep_upstreams_in_use] if "upstream" in chosen else [])]
+        self._spec = replace(spec, edits=edits)
+        self._options = options
         self.steps = operations.plan(chosen, workloads)
         self._earlier = earlier
         self._trials: list[Trial] = []

@@ -7,7 +7,7 @@ import os
 import resource
 import signal
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from proberlib.probe.generation import GenerationCounter
 from proberlib.probe.outside import SETTLE_SECONDS, OutsideReader
 from proberlib.process.supervisor import Job, Supervisor
 from proberlib.server import configure, instruments
+from proberlib.server.backends import Backends
 from proberlib.server.configure import ConfFacts
 from proberlib.server.logs import LogTail, read_lines
 from proberlib.server.ports import lease_ports
@@ -45,13 +46,18 @@ def boot(spec: ServerSpec, supervisor: Supervisor | None = None) -> OwnServer:
         prefix = spec.prefix or make_prefix(supervisor)
         if spec.furnish:
             spec.furnish(prefix)
-        copies = configure.complete_conf(spec, prefix) if spec.prefix else configure.write_conf(spec, prefix, port)
+        backends = resources.enter_context(closing(Backends(spec.backend)))
+        if spec.prefix:
+            copies = configure.complete_conf(spec, prefix)
+        else:
+            copies = configure.write_conf(spec, prefix, port, backends)
         _log.debug("its conf is %s, and its port %d", prefix / CONF, port)
 
         try:
             server = _start(spec, supervisor, copies, port, resources)
         except ProberError as error:
             raise type(error)((spec.written or copies).explain(str(error))) from None
+        server.backends = backends
         _log.debug("master %d is ready on %s", server.master(), server.endpoint)
         server.resources.enter_context(resources.pop_all())
         return server
@@ -123,8 +129,10 @@ class OwnServer(Target):
         self.copies = copies
         self.conf = copies.conf
         """The tree that it booted with."""
+        self.backends = Backends()
+        """The fake upstreams that were started for its conf."""
         self.resources = ExitStack()
-        """What `close` ends: the server, then its prefix and its ports."""
+        """What `close` ends: the server, then its fake upstreams, its prefix and its ports."""
         self._facts = facts
         self._job = job
         self._first_master = job.pid

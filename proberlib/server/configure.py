@@ -7,13 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from proberlib.conf import listeners, prepare
+from proberlib.conf import listeners, outbound, prepare
 from proberlib.conf.copies import CONF, Copies
 from proberlib.conf.listeners import Listener
-from proberlib.conf.placeholders import Placeholders, load_directives, placeholders_in
+from proberlib.conf.placeholders import BACKEND_PORT, Placeholders, load_directives, placeholders_in
 from proberlib.conf.reader import read_conf
 from proberlib.conf.tree import Conf
 from proberlib.probe.document import STUB_DIRECTIVES
+from proberlib.server.backends import Backends
 from proberlib.server.binary import Nginx, program_name
 from proberlib.server.spec import ServerSpec
 from proberlib.traffic.connection import Endpoint, Protocol
@@ -39,22 +40,37 @@ def has_place_for(setting: str, conf_file: str | os.PathLike[str]) -> bool:
     return f"@PROBER_{setting.upper()}@" in placeholders_in(Path(conf_file))
 
 
-def write_conf(spec: ServerSpec, prefix: Path, port: int) -> Copies:
-    """A scenario's conf, which is one with `spec.prefix`, only gets its placeholders and missing paths filled in."""
-    values = Placeholders(
+def write_conf(spec: ServerSpec, prefix: Path, port: int, backends: Backends) -> Copies:
+    """Starts those of `backends` that the conf needs."""
+    edits: list[prepare.Edit] = [
+        *spec.edits,
+        *([partial(outbound.redirect, stand_in=backends.port)] if spec.redirects_outbound else []),
+        backends.fill_placeholder,
+        backends.require_chosen_in_use,
+        partial(_fit_workers, spec.nginx),
+    ]
+    # This one placeholder stays until the conf is parsed, since its value depends on where it stands.
+    values = _placeholders(spec, port, BACKEND_PORT)
+    return prepare.prepare(spec.conf_file, prefix, values, spec.nginx.configured, edits, text=spec.conf_text)
+
+
+def write_scenario_conf(spec: ServerSpec, template: Path, prefix: Path, port: int) -> Copies:
+    """It only gets its placeholders and missing paths filled in."""
+    values = _placeholders(spec, port, str(spec.backend_port or ""))
+    return prepare.prepare_scenario(template, prefix, values, spec.nginx.configured, must_load=spec.adds_load)
+
+
+def _placeholders(spec: ServerSpec, port: int, backend_port: str) -> Placeholders:
+    return Placeholders(
         port,
         objs=spec.objs or (spec.modules[0] if spec.modules else spec.nginx.path).parent,
         load=load_text(spec),
         probe=spec.probe if spec.has_probe else STUB_DIRECTIVES,
         probe_zone=spec.probe_zone,
-        backend_port=str(spec.backend_port or ""),
+        backend_port=backend_port,
         location=spec.location,
         http=spec.http,
     )
-    if spec.prefix and spec.conf_file:
-        return prepare.prepare_scenario(spec.conf_file, prefix, values, spec.nginx.configured, must_load=spec.adds_load)
-    edits: list[prepare.Edit] = [*spec.edits, partial(_fit_workers, spec.nginx)]
-    return prepare.prepare(spec.conf_file, prefix, values, spec.nginx.configured, edits, text=spec.conf_text)
 
 
 def complete_conf(spec: ServerSpec, prefix: Path) -> Copies:

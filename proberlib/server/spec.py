@@ -16,6 +16,7 @@ from proberlib.server import instruments
 from proberlib.server.binary import Nginx, file_holds, find_modules, find_nginx
 from proberlib.server.target import Patience
 from proberlib.settings import Settings
+from proberlib.upstream.script import Script, script_named
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,10 @@ class ServerSpec:
     probe: str = ""
     """The directives of a module's own probe. They count only if `has_probe`."""
     probe_zone: str = ""
-    backend_port: int | None = None
+    backend: Script | None = None
+    """What the fake upstream plays. Without one, it is a correct server of the protocol that the conf speaks to it."""
+    redirects_outbound: bool = False
+    """Whether every pass, upstream, resolver and syslog target is pointed at a fake upstream, after `edits`."""
     edits: Sequence[Edit] = ()
     """Each changes the conf's tree, before the paths that it writes are moved into the prefix."""
     furnish: Callable[[Path], None] | None = None
@@ -77,10 +81,11 @@ class ServerSpec:
 
     # Only a scenario sets these, since its scripts prepare the prefix and may change any placeholder.
     prefix: Path | None = None
-    """A folder that already holds the conf to boot, from `write_conf`. It is not deleted."""
+    """A folder that already holds the conf to boot, from `write_scenario_conf`. It is not deleted."""
     written: Copies | None = None
-    """What `write_conf` returned, which leads from nginx's messages back to the template."""
+    """What `write_scenario_conf` returned, which leads from nginx's messages back to the template."""
     port: int | None = None
+    backend_port: int | None = None
     objs: Path | None = None
     """What @BUILD_OBJS@ becomes, in place of the modules' folder."""
     load_text: str | None = None
@@ -110,6 +115,7 @@ class ServerSpec:
             http=settings.http,
             probe=settings.probe,
             probe_zone=settings.probe_zone,
+            backend=None if settings.backend is None else script_named(settings.backend),
         )
 
     @property

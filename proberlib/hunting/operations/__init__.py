@@ -46,6 +46,7 @@ OPERATIONS = {
     "busy-reload": Entry("busy_reload.BusyReload", "path"),
     "request": Entry("request.RequestOperation", "request", is_default=True),
     "timers": Entry("timers.Timers", "workload", is_default=True),
+    "upstream": Entry("upstream.Upstream", "workload"),
     "reload": Entry("reload.Reload", "server", is_default=True),
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 
 from proberlib.hunting.operations import Step
@@ -17,29 +18,46 @@ from proberlib.trace.timers import TimerTree
 _REQUESTS_BEFORE_A_TIMER = 3
 
 
+class WorkerTimers:
+    """Raises DoesNotApply if they cannot be moved."""
+
+    def __init__(self, workers: Sequence[int], timeout: float) -> None:
+        self._timeout = timeout
+        with ExitStack() as opened:
+            try:
+                self._trees = [opened.enter_context(closing(TimerTree(pid))) for pid in workers]
+            except (PermissionError, Unreadable) as error:
+                raise DoesNotApply(f"the workers' timers cannot be moved: {error}") from None
+            self._opened = opened.pop_all()
+
+    def run_all(self) -> int:
+        """Return how many were pending."""
+        pending = 0
+        for tree in self._trees:
+            # The trial learns of a dead worker from the log.
+            with suppress(procfs.Gone):
+                pending += tree.run_all(self._timeout)
+        return pending
+
+    def close(self) -> None:
+        self._opened.close()
+
+
 class Timers(RequestOperation):
     unit = "period"
 
     def __init__(self, target: Target, step: Step, options: HuntOptions) -> None:
         super().__init__(target, step, options)
-        with ExitStack() as opened:
-            try:
-                self._trees = [opened.enter_context(closing(TimerTree(pid))) for pid in self.workers]
-            except (PermissionError, Unreadable) as error:
-                raise DoesNotApply(f"the workers' timers cannot be moved: {error}") from None
-            self._opened = opened.pop_all()
+        self._timers = WorkerTimers(self.workers, target.timeout)
         self._rounds = self._timers_run = 0
 
     def perform(self, count: int) -> int:
         super().perform(1)
-        for tree in self._trees:
-            # The trial learns of a dead worker from the log.
-            with suppress(procfs.Gone):
-                self._timers_run += tree.run_all(self.target.timeout)
+        self._timers_run += self._timers.run_all()
         self._rounds += 1
         if self._rounds == _REQUESTS_BEFORE_A_TIMER and not self._timers_run:
             raise DoesNotApply("no worker has a timer pending")
         return 1
 
     def close(self) -> None:
-        self._opened.close()
+        self._timers.close()

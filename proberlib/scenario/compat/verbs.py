@@ -75,7 +75,7 @@ class Verbs:
     def render_conf(self, shell: Shell, source: Path) -> None:
         if not (shell.prefix / "conf").is_dir() or not (shell.prefix / "logs").is_dir():
             raise ProberError(f"PROBER_PREFIX is used as it is, so {shell.prefix} must hold conf/ and logs/")
-        written = configure.write_conf(replace(self.spec_for(shell), conf_file=source), shell.prefix, shell.port)
+        written = configure.write_scenario_conf(self.spec_for(shell), source, shell.prefix, shell.port)
         self._spec = replace(self._spec, written=written)
 
     def boot(self, shell: Shell) -> dict[str, str]:
