@@ -99,7 +99,10 @@ class Cause:
         return next((frame for frame in blamed(self.stack) if frame.file and frame.line), None)
 
     def matches(self, pattern: str) -> bool:
-        names = [self.id, self.owner, *(frame.function for frame in self.stack)]
+        # A stack that ends within a library is put down to nginx only for want of another owner.
+        is_owned = any(frame.origin != "library" for frame in self.stack)
+        scripts = [frame.object for frame in blamed(self.stack) if frame.origin == "script"]
+        names = [self.id, self.owner * is_owned, *scripts, *(frame.function for frame in self.stack)]
         return any(name and fnmatchcase(name, pattern) for name in names)
 
 
@@ -129,7 +132,8 @@ def account_for(known: Iterable[Cause], findings: Iterable[Finding], sightings: 
 def _names(traced: Traced) -> str:
     """What stays of a site when the code is edited elsewhere and built again."""
     stacks = (blamed(traced.what.stack), blamed(traced.failed))
-    return repr([traced.kind, *([_name(frame) for frame in stack] for stack in stacks)])
+    named = ([frame for frame in stack if frame.function] or stack for stack in stacks)
+    return repr([traced.kind, *([_name(frame) for frame in stack] for stack in named)])
 
 
 def _name(frame: Frame) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -24,6 +25,7 @@ from proberlib.trace.tracer import Tracer
 
 # The gauges whose growth ends in "exhaustion".
 _BOUNDED = ("connections_used", "fds", "shm_bytes")
+_log = logging.getLogger(__name__)
 
 
 def explain(operation: Operation, findings: Sequence[Finding]) -> list[Traced]:
@@ -31,10 +33,23 @@ def explain(operation: Operation, findings: Sequence[Finding]) -> list[Traced]:
     if not isinstance(operation.target, OwnServer):
         raise Untraceable("only a server that this process started is ever traced")
     by_gauge = {finding.gauge: finding for finding in findings}
-    if "hangs" in by_gauge:
-        return _hang(operation.target, by_gauge["hangs"])
-    traced = _leaks(operation, findings)
-    return traced + (_crash(operation, by_gauge["crashes"]) if "crashes" in by_gauge else [])
+    with _sparing_the_verdict():
+        if "hangs" in by_gauge:
+            return _hang(operation.target, by_gauge["hangs"])
+        traced = _leaks(operation, findings)
+        return traced + (_crash(operation, by_gauge["crashes"]) if "crashes" in by_gauge else [])
+
+
+@contextmanager
+def _sparing_the_verdict() -> Iterator[None]:
+    """The user's own operation may raise anything, and a convicted server may do anything."""
+    try:
+        yield
+    except Untraceable:
+        raise
+    except Exception as error:
+        _log.debug("tracing failed", exc_info=True)
+        raise Untraceable(f"the traced run ended with {type(error).__name__}: {error}") from error
 
 
 def _leaks(operation: Operation, findings: Sequence[Finding]) -> list[Traced]:

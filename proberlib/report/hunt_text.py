@@ -45,9 +45,9 @@ def _about_trials(report: Report) -> list[str]:
 def _about_causes(report: Report) -> list[str]:
     lines = [f"No stack: {why}." for why in dict.fromkeys(trial.untraced for trial in report.trials) if why]
     failing = [cause for cause in report.causes if not cause.accepted]
-    for owner in dict.fromkeys(c.owner for c in failing if c.stack and not c.source_line and c.owner != "nginx"):
+    for owner in dict.fromkeys(c.owner for c in failing if c.stack and not c.source_line):
         lines.append(f"No lines: {owner} has no debug information; build it with -g, or install its -dbgsym package.")
-    if any(cause.owner == "nginx" for cause in failing):
+    if any(cause.owner == "nginx" and cause.matches("nginx") for cause in failing):
         lines.append("No dynamic module is on the stack of a cause in nginx. To let such causes pass: --accept nginx.")
     used = {pattern for cause in report.causes for pattern in cause.accepted_by}
     return lines + [f"Unused: --accept {pattern} matched no cause." for pattern in report.accept if pattern not in used]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
@@ -21,6 +22,11 @@ from proberlib.server.instruments import memcheck_command
 from proberlib.server.reload import reload
 from proberlib.server.spec import ServerSpec
 from proberlib.settings import Settings
+from proberlib.trace.frames import describe
+from proberlib.trace.lines import has_lines
+from proberlib.trace.stack import Stack, Untraceable
+from proberlib.trace.tracee import Process, Thread, Watcher
+from proberlib.trace.tracer import Tracer
 from proberlib.traffic.request import NO_STATUS
 
 # Without a zone there would be no telling whether zones can be read.
@@ -58,6 +64,7 @@ def _server(settings: Settings) -> Iterator[Diagnosis]:
                 raise ProberError("nginx starts, but closes the connection without answering GET /")
             yield Diagnosis("ok", "boot", f"it starts, and GET / answers {status}")
             yield from _gauges(server.snapshot(None), nginx.path)
+            yield _tracing(server)
             subject, table = "reload", cures.RELOAD
             reload(server, drain=True)
             yield Diagnosis("ok", subject, "new workers take over, and the old ones exit")
@@ -86,6 +93,33 @@ def _gauges(snapshot: Snapshot, nginx: Path) -> Iterator[Diagnosis]:
             cure = cures.for_gauges(reason, nginx)
             is_essential = any(gauge.section in _ESSENTIAL for gauge in group)
             yield Diagnosis("fail" if is_essential else "gap", "gauges", f"{names} cannot be read: {reason}", cure)
+
+
+class _RequestWatcher(Watcher):
+    def __init__(self) -> None:
+        self.stack: Stack = ()
+
+    def attach(self, process: Process) -> None:
+        process.hook_nginx({"ngx_http_handler": self._record})
+
+    def _record(self, thread: Thread) -> None:
+        self.stack = describe(thread.trail().places)
+
+
+def _tracing(server: OwnServer) -> Diagnosis:
+    watcher, cure = _RequestWatcher(), "remove that obstacle, or hunt with --no-trace: the verdicts are the same"
+    try:
+        with Tracer(server.master(), [worker.pid for worker in server.snapshot(["pid"]).workers], [watcher]):
+            server.get("/")
+    except Untraceable as reason:
+        return Diagnosis("gap", "tracing", f"a hunt will name no stacks: {reason}", cure)
+    if len(watcher.stack) < 2:
+        cure = "build nginx without -fno-asynchronous-unwind-tables, and keep its .eh_frame"
+        return Diagnosis("gap", "tracing", "nginx can be traced, but its stack cannot be followed", cure)
+    files = [server.spec.nginx.path, *server.spec.modules]
+    bare = ", ".join(file.name for file in files if not has_lines(os.path.realpath(file)))
+    detail = f"without lines in {bare} (build with -g, or install the -dbgsym package)" if bare else "with lines"
+    return Diagnosis("ok", "tracing", f"a hunt can name stacks, {detail}")
 
 
 def _memory_limit() -> Diagnosis:

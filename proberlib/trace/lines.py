@@ -54,6 +54,11 @@ def debug_file(path: str) -> str:
         return path
 
 
+def has_lines(path: str) -> bool:
+    with open(debug_file(path), "rb") as file:
+        return ELFFile(file).get_section_by_name(".debug_info") is not None
+
+
 def lines_at(path: str, offset: int) -> list[Line]:
     """Innermost first: each inlined function, then the one that holds them. Empty without DWARF."""
     try:

@@ -7,8 +7,11 @@ import errno
 import os
 import signal
 import struct
+import subprocess
+import sys
 from contextlib import suppress
 from enum import IntEnum
+from functools import cache
 
 from proberlib.probe import procfs, symbols
 from proberlib.probe.sections import denial
@@ -24,6 +27,8 @@ _WAIT_FLAGS = 0x40000000 | 0x20000000
 # Mark system-call stops; report forks, vforks, clones, execs and exits; kill the tracee if the tracer dies.
 _OPTIONS = 0x01 | 0x02 | 0x04 | 0x08 | 0x10 | 0x40 | 0x100000
 SYSTEM_CALL_STOP = signal.SIGTRAP | 0x80
+_SECCOMP = "a seccomp filter forbids ptrace; allow that call, in Docker with --cap-add SYS_PTRACE"
+_TRY_PTRACE = "import ctypes, resource as r; r.setrlimit(r.RLIMIT_CORE, (0, 0)); ctypes.CDLL(None).ptrace(7, 0, 0, 0)"
 
 
 class Action(IntEnum):
@@ -109,15 +114,25 @@ def _why_refused(tid: int, error: OSError) -> str:
     except PermissionError:
         return denial(tid)
     # Opening a process's memory needs the same right as tracing it, so only the call itself is barred.
-    if status_field("thread-self", "Seccomp") not in ("", "0"):
-        return "a seccomp filter forbids ptrace; in a container, add --cap-add SYS_PTRACE"
-    return f"the kernel refuses ptrace: {error.strerror}"
+    return _SECCOMP if _has_seccomp() else f"the kernel refuses ptrace: {error.strerror}"
+
+
+def _has_seccomp() -> bool:
+    return status_field("thread-self", "Seccomp") not in ("", "0")
+
+
+@cache
+def _is_fatal_to_try() -> bool:
+    """systemd's filters kill the caller instead of returning an error, so a throwaway process goes first."""
+    return _has_seccomp() and subprocess.run([sys.executable, "-ISc", _TRY_PTRACE], check=False).returncode < 0
 
 
 def check_process(pid: int) -> None:
     """Raises Untraceable for what is known to be so without trying."""
     if (machine := os.uname().machine) != "x86_64":
         raise Untraceable(f"the tracer knows only x86-64, and this machine is {machine}")
+    if _is_fatal_to_try():
+        raise Untraceable(_SECCOMP)
     with suppress(PermissionError, FileNotFoundError):
         executable = os.readlink(f"/proc/{pid}/exe")
         if executable.endswith(("-amd64-linux", "/valgrind")):

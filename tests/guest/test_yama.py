@@ -1,5 +1,6 @@
 """An ordinary user under Yama, which lets only a process's ancestors read its memory."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -47,3 +48,15 @@ def test_fd_starve_does_not_pass_when_even_ancestors_are_kept_out(run_at_scope):
     run = run_at_scope(2, support.ROOT / "scenarios" / "fd-starve")
     assert run.outcomes["summary"]["passed"] == 0, run
     assert "ptrace_scope" in run.stdout + run.stderr, run
+
+
+def test_a_hunt_names_the_line_in_a_worker_and_in_the_master(launch, finish):
+    leaks = ("--location", "leak file;", "--http", "leak_on_reload malloc;")
+    briefly = ("--op", "get,reload", "--ops", "40", "--settle", "50")
+    SCOPE.write_text("1")
+    try:
+        run = finish(launch("hunt", "--load", support.LEAKY, *leaks, *briefly, user=USER))
+    finally:
+        SCOPE.write_text("0")
+    assert (run.returncode, run.stdout.count(f"leak in {support.LEAKY.name}: 1 ")) == (1, 2), run
+    assert re.search(r"leaky_lose_block +memory\.c:\d+", run.stdout), run

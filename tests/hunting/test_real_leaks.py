@@ -29,6 +29,22 @@ def test_a_regex_location_leaks_one_block_per_reload(hunt):
             "ops": 10,
         }
     ]
+    (cause,) = done.report["causes"]
+    assert (cause["owner"], "ngx_regex_compile" in [frame.get("function") for frame in cause["stack"]]) == (
+        "nginx",
+        True,
+    )
+    assert "1 heap block of 72 bytes a reload" in done.stdout
+    assert "--accept nginx" in done.stdout
+
+
+def test_accepting_nginx_lets_its_regex_leak_pass_but_not_a_modules_beside_it(hunt):
+    require_known_version()
+    flags = ("--location", r"location ~ \.php$ { return 204; }", "--op", "reload", "--accept", "nginx")
+    assert hunt(*flags).returncode == 0
+    done = hunt(*flags, "--load", support.LEAKY, "--http", "leak_on_reload malloc size=72;")
+    causes = [(cause["owner"], cause["accepted"]) for cause in done.report["causes"]]
+    assert (done.returncode, causes) == (1, [(support.LEAKY.name, False), ("nginx", True)])
 
 
 def test_a_prefix_location_does_not(hunt):
@@ -43,6 +59,7 @@ def test_fancyindex_leaks_its_local_header_file_at_each_reload(hunt, tmp_path, m
     done = hunt("--load", support.MODULES / "ngx_http_fancyindex_module.so", "--location", location, "--op", "reload")
     found = [(f["process"], f["gauge"], f["per_op"], f["evidence"]) for f in done.report["findings"]]
     assert found == ([("master", "fds", 1.0, [f"10 descriptors: {header}"])] if mode == "local" else [])
+    assert [cause["owner"] for cause in done.report["causes"]] == ["ngx_http_fancyindex_module.so"] * (mode == "local")
 
 
 @pytest.mark.parametrize(("condition", "gauges"), [("true", ["retiring_workers"]), ("not ngx.worker.exiting()", [])])
