@@ -11,7 +11,8 @@ from proberlib.hunting.schedule import Schedule
 from proberlib.hunting.series import WINDOWS, Point, Series
 
 # Growth of this size is convicted at once, before it takes the machine down.
-_RUNAWAY = {"heap_bytes": 256 << 20, "cycle_used": 256 << 20, "mapped_kb": 256 << 10, "threads": 500}
+_RUNAWAY = {"mapped_kb": 256 << 10, "threads": 500, "child_processes": 100}
+_RUNAWAY |= dict.fromkeys(("heap_bytes", "cycle_used", "lua_bytes"), 256 << 20)
 # Enough for a second, rarer leak beside a familiar one to show.
 _FAMILIAR_OPS = 200
 # No cache gets more than this many horizons to fill.
@@ -92,17 +93,32 @@ class Judge:
             return Point(sample.ops - self.samples[0].ops, values)
 
         return {
-            key: Series(
-                [point(s, key) for s in self.samples], self._schedule.heap_bytes_noise * (key.gauge == "heap_bytes")
-            )
+            key: Series([point(s, key) for s in self.samples], self._noise(key))
             for key in self.samples[0].values
             if all(key in sample.values for sample in self.samples)
         }
 
+    def _noise(self, key: Key) -> int:
+        """Where few blocks changed their size, padding explains little, and one that grows by a byte stands out."""
+        if key.gauge != "heap_bytes":
+            return 0
+        padding = self.samples[-1].padding_since(self.samples[-2], key) if len(self.samples) > 1 else 0
+        return min(padding, self._schedule.heap_bytes_noise) or self._schedule.heap_bytes_noise
+
     def conviction(self, windows: int = WINDOWS) -> Conviction | None:
         """What has grown in that many windows in a row, up to the last sample."""
-        keys = frozenset(key for key, series in self.series().items() if series.persists(windows))
+        series = self.series().items()
+        keys = frozenset(key for key, one in series if one.persists(windows) and not self._may_be_a_fixed_buffer(key))
         return Conviction(keys, self.samples[-1 - windows], self.samples[-1]) if keys else None
+
+    def _may_be_a_fixed_buffer(self, key: Key) -> bool:
+        """One fills just as an arena does. Only the arena then takes more memory, so the trial goes on until it has."""
+
+        def gained(gauge: str) -> int:
+            before, after = (sum(sample.values.get(Key(key.process, gauge), ())) for sample in self.samples[-2:])
+            return after - before
+
+        return key.gauge == "arena_kb" and gained("heap_bytes") // 1024 + gained("mapped_kb") < gained("arena_kb") / 2
 
     def _sample_at(self, subject: Subject, ops: int, previous: Sample) -> Sample:
         self._latest = subject.sample_after(ops - self.ops, previous, patient=self._patient)

@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 from proberlib.errors import UsageError
 from proberlib.hunting.findings import Key
+from proberlib.oracles.growth import left_to_the_allocator
 from proberlib.oracles.pending import time_to_last_timer
+from proberlib.probe.evidence import Change
 from proberlib.probe.gauges import WATCHED, Unavailable
-from proberlib.probe.readers.heap import FOREIGN_ALLOCATOR
-from proberlib.probe.readers.zones import tls_session_bytes
+from proberlib.probe.readers import heap, zones
 from proberlib.probe.snapshot import Detail, ProcessSnapshot, Snapshot
 from proberlib.server.target import Target
 from proberlib.waiting import wait_until
 
 GAUGES = tuple(WATCHED)
-_SESSION_CACHE = "nginx's own TLS session cache is meant to grow with every handshake"
 # What a timer due within this time will free is not a leak.
 GRACE_SECONDS = 5.0
 # Covers the lag between a timer's deadline and its handler, and nginx's work on connections just closed.
@@ -34,11 +34,22 @@ class Sample(NamedTuple):
     def above(self, earlier: Sample) -> set[Key]:
         return {key for key, now in self.values.items() if sum(now) > sum(earlier.values.get(key, now))}
 
+    def padding_since(self, earlier: Sample, key: Key) -> int:
+        return heap.padding(Change(earlier.processes(key), self.processes(key)))
+
+
+def _ignored(names: Collection[str]) -> dict[str, str]:
+    reasons = dict.fromkeys(names, "ignored on request")
+    for name, gauge in WATCHED.items():
+        if outer := [other for other in gauge.inside if other in names]:
+            reasons.setdefault(name, f"ignored with {outer[0]}")
+    return {name: reasons[name] for name in GAUGES if name in reasons}
+
 
 def check_gauges(names: Collection[str]) -> None:
     if unknown := set(names).difference(GAUGES):
         raise UsageError(f"a hunt has no gauge {', '.join(sorted(unknown))}; it watches {', '.join(GAUGES)}")
-    if set(names) == set(GAUGES):
+    if len(_ignored(names)) == len(GAUGES):
         raise UsageError("with every gauge ignored, there is nothing to measure")
 
 
@@ -48,9 +59,9 @@ class Sampler:
     ) -> None:
         self._watches = watches
         self._target = target
-        self._names = [name for name in GAUGES if name not in ignore]
         self._detail = detail
-        self.not_measured = {name: "ignored on request" for name in GAUGES if name in ignore}
+        self.not_measured = _ignored(ignore)
+        self._names = [name for name in GAUGES if name not in self.not_measured]
         self._unread: dict[str, str] = {}
         """The gauges of `not_measured` that were not left out on purpose."""
 
@@ -64,11 +75,11 @@ class Sampler:
         )
 
     def look(self, ops: int) -> Sample:
-        snapshot = self._target.snapshot(GAUGES, self._detail)
-        heap = snapshot["heap_chunks"]
-        if isinstance(heap, Unavailable) and heap.reason == FOREIGN_ALLOCATOR and "mapped_kb" in self._names:
-            self._names.remove("mapped_kb")
-            self.not_measured["mapped_kb"] = "that allocator maps and keeps memory as it sees fit"
+        # The timers tell how long to wait, and the heap tells whose allocator this is.
+        snapshot = self._target.snapshot([*self._names, "timers", "heap_chunks"], self._detail)
+        for name in [name for name in left_to_the_allocator(snapshot) if name in self._names]:
+            self._names.remove(name)
+            self.not_measured[name] = "that allocator maps and keeps memory as it sees fit"
 
         values = {}
         for name in self._names:
@@ -82,9 +93,9 @@ class Sampler:
                 elif processes:
                     values[Key(group, name)] = tuple(process.number(name) for process in processes)
         if Key("worker", "shm_bytes") in values:
-            sessions = tls_session_bytes(snapshot.workers[0])
-            values[Key("worker", "shm_bytes")] = (snapshot.workers[0].number("shm_bytes") - sum(sessions.values()),)
-            self.not_measured |= {f"zones.{zone}": _SESSION_CACHE for zone in sessions}
+            apart = zones.set_apart(snapshot.workers[0])
+            values[Key("worker", "shm_bytes")] = (snapshot.number("shm_bytes") - sum(n for n, _ in apart.values()),)
+            self.not_measured |= {f"zones.{zone}": reason for zone, (_, reason) in apart.items()}
         return Sample(ops, snapshot, {key: value for key, value in values.items() if self._watches(key)})
 
     def take(self, ops: int, previous: Sample, latency: float, *, patient: bool) -> Sample:

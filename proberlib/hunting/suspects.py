@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 from proberlib.hunting.findings import Finding, Key
 from proberlib.hunting.results import Trial
@@ -13,40 +14,72 @@ from proberlib.probe.evidence import Leftover, left_behind
 from proberlib.probe.gauges import WATCHED
 from proberlib.probe.snapshot import Item
 
-# A cycle pool grows by blocks of this size, which it takes from the heap.
+# The cycle pool grows by blocks of this size, which it takes from the heap. Other pools' are seldom larger.
 _POOL_BLOCK = 16400
+# A gauge that grows beside one of these tells nothing more.
+_EFFECT_OF = {
+    "cycle_used": ("cycle_cleanup", "cycle_large"),
+    "pool_bytes": ("connections_used",),
+    "heap_bytes": ("heap_chunks",),
+    "mapped_other_kb": ("threads",),
+    "arena_kb": ("heap_chunks", "heap_bytes", "mapped_kb"),
+}
 
 
 def convict(
     trial: Trial, keys: Collection[Key], first: Sample, last: Sample, *, reloads: bool = False
 ) -> list[Finding]:
     """One finding for each cause, as far as causes can be told from their effects."""
-    growth = {key: sum(last.values[key]) - sum(first.values[key]) for key in keys}
     ops = last.ops - first.ops
-
-    def is_effect(key: Key) -> bool:
-        def grew(gauge: str) -> int:
-            return growth.get(Key(key.process, gauge), 0)
-
-        # New workers are forked from the master, leak and all.
-        if reloads and key.process == "worker" and Key("master", key.gauge) in growth:
-            return True
-        if key.gauge == "cycle_used":
-            return bool(grew("cycle_cleanup") or grew("cycle_large"))
-        if key.gauge.startswith("heap_") and grew("cycle_used") and not grew("cycle_large"):
-            heap = Key(key.process, "heap_bytes")
-            gained = sum(last.values.get(heap, ())) - sum(first.values.get(heap, ()))
-            if gained <= 1.1 * grew("cycle_used") + 2 * _POOL_BLOCK * len(last.values[key]):
-                return True
-        return key.gauge == "heap_bytes" and bool(grew("heap_chunks"))
-
     findings = []
     for key in sorted(keys, key=lambda key: (GAUGES.index(key.gauge), key.process)):
-        if not is_effect(key):
-            facts = [Leftover(Item("amount", key.gauge), growth[key])] if WATCHED[key.gauge].amount else []
-            facts += left_behind(first.processes(key), last.processes(key), [key.gauge])
-            findings.append(trial.finding(key, growth[key], facts, ops))
+        # New workers are forked from the master, leak and all.
+        if reloads and key.process == "worker" and Key("master", key.gauge) in keys:
+            continue
+        suspects = _Suspects(key.process, {k.gauge for k in keys if k.process == key.process}, first, last)
+        if not suspects.is_effect(key.gauge):
+            findings.append(trial.finding(key, suspects.gained(key.gauge), suspects.facts(key.gauge), ops))
     return findings
+
+
+class _Suspects(NamedTuple):
+    """The gauges that kept growing in the workers, or in the master."""
+
+    process: str
+    gauges: Collection[str]
+    first: Sample
+    last: Sample
+
+    def gained(self, gauge: str) -> int:
+        key = Key(self.process, gauge)
+        return sum(self.last.values.get(key, ())) - sum(self.first.values.get(key, ()))
+
+    def facts(self, gauge: str) -> list[Leftover]:
+        key = Key(self.process, gauge)
+        amount = [Leftover(Item("amount", gauge), self.gained(gauge))] if WATCHED[gauge].amount else []
+        return amount + left_behind(self.first.processes(key), self.last.processes(key), [gauge])
+
+    def is_effect(self, gauge: str) -> bool:
+        if any(cause in self.gauges for cause in _EFFECT_OF.get(gauge, ())):
+            return True
+        if gauge == "pool_bytes":
+            return "heap_chunks" in self.gauges and not self._old_pools_fill()
+        return gauge.startswith("heap_") and self._pools_took_the_heap()
+
+    def _old_pools_fill(self) -> bool:
+        """Not so if whole pools are lost, or a pool gains only the links to its large allocations."""
+        filled = sum(number for item, number in self.facts("pool_bytes") if item.label)
+        return filled > 0 and self.gained("heap_bytes") <= 16 * filled
+
+    def _pools_took_the_heap(self) -> bool:
+        taken = 0.0
+        if "cycle_used" in self.gauges and "cycle_large" not in self.gauges:
+            taken += 1.1 * self.gained("cycle_used")
+        if "pool_bytes" in self.gauges and not self.is_effect("pool_bytes"):
+            # Small blocks lose more to their headers and their unused ends.
+            taken += 1.5 * self.gained("pool_bytes")
+        slack = 2 * _POOL_BLOCK * len(self.last.processes(Key(self.process, "heap_bytes")))
+        return taken > 0 and self.gained("heap_bytes") <= taken + slack
 
 
 def between_crashes(trial: Trial, samples: Sequence[Sample]) -> list[Finding]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from proberlib.errors import CheckFailed
+from proberlib.probe.gauges import FOREIGN_ALLOCATOR, Unavailable
 from proberlib.probe.snapshot import Snapshot
 
 
@@ -25,6 +26,13 @@ class Growth(NamedTuple):
 def growth(before: Snapshot, after: Snapshot, gauge: str) -> Growth:
     """Raises GaugeUnavailable, naming the gauge, unless both snapshots hold a number for it."""
     return Growth(gauge, before.number(gauge), after.number(gauge))
+
+
+def left_to_the_allocator(snapshot: Snapshot) -> tuple[str, ...]:
+    """The gauges that can be read, but follow the whims of a malloc whose heap cannot."""
+    heap = snapshot["heap_chunks"]
+    is_foreign = isinstance(heap, Unavailable) and heap.reason == FOREIGN_ALLOCATOR
+    return ("mapped_kb", "mapped_other_kb") if is_foreign else ()
 
 
 def require_same_workers(before: Snapshot, after: Snapshot) -> None:

@@ -51,6 +51,8 @@ class Gauge(NamedTuple):
     """The smallest leak that it shows. A gauge that has one is watched by hunts, and by checks of "all"."""
     amount: str = ""
     """Words for its growth, if its inventory does not say it all."""
+    inside: tuple[str, ...] = ()
+    """It looks inside what these gauges count, so a hunt that ignores one of them ignores it too."""
 
     @property
     def name(self) -> str:
@@ -59,6 +61,7 @@ class Gauge(NamedTuple):
 
 # The one section with no reader: nginx keeps no count of its reloads.
 COUNTED_BY_RUNNER = "generation"
+FOREIGN_ALLOCATOR = "nginx does not allocate from glibc's heap (jemalloc and valgrind bring their own)"
 _UNTIL_RELOAD = "the cycle pool, which is freed only at a reload"
 
 # In the order of the classic document's keys.
@@ -97,7 +100,11 @@ CLASSIC = (
 OUTSIDE_ONLY = (
     Gauge("connections_used", "connections", "worker", unit="connection"),
     Gauge("threads", "identity", unit="thread", amount="{} threads"),
+    Gauge("child_processes", "children", "server", unit="child process"),
+    Gauge("temp_files", "temp_files", "server", unit="temporary file"),
     Gauge("shm_bytes", "zones", "server", unit="slab slot"),
+    Gauge("lua_bytes", "lua", unit="Lua value"),
+    Gauge("pool_bytes", "pools", unit="byte of another pool", inside=("heap_bytes",)),
     Gauge("heap_chunks", "heap", unit="heap block of any size"),
     Gauge(
         "heap_bytes",
@@ -106,6 +113,8 @@ OUTSIDE_ONLY = (
         amount="{} more bytes in as many heap blocks, as when a buffer keeps growing",
     ),
     Gauge("mapped_kb", "mappings", unit="mapped page", amount="{} kB of anonymous mappings"),
+    Gauge("mapped_other_kb", "mappings", unit="page of a mapped file"),
+    Gauge("arena_kb", "arenas", unit="page written in an arena", inside=("heap_bytes", "mapped_kb")),
 )
 ALL = CLASSIC + OUTSIDE_ONLY
 SECTIONS = {gauge.section: [other for other in ALL if other.section == gauge.section] for gauge in ALL}

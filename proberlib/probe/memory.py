@@ -24,6 +24,11 @@ _GLOBALS = (
     "ngx_os_argv",
     "ngx_argc",
 )
+# What only some builds have.
+_OPTIONAL = (
+    *("ngx_ssl_session_cache_init", "ngx_http_module", "ngx_http_lua_module"),
+    *("ngx_stream_module", "ngx_stream_lua_module"),
+)
 _PRINTABLE_RUN = re.compile(rb"[ -~]{6,}")
 
 
@@ -87,12 +92,20 @@ class Memory:
             yield address, node
             address = node[next_index]
 
+    def elements(self, ngx_list: int) -> Iterator[int]:
+        """The address of each element of an ngx_list_t."""
+        size = self.word(ngx_list + 32)
+        require(8 <= size <= 256, "a plausible size of a list's elements")
+        for _, (first, count, _) in self.chain(ngx_list + 8, 3, next_index=2):
+            require(count <= 65536, "a plausible length of a list")
+            yield from range(first, first + count * size, size)
+
     @cached_property
     def mappings(self) -> list[procfs.Mapping]:
         return procfs.mappings(self.pid)
 
     @cached_property
-    def _file_starts(self) -> dict[str, int]:
+    def file_starts(self) -> dict[str, int]:
         return {m.path: m.start for m in reversed(self.mappings) if m.path.startswith("/")}
 
     @cached_property
@@ -104,31 +117,33 @@ class Memory:
         except (FileNotFoundError, ProcessLookupError):
             raise procfs.Gone(self.pid) from None
         # The link still opens a binary that was replaced on disk. Under valgrind it leads to valgrind.
-        code = sorted({m.path for m in self.mappings if "x" in m.permissions} & self._file_starts.keys())
+        code = sorted({m.path for m in self.mappings if "x" in m.permissions} & self.file_starts.keys())
         candidates = [(link, name), *((path, path) for path in code if ".so" not in os.path.basename(path))]
         for path, mapped in candidates:
-            if os.path.isfile(path) and len(symbols.exported(path, _GLOBALS)) == len(_GLOBALS):
-                return path, self._file_starts[mapped]
+            if os.path.isfile(path) and symbols.exported(path, _GLOBALS + _OPTIONAL).keys() >= set(_GLOBALS):
+                return path, self.file_starts[mapped]
         raise Unreadable(f"{name} is not a 64-bit nginx that exports its symbols")
 
     @cached_property
     def nginx(self) -> dict[str, int]:
         """The address of each of nginx's globals."""
         path, start = self.executable
-        addresses = {name: start + offset for name, offset in symbols.exported(path, _GLOBALS).items()}
+        addresses = {name: start + offset for name, offset in symbols.exported(path, _GLOBALS + _OPTIONAL).items()}
         require(self.integer(addresses["ngx_pid"]) == self.pid, "ngx_pid to hold the process's pid")
         return addresses
 
+    def global_in(self, library: str, name: str) -> int | None:
+        """`library` is a path in `file_starts`."""
+        offset = symbols.exported(library, (name,)).get(name) if os.path.isfile(library) else None
+        return None if offset is None else self.file_starts[library] + offset
+
     def glibc_global(self, name: str) -> int | None:
-        for path, start in self._file_starts.items():
-            if os.path.basename(path).startswith(("libc.so.6", "libc-2.")) and os.path.isfile(path):
-                offset = symbols.exported(path, (name,)).get(name)
-                return None if offset is None else start + offset
-        return None
+        libraries = [path for path in self.file_starts if os.path.basename(path).startswith(("libc.so.6", "libc-2."))]
+        return self.global_in(libraries[0], name) if libraries else None
 
     def code_location(self, address: int) -> str:
         """`FILE+0xOFFSET`, which `evidence` turns into a function name only if it is ever shown."""
         for mapping in self.mappings:
-            if mapping.start <= address < mapping.end and mapping.path in self._file_starts:
-                return f"{mapping.path}+{address - self._file_starts[mapping.path]:#x}"
+            if mapping.start <= address < mapping.end and mapping.path in self.file_starts:
+                return f"{mapping.path}+{address - self.file_starts[mapping.path]:#x}"
         return f"{address:#x}"

@@ -8,13 +8,16 @@ from collections.abc import Callable, Collection, Sequence
 from proberlib.probe import gauges, procfs
 from proberlib.probe.gauges import Unavailable, Value
 from proberlib.probe.generation import GenerationCounter
-from proberlib.probe.sections import Process
+from proberlib.probe.sections import Process, Reading
 from proberlib.probe.snapshot import Detail, NoSnapshot, ProcessSnapshot, Snapshot
 from proberlib.waiting import wait_until
 
 SETTLE_SECONDS = 3.0
 _RETRY_SECONDS = 0.0002
 _SERVER_SECTIONS = {gauge.section for gauge in gauges.ALL if gauge.scope == "server"}
+# These may change while the process sleeps.
+_RESTLESS_SECTIONS = {"identity", "smaps"}
+_MAX_REMEMBERED = 256
 _UNCOUNTED = "nginx keeps no count of its reloads; they are counted only for a server that proberlib started"
 
 
@@ -55,6 +58,7 @@ class OutsideReader:
         self._master = master
         self._settle_seconds = settle_seconds
         self._generations = generations
+        self._readings: dict[tuple[int, Detail], tuple[int | None, dict[str, Reading]]] = {}
 
     def snapshot(
         self, names: Sequence[str] | None = None, detail: Detail = "numbers", worker: int | None = None
@@ -128,9 +132,13 @@ class OutsideReader:
             before = [procfs.rest_mark(other) for other in at_rest]
             if None in before:
                 return None
-            process = Process(pid, detail, family=family).read(sections)
+            last_mark, known = self._readings.get((pid, detail), (None, {}))
+            known = dict(known) if at_rest == [pid] and before == [last_mark] else {}
+            process = Process(pid, detail, family=family).read(sections, known)
             after = [procfs.rest_mark(other) for other in at_rest]
             if before == after:
+                if not family:
+                    self._remember(process, detail, before[0], known)
                 return process
             if None in after:
                 return None
@@ -142,3 +150,11 @@ class OutsideReader:
         busy = f"nginx (pid {pid}) never came to rest in {self._settle_seconds:g} s; it is stuck or under steady load"
         process = wait_until(attempt, deadline - time.monotonic(), _RETRY_SECONDS)
         return process or Process(pid, detail, busy, family).read(sections)
+
+    def _remember(self, process: ProcessSnapshot, detail: Detail, mark: int | None, read: dict[str, Reading]) -> None:
+        """A process that has not run since, as a master seldom has, need not be read again."""
+        if len(self._readings) >= _MAX_REMEMBERED:
+            self._readings.clear()
+        # The mark tells only of the main thread.
+        if process.get("threads") == 1:
+            self._readings[process.pid, detail] = mark, {s: read[s] for s in read.keys() - _RESTLESS_SECTIONS}

@@ -87,10 +87,12 @@ def is_in_event_wait(pid: int) -> bool:
     return _WAITING_CALLS is None or call in _WAITING_CALLS
 
 
-def children(pid: int) -> list[int]:
+def children(pid: int, thread: int | None = None) -> list[int]:
     try:
-        return sorted(map(int, read(pid, f"task/{pid}/children").split()))
+        return sorted(map(int, read(pid, f"task/{thread or pid}/children").split()))
     except Gone:
+        if thread not in (None, pid):
+            return []
         # The file also lacks on a kernel built without CONFIG_PROC_CHILDREN.
         import psutil
 
@@ -148,6 +150,10 @@ class Mapping(NamedTuple):
     end: int
     permissions: str
     path: str
+
+    @property
+    def is_anonymous(self) -> bool:
+        return self.path in ("", "/dev/zero (deleted)") or self.path.startswith("[anon")
 
 
 def mappings(pid: int) -> list[Mapping]:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 from proberlib.probe import cycle, gauges, procfs
 from proberlib.probe.gauges import Unavailable, Value
 from proberlib.probe.memory import Memory, Unreadable
 from proberlib.probe.snapshot import Detail, Item, ProcessSnapshot, Role
+
+T = TypeVar("T")
 
 _ROLES: dict[int, Role] = {1: "master", 4: "helper"}
 
@@ -54,6 +56,7 @@ class Process:
         self.family = family
         self._unsettled = unsettled
         self._open_files = ExitStack()
+        self._results: dict[object, Any] = {}
 
     @cached_property
     def raw_memory(self) -> Memory:
@@ -70,14 +73,22 @@ class Process:
     def cycle(self) -> cycle.Cycle:
         return cycle.locate(self.memory)
 
-    def read(self, sections: Collection[str]) -> ProcessSnapshot:
+    def once(self, look_up: Callable[[Memory], T]) -> T:
+        """For costly work that several readers need."""
+        if look_up not in self._results:
+            self._results[look_up] = look_up(self.memory)
+        return cast(T, self._results[look_up])
+
+    def read(self, sections: Collection[str], known: dict[str, Reading] | None = None) -> ProcessSnapshot:
+        """A section in `known` is taken from there, and the others are added to it."""
+        known = {} if known is None else known
         with self._open_files:
             role = self._role()
             values: dict[str, Value] = {}
             inventory: Counter[Item] = Counter()
             for section, members in gauges.SECTIONS.items():
                 if section in sections and section != gauges.COUNTED_BY_RUNNER:
-                    reading = self._read_section(section, members, role)
+                    reading = known[section] = known.get(section) or self._read_section(section, members, role)
                     values.update(reading.values)
                     inventory.update(reading.items)
             return ProcessSnapshot(self.pid, role, values, inventory)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from proberlib.errors import UsageError
 from proberlib.probe import procfs
-from proberlib.probe.readers.heap import TUNABLES
+from proberlib.probe.allocators.glibc import TUNABLES
 from proberlib.server.binary import file_holds
 from proberlib.waiting import wait_until
 

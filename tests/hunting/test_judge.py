@@ -10,6 +10,7 @@ from proberlib.hunting.findings import Key
 from proberlib.hunting.judge import Acquittal, Conviction, Judge
 from proberlib.hunting.sampler import Sample
 from proberlib.hunting.schedule import Schedule
+from proberlib.probe.snapshot import Snapshot
 
 SEEDED = settings(derandomize=True, max_examples=200, deadline=None, database=None)
 
@@ -24,7 +25,7 @@ class Formulas:
         self.ops += more_ops
         values = {name: at(0 if patient and self.freed_by_timers else self.ops) for name, at in self.gauges.items()}
         tuples = {Key("worker", name): v if isinstance(v, tuple) else (v,) for name, v in values.items()}
-        return Sample(self.ops, None, tuples)
+        return Sample(self.ops, Snapshot(()), tuples)
 
 
 def decide(schedule=None, freed_by_timers=False, **gauges):

@@ -49,6 +49,9 @@ struct leaky_rule_s {
     ngx_uint_t           after;
     ngx_msec_t           delay;
     ngx_msec_t           hold;
+    ngx_uint_t           keep;          /* how many it holds before it gives all back; 0 for never */
+    void                *held;          /* what its kind keeps from one request to the next */
+    size_t               used;
     ngx_uint_t           seen;          /* requests that matched `on`, in this process */
     ngx_event_t          period;        /* for on=period */
     ngx_flag_t           saw_request;   /* in the current period */
@@ -57,6 +60,7 @@ struct leaky_rule_s {
 typedef struct {
     ngx_shm_zone_t  *zone;
     size_t           startup_size;
+    ngx_int_t        startup_blocks;
     ngx_flag_t       linger;
 } leaky_main_conf_t;
 
@@ -73,6 +77,7 @@ ngx_flag_t leaky_is_kind(const leaky_rule_t *rule, const char *name);
 
 /* memory.c */
 ngx_flag_t leaky_afford(size_t size);
+void leaky_label(u_char *block, size_t size, const char *prefix, ngx_uint_t serial);
 void leaky_lose_block(size_t size, ngx_uint_t serial);
 void leaky_fill_pool(ngx_pool_t *pool, size_t size, ngx_uint_t serial);
 

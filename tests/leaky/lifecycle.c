@@ -68,6 +68,10 @@ leaky_init_process(ngx_cycle_t *cycle)
         leaky_lose_block(http->startup_size, 0);
     }
 
+    for (ngx_int_t block = 0; block < http->startup_blocks; block++) {
+        leaky_lose_block(16 + 16 * (ngx_random() % 3), block);
+    }
+
     if (http->linger) {
         leaky_lingering_timer(&linger);
     }

@@ -22,7 +22,7 @@ leaky_afford(size_t size)
 }
 
 /* Touches every byte, and leaves text for a report to show. */
-static void
+void
 leaky_label(u_char *block, size_t size, const char *prefix, ngx_uint_t serial)
 {
     if (block) {

@@ -42,6 +42,14 @@ leaky_init_zone(ngx_shm_zone_t *zone, void *data)
     return NGX_OK;
 }
 
+/* As Angie does for a status_zone, this uses the zone from its first byte. The master needs the lock's pointer. */
+static ngx_int_t
+leaky_init_plain_zone(ngx_shm_zone_t *zone, void *data)
+{
+    ngx_memzero(zone->shm.addr, offsetof(ngx_slab_pool_t, mutex));
+    return NGX_OK;
+}
+
 static char *
 leaky_zone(ngx_conf_t *cf, ngx_command_t *cmd, void *conf)
 {
@@ -57,6 +65,11 @@ leaky_zone(ngx_conf_t *cf, ngx_command_t *cmd, void *conf)
 
     if (zone == NULL) {
         return NGX_CONF_ERROR;
+    }
+
+    if (ngx_strcmp(words[0].data, "leaky_plain_zone") == 0) {
+        zone->init = leaky_init_plain_zone;
+        return NGX_CONF_OK;
     }
 
     zone->init = leaky_init_zone;
@@ -84,6 +97,7 @@ leaky_create_main_conf(ngx_conf_t *cf)
 
     if (http) {
         http->startup_size = NGX_CONF_UNSET_SIZE;
+        http->startup_blocks = NGX_CONF_UNSET;
     }
 
     return http;
@@ -131,6 +145,12 @@ static ngx_command_t  leaky_commands[] = {
 
     { ngx_string("leaky_zone"), NGX_HTTP_MAIN_CONF|NGX_CONF_TAKE2,
       leaky_zone, NGX_HTTP_MAIN_CONF_OFFSET, 0, NULL },
+
+    { ngx_string("leaky_plain_zone"), NGX_HTTP_MAIN_CONF|NGX_CONF_TAKE2,
+      leaky_zone, NGX_HTTP_MAIN_CONF_OFFSET, 0, NULL },
+
+    { ngx_string("leaky_blocks"), NGX_HTTP_MAIN_CONF|NGX_CONF_TAKE1,
+      ngx_conf_set_num_slot, NGX_HTTP_MAIN_CONF_OFFSET, offsetof(leaky_main_conf_t, startup_blocks), NULL },
 
     { ngx_string("leak_on_reload"), NGX_HTTP_MAIN_CONF|NGX_CONF_1MORE,
       leaky_on_reload, NGX_HTTP_MAIN_CONF_OFFSET, 0, NULL },

@@ -128,6 +128,11 @@ leaky_write_zone(u_char *p, ngx_shm_zone_t *zone)
         sum.used += slab->stats[slot].used;
     }
 
+    /* An allocation of whole pages starts at a page that is marked with the top bit and its length. */
+    for (ngx_slab_page_t *page = slab->pages; page < slab->last; page++) {
+        sum.reqs += page->slab >> 32 == 0x80000000 && page->prev == 0;
+    }
+
     ngx_shmtx_unlock(&slab->mutex);
 
     p = ngx_sprintf(p, "\"zone\":{\"present\":true,\"name\":\"");

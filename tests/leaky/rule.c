@@ -91,6 +91,7 @@ leaky_parse_option(leaky_rule_t *rule, ngx_str_t *word)
 
     return (leaky_has_key(word, "every=", &value) && leaky_parse_number(&value, 1, &rule->every))
            || (leaky_has_key(word, "first=", &value) && leaky_parse_number(&value, 1, &rule->first))
+           || (leaky_has_key(word, "keep=", &value) && leaky_parse_number(&value, 1, &rule->keep))
            || (leaky_has_key(word, "after=", &value) && leaky_parse_number(&value, 0, &rule->after))
            || (leaky_has_key(word, "delay=", &value) && leaky_parse_number(&value, 0, &rule->delay))
            || (leaky_has_key(word, "hold=", &value) && leaky_parse_number(&value, 0, &rule->hold));

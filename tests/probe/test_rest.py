@@ -8,16 +8,16 @@ from proberlib.probe.gauges import Unavailable
 
 def test_a_reading_is_taken_again_if_the_worker_ran_during_it(serve, monkeypatch):
     server = serve("leak file;")
-    before, read = server.snapshot("fds").workers[0], outside.ProcessReader.read
+    before, read = server.snapshot("fds").workers[0], outside.Process.read
     requests = [server.get]
 
-    def read_then_disturb(reader, sections):
-        process = read(reader, sections)
+    def read_then_disturb(reader, *arguments):
+        process = read(reader, *arguments)
         if process.pid == before.pid and requests:
             requests.pop()()
         return process
 
-    monkeypatch.setattr(outside.ProcessReader, "read", read_then_disturb)
+    monkeypatch.setattr(outside.Process, "read", read_then_disturb)
     assert (server.snapshot("fds")["fds"], requests) == (before.number("fds") + 1, [])
 
 

@@ -2,47 +2,80 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
+from proberlib.probe.cycle import Cycle
 from proberlib.probe.evidence import Kind, counted, handler_in_words
-from proberlib.probe.memory import PAGE_SIZE, printable_runs, require
+from proberlib.probe.memory import PAGE_SIZE, Memory, printable_runs, require
 from proberlib.probe.sections import Process, Reading
 from proberlib.probe.snapshot import Item
+from proberlib.probe.spans import Span
 
 _FIRST_HEADER = 80
 _LATER_HEADER = 32
+_LINK = 16
 KINDS = {
     "cleanup": Kind(lambda item, n: f"{counted(n, 'cleanup handler')}: {handler_in_words(item.note)}"),
     "pool text": Kind(lambda item, _: f'"{item.note}"', heading="new in the cycle pool: "),
 }
 
 
+class _Pool(NamedTuple):
+    used: list[Span]
+    blocks: int
+    large: list[int]
+    first_cleanup: int
+
+
 def read(process: Process) -> Reading:
-    memory, located, detail = process.memory, process.cycle, process.detail
-    pool = located.pool
-    _, end, _, _, largest_small, current, _, large, cleanup = memory.words(pool, 9)
-    size = end - pool
-    require(largest_small == min(size - _FIRST_HEADER, PAGE_SIZE - 1), "the pool's max to follow from its size")
-
-    used = {}
-    for block, (last, end, _) in memory.chain(pool, 3, next_index=2):
-        start = block + (_FIRST_HEADER if block == pool else _LATER_HEADER)
-        require(end - block == size and start <= last <= end, "pool blocks of one size, filled within bounds")
-        used[block] = (start, last - start)
-    require(current in used, "the pool's current block to be one of its blocks")
-
-    allocations = [allocation for _, (_, allocation) in memory.chain(large, 2, next_index=0) if allocation]
-    # With NGX_DEBUG_PALLOC everything goes to the large list, the cycle too.
-    require(located.address in (pool + _FIRST_HEADER, *allocations), "ngx_cycle to be its pool's first allocation")
-    handlers = [handler for _, (handler, _, _) in memory.chain(cleanup, 3, next_index=2)]
+    memory, located = process.memory, process.cycle
+    pool = _without_blocks(memory, located) if located.no_pool else _stock(memory, located)
+    handlers = [handler for _, (handler, _, _) in memory.chain(pool.first_cleanup, 3, next_index=2)]
 
     items = []
-    if detail != "numbers":
+    if process.detail != "numbers":
         items += [Item("cleanup", "", memory.code_location(handler)) for handler in handlers]
-    if detail == "contents":
-        items += [Item("pool text", "", run) for span in used.values() for run in printable_runs(memory.read(*span))]
+    if process.detail == "contents":
+        texts = (run for part in pool.used for run in printable_runs(memory.read(part.start, part.size)))
+        items += [Item("pool text", "", text) for text in texts]
     values = {
-        "pool.cycle_used": sum(length for _, length in used.values()),
-        "pool.cycle_blocks": len(used),
-        "pool.cycle_large": len(allocations),
+        "pool.cycle_used": sum(part.size for part in pool.used),
+        "pool.cycle_blocks": pool.blocks,
+        "pool.cycle_large": len(pool.large),
         "pool.cycle_cleanup": len(handlers),
     }
     return Reading(values, items)
+
+
+def used(memory: Memory, pool: int) -> list[Span]:
+    """The filled part of each block of any pool."""
+    _, end, _, _, largest_small, current = memory.words(pool, 6)
+    size = end - pool
+    require(largest_small == min(size - _FIRST_HEADER, PAGE_SIZE - 1), "the pool's max to follow from its size")
+    parts = {}
+    for block, (last, end, _) in memory.chain(pool, 3, next_index=2):
+        start = block + (_FIRST_HEADER if block == pool else _LATER_HEADER)
+        require(end - block == size and start <= last <= end, "pool blocks of one size, filled within bounds")
+        parts[block] = Span(start, last)
+    require(current in parts, "the pool's current block to be one of its blocks")
+    return list(parts.values())
+
+
+def _stock(memory: Memory, located: Cycle) -> _Pool:
+    parts = used(memory, located.pool)
+    first_large, first_cleanup = memory.words(located.pool + 56, 2)
+    large = [allocation for _, (_, allocation) in memory.chain(first_large, 2, next_index=0) if allocation]
+    # With NGX_DEBUG_PALLOC everything goes to the large list, the cycle too.
+    require(located.address in (parts[0].start, *large), "ngx_cycle to be its pool's first allocation")
+    return _Pool(parts, len(parts), large, first_cleanup)
+
+
+def _without_blocks(memory: Memory, located: Cycle) -> _Pool:
+    """The no-pool patch makes a pool a list of blocks. As with NGX_DEBUG_PALLOC, only the links count as used."""
+    words = memory.words(located.pool, 8)
+    log = memory.word(located.address + 16)
+    require(log in words[2:], "the pool's last member to be the cycle's log")
+    links = dict(memory.chain(words[0], 2, next_index=0))
+    large = [allocation for _, allocation in links.values() if allocation]
+    require(located.address in large, "ngx_cycle to be its pool's first allocation")
+    return _Pool([Span(link, link + _LINK) for link in links], 1, large, words[words.index(log) - 1])

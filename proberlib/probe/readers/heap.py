@@ -1,89 +1,64 @@
-"""Counts live malloc blocks exactly, by walking glibc's chunk headers."""
+"""Live malloc blocks, counted exactly."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from itertools import islice
 
+from proberlib.probe import cycle
+from proberlib.probe.allocators import asan, glibc
+from proberlib.probe.allocators.blocks import Blocks
 from proberlib.probe.evidence import Change, Kind, counted
-from proberlib.probe.memory import Memory, Unreadable, printable_runs, require
+from proberlib.probe.memory import Memory, printable_runs
 from proberlib.probe.sections import Process, Reading
 from proberlib.probe.snapshot import Item
 
-# With no caches, no mmapped chunks and one arena, every block lies in [heap] and every free shows in a header.
-TUNABLES = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0:glibc.malloc.mmap_max=0:glibc.malloc.arena_max=1"
-FOREIGN_ALLOCATOR = "nginx does not allocate from glibc's heap (ASan, jemalloc and valgrind bring their own)"
-
-_WINDOW = 1 << 20
-_HEADER = 16
 _MALLOC_STEP = 16
 _MAX_PREVIEWS = 200_000
 
 
 def read(process: Process) -> Reading:
-    memory, detail = process.memory, process.detail
-    spans = [mapping for mapping in memory.mappings if mapping.path == "[heap]"]
-    if not spans or not spans[0].start <= process.cycle.pool < spans[-1].end:
-        raise Unreadable(FOREIGN_ALLOCATOR)
-    break_address = memory.glibc_global("__curbrk")
-    if break_address is None:
-        raise Unreadable("nginx does not run on glibc, or its libc was replaced on disk after it started")
-    if not _started_with_tunables(memory):
-        raise Unreadable(f"freed blocks would look live; start nginx with GLIBC_TUNABLES={TUNABLES}")
-
-    blocks = list(_live_chunks(memory, spans[0].start, memory.word(break_address)))
-    sizes = Counter(size for _, size in blocks)
+    memory, blocks = process.memory, live_blocks(process)
+    if not asan.is_loaded(memory.mappings):
+        glibc.require_tunables(memory)
     items: Counter[Item] = Counter()
-    if detail != "numbers":
-        items.update({Item("heap", str(size)): count for size, count in sizes.items()})
-    if detail == "contents":
-        for address, size in blocks[-_MAX_PREVIEWS:]:
-            runs = printable_runs(memory.read(address + _HEADER, min(size - 8, 256)))
+    if process.detail != "numbers":
+        items.update({Item("heap", str(size)): count for size, count in blocks.sizes.items()})
+        items.update({Item("aligned", str(size)): count for size, count in blocks.aligned.items()})
+    if process.detail == "contents":
+        for block, size in islice(blocks.backwards(), _MAX_PREVIEWS):
+            runs = printable_runs(memory.read(block.start, min(block.size, 256)))
             items.update(Item("heap text", str(size), run) for run in runs[:1])
-    return Reading({"heap_chunks": len(blocks), "heap_bytes": sum(s * n for s, n in sizes.items())}, items)
+    total = sum(size * count for size, count in blocks.sizes.items())
+    return Reading({"heap_chunks": blocks.sizes.total(), "heap_bytes": total}, items)
 
 
-def _started_with_tunables(memory: Memory) -> bool:
-    # nginx overwrites /proc/PID/environ with its title, but keeps the array after argv pointing at copies.
-    argv = memory.word(memory.nginx["ngx_os_argv"])
-    entry = argv + 8 * (memory.integer(memory.nginx["ngx_argc"]) + 1)
-    while address := memory.word(entry):
-        name, _, value = memory.string(address, 1024).decode(errors="replace").partition("=")
-        if name == "GLIBC_TUNABLES":
-            in_force = dict(setting.partition("=")[::2] for setting in value.split(":"))
-            return all(in_force.get(k) == v for k, _, v in (s.partition("=") for s in TUNABLES.split(":")))
-        entry += 8
-    return False
+def live_blocks(process: Process) -> Blocks:
+    if asan.is_loaded(process.memory.mappings):
+        return asan.live_blocks(process.memory, process.once(asan.survey).blocks, process.cycle.pool)
+    return process.once(_glibc_blocks)
 
 
-def _live_chunks(memory: Memory, start: int, end: int) -> Iterator[tuple[int, int]]:
-    """The address and size of each. A chunk's liveness is the lowest bit of the next chunk's size word."""
-    address, previous_size = start, 0
-    while address < end:
-        window_start = address
-        window_end = min(address + _WINDOW, end)
-        require(window_end - address >= _HEADER, "the last heap chunk to end at the break")
-        words = memoryview(memory.read(address, (window_end - address) & ~7)).cast("Q")
-        while address + _HEADER <= window_end:
-            header = words[(address - window_start + 8) >> 3]
-            size = header & ~7
-            if size < 32 or size & 15:
-                require(False, "heap chunks of at least 32 bytes, in multiples of 16")
-            if header & 1 and previous_size:
-                yield address - previous_size, previous_size
-            address += size
-            previous_size = size
-    require(address == end, "the last heap chunk to end at the break")
+def _glibc_blocks(memory: Memory) -> Blocks:
+    return glibc.live_blocks(memory, cycle.pool_of(memory))
 
 
-def _without_padding(blocks: Counter[Item]) -> Counter[Item]:
-    """malloc throws in a remainder that is too small to keep, so a few blocks of any one leak are a size up."""
-    merged = blocks.copy()
+def padding(change: Change) -> int:
+    """How far `heap_bytes` may have moved merely because blocks were replaced by ones with other padding."""
+    return glibc.MAX_PADDING * min(change.gained("heap").total(), change.lost("heap").total())
+
+
+def _multiplied(change: Change) -> Counter[Item]:
+    """The blocks of one leak that were padded count with the rest. malloc pads a few, and memalign up to all."""
+    blocks, aligned = change.gained("heap"), change.gained("aligned")
+    all_aligned = {block for block, count in blocks.items() if aligned[Item("aligned", block.label)] > 0.9 * count > 4}
     for block in sorted(blocks, key=lambda block: int(block.label)):
-        padded = Item("heap", str(int(block.label) + _MALLOC_STEP))
-        if 0 < 2 * merged[padded] <= merged[block]:
-            merged[block] += merged.pop(padded)
-    return merged
+        exact = blocks[block]
+        for extra in range(_MALLOC_STEP, glibc.MAX_PADDING + 1, _MALLOC_STEP) if exact else ():
+            padded = Item("heap", str(int(block.label) + extra))
+            if {block, padded} <= all_aligned or (extra == _MALLOC_STEP and 2 * blocks[padded] <= exact):
+                blocks[block] += blocks.pop(padded, 0)
+    return blocks
 
 
 def _texts(change: Change) -> Counter[Item]:
@@ -93,9 +68,6 @@ def _texts(change: Change) -> Counter[Item]:
 
 
 KINDS = {
-    "heap": Kind(
-        lambda item, n: f"{counted(n, 'block')} of {item.label} bytes",
-        lambda change: _without_padding(change.gained("heap")),
-    ),
+    "heap": Kind(lambda item, n: f"{counted(n, 'block')} of {item.label} bytes", _multiplied),
     "heap text": Kind(lambda item, _: f'"{item.note}"', _texts, heading="the blocks hold: "),
 }

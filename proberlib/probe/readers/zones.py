@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from proberlib.probe import gauges, symbols
+from proberlib.probe import gauges
 from proberlib.probe.evidence import Kind, counted
 from proberlib.probe.gauges import Unavailable, Value
 from proberlib.probe.memory import PAGE_SIZE, Memory, Unreadable, require
@@ -18,6 +18,8 @@ _SLOT_SIZES = [1 << shift for shift in range(_MIN_SHIFT, PAGE_SIZE.bit_length() 
 _PAGE_DESCRIPTOR = 24
 _SLAB_KEYS = ("slab_pages_free", "slab_reqs", "slab_fails", "slab_used")
 _SESSION_CACHE_INIT = "ngx_ssl_session_cache_init"
+_SESSION_CACHE = "nginx's own TLS session cache is meant to grow with every handshake"
+_NO_SLAB = "its module lays it out by itself, with no slab allocator"
 
 
 class _Slab(NamedTuple):
@@ -29,17 +31,21 @@ class _Slab(NamedTuple):
     """Pages taken by allocations too large for a slot."""
 
     @property
+    def accounting(self) -> tuple[int, ...]:
+        """In the order of _SLAB_KEYS."""
+        return self.pages_free, self.requests, self.failures, sum(self.slots_used.values())
+
+    @property
     def bytes_used(self) -> int:
         return sum(size * used for size, used in self.slots_used.items()) + self.whole_pages * PAGE_SIZE
 
 
 def read(process: Process) -> Reading:
-    memory, detail = process.memory, process.detail
+    memory = process.memory
     values: dict[str, Value] = {}
     items: dict[Item, int] = {}
     in_use: int | Unavailable = 0
-    zones = list(_zones(memory, process.cycle.zone_list))
-    for name, address, size, initializer in zones:
+    for name, address, size, initializer in _zones(memory, process.cycle.zone_list):
         accounting: tuple[Value, ...]
         try:
             slab = _read_slab(memory, address, size)
@@ -47,56 +53,54 @@ def read(process: Process) -> Reading:
             in_use = Unavailable(f'zone "{name}": {error}')
             accounting = (in_use,) * len(_SLAB_KEYS)
         else:
-            accounting = (slab.pages_free, slab.requests, slab.failures, sum(slab.slots_used.values()))
-            if not isinstance(in_use, Unavailable):
+            accounting = slab.accounting if slab else (Unavailable(_NO_SLAB),) * len(_SLAB_KEYS)
+            if slab and not isinstance(in_use, Unavailable):
                 in_use += slab.bytes_used
-            if detail != "numbers":
-                items |= _inventory(name, slab, holds_sessions=initializer == _session_cache_initializer(memory))
+            items |= _inventory(name, slab, holds_sessions=initializer == memory.nginx.get(_SESSION_CACHE_INIT))
         zone: dict[str, Value] = {"size": size, **dict(zip(_SLAB_KEYS, accounting, strict=True))}
         if not values:
             values = {f"zone.{key}": value for key, value in {"present": True, "name": name, **zone}.items()}
         values |= {f"zones.{name}.{key}": value for key, value in zone.items()}
 
-    if not zones:
+    if not values:
         absent = Unavailable("this configuration has no shared-memory zone")
         values = {gauge.path: absent for gauge in gauges.CLASSIC if gauge.section == "zones"}
         values["zone.present"] = False
-    return Reading({**values, "shm_bytes": in_use}, items)
+    return Reading({**values, "shm_bytes": in_use}, {} if process.detail == "numbers" else items)
 
 
-def _inventory(name: str, slab: _Slab, *, holds_sessions: bool) -> dict[Item, int]:
+def _inventory(name: str, slab: _Slab | None, *, holds_sessions: bool) -> dict[Item, int]:
+    if slab is None:
+        return {Item("slab", name, "no slab"): 1}
     if holds_sessions:
         return {Item("slab", name, "sessions"): slab.bytes_used}
     slots = {Item("slab", name, str(slot)): used for slot, used in slab.slots_used.items()}
     return {**slots, Item("slab", name, "page"): slab.whole_pages}
 
 
-def tls_session_bytes(process: ProcessSnapshot) -> dict[str, int]:
-    """From an inventory: the part of `shm_bytes` that is in each zone of `ssl_session_cache`."""
-    return {item.label: n for item, n in process.inventory.items() if (item.kind, item.note) == ("slab", "sessions")}
-
-
-def _session_cache_initializer(memory: Memory) -> int | None:
-    path, start = memory.executable
-    offset = symbols.exported(path, (_SESSION_CACHE_INIT,)).get(_SESSION_CACHE_INIT)
-    return None if offset is None else start + offset
+def set_apart(process: ProcessSnapshot) -> dict[str, tuple[int, str]]:
+    """From an inventory: each zone that says nothing of leaks, with its part of `shm_bytes` and the reason."""
+    return {
+        item.label: (count, _SESSION_CACHE) if item.note == "sessions" else (0, _NO_SLAB)
+        for item, count in process.inventory.items()
+        if item.kind == "slab" and item.note in ("sessions", "no slab")
+    }
 
 
 def _zones(memory: Memory, zone_list: int) -> Iterator[tuple[str, int, int, int]]:
-    element_size = memory.word(zone_list + 32)
-    require(64 <= element_size <= 256, "a plausible size of ngx_shm_zone_t")
-    for _, (elements, count, _) in memory.chain(zone_list + 8, 3, next_index=2):
-        require(count <= 4096, "a plausible number of zones")
-        for index in range(count):
-            _, address, size, name_length, name, _, _, initializer = memory.words(elements + index * element_size, 8)
-            require(name_length <= 4096, "a plausible zone name")
-            yield memory.read(name, name_length).decode(errors="replace"), address, size, initializer
+    for zone in memory.elements(zone_list):
+        _, address, size, name_length, name, _, _, initializer = memory.words(zone, 8)
+        require(name_length <= 4096, "a plausible zone name")
+        yield memory.read(name, name_length).decode(errors="replace"), address, size, initializer
 
 
-def _read_slab(memory: Memory, address: int, size: int) -> _Slab:
+def _read_slab(memory: Memory, address: int, size: int) -> _Slab | None:
+    """None for a zone that shows no sign of a slab pool, such as one of Angie's `status_zone`."""
     words = memory.words(address, 16)
     # What comes before min_size and min_shift depends on the kind of lock that nginx was built with.
     pairs = list(pairwise(words[:5]))
+    if (1 << _MIN_SHIFT, _MIN_SHIFT) not in pairs and address + size not in words[10:13]:
+        return None
     require((1 << _MIN_SHIFT, _MIN_SHIFT) in pairs, "a slab pool at the start of the zone")
     at = pairs.index((1 << _MIN_SHIFT, _MIN_SHIFT))
     pages, last, _, free_run, _, stats, pages_free, _, end = words[at + 2 : at + 11]
@@ -114,7 +118,16 @@ def _read_slab(memory: Memory, address: int, size: int) -> _Slab:
     table = memory.words(stats, 4 * len(_SLOT_SIZES))
     slot_pages = sum(total // _slots_per_page(slot) for slot, total in zip(_SLOT_SIZES, table[::4], strict=True))
     slots_used = dict(zip(_SLOT_SIZES, table[1::4], strict=True))
-    return _Slab(pages_free, sum(table[2::4]), sum(table[3::4]), slots_used, page_count - pages_free - slot_pages)
+    whole_pages = page_count - pages_free - slot_pages
+    # nginx counts no request for whole pages, but those that are held can be seen.
+    requests = sum(table[2::4]) + (_large_allocations(memory, pages, page_count) if whole_pages else 0)
+    return _Slab(pages_free, requests, sum(table[3::4]), slots_used, whole_pages)
+
+
+def _large_allocations(memory: Memory, pages: int, page_count: int) -> int:
+    """The first page of each has the top bit and a length in its first word, and nothing in its third."""
+    words = memoryview(memory.read(pages, page_count * _PAGE_DESCRIPTOR)).cast("Q")
+    return sum(slab >> 32 == 1 << 31 and not link for slab, link in zip(words[::3], words[2::3], strict=True))
 
 
 def _slots_per_page(slot: int) -> int:

@@ -1,0 +1,1 @@
+"""What the allocators in a process hold: glibc's malloc, ASan's, and LuaJIT's collected heap."""

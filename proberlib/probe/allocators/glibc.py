@@ -1,0 +1,184 @@
+"""Walks glibc's heap by its chunk headers, which have been the same in every version."""
+
+from __future__ import annotations
+
+import os
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from proberlib.probe.allocators.blocks import ALIGNED, LARGE, SMALLEST_POOL, Blocks
+from proberlib.probe.gauges import FOREIGN_ALLOCATOR
+from proberlib.probe.memory import PAGE_SIZE, Memory, Unreadable, require
+from proberlib.probe.spans import Span
+
+# With no caches, no mmapped chunks and one arena, every block lies in [heap] and every free shows in a header.
+TUNABLES = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0:glibc.malloc.mmap_max=0:glibc.malloc.arena_max=1"
+# malloc throws in a remainder that is too small to keep: up to 16 bytes, and from memalign up to 32.
+MAX_PADDING = 32
+
+_HEADER = 16
+_MIN_CHUNK = 32
+_WINDOW = 64 << 10
+_MAX_REMEMBERED = 16384
+_ENDS_AT_BREAK = "the last heap chunk to end at the break"
+
+
+class _Window(NamedTuple):
+    """The chunks that start in one stretch of the heap."""
+
+    sizes: dict[int, int]
+    """A free chunk is counted too, and taken off where the next chunk's header tells of it."""
+    aligned: dict[int, int]
+    pool_blocks: list[int]
+    large: list[Span]
+    last: Span
+
+
+# By address and checksum. Most of a large heap stays as it is, and is the same in a master and its workers.
+_remembered: dict[tuple[int, int], _Window] = {}
+
+
+def live_blocks(memory: Memory, cycle_pool: int) -> Blocks:
+    """Small blocks that glibc keeps for reuse count as live, unless `require_tunables` passes."""
+    start, end = _extent(memory, cycle_pool)
+    sizes: Counter[int] = Counter()
+    aligned: Counter[int] = Counter()
+    starts, pool_blocks, large = [], [], []
+    while start < end:
+        starts.append(start)
+        window = _window(start, _read_window(memory, start, end))
+        sizes.update(window.sizes)
+        aligned.update(window.aligned)
+        pool_blocks += window.pool_blocks
+        large += window.large
+        start = window.last.end
+    require(start == end, _ENDS_AT_BREAK)
+
+    # The last chunk is the heap's unused top.
+    top = window.last
+    sizes[top.size] -= 1
+    require(min(sizes.values()) >= 0, "each free chunk's size to be repeated at its end")
+
+    def backwards() -> Iterator[tuple[Span, int]]:
+        for start in reversed(starts):
+            for chunk in reversed(_chunks(start, _read_window(memory, start, end))):
+                if chunk != top and _is_live(memory, chunk):
+                    yield Span(chunk.start + _HEADER, chunk.end + 8), chunk.size
+
+    return Blocks(
+        +sizes,
+        aligned & sizes,
+        [address for address in pool_blocks if address < top.start],
+        [Span(chunk.start + _HEADER, chunk.end) for chunk in large if chunk != top and _is_live(memory, chunk)],
+        backwards,
+    )
+
+
+def _extent(memory: Memory, cycle_pool: int) -> Span:
+    heap = [mapping for mapping in memory.mappings if mapping.path == "[heap]"]
+    if not heap or not heap[0].start <= cycle_pool < heap[-1].end:
+        raise Unreadable(FOREIGN_ALLOCATOR)
+    break_address = memory.glibc_global("__curbrk")
+    if break_address is None:
+        raise Unreadable("nginx does not run on glibc, or its libc was replaced on disk after it started")
+    start, end = heap[0].start, memory.word(break_address)
+    # Up to 2.34, glibc puts a copy of GLIBC_TUNABLES before the first chunk, whose first word is never written.
+    if (text := memory.string(start, PAGE_SIZE)).startswith(b"GLIBC_TUNABLES="):
+        start += (len(text) + 1 + 15) & ~15
+    require(start < end <= heap[-1].end, "the break to lie in the heap")
+    return Span(start, end)
+
+
+def _is_live(memory: Memory, chunk: Span) -> bool:
+    """That is the lowest bit of the next chunk's size."""
+    return bool(memory.word(chunk.end + 8) & 1)
+
+
+def _read_window(memory: Memory, start: int, end: int) -> bytes:
+    """Up to the next multiple of the window's size, and enough beyond it to hold the start of any chunk in it."""
+    require(end - start >= _MIN_CHUNK, _ENDS_AT_BREAK)
+    return memory.read(start, (min((start | (_WINDOW - 1)) + 1 + _HEADER, end) - start) & ~7)
+
+
+def _size_indexes(words: memoryview) -> list[int]:
+    """Where among the words each chunk's size is."""
+    indexes, index, limit = [], 1, len(words) - 2
+    while index < limit:
+        indexes.append(index)
+        header = words[index]
+        if header < _MIN_CHUNK or header & 8:
+            require(False, "heap chunks of at least 32 bytes, in multiples of 16")
+        index += header >> 3
+    return indexes
+
+
+def _chunks(start: int, data: bytes) -> list[Span]:
+    words = memoryview(data).cast("Q")
+    return [_chunk(start, words, index) for index in _size_indexes(words)]
+
+
+def _chunk(start: int, words: memoryview, index: int) -> Span:
+    address = start + 8 * (index - 1)
+    return Span(address, address + (words[index] & ~7))
+
+
+def _window(start: int, data: bytes) -> _Window:
+    key = (start, zlib.crc32(data))
+    if (window := _remembered.get(key)) is None:
+        if len(_remembered) >= _MAX_REMEMBERED:
+            _remembered.clear()
+        window = _remembered[key] = _summarize(start, memoryview(data).cast("Q"))
+    return window
+
+
+def _summarize(start: int, words: memoryview) -> _Window:
+    indexes = _size_indexes(words)
+    sizes: Counter[int] = Counter()
+    headers = Counter(map(words.__getitem__, indexes))
+    for header, count in headers.items():
+        sizes[header & ~7] += count
+    if not all(header & 1 for header in headers):
+        sizes.subtract(words[index - 1] for index in indexes if not words[index] & 1)
+    first = (-start - 8) % ALIGNED // 8
+    aligned = Counter([words[index] & ~7 for index in indexes if index % (ALIGNED // 8) == first])
+
+    pool_blocks, large = [], []
+    for index in [index for index in indexes if words[index] > SMALLEST_POOL]:
+        size = words[index] & ~7
+        address = start + 8 * (index - 1)
+        # Freeing a block overwrites this word, so only a live one passes.
+        if 0 <= address + size + 8 - words[index + 2] <= _HEADER + MAX_PADDING:
+            pool_blocks.append(address + _HEADER)
+        elif size >= LARGE:
+            large.append(Span(address, address + size))
+    return _Window(dict(sizes), dict(aligned), pool_blocks, large, _chunk(start, words, indexes[-1]))
+
+
+def require_tunables(memory: Memory) -> None:
+    in_force = dict(setting.partition("=")[::2] for setting in _variable(memory, "GLIBC_TUNABLES").split(":"))
+    if any(in_force.get(name) != value for name, _, value in (one.partition("=") for one in TUNABLES.split(":"))):
+        raise Unreadable(f"freed blocks would look live; start nginx with GLIBC_TUNABLES={TUNABLES}")
+    loaders = [path for path in memory.file_starts if os.path.basename(path).startswith(("ld-linux", "ld-2."))]
+    if not all(map(_knows_the_tunables, loaders)):
+        raise Unreadable("freed blocks would look live, since this glibc has no glibc.malloc.mxfast; 2.31 has")
+
+
+@cache
+def _knows_the_tunables(loader: str) -> bool:
+    return not os.path.isfile(loader) or b"glibc.malloc.mxfast" in Path(loader).read_bytes()
+
+
+def _variable(memory: Memory, wanted: str) -> str:
+    # nginx overwrites /proc/PID/environ with its title, but keeps the array after argv pointing at copies.
+    argv = memory.word(memory.nginx["ngx_os_argv"])
+    entry = argv + 8 * (memory.integer(memory.nginx["ngx_argc"]) + 1)
+    prefix = wanted.encode() + b"="
+    while address := memory.word(entry):
+        if (text := memory.string(address, 1024)).startswith(prefix):
+            return text.removeprefix(prefix).decode(errors="replace")
+        entry += 8
+    return ""

@@ -1,0 +1,44 @@
+"""Every pool but the cycle's. One that exists while nginx rests is long-lived: a module's own, or a connection's."""
+
+from __future__ import annotations
+
+from collections import Counter
+from contextlib import suppress
+
+from proberlib.probe.evidence import Change, Kind, counted
+from proberlib.probe.memory import Unreadable
+from proberlib.probe.readers import cycle_pool, heap
+from proberlib.probe.sections import Process, Reading
+from proberlib.probe.snapshot import Item
+
+
+def read(process: Process) -> Reading:
+    used: dict[Item, int] = {}
+    for address in heap.live_blocks(process).pool_blocks:
+        # Only the first block of a pool passes the checks.
+        with suppress(Unreadable):
+            if address != process.cycle.pool:
+                used[Item("pool", hex(address))] = sum(part.size for part in cycle_pool.used(process.memory, address))
+    return Reading({"pool_bytes": sum(used.values())}, {} if process.detail == "numbers" else used)
+
+
+def _grown(change: Change) -> Counter[Item]:
+    """Pools that are new are counted together. Their addresses would tell nothing."""
+    known = {item for process in change.before for item in process.inventory}
+    gained = change.gained("pool")
+    new = [item for item in gained if item not in known]
+    return +Counter(
+        {**{item: gained[item] for item in gained.keys() & known}, _new(len(new)): sum(map(gained.__getitem__, new))}
+    )
+
+
+def _new(count: int) -> Item:
+    return Item("pool", "", str(count))
+
+
+def _words(item: Item, size: int) -> str:
+    where = f"the pool at {item.label}, which outlives requests" if item.label else counted(int(item.note), "new pool")
+    return f"{counted(size, 'byte')} in {where}"
+
+
+KINDS = {"pool": Kind(_words, _grown)}
