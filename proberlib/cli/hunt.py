@@ -1,12 +1,15 @@
 """Find and name leaks, with no scenario: boot nginx, repeat each operation, and see what stays.
 
     proberlib hunt --load ./ngx_http_foo_module.so --location 'foo on;'
+    proberlib hunt /etc/nginx/nginx.conf
     proberlib hunt nginx.conf --path /a --path /b --request upload.http --op get,abort,reload
     proberlib hunt t/ --load ./ngx_http_foo_module.so
 
-CONF is a template with `listen 127.0.0.1:@PORT@;` in it. Without one, --location
-and --http fill a minimal conf. TESTS take the place of a CONF: each block of each
-.t file is hunted with its own conf and requests.
+CONF is a production conf, of which a copy runs on loopback ports with fake
+upstreams, or a template with `listen 127.0.0.1:@PORT@;` in it. With no --path or
+--request, every location gets a request. Without a CONF, --location and --http
+fill a minimal one. TESTS take the place of a CONF: each block of each .t file is
+hunted with its own conf and requests.
 
 Exit status: 0 clean, 1 a finding, 2 no verdict.
 """
@@ -19,8 +22,9 @@ import sys
 from proberlib.cli import flags, hunt_reports, hunt_suite, request_flags
 from proberlib.cli.helper import integer
 from proberlib.errors import UsageError
-from proberlib.hunting import schedule
+from proberlib.hunting import real_conf, schedule
 from proberlib.hunting.campaign import Campaign
+from proberlib.hunting.exploration import explore
 from proberlib.hunting.operations import OPERATIONS
 from proberlib.hunting.options import MAX_SECONDS, HuntOptions
 from proberlib.parsing import parse_seconds
@@ -33,7 +37,10 @@ ERROR_STATUS = hunt_reports.NO_VERDICT
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("conf", metavar="CONF", nargs="?", help="a conf template")
+    parser.add_argument("conf", metavar="CONF", nargs="?", help="a production conf, or a template with @PORT@")
+    parser.add_argument(
+        "--show-diff", action="store_true", help="first print each line that differs in the conf's copy"
+    )
     flags.add_server(parser)
 
     add = parser.add_argument_group("what to do").add_argument
@@ -100,7 +107,13 @@ def _campaign(args: argparse.Namespace, settings: Settings) -> Campaign:
     if not (args.conf or settings.location or settings.http or settings.load or settings.module):
         raise UsageError("nothing to hunt in: give a CONF, or --load and --location")
     spec = ServerSpec.from_settings(settings, args.conf)
-    return Campaign(spec, request_flags.workloads(args), _items(args.op), _options(args, settings, schedule.QUIET_OPS))
+    given, options = request_flags.workloads(args), _options(args, settings, schedule.QUIET_OPS)
+    if args.conf and real_conf.is_real(args.conf):
+        spec = real_conf.confined(spec, allow_unisolated=options.allow_unisolated)
+    if args.show_diff:
+        real_conf.show_diff(Campaign(spec, given, _items(args.op), options).spec, print)
+    workloads, coverage, width = explore(spec, given, options.expect_status, derives=not (args.path or args.request))
+    return Campaign(spec, workloads, _items(args.op), options, coverage=coverage, width=width)
 
 
 def _options(args: argparse.Namespace, settings: Settings, default_ops: int) -> HuntOptions:
@@ -121,9 +134,9 @@ def run(args: argparse.Namespace) -> int:
     settings = Settings.resolve(vars(args))
     if hunt_suite.is_asked_for(args):
         return hunt_suite.run(args, settings, _items(args.op), _options(args, settings, schedule.BLOCK_OPS))
-    campaign = _campaign(args, settings)
     inputs = [args.conf, *request_flags.files(args), *args.load, None if args.backend in PROTOCOLS else args.backend]
     reports = hunt_reports.Reports(args, [str(name) for name in inputs if name])
+    campaign = _campaign(args, settings)
     if not (args.conf or settings.location):
         print("proberlib hunt: with no --location, requests reach only a plain `return 200`", file=sys.stderr)
 

@@ -17,7 +17,7 @@ from proberlib.suites import outline
 
 _OWN_FLAGS = ("block", "jobs", "shard", "tap", "timeout", "max_memory")
 # A block brings its own conf and requests.
-_NOT_FOR_BLOCKS = ("location", "http", "path", "host", "header", "method", "body", "request", "from_log")
+_NOT_FOR_BLOCKS = ("location", "http", "path", "host", "header", "method", "body", "request", "from_log", "show_diff")
 _SECONDS_BETWEEN_LINES = 30
 
 

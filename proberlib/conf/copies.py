@@ -36,6 +36,10 @@ class Copies:
         self._written: dict[Path, tuple[File, str]] = {}
         self._places: dict[tuple[Path, str], Path] = {}
         self._numbers = count(1)
+        for name, contents in conf.attached.items():
+            (self._folder / name).unlink(missing_ok=True)
+            (self._folder / name).write_bytes(contents)
+            (self._folder / name).chmod(0o644)
         self._write(prefix / CONF, conf.file, _spliced(conf.file, self._splices(conf.file)))
 
     def explain(self, message: str) -> str:
@@ -50,23 +54,15 @@ class Copies:
                 message = message.replace(f'"{self._folder / include.first}"', f'"{looked_for}"')
         return message
 
-    def diff(self) -> str:
-        """What we changed in each file, placeholders aside."""
-        texts = dict.fromkeys((file.path, file.text, edited_text(file)) for file in self.conf.files())
-        return "".join(
-            f"{line}\n"
-            for path, before, after in texts
-            for line in difflib.unified_diff(
-                before.splitlines(), after.splitlines(), str(path), f"{path} (as booted)", n=1, lineterm=""
-            )
-        )
-
     def _splices(self, file: File) -> Iterator[_Splice]:
-        yield from _edits(file)
+        edits = list(_edits(file))
         for include in _own_directives(file.directives):
             if include.name == "include" and include.span and (paths := self._redirect(include)) is not None:
                 start, _, end = include.span
+                if include.why:
+                    edits = [edit for edit in edits if not edit[0] == start < edit[1]]
                 yield _over(file, start, end + 1, " ".join(f"include {quote(path)};" for path in paths))
+        yield from edits
 
     def _redirect(self, include: Directive) -> Sequence[Path] | None:
         """The paths to include instead, or None if nginx will find the right files by itself."""
@@ -105,6 +101,18 @@ class Copies:
             # A conf can hold secrets, and the prefix is open to workers that run as another user.
             path.touch(0o600)
             write_text(path, text)
+
+
+def diff(conf: Conf) -> str:
+    """What we changed in each file, placeholders aside."""
+    texts = dict.fromkeys((file.path, file.text, edited_text(file)) for file in conf.files())
+    return "".join(
+        f"{line}\n"
+        for path, before, after in texts
+        for line in difflib.unified_diff(
+            before.splitlines(), after.splitlines(), str(path), f"{path} (as booted)", n=1, lineterm=""
+        )
+    )
 
 
 def edited_text(file: File) -> str:

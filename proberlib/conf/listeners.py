@@ -68,11 +68,13 @@ def listeners(conf: Conf, *sections: str) -> list[Listener]:
 
 
 def main_listener(conf: Conf, port: int) -> Listener | None:
-    """The listener on `port`, or else the first that a TCP client can reach. Those of http come first."""
-    reachable = [
-        each for each in (*listeners(conf, "http"), *listeners(conf, "stream")) if each.port and not each.is_udp
-    ]
-    return next((listener for listener in reachable if listener.port == port), next(iter(reachable), None))
+    """The listener on `port`, or else the first. Those that a hunt can speak to come before the others."""
+
+    def rank(listener: Listener) -> tuple[bool, ...]:
+        is_spoken = listener.section in ("http", "stream") and not listener.is_udp
+        return not is_spoken, listener.port != port, listener.section != "http"
+
+    return min((listener for listener in listeners(conf) if listener.port), key=rank, default=None)
 
 
 def speaks_tls(conf: Conf, port: int) -> bool:

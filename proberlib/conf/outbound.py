@@ -27,6 +27,7 @@ _TURNED_OFF = ("ssl_stapling", "ssl_ocsp", "proxy_ssl_verify", "uwsgi_ssl_verify
 # These run code or programs, or connect to a host that is named elsewhere.
 _FREE_TO_CONNECT = re.compile(
     r".*_by_\w+|js_(import|include)|perl(_set|_require)?|mruby_.*|passenger_enabled|auth_pam|ldap_server"
+    r"|modsecurity_rules\w*"
     r"|exec(_\w+)?|push|pull|otel_exporter|zone_sync_server|acme_\w+|mgmt|upsync|nchan_redis_(url|server)"
 )
 _ADDRESS = re.compile(r"://|unix:|\d\.\d+\.\d+\.\d+:\d")

@@ -11,8 +11,8 @@ from pathlib import Path
 from proberlib.conf.syntax import variables_in
 from proberlib.conf.tree import Conf, Directive
 
-_MOVED = "moved"
-_WHY = "paths that nginx writes moved into a temporary folder"
+MOVED = "moved"
+WHY = "paths that nginx writes moved into a temporary folder"
 
 
 class _Kind(Enum):
@@ -41,7 +41,7 @@ _BY_NAME = {
         [
             *("working_directory", "hls_path", "hls_key_path", "dash_path", "record_path", "upload_store"),
             *("upload_state_store", "acme_client_path", "state_path", "passenger_instance_registry_dir"),
-            "passenger_data_buffer_dir",
+            *("passenger_data_buffer_dir", "rtmp_socket_dir"),
         ],
         _Kind.MODULE_FOLDER,
     ),
@@ -69,7 +69,7 @@ def link_neighbours(conf: Conf, folder: Path, prefix: Path) -> None:
     """Relative paths such as `root site;` must still lead to the files beside the user's conf."""
     arguments = {word for d in conf.walk() if d.name != "include" and not _kind_of(d) for word in d.arguments}
     for name in {word.removeprefix("./").partition("/")[0] for word in arguments} - {"", ".", ".."}:
-        ours = name in (_MOVED, "included", "nginx.conf") or name.endswith("_temp")
+        ours = name in (MOVED, "included", "nginx.conf") or name.endswith("_temp")
         if not ours and os.path.exists(folder / name):
             for link in prefix / name, prefix / "conf" / name:
                 if not os.path.lexists(link):
@@ -92,10 +92,10 @@ def move_written_paths(conf: Conf, prefix: Path) -> None:
                 f"state={mover.move(word[6:], _Kind.MODULE_FILE)}" if word.startswith("state=") else word
                 for word in arguments
             ]
-        directive.replace(*arguments, why=_WHY)
+        directive.replace(*arguments, why=WHY)
     for directive in conf.walk():
         if directive.name != "listen" and mover.sockets:
-            directive.replace(*map(mover.follow_socket, directive.arguments), why=_WHY)
+            directive.replace(*map(mover.follow_socket, directive.arguments), why=WHY)
 
 
 def _kind_of(directive: Directive) -> _Kind | None:
@@ -120,9 +120,9 @@ class _Mover:
         if unknown or (not stays and "$" in written):
             # It keeps a variable, so that nginx still opens the file for each request.
             number = self._varying.setdefault(written, len(self._varying) + 1)
-            path = self._prefix / _MOVED / "by-workers" / f"{number}-$pid"
+            path = self._prefix / MOVED / "by-workers" / f"{number}-$pid"
         elif not stays:
-            path = self._prefix / _MOVED / os.path.normpath(path).lstrip("/")
+            path = self._prefix / MOVED / os.path.normpath(path).lstrip("/")
         by_workers = kind in (_Kind.STORE, _Kind.MODULE_FILE, _Kind.MODULE_FOLDER) or "$" in str(path)
         self._make(path if kind is _Kind.MODULE_FOLDER else path.parent, by_workers)
         return written if stays and kind not in (_Kind.MODULE_FILE, _Kind.MODULE_FOLDER) else str(path)
@@ -140,7 +140,7 @@ class _Mover:
             for missing in [path for path in (folder, *folder.parents) if not path.exists()][::-1]:
                 missing.mkdir()
                 missing.chmod(0o755)
-            if by_workers and self._user and os.geteuid() == 0 and folder.is_relative_to(self._prefix / _MOVED):
+            if by_workers and self._user and os.geteuid() == 0 and folder.is_relative_to(self._prefix / MOVED):
                 shutil.chown(folder, self._user)
 
     def move_socket(self, written: str) -> str:

@@ -44,6 +44,11 @@ def placeholders_in(template: Path) -> set[str]:
     return filler.met
 
 
+def preview(template: Path, location: str, http: str) -> Conf:
+    """Its servers and locations, before there is a port or a prefix."""
+    return read_conf(template, fill=Filler(Placeholders(0, Path(), location=location, http=http), Path(os.devnull)))
+
+
 class Filler:
     """Fills one file at each call, and remembers which placeholders it met outside comments."""
 

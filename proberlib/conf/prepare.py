@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from proberlib.conf import additions, paths
+from proberlib.conf import additions, module_paths, paths, production
 from proberlib.conf.copies import CONF, Copies
 from proberlib.conf.placeholders import LOAD, LOCATION, Filler, Placeholders
 from proberlib.conf.reader import read_conf, require_sound_syntax, within
@@ -37,10 +37,14 @@ def prepare(
     edits: Sequence[Edit] = (),
     *,
     text: str | None = None,
+    is_real: bool = False,
 ) -> Copies:
     """Write a conf that writes nothing outside `prefix`. Without a template, it is `text` or a minimal one."""
     filler = Filler(values, prefix)
-    conf = read_conf(template or prefix / CONF, None if template else text or _MINIMAL, fill=filler)
+    if template and is_real:
+        conf = production.read_real_conf(template, filler, configured)
+    else:
+        conf = read_conf(template or prefix / CONF, None if template else text or _MINIMAL, fill=filler)
     filler.finish(conf)
     require_sound_syntax(conf)
     if LOAD not in filler.met:
@@ -53,8 +57,10 @@ def prepare(
     additions.add_own_paths(conf, configured)
     additions.add_process_settings(conf, foreground=True)
     paths.move_written_paths(conf, prefix)
+    module_paths.move_built_in_paths(conf, prefix, configured)
+    module_paths.move_modsecurity_paths(conf, prefix)
     additions.add_error_log(conf, prefix)
-    return Copies(conf, prefix)
+    return Copies(conf, prefix, all_files=is_real)
 
 
 def prepare_scenario(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -72,9 +73,10 @@ class Directive:
             yield block
             block = block.parent
 
-    def children(self, *names: str) -> list[Directive]:
-        """The directives directly within this block, or those of them with one of `names`."""
-        return [child for child in _through_includes(self.body or ()) if not names or child.name in names]
+    def children(self, *names: str, removed: bool = False) -> list[Directive]:
+        """The directives directly within this block, or those with one of `names`. `removed` ones only if asked."""
+        found = (child for child in _through_includes(self.body or ()) if removed or not child.removed)
+        return [child for child in found if not names or child.name in names]
 
     def walk(self, *names: str) -> Iterator[Directive]:
         """Like `children`, at any depth."""
@@ -116,10 +118,9 @@ class Directive:
 
 def _through_includes(directives: Sequence[Directive]) -> Iterator[Directive]:
     for directive in directives:
-        if not directive.removed:
-            yield directive
-            for file in directive.included:
-                yield from _through_includes(file.directives)
+        yield directive
+        for file in directive.included:
+            yield from _through_includes(file.directives)
 
 
 class Conf(Directive):
@@ -127,6 +128,16 @@ class Conf(Directive):
 
     def __init__(self, file: File) -> None:
         super().__init__("", (), file, 1, None, file.directives)
+        self.attached: dict[str, bytes] = {}
+
+    def attach(self, name: str, contents: bytes) -> str:
+        """A file to be written beside the copy of the conf. Return the path for a directive to use."""
+        self.attached[name] = contents
+        return name
+
+    def changes(self) -> Counter[str]:
+        """How many directives were edited for each reason."""
+        return Counter(directive.why for directive in self.everything() if directive.why)
 
     def everything(self) -> Iterator[Directive]:
         """Unlike `walk`, this includes the lines of tables and what was removed."""

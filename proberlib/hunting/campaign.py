@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import signal
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 
 from proberlib.conf.tree import Conf
-from proberlib.hunting import causes, operations
+from proberlib.hunting import causes, mix, operations
+from proberlib.hunting.coverage import Coverage
 from proberlib.hunting.findings import Key, label
 from proberlib.hunting.incidents import LogWatch
 from proberlib.hunting.operations import OPERATIONS, Step
@@ -45,15 +46,24 @@ class Campaign:
         named: Collection[str],
         options: HuntOptions,
         earlier: Sequence[Trial] = (),
+        *,
+        coverage: Coverage | None = None,
+        width: int = mix.WIDEST,
     ) -> None:
         chosen = operations.choose(named)
         edits = [*spec.edits, keep_connections_open, *([keep_upstreams_in_use] if "upstream" in chosen else [])]
-        self._spec = replace(spec, edits=edits)
+        self.spec = replace(spec, edits=edits)
         self._options = options
-        self.steps = operations.plan(chosen, workloads)
+        self.steps = mix.plan(named, workloads, width)
+        self._splitter = mix.Splitter(options, self._take_alone, self._attempt)
+        self._coverage = coverage or Coverage()
+        self._coverage.is_sought = any(OPERATIONS[name].scope != "server" for name in chosen if name != "request")
+        self._changes: Mapping[str, int] = {}
         self._earlier = earlier
         self._trials: list[Trial] = []
-        self._not_run = [NotRun(name) for name in OPERATIONS if not named and name not in chosen]
+        self._traced: list[Trial] = []
+        planned = {*chosen, *(step.operation for step in self.steps)}
+        self._not_run = [NotRun(name) for name in OPERATIONS if not named and name not in planned]
         self._server: OwnServer | None = None
         self._last_on_server: Trial | None = None
 
@@ -61,36 +71,47 @@ class Campaign:
         try:
             for step in self.steps:
                 started(label(step.operation, step.path, step.way))
-                self._take(step)
+                for each, taken in self._splitter.take(step):
+                    self._record(each, taken)
                 finished(label(step.operation, step.path, step.way))
             self._retire_server()
         finally:
             if self._server:
                 self._server.close()
         excuse_harmless_refusals(self._trials)
-        return Report(self._trials, self._not_run, self._options.accept)
+        self._coverage.excuse_refusals(self._trials)
+        return Report(self._trials, self._not_run, self._options.accept, coverage=self._coverage, changes=self._changes)
 
-    def _take(self, step: Step) -> None:
+    def _record(self, step: Step, taken: Trial | NotRun) -> None:
+        if isinstance(taken, NotRun):
+            self._not_run += [taken] * (taken not in self._not_run)
+            return
+        self._trials.append(taken)
+        if step.path:
+            self._coverage.count(step.workload, taken, self._options.expect_status)
+
+    def _take_alone(self, step: Step) -> Trial | NotRun:
         """A fault that is known already is not given thousands of operations to show itself again."""
-        sightings = (traced for trial in (*self._earlier, *self._trials) for traced in trial.traced)
+        sightings = (traced for trial in (*self._earlier, *self._traced) for traced in trial.traced)
         known = causes.group(sightings, self._options.accept)
         # An accepted one gets the full trial, or it could hide another.
         known = [cause for cause in known if not cause.accepted]
-        taken = self._attempt(step, {Key(f.process, f.gauge) for cause in known for f in cause.findings})
+        taken = self._attempt(step, self._options, {Key(f.process, f.gauge) for c in known for f in c.findings})
         if (
             isinstance(taken, Trial)
             and taken.is_provisional
             and not causes.account_for(known, taken.findings, taken.traced)
         ):
-            taken = self._attempt(step, ())
-        if isinstance(taken, Trial):
-            self._trials.append(taken)
-        elif taken not in self._not_run:
-            self._not_run.append(taken)
+            taken = self._attempt(step, self._options)
+        if isinstance(taken, Trial) and taken.traced:
+            self._traced.append(taken)
+        return taken
 
-    def _attempt(self, step: Step, familiar: Collection[Key]) -> Trial | NotRun:
-        self._server = self._server or boot(self._spec)
-        taken = take_step(self._server, step, self._options, familiar)
+    def _attempt(self, step: Step, options: HuntOptions, familiar: Collection[Key] = ()) -> Trial | NotRun:
+        if not self._server:
+            self._server = boot(self.spec)
+            self._changes = self._server.conf.changes() if self.spec.is_real_conf else {}
+        taken = take_step(self._server, step, options, familiar)
         if isinstance(taken, Trial):
             self._last_on_server = taken
             if taken.findings or (taken.doubt and not taken.unexercised):
@@ -121,6 +142,7 @@ def examine(operation: Operation, familiar: Collection[Key] = ()) -> Trial:
 
             # The report's statuses are those of the undisturbed run.
             trial.statuses = trial.statuses.copy()
+            trial.statuses_of_parts = [statuses.copy() for statuses in trial.statuses_of_parts]
             try:
                 trial.traced = explain(operation, trial.findings)
             except Untraceable as reason:

@@ -26,6 +26,17 @@ def label(*parts: str | None) -> str:
     return " ".join(filter(None, parts))
 
 
+class Place(NamedTuple):
+    """A location of the conf, or a server that has none, or a listener that no hunt can use."""
+
+    server: str
+    location: str
+    file: str
+    line: int
+    number: int
+    """It tells apart the inclusions of one file."""
+
+
 class Key(NamedTuple):
     process: str
     """"worker" for all of them together, or "master"."""
@@ -47,6 +58,8 @@ class Finding:
     way: str = ""
     unit: str = "operation"
     """What one operation is, such as "request"."""
+    places: Sequence[Place] = ()
+    """Those that the operation's requests passed."""
 
     @property
     def kind(self) -> Kind:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -11,7 +11,8 @@ from typing import Literal, NamedTuple
 from proberlib.errors import CheckFailed
 from proberlib.hunting import wording
 from proberlib.hunting.causes import Cause, Traced, group
-from proberlib.hunting.findings import Finding, Key, label
+from proberlib.hunting.coverage import Coverage
+from proberlib.hunting.findings import Finding, Key, Place, label
 from proberlib.probe.evidence import Leftover
 from proberlib.traffic.request import NO_STATUS
 
@@ -37,6 +38,9 @@ class Trial:
     ops: int = 0
     seconds: float = 0.0
     statuses: Counter[int] = field(default_factory=Counter)
+    statuses_of_parts: Sequence[Counter[int]] = ()
+    """In a mix, those of each part of its workload."""
+    places: Sequence[Place] = ()
     served: int = 0
     """The replies that were no error, or an expected one."""
     series: dict[Key, Sequence[tuple[int, int]]] = field(default_factory=dict)
@@ -59,7 +63,8 @@ class Trial:
     """Severe log lines that are no finding."""
 
     def finding(self, key: Key, amount: int, facts: Sequence[Leftover | str], ops: int) -> Finding:
-        return Finding(self.operation, *key, round(amount / ops, 6), facts, ops, self.path, self.way, self.unit)
+        per_op = round(amount / ops, 6)
+        return Finding(self.operation, *key, per_op, facts, ops, self.path, self.way, self.unit, self.places)
 
     @property
     def label(self) -> str:
@@ -87,6 +92,9 @@ class Report:
     not_run: Sequence[NotRun] = ()
     accept: Collection[str] = ()
     """The patterns of --accept."""
+    coverage: Coverage = field(default_factory=Coverage, kw_only=True)
+    changes: Mapping[str, int] = field(default_factory=dict, kw_only=True)
+    """How many directives of a real conf were changed, for each reason."""
 
     @cached_property
     def findings(self) -> list[Finding]:
@@ -139,6 +147,8 @@ class Report:
         for trial in self.trials:
             if trial.doubt and self.word_for(trial) == "inconclusive":
                 labels.setdefault(trial.doubt, []).append(trial.label)
+        if self.coverage.doubt and not self.findings and all(trial.unexercised for trial in self.trials if trial.doubt):
+            return [self.coverage.doubt]
         return [f"{', '.join(doubted)}: {doubt}" for doubt, doubted in labels.items()]
 
     @property

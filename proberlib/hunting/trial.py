@@ -54,6 +54,7 @@ class _TrialRun:
         self._trial = Trial(
             step.operation, step.path, step.way, step.workload.path, operation.unit, statuses=operation.statuses
         )
+        self._trial.statuses_of_parts, self._trial.places = operation.statuses_of_parts, step.workload.places
         self._log = LogWatch(self._target.log_path(self._target.master()))
         self._sampler = Sampler(self._target, options.ignore, options.detail, operation.watches)
         self._start = self._sampler.look(0)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from proberlib.hunting.causes import Cause, Traced, blamed
-from proberlib.hunting.findings import INCIDENTS, Finding, label
+from proberlib.hunting.findings import INCIDENTS, Finding, Place, label
 from proberlib.probe.evidence import Leftover, in_words
 from proberlib.text import one_line
 from proberlib.trace.stack import Frame, Halt, Leak, Stack
@@ -35,7 +35,7 @@ def describe(cause: Cause) -> list[str]:
     lines += _indented(telling(cause.stack))
     if cause.failed:
         lines += ["  after this call was made to fail:", *_indented(telling(cause.failed))]
-    return [one_line(line) for line in (*lines, *_remarks(cause))]
+    return [one_line(line) for line in (*lines, *(f"  {line}" for line in where(cause.places)), *_remarks(cause))]
 
 
 def _remarks(cause: Cause) -> list[str]:
@@ -51,7 +51,17 @@ def _remarks(cause: Cause) -> list[str]:
 
 
 def describe_finding(finding: Finding) -> list[str]:
-    return [one_line(str(finding)), *(f"    {one_line(line)}" for line in finding.evidence)]
+    return [one_line(str(finding)), *(f"    {one_line(line)}" for line in (*finding.evidence, *where(finding.places)))]
+
+
+def where(places: Sequence[Place]) -> list[str]:
+    """A line for each location that the requests passed."""
+    lines = [f"in {name_of(place)}, at {place.file}:{place.line}" for place in places]
+    return lines[:_MAX_NAMED] + [f"and in {len(lines) - _MAX_NAMED} more"] * (len(lines) > _MAX_NAMED)
+
+
+def name_of(place: Place) -> str:
+    return f"location {place.location} of {place.server}" if place.location else f"server {place.server}"
 
 
 def telling(stack: Stack) -> Stack:

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from proberlib.errors import UsageError
+from proberlib.hunting.findings import Place
+from proberlib.server.target import Target
 from proberlib.traffic.connection import Endpoint
 from proberlib.traffic.exchange import Exchange
 from proberlib.traffic.request import Request
 from proberlib.traffic.request_file import RequestFile
+
+# A request that was "held" got no answer from a healthy worker. One that goes "alone" is never mixed with others.
+Seen = Literal["served", "refused", "held", "alone"]
 
 
 class Shape(NamedTuple):
@@ -56,6 +61,14 @@ class Workload:
     shape: Shape = UNSHAPED
     exchanges: tuple[Exchange, ...] = ()
     """If given, the operation `request` replays these exactly, and `requests` serve the other operations."""
+    listener: int | None = None
+    """In place of `endpoint`: which of the conf's listeners, since their ports differ from boot to boot."""
+    places: tuple[Place, ...] = ()
+    """Those that its requests pass, in order."""
+    seen: Seen | None = None
+    """How a first request fared, if it was derived from the conf."""
+    parts: tuple[Workload, ...] = ()
+    """If given, this is a mix of those workloads, and has no requests of its own."""
 
     @classmethod
     def of_path(cls, path: str, *, is_guessed: bool = False, shape: Shape = UNSHAPED) -> Workload:
@@ -63,6 +76,9 @@ class Workload:
             raise UsageError(f"a path starts with a slash, unlike {path!r}")
         shape.for_path(path)
         return cls(path, path, is_guessed=is_guessed, shape=shape)
+
+    def endpoint_on(self, target: Target) -> Endpoint:
+        return self.endpoint or (target.endpoint if self.listener is None else target.endpoints[self.listener])
 
     def shaped(self) -> Request:
         """The request for the path."""

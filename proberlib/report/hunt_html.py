@@ -11,7 +11,7 @@ import jinja2
 from proberlib.hunting import wording
 from proberlib.hunting.findings import Key
 from proberlib.hunting.results import Report, Trial
-from proberlib.report import blocks
+from proberlib.report import blocks, coverage
 from proberlib.report.hunt_text import notes
 from proberlib.report.source import excerpt
 from proberlib.suites.results import SuiteReport
@@ -65,4 +65,12 @@ def render(report: Report) -> str:
     )
     page = environment.from_string(Path(__file__).with_name("hunt.html").read_text(encoding="utf-8"))
     suite = blocks if isinstance(report, SuiteReport) else None
-    return page.render(report=report, blocks=suite, notes=notes(report), plots=_plots, wording=wording, excerpt=excerpt)
+    return page.render(
+        report=report,
+        blocks=suite,
+        coverage=coverage,
+        notes=notes(report),
+        plots=_plots,
+        wording=wording,
+        excerpt=excerpt,
+    )

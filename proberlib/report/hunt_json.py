@@ -9,14 +9,17 @@ from proberlib.hunting.causes import Cause
 from proberlib.hunting.findings import Finding
 from proberlib.hunting.results import Report, Trial
 from proberlib.process.outcome import measured
-from proberlib.report import blocks
+from proberlib.report import blocks, coverage
 from proberlib.suites.results import SuiteReport
 from proberlib.trace.stack import Halt, Stack
 
 
 def _finding(finding: Finding) -> dict[str, object]:
     keys = ("operation", "process", "gauge", "per_op", "evidence", "ops", "path")
-    return measured({**{key: getattr(finding, key) for key in keys}, "way": finding.way or None})
+    places = [coverage.place_as_json(place) for place in finding.places]
+    return measured(
+        {key: getattr(finding, key) for key in keys} | {"way": finding.way or None, "locations": places or None}
+    )
 
 
 def _stack(stack: Stack) -> list[dict[str, object]]:
@@ -38,6 +41,7 @@ def _cause(cause: Cause, numbers: dict[int, int]) -> dict[str, object]:
             "findings": sorted(numbers[id(finding)] for finding in cause.findings),
             "stack": _stack(cause.stack),
             "failed": _stack(cause.failed) or None,
+            "locations": [coverage.place_as_json(place) for place in cause.places] or None,
         }
     )
 
@@ -67,7 +71,7 @@ def _operation(trial: Trial) -> dict[str, object]:
 
 def render(report: Report) -> str:
     numbers = {id(finding): number for number, finding in enumerate(report.findings)}
-    document = {
+    document: dict[str, object] = {
         "version": 1,
         "verdict": report.verdict,
         "causes": [_cause(cause, numbers) for cause in report.causes],
@@ -76,6 +80,10 @@ def render(report: Report) -> str:
         "not_run": [measured(skipped._asdict()) for skipped in report.not_run],
         "operations": [_operation(trial) for trial in report.trials],
     }
+    if report.coverage.reaches:
+        document["coverage"] = coverage.as_json(report.coverage)
+    if report.changes:
+        document["changes"] = dict(report.changes)
     if isinstance(report, SuiteReport):
         document["blocks"] = blocks.as_json(report)
     return json.dumps(document, indent=1) + "\n"

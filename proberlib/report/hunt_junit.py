@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from proberlib.hunting import wording
 from proberlib.hunting.findings import label
 from proberlib.hunting.results import Report, Trial
 from proberlib.report import blocks, junit
@@ -15,6 +16,10 @@ def render(report: Report) -> str:
     cases += [
         junit.TestCase(label(name, path), 0, "skipped", reason) for name, path, reason in report.not_run if reason
     ]
+    missed = [reach for reach in report.coverage.reaches if reach.reason and report.coverage.is_surveyed]
+    cases += [junit.TestCase(wording.name_of(reach.place), 0, "skipped", reach.reason or "") for reach in missed]
+    if report.coverage.doubt in report.doubts:
+        cases.append(junit.TestCase("coverage", 0, "error", report.doubts[0], type="inconclusive"))
     if not report.trials:
         # A file with only skips would show as green.
         cases.append(junit.TestCase("hunt", 0, "error", "no operation applied", type="inconclusive"))

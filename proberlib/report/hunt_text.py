@@ -10,7 +10,7 @@ from proberlib.hunting import wording
 from proberlib.hunting.findings import label
 from proberlib.hunting.results import Report, Trial
 from proberlib.probe.gauges import WATCHED
-from proberlib.report import blocks
+from proberlib.report import blocks, coverage
 from proberlib.report.table import table
 from proberlib.suites.results import SuiteReport
 from proberlib.text import one_line
@@ -28,13 +28,15 @@ def notes(report: Report) -> list[str]:
     for gauge, reason in report.not_measured.items():
         unread[reason].append(gauge)
     lines += [f"Not measured: {', '.join(names)}: {reason}." for reason, names in unread.items()]
+    lines += coverage.changes(report.changes)
     return [one_line(line) for line in (*lines, *_not_run(report), *_ruled_out(report))]
 
 
 def _about_trials(report: Report) -> list[str]:
     lines = []
     for trial in report.trials:
-        if trial.verdict == "clean" and trial.unexercised:
+        # The table of locations says the same of derived requests.
+        if trial.verdict == "clean" and trial.unexercised and not (report.coverage.is_derived and trial.places):
             lines.append(f"Not exercised: {trial.label}: {trial.unexercised}.")
         if grown := [f"{key.process} {key.gauge} {growth:+}" for key, growth, _ in trial.settled]:
             by_ops = max(settled.by_ops for settled in trial.settled)
@@ -75,11 +77,12 @@ def _ruled_out(report: Report) -> list[str]:
     if not (things and clean):
         return []
     rates = []
-    for unit in dict.fromkeys(trial.unit for trial in clean):
+    for unit in (units := dict.fromkeys(trial.unit for trial in clean)):
         if rarest := min(trial.rules_out_one_in for trial in clean if trial.unit == unit):
             rates.append(f"on every {unit}" if rarest < 3 else f"on 1 {unit} in {rarest} or more often")
     listed = " or ".join(filter(None, [", ".join(things[:-1]), things[-1]]))
-    return [f"{scope} rules out a leak of one {listed}, {', or '.join(rates)}."]
+    rounds = " A round is one operation in each location of a mix; --ops raises their number."
+    return [f"{scope} rules out a leak of one {listed}, {', or '.join(rates)}.{rounds * ('round' in units)}"]
 
 
 def _overview(report: Report) -> list[list[str]]:
@@ -105,6 +108,8 @@ def render(report: Report, *, colour: bool = False) -> str:
         rows, totals = _overview(report), []
     if rows[1:]:
         paragraphs.append(painted_table(rows))
+    paragraphs += filter(None, [coverage.lines(report.coverage)])
+    verdict = f"verdict: {painted(report.word_for())}{coverage.extent(report)}"
     wrapper = textwrap.TextWrapper(100, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False)
-    paragraphs.append([*map(wrapper.fill, notes(report)), *totals, f"verdict: {painted(report.word_for())}"])
+    paragraphs.append([*map(wrapper.fill, notes(report)), *totals, verdict])
     return "\n\n".join("\n".join(paragraph) for paragraph in paragraphs)

@@ -15,6 +15,7 @@ import psutil
 
 from proberlib.conf.additions import ERROR_LOG
 from proberlib.conf.copies import CONF, Copies
+from proberlib.conf.listeners import listeners
 from proberlib.errors import ProberError, UsageError
 from proberlib.probe import procfs, sockets
 from proberlib.probe.generation import GenerationCounter
@@ -24,7 +25,7 @@ from proberlib.server import configure, instruments
 from proberlib.server.backends import Backends
 from proberlib.server.configure import ConfFacts
 from proberlib.server.logs import LogTail, read_lines
-from proberlib.server.ports import lease_ports
+from proberlib.server.ports import lease_ports, ports_from
 from proberlib.server.spec import ServerSpec
 from proberlib.server.target import LOOPBACK, Target
 from proberlib.traffic.connection import Endpoint
@@ -50,7 +51,7 @@ def boot(spec: ServerSpec, supervisor: Supervisor | None = None) -> OwnServer:
         if spec.prefix:
             copies = configure.complete_conf(spec, prefix)
         else:
-            copies = configure.write_conf(spec, prefix, port, backends)
+            copies = configure.write_conf(spec, prefix, port, ports_from(port, resources), backends)
         _log.debug("its conf is %s, and its port %d", prefix / CONF, port)
 
         try:
@@ -143,6 +144,7 @@ class OwnServer(Target):
         super().__init__(
             endpoint, spec.patience, self.reader, master=self.master, prefix=str(folder), has_probe=spec.has_probe
         )
+        self.endpoints = [configure.endpoint_of(listener, spec.nginx) for listener in listeners(self.conf)]
 
     def master(self) -> int:
         """After a binary upgrade, or a restart by a driver's own hand, only the pid files name the live one."""

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from proberlib.conf import listeners, outbound, prepare
+from proberlib.conf import listeners, outbound, prepare, production
 from proberlib.conf.copies import CONF, Copies
 from proberlib.conf.listeners import Listener
 from proberlib.conf.placeholders import BACKEND_PORT, Placeholders, load_directives, placeholders_in
@@ -40,9 +41,10 @@ def has_place_for(setting: str, conf_file: str | os.PathLike[str]) -> bool:
     return f"@PROBER_{setting.upper()}@" in placeholders_in(Path(conf_file))
 
 
-def write_conf(spec: ServerSpec, prefix: Path, port: int, backends: Backends) -> Copies:
-    """Starts those of `backends` that the conf needs."""
+def write_conf(spec: ServerSpec, prefix: Path, port: int, ports: Iterator[int], backends: Backends) -> Copies:
+    """Starts those of `backends` that the conf needs. A real conf's listeners take `ports`."""
     edits: list[prepare.Edit] = [
+        *([partial(production.move_listeners, ports=ports)] if spec.is_real_conf else []),
         *spec.edits,
         *([partial(outbound.redirect, stand_in=backends.port)] if spec.redirects_outbound else []),
         backends.fill_placeholder,
@@ -51,7 +53,9 @@ def write_conf(spec: ServerSpec, prefix: Path, port: int, backends: Backends) ->
     ]
     # This one placeholder stays until the conf is parsed, since its value depends on where it stands.
     values = _placeholders(spec, port, BACKEND_PORT)
-    return prepare.prepare(spec.conf_file, prefix, values, spec.nginx.configured, edits, text=spec.conf_text)
+    return prepare.prepare(
+        spec.conf_file, prefix, values, spec.nginx.configured, edits, text=spec.conf_text, is_real=spec.is_real_conf
+    )
 
 
 def write_scenario_conf(spec: ServerSpec, template: Path, prefix: Path, port: int) -> Copies:

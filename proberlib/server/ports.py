@@ -6,7 +6,7 @@ import errno
 import random
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from proberlib.errors import ProberError
 
@@ -41,3 +41,10 @@ def lease_ports() -> Iterator[int]:
                 yield first
                 return
     raise ProberError(f"no block of {_BLOCK} free ports between {_FIRST} and {_LAST}; set PROBER_PORT")
+
+
+def ports_from(first: int, leases: ExitStack) -> Iterator[int]:
+    """The ports of the block that starts at `first`, and then of as many more blocks as are needed."""
+    while True:
+        yield from range(first, first + _BLOCK)
+        first = leases.enter_context(lease_ports())

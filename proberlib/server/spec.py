@@ -72,6 +72,8 @@ class ServerSpec:
     probe_zone: str = ""
     backend: Script | None = None
     """What the fake upstream plays. Without one, it is a correct server of the protocol that the conf speaks to it."""
+    is_real_conf: bool = False
+    """Whether `conf_file` is a production conf, all of whose listeners move to loopback ports of ours."""
     redirects_outbound: bool = False
     """Whether every pass, upstream, resolver and syslog target is pointed at a fake upstream, after `edits`."""
     edits: Sequence[Edit] = ()

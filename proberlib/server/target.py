@@ -50,6 +50,8 @@ class Target:
         before_reload: Callable[[], object] = lambda: None,
     ) -> None:
         self.endpoint = endpoint
+        self.endpoints: Sequence[Endpoint] = ()
+        """One for each listener of its conf, in order, if we know the conf."""
         self.outside = outside if master else None
         self.prefix = prefix
         self.has_probe = has_probe

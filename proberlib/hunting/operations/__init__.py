@@ -31,7 +31,7 @@ class Entry(NamedTuple):
 
     def takes(self, workload: Workload) -> bool:
         if self.scope == "workload":
-            return not workload.is_guessed
+            return not workload.is_guessed or workload.seen in ("served", "alone")
         return self.scope == ("request" if workload.requests else "path")
 
 
@@ -65,6 +65,8 @@ class Step(NamedTuple):
         return None if is_of_server else self.workload.name or None
 
     def load(self) -> type[Operation]:
+        if self.workload.parts:
+            return Entry("mix.Mix", "path").load()
         is_replay = self.operation == "request" and self.workload.exchanges
         return (Entry("replay.Replay", "request") if is_replay else OPERATIONS[self.operation]).load()
 
@@ -88,7 +90,7 @@ def plan(names: Sequence[str], workloads: Sequence[Workload]) -> list[Step]:
     for scope in get_args(Scope):
         of_scope = [name for name in names if OPERATIONS[name].scope == scope]
         if scope == "server":
-            pairs += [(name, workloads[0]) for name in of_scope]
+            pairs += [(name, next(iter(workloads), Workload("", "/"))) for name in of_scope]
         else:
             pairs += [(name, one) for one in workloads for name in of_scope if OPERATIONS[name].takes(one)]
     return [Step(name, workload, way) for name, workload in pairs for way in OPERATIONS[name].load().ways]

@@ -33,6 +33,8 @@ class Operation(ABC):
         self.step = step
         self.options = options
         self.statuses: Counter[int] = Counter()
+        self.statuses_of_parts: list[Counter[int]] = []
+        """In a mix, those of each part of its workload."""
         self.latency = 0.0
         """How long one takes. A sample gives work in flight twice as long to finish."""
 

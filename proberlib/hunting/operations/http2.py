@@ -33,7 +33,7 @@ class Http2(RequestOperation):
     ways = ("streams", "resets", "malformed")
 
     def __init__(self, target: Target, step: Step, options: HuntOptions) -> None:
-        if "http2" not in (step.workload.endpoint or target.endpoint).protocols:
+        if "http2" not in step.workload.endpoint_on(target).protocols:
             raise DoesNotApply("the listener does not speak HTTP/2")
         super().__init__(target, step, options)
         self._client: Http2Client | None = None

@@ -44,7 +44,7 @@ class RequestOperation(Operation):
 
     def __init__(self, target: Target, step: Step, options: HuntOptions) -> None:
         super().__init__(target, step, options)
-        self.endpoint = (step.workload.endpoint or target.endpoint).with_quick_handshakes(target.timeout)
+        self.endpoint = step.workload.endpoint_on(target).with_quick_handshakes(target.timeout)
         self.requests = self.build()
         self._protocols = itertools.cycle(self.endpoint.protocols)
         self._timings: list[float] = []

@@ -1,0 +1,273 @@
+"""Finds a request for every location of a conf, or the locations that the user's own requests reach."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import NamedTuple
+
+from proberlib.conf import placeholders
+from proberlib.conf.listeners import Listener, listeners
+from proberlib.conf.sites import Paths, hosts_for, pattern_of
+from proberlib.conf.tree import Conf, Directive
+from proberlib.errors import ProberError
+from proberlib.hunting import mix, obstacles
+from proberlib.hunting.coverage import Coverage, Reach
+from proberlib.hunting.findings import Place
+from proberlib.hunting.statuses import served
+from proberlib.hunting.survey import Survey, Visit
+from proberlib.hunting.workload import Seen, Shape, Workload
+from proberlib.server.boot import boot
+from proberlib.server.spec import ServerSpec
+from proberlib.traffic.request import Request
+
+# `keepalive` holds a connection to each location in each protocol, and nginx may keep one to its upstream.
+_SLOTS_FOR_A_PART = 4
+_DEFAULT_SLOTS = 512
+_REDIRECTS = range(300, 400)
+
+
+class Explored(NamedTuple):
+    workloads: Sequence[Workload]
+    coverage: Coverage
+    width: int = mix.WIDEST
+    """How many workloads the server has room for in one trial."""
+
+
+class _Door(NamedTuple):
+    """A way into one server."""
+
+    listener: int
+    """Its number among the conf's listeners. Its port differs from boot to boot."""
+    host: str | None
+
+
+def explore(spec: ServerSpec, given: Sequence[Workload], expected: Collection[int], *, derives: bool) -> Explored:
+    """With `derives`, `given` is the one workload for `/`, and the requests for all locations take its shape."""
+    if not spec.conf_file:
+        return Explored(given, Coverage())
+    if not spec.is_real_conf and (place := _only_place(placeholders.preview(spec.conf_file, spec.location, spec.http))):
+        return Explored([replace(workload, places=(place,)) for workload in given], Coverage([Reach(place)]))
+    try:
+        survey = Survey(spec)
+    except ProberError as error:
+        # An error in the user's own conf comes first.
+        boot(spec).close()
+        if derives and spec.is_real_conf:
+            raise ProberError(f"cannot learn which requests reach which locations; name a --path\n{error}") from None
+        return Explored(given, Coverage())
+    with closing(survey):
+        explorer = _Explorer(survey, spec, expected)
+        workloads = explorer.derive(given[0]) if derives else explorer.follow(given)
+        coverage = Coverage([*explorer.reaches.values()], is_surveyed=True, is_derived=derives)
+        return Explored(workloads, coverage, _width(survey.conf))
+
+
+def _only_place(template: Conf) -> Place | None:
+    """Where every request must end, if there is such a place. Then nginx need not be asked."""
+    block, *others = obstacles.places_in(template) or [template]
+    takes_all = block.name == "server" or (block.name == "location" and pattern_of(block) == ("", "/"))
+    return obstacles.place_of(block, template, 0, 0) if takes_all and not others else None
+
+
+def _width(conf: Conf) -> int:
+    limits = [conf.value("worker_rlimit_nofile") or ""]
+    limits += [events.value("worker_connections") or str(_DEFAULT_SLOTS) for events in conf.blocks("events")]
+    room = [(int(limit) - len(listeners(conf))) // _SLOTS_FOR_A_PART for limit in limits if limit.isdecimal()]
+    return max(1, min([mix.WIDEST, *room]))
+
+
+class _Explorer:
+    def __init__(self, survey: Survey, spec: ServerSpec, expected: Collection[int]) -> None:
+        conf, main = survey.conf, survey.server.endpoint
+        self._survey = survey
+        self._is_real = spec.is_real_conf
+        self._expected = expected
+        self._listeners = listeners(conf)
+        self._endpoints = survey.server.endpoints
+        self._main = self._endpoints.index(main)
+        self._servers = [*conf.blocks("http", "server"), *conf.blocks("stream", "server")]
+        self._numbers: dict[Directive, list[int]] = {}
+        for number in sorted(range(len(self._listeners)), key=self._preference):
+            listener = self._listeners[number]
+            for server in listener.servers if listener.port and not listener.is_udp else ():
+                self._numbers.setdefault(server, []).append(number)
+        self._behind: dict[_Door, Directive | None] = {}
+        self._paths = Paths(survey.server.folder)
+        self.reaches = {
+            block: Reach(obstacles.place_of(block, conf, main.port, number), obstacles.in_conf(block, self._is_real))
+            for number, block in enumerate(obstacles.places_in(conf))
+        }
+
+    def _preference(self, number: int) -> tuple[bool, ...]:
+        """Of a server's listeners, the one that runs the most code comes first. In a template, that of @PORT@."""
+        listener: Listener = self._listeners[number]
+        return not self._is_real and number != self._main, not listener.tls, not listener.http2
+
+    def derive(self, root: Workload) -> list[Workload]:
+        found = [workload for server in self._servers for workload in self._derive_for(server, root.shape)]
+        # What is done to the server as a whole uses the first.
+        found.sort(key=lambda workload: workload.seen != "served")
+        if not self._is_real:
+            # A template's `/` gets a full trial of its own, however many locations there are beside it.
+            root = replace(self._follow(root), listener=self._main)
+            same = [one for one in found if (one.listener, one.path, one.shape) == (self._main, "/", root.shape)]
+            root = replace(root, seen="alone", is_guessed=not (same and same[0].seen == "served"))
+            found = [root, *(one for one in found if one not in same)]
+        names = Counter(workload.name for workload in found)
+        return [
+            replace(one, name=f"{one.name} on {self._address(one.listener or 0)}") if names[one.name] > 1 else one
+            for one in found
+        ]
+
+    def _derive_for(self, server: Directive, shape: Shape) -> Iterator[Workload]:
+        blocks = [block for block in (server, *server.walk("location")) if block in self.reaches]
+        doors = self._doors(server, shape.host)
+        if not doors:
+            self._note(blocks, obstacles.no_way_in(server, server in self._numbers, shape.host))
+        elif server.context == ("stream",):
+            for door in self._one_of_each_kind(doors):
+                name, places = f"stream {self._address(door.listener)}", self._places([server])
+                yield Workload(name, "/", shape=shape, listener=door.listener, places=places, seen="alone")
+        else:
+            found = []
+            for block in blocks:
+                if harm := obstacles.harm(block, shape.for_path("/").method):
+                    self._note([block], harm)
+                elif obstacles.takes_requests(block, self._is_real) and (aimed := self._aim_at(block, doors, shape)):
+                    found.append(aimed)
+            # A server that answers before it chooses a location still runs code.
+            if not found and self._locate(doors[0], shape.for_path("/")).landing is None:
+                found = [self._tried(doors[0], "/", shape)[1]]
+            yield from found
+            yield from self._on_other_listeners(found, doors, shape)
+
+    def _doors(self, server: Directive, host: str | None) -> list[_Door]:
+        """For each of its listeners, the first host that leads to it there."""
+        if server.context == ("stream",):
+            return [_Door(number, host) for number in self._numbers.get(server, ())]
+        hosts = [host] if host else [*[None] * (not self._is_real), *hosts_for(server)]
+        doors = []
+        for number in self._numbers.get(server, ()):
+            doors += next(([door] for name in hosts if self._opens(door := _Door(number, name), server)), [])
+        return doors
+
+    def _opens(self, door: _Door, server: Directive) -> bool:
+        if door not in self._behind:
+            trail = self._locate(door, Request()).trail
+            # A fault that comes before any location is for a trial to report.
+            self._behind[door] = server if trail is None else next(iter(trail), None)
+        return self._behind[door] is server
+
+    def _aim_at(self, block: Directive, doors: Sequence[_Door], shape: Shape) -> Workload | None:
+        """Of the requests that land there, one that is served, else one that is redirected, else any."""
+        paths, missed = self._paths.to(block), None
+        for door in doors:
+            landed: list[tuple[int, Workload]] = []
+            for path in paths:
+                located = self._locate(door, shape.for_path(path))
+                if located.trail is None:
+                    return None
+                if block.name == "location" and located.landing is not block:
+                    missed = missed or obstacles.missed(path, located.status, located.landing)
+                    continue
+                landed.append(self._tried(door, path, shape, block))
+                status, workload = landed[-1]
+                if workload.seen != "refused" and status not in _REDIRECTS:
+                    return workload
+            if landed:
+                status, workload = min(landed, key=lambda tried: tried[1].seen == "refused")
+                if workload.seen == "refused" and (lack := obstacles.lack(block, status, self._paths)):
+                    self._note([block], lack)
+                return workload
+        self._note([block], missed or "no example of a path was found for it")
+        return None
+
+    def _on_other_listeners(self, found: list[Workload], doors: Sequence[_Door], shape: Shape) -> Iterator[Workload]:
+        """One request for each protocol that the server takes and no location's request uses."""
+        used = {self._kind(workload.listener or 0) for workload in found}
+        for path in [workload.path for workload in found if workload.seen == "served"][:1]:
+            for door in self._one_of_each_kind(doors):
+                if self._kind(door.listener) not in used:
+                    yield self._tried(door, path, shape)[1]
+
+    def _tried(self, door: _Door, path: str, shape: Shape, aim: Directive | None = None) -> tuple[int, Workload]:
+        """A request's status, and the workload that repeats it."""
+        shape = shape._replace(host=door.host)
+        visit = self._survey.visit(door.listener, shape.for_path(path))
+        seen: Seen = "served" if self._is_served(visit) else "refused"
+        if visit.trail is None:
+            seen = "held" if visit.is_held else "alone"
+        if aim and seen == "held":
+            self._note([aim], "it keeps clients waiting; use --op hold")
+        name = f"{door.host or ''}{path}" if len(self._servers) > 1 else path
+        places = self._places([*filter(None, [aim]), *(visit.trail or ())])
+        workload = Workload(name, path, is_guessed=True, shape=shape, listener=door.listener, places=places, seen=seen)
+        return visit.status, workload
+
+    def follow(self, given: Sequence[Workload]) -> list[Workload]:
+        workloads = [self._follow(workload) for workload in given]
+        reached = {place for workload in workloads for place in workload.places}
+        unreached = [block for block, reach in self.reaches.items() if reach.place not in reached]
+        self._note(unreached, "none of the given requests goes there")
+        return workloads
+
+    def _follow(self, workload: Workload) -> Workload:
+        """In a template the listener is that of @PORT@. In a real conf it is the first where the request is served."""
+        requests = workload.requests or (workload.shaped(),)
+        tried = []
+        for door in (self._doors_for(requests[0]) if self._is_real else []) or [_Door(self._main, None)]:
+            if self._endpoints[door.listener].protocol == "stream":
+                return replace(workload, places=self._places(self._listeners[door.listener].servers[:1]))
+            aimed = [request._replace(host=request.host or door.host) for request in requests]
+            located = [self._survey.locate(door.listener, request) for request in aimed]
+            visits = [self._survey.visit(door.listener, request) for request in aimed]
+            tried.append(
+                replace(
+                    workload,
+                    requests=tuple(aimed) if workload.requests else (),
+                    shape=workload.shape._replace(host=workload.shape.host or door.host),
+                    listener=door.listener,
+                    places=self._places([block for visit in (*located, *visits) for block in visit.trail or ()]),
+                )
+            )
+            if visits[0].trail is None or self._is_served(visits[0]):
+                return tried[-1]
+        return tried[0]
+
+    def _doors_for(self, request: Request) -> list[_Door]:
+        """Servers that have the request's host as a name are best, and then those with a location meant for it."""
+        ranks = {}
+        for server in self._survey.conf.blocks("http", "server"):
+            for door in self._doors(server, request.host)[:1]:
+                is_default = server is self._listeners[door.listener].default_server
+                is_stranger = bool(request.host) and is_default and request.host not in hosts_for(server)
+                landing = self._locate(door, request).landing
+                ranks[door] = is_stranger, landing is None, landing is not None and pattern_of(landing) == ("", "/")
+        best = min(ranks.values(), default=None)
+        return [door for door, rank in ranks.items() if rank == best]
+
+    def _locate(self, door: _Door, request: Request) -> Visit:
+        return self._survey.locate(door.listener, request._replace(host=door.host))
+
+    def _is_served(self, visit: Visit) -> bool:
+        return bool(served(Counter([visit.status]), self._expected))
+
+    def _places(self, trail: Sequence[Directive]) -> tuple[Place, ...]:
+        return tuple(dict.fromkeys(self.reaches[block].place for block in trail if block in self.reaches))
+
+    def _note(self, blocks: Sequence[Directive], obstacle: str) -> None:
+        for block in blocks:
+            self.reaches[block].obstacle = self.reaches[block].obstacle or obstacle
+
+    def _kind(self, listener: int) -> tuple[object, ...]:
+        endpoint = self._endpoints[listener]
+        return endpoint.tls, endpoint.protocols, endpoint.proxy_protocol
+
+    def _one_of_each_kind(self, doors: Sequence[_Door]) -> list[_Door]:
+        return list({self._kind(door.listener): door for door in reversed(doors)}.values())[::-1]
+
+    def _address(self, listener: int) -> str:
+        return obstacles.address_of(self._listeners[listener].directives[0], self._endpoints[self._main].port)
