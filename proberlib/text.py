@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import codecs
-from typing import TYPE_CHECKING
 
 from proberlib.errors import UsageError
 
+# The supervisor uses this file, and starts faster without the typing module.
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from pathlib import Path
 
@@ -31,3 +32,10 @@ def printable(text: str) -> str:
 def one_line(text: str) -> str:
     """As `printable`, but for prose: line ends and tabs become blanks."""
     return text if text.isprintable() else printable("".join(" " if c.isspace() else c for c in text))
+
+
+def format_size(size: int) -> str:
+    for shift, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if size >= 1 << shift:
+            return f"{size / (1 << shift):.1f}".removesuffix(".0") + f" {unit}"
+    return f"{size} bytes"

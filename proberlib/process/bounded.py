@@ -102,7 +102,7 @@ def _has_sanitizer(program: str, env: Mapping[str, str]) -> bool:
         with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as image:
             return re.search(rb"\0__(hwa|[almt])san_init\0", image) is not None
     except (OSError, ValueError):
-        # Starting it will say what is wrong.
+        # The attempt to start it will report a missing or unreadable program.
         return False
 
 

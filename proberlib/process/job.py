@@ -39,7 +39,7 @@ class Job:
     def _listen(self, satisfied: Callable[[], bool], timeout: float | None) -> None:
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         while not (self._over or satisfied()):
-            # One thread reads, and the others look at what it has learnt.
+            # Only one thread reads the keeper's messages. The others wait, then check what it stored.
             if self._listening.acquire(timeout=max(0, min(deadline - time.monotonic(), 0.02))):
                 try:
                     if self._over or satisfied() or self._take_message(deadline - time.monotonic()):

@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from proberlib.errors import ProberError
-from proberlib.process.sizes import format_size
-from proberlib.text import printable
+from proberlib.text import format_size, printable
 
 Status = Literal["passed", "failed", "skipped", "timeout"]
 

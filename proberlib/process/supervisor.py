@@ -24,7 +24,7 @@ from proberlib.text import printable
 
 __all__ = ["CannotStart", "Job", "RunEnded", "Supervisor", "command_words"]
 
-_BOOT = Path(__file__).absolute().with_name("resident") / "boot.py"
+_ENTRY = Path(__file__).absolute().with_name("resident") / "entry.py"
 _UNLIMITED = Limits()
 _log = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ class Supervisor:
         self._lifeline, theirs = Channel.pair()
         with closing(theirs):
             self._process = subprocess.Popen(
-                [sys.executable, "-I", "-S", str(_BOOT)],
+                [sys.executable, "-I", "-S", str(_ENTRY)],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 cwd="/",

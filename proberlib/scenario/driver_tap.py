@@ -54,11 +54,11 @@ class DriverTap:
         self._has_test_line = True
         self._ran += not line[0].isspace()
         directive = _DIRECTIVE.search(line)
-        word = directive[1].lower() if directive else None
+        word, reason = (directive[1].lower(), directive[2]) if directive else (None, None)
         if line.startswith("not ok") and word != "todo":
             self._first_failure = self._first_failure or line
-        if directive and word == "skip" and line.lstrip().startswith("ok") and len(self.skipped_checks) < _MAX_SKIPS:
-            self.skipped_checks.append(directive[2] or NO_REASON)
+        if word == "skip" and line.lstrip().startswith("ok") and len(self.skipped_checks) < _MAX_SKIPS:
+            self.skipped_checks.append(reason or NO_REASON)
 
     @property
     def _is_empty(self) -> bool:

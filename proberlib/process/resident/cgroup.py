@@ -30,7 +30,7 @@ def _make_directory(parent: str) -> str:
 
 
 class Cgroup(Mechanism):
-    # The kernel does the killing. This is only how soon the rest of the run hears of it.
+    # The kernel enforces the limit at once. This interval only decides how soon we notice its kill.
     interval = 0.1
 
     def __init__(self, limit: int, directory: str, note: str) -> None:
@@ -66,7 +66,7 @@ class Cgroup(Mechanism):
                 self.note = f"{self.note}; warning: there is no {name}, so {risk}"
 
     def _try_joining(self) -> None:
-        """Only a real attempt tells: the right to join depends on where the process comes from."""
+        """Try it for real, since the right to join a cgroup also depends on the one that is left."""
         pid = os.fork()
         if not pid:
             try:

@@ -10,7 +10,7 @@ from proberlib.errors import ProberError
 from proberlib.process.resident.cgroup import Cgroup
 from proberlib.process.resident.mechanism import Mechanism
 from proberlib.process.resident.placement import NoCgroup
-from proberlib.process.sizes import format_size
+from proberlib.text import format_size
 
 
 def cgroup_cure(obstacle: str) -> str:

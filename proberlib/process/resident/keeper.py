@@ -38,7 +38,7 @@ def keep(
     def any_left() -> bool:
         nonlocal command
         wakeup.clear()
-        # A bounded batch, or a job that forks without pause would keep us here past every deadline.
+        # Reap a limited number at a time, or a job that forks without pause would keep us here past every deadline.
         for _ in range(1000):
             try:
                 pid, status = os.waitpid(-1, os.WNOHANG)

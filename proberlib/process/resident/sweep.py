@@ -13,7 +13,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Container
 
-# For the likes of a `tee` that is writing its last line, and for a child that has yet to exec.
+# Time to end by itself, for a `tee` that is writing its last line or a child that has yet to exec.
 _SETTLE_S, _START_S = 0.05, 0.25
 # What outlasts SIGKILL for this long is stuck in the kernel or is another user's.
 _GIVE_UP_S = 10
@@ -32,7 +32,7 @@ class Sweep:
         self._survivors: list[str] = []
 
     def ask(self, grace: float, hurry: int) -> None:
-        """The polite part, which is cut short once the descriptor `hurry` is readable."""
+        """Send SIGTERM and wait out the grace period, or until the descriptor `hurry` is readable."""
         self._repeat(lambda members: any(member.busy for member in members), _SETTLE_S, hurry)
         self._repeat(lambda members: any(member.starting() for member in members), _START_S, hurry)
         self._repeat(self._terminate, grace, hurry)
@@ -63,7 +63,7 @@ class Sweep:
             readable(hurry, max(_LOOK_EVERY_S, min(elapsed / 10, 0.02)))
 
     def _terminate(self, members: list[tree.Member]) -> bool:
-        # Later on, a new child of a process that is cleaning up is left to it: it may be doing the cleaning.
+        # A process that already got SIGTERM may start a child to clean up, so its new children are spared.
         doomed = {os.getpid()}
         targets = []
         for member in members:
@@ -77,14 +77,14 @@ class Sweep:
 
     def _kill(self, members: list[tree.Member]) -> bool:
         self._signal(members, "SIGKILL")
-        # No fork outruns a signal to its group. Any session but ours was founded within the tree.
+        # Killing whole groups also catches children forked just now. A group in another session holds only ours.
         for group in {member.group for member in members if member.session != os.getsid(0)}:
             if group > 1:
                 tree.send(-group, signal.SIGKILL)
         return True
 
     def _signal(self, members: list[tree.Member], name: str) -> None:
-        # Name them all first: the end of one often ends the next.
+        # Read every command line before any signal, since one process's death often ends others.
         for member in members:
             if member.alive:
                 known = self._signalled.get(member.identity)

@@ -30,7 +30,7 @@ def adopt_orphans() -> None:
 
 
 def wake_when_parent_exits() -> None:
-    """The kernel also sends this when just the thread that started us ends, so it is only a cue to look."""
+    """The signal also comes when only the thread that started us ends, so check `getppid` on waking."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGCHLD)
 
 
@@ -107,7 +107,7 @@ def members(spare: Container[int] = ()) -> list[Member]:
     for pid in parents:
         with suppress(ProcessLookupError):
             member = Member(pid)
-            # A pid that was reused since we listed it has a stranger for a parent.
+            # If the parent is not in our tree, the pid was reused by another program since we listed it.
             if member.parent in parents or member.parent == os.getpid():
                 found.append(member)
     return found

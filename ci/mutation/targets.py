@@ -1,0 +1,31 @@
+"""The code that decides verdicts, and the tests that must notice any change in it."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+
+class Target(NamedTuple):
+    file: str
+    tests: Sequence[str]
+    functions: Sequence[str] = ()
+    """Only these, if the file also does other work."""
+    harmless: Mapping[str, str] = {}
+    """Mutants that can change no verdict, as a survivor is printed, each with the reason."""
+
+
+TARGETS = [
+    Target("hunting/judge.py", ["hunting/test_judge.py"]),
+    Target("hunting/series.py", ["hunting/test_judge.py"]),
+    Target("hunting/statuses.py", ["hunting/test_statuses.py"]),
+    Target(
+        "server/error_log.py",
+        ["server/test_error_log.py"],
+        ["is_severe", "is_undefined_behavior", "kind", "parse_line", "_echoes_request", "_from_json", "parse_lines"],
+    ),
+    Target("scenario/driver_tap.py", ["scenario/test_driver_tap.py"]),
+    Target("oracles/growth.py", ["oracles/test_baseline.py"]),
+    Target("oracles/baseline.py", ["oracles/test_baseline.py"]),
+    Target("oracles/slope.py", ["oracles/test_slope.py"]),
+    Target("oracles/starvation.py", ["oracles/test_starvation.py"]),
+    Target("probe/outside.py", ["probe/test_rest.py"], ["_read_settled"]),
+]

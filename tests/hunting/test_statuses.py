@@ -1,0 +1,44 @@
+from collections import Counter
+
+import pytest
+
+from proberlib.hunting import statuses
+from proberlib.hunting.results import Trial
+from proberlib.traffic.request import NO_STATUS
+
+
+@pytest.mark.parametrize(
+    ("status", "expected", "served"),
+    [(99, (), 0), (100, (), 3), (399, (), 3), (400, (), 0), (404, [404], 3), (NO_STATUS, (), 0), (NO_STATUS, [444], 3)],
+)
+def test_what_counts_as_served(status, expected, served):
+    assert statuses.served(Counter({status: 3}), expected) == served
+
+
+def test_half_of_the_requests_is_enough():
+    assert statuses.refusal(Counter({200: 5, 503: 5}), ()) is None
+    assert statuses.refusal(Counter(), ()) is None
+
+
+@pytest.mark.parametrize(
+    ("seen", "cause", "cure"),
+    [
+        ({200: 5, 503: 6}, "only 5 of 11 requests were served, and the rest got 503,", "lift any rate limit, or if"),
+        ({200: 1, NO_STATUS: 6}, "only 1 of 7 requests were served, and the rest got no answer,", "run; if that is"),
+        ({500: 2, 404: 1, NO_STATUS: 1}, "it only ever answered 404, 500,", "expect status 500 "),
+        ({NO_STATUS: 1}, "it never answered,", "expect status 444 "),
+    ],
+)
+def test_a_refusal_gives_its_cause_and_its_cure(seen, cause, cure):
+    doubt = statuses.refusal(Counter(seen), ())
+    assert doubt.startswith(cause) and cure in doubt
+
+
+def test_a_refused_guess_is_excused_only_where_other_requests_got_through():
+    def trial(target, served, unexercised):
+        return Trial("get", target=target, served=served, unexercised=unexercised, doubt="some")
+
+    reached, refused, elsewhere = trial("/a", 9, None), trial("/a", 0, "405"), trial("/b", 1, "405")
+    trials = [reached, refused, elsewhere, trial("/b", 0, None)]
+    statuses.excuse_harmless_refusals(trials)
+    assert [trial.doubt for trial in trials] == ["some", None, "some", "some"]
