@@ -12,33 +12,34 @@ import os
 import socket
 import stat
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 _NEW_MOUNTS, _NEW_USERS, _NEW_NETWORK = 0x20000, 0x10000000, 0x40000000
-_MS_BIND, _MS_REC, _MS_PRIVATE = 0x1000, 0x4000, 0x40000
+_MS_RDONLY, _MS_REMOUNT, _MS_BIND, _MS_REC, _MS_PRIVATE = 1, 0x20, 0x1000, 0x4000, 0x40000
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 _CAPABILITY_VERSION = 0x20080522
 
 
 @cache
-def isolate() -> str | None:
+def isolate(*read_only: Path, writable: Path | None = None) -> str | None:
     """None once it is done, which cannot be undone. Otherwise the reason why not, and nothing has changed.
 
-    Call this before any thread is started or any socket is opened.
+    Call this before any thread is started or any socket is opened. Nothing can be written in the folders `read_only`,
+    except under `writable`.
     """
     if len(os.listdir("/proc/self/task")) > 1:
         return "this process already has threads"
     # Some systems allow the first step and refuse a later one, so a child tries them all first.
-    reason = _in_child(_enter)
+    reason = _in_child(lambda: _enter(read_only, writable))
     if not reason:
-        _enter()
+        _enter(read_only, writable)
     return reason or None
 
 
-def _enter() -> None:
+def _enter(read_only: Sequence[Path], writable: Path | None) -> None:
     sockets = _named_sockets()
     try:
         _call("unshare", _NEW_NETWORK | _NEW_MOUNTS)
@@ -48,6 +49,7 @@ def _enter() -> None:
     with socket.socket() as sock:
         fcntl.ioctl(sock, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
     _hide(sockets)
+    _protect(read_only, writable)
     if os.geteuid() != 0:
         # With the new namespace came capabilities, which would let us read files that nginx cannot.
         _call("capset", struct.pack("Ii", _CAPABILITY_VERSION, 0), bytes(24))
@@ -85,6 +87,16 @@ def _hide(sockets: set[bytes]) -> None:
         with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
             if stat.S_ISSOCK(os.stat(path).st_mode):
                 _call("mount", os.fsencode(os.devnull), path, None, ctypes.c_ulong(_MS_BIND), None)
+
+
+def _protect(read_only: Sequence[Path], writable: Path | None) -> None:
+    """A mount within a read-only one stays writable, so `writable` becomes one first."""
+    for path in map(os.fsencode, filter(None, [writable, *read_only])):
+        _call("mount", path, path, None, ctypes.c_ulong(_MS_BIND | _MS_REC), None)
+    for path in map(os.fsencode, read_only):
+        # In a user namespace, these cannot be dropped.
+        kept = os.statvfs(path).f_flag & (os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC)
+        _call("mount", None, path, None, ctypes.c_ulong(_MS_REMOUNT | _MS_BIND | _MS_RDONLY | kept), None)
 
 
 def _call(function: str, *arguments: object) -> None:

@@ -40,16 +40,18 @@ class Blocks:
         except ProberError as error:
             raise pytest.UsageError(f"proberlib: {error}") from None
         self._started_in = config.invocation_params.dir
+        self._files: list[str] = []
         self._pool: Pool | None = None
         self._outcomes: Counter[str] = Counter()
 
     def hunt(self, heading: Heading) -> SuiteReport:
-        self._pool = self._pool or Pool(self._brief, jobs=1)
+        self._pool = self._pool or Pool(self._brief, self._files, jobs=1)
         return SuiteReport.of(self._pool.hunt([heading]), self._brief.options, hunt_command(self._flags))
 
     def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> BlockFile | None:
         if file_path.suffix != ".t":
             return None
+        self._files.append(str(file_path))
         headings = read_headings(str(file_path))
         place = os.path.relpath(file_path, self._started_in)
         return BlockFile.from_parent(

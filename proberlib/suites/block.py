@@ -19,12 +19,13 @@ _UNSUPPORTED = {
     **dict.fromkeys(["tcp_listen", "udp_listen"], "a mock server"),
     **dict.fromkeys(["init", "post_setup_server_root"], "Perl that runs beside nginx"),
     **dict.fromkeys(["dgram_server_config", "gen_dgram_request"], "UDP"),
-    **dict.fromkeys(["http2", "http3", "curl"], "another client"),
+    **dict.fromkeys(["http2", "http3", "curl", "chunked_body"], "another client"),
 }
 _VARIABLE = re.compile(rb"\$(TEST_NGINX_[A-Z0-9_]+)")
 _RANDOM_PORT = re.compile(r"TEST_NGINX_RAND_PORT_([0-9]{1,2})")
 # The ports just above the server's own are those of the stream servers.
 _FIRST_RANDOM_PORT = 8
+_MAX_PORT = 65400
 
 
 class Skip(ProberError):
@@ -39,7 +40,14 @@ class Block:
     settings: Mapping[str, Value]
     """What the program has set, by the name of the function that sets it."""
     environment: Mapping[str, str]
-    port: int
+
+    @property
+    def port(self) -> int:
+        """The program may have chosen another than ours."""
+        text = self.environment.get("TEST_NGINX_SERVER_PORT", "")
+        if not (re.fullmatch("[0-9]{1,5}", text) and 0 < int(text) < _MAX_PORT):
+            raise Skip(f"its program sets the server's port to {text[:40]!r}")
+        return int(text)
 
     def has(self, name: str) -> bool:
         return name in self.sections or name in self.errors

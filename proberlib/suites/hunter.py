@@ -45,6 +45,8 @@ class Brief:
     options: HuntOptions
     limits: Limits
     """Of one block, with its Perl program."""
+    protected: Sequence[Path] = ()
+    """The user's folders, which are read-only to a worker."""
 
 
 class Hunter:
@@ -105,10 +107,11 @@ class Hunter:
     def _program(self, file: Path, stage: Stage) -> Program:
         if file not in self._programs:
             spec, limits = self._brief.spec, self._brief.limits
-            # Within the block's own time, or each block of the file would wait for it again.
+            # Within the block's own limits, or each block of the file would run into them again.
             seconds = min(_PROGRAM_SECONDS * spec.patience.scale, (limits.timeout or float("inf")) / 2)
+            limits = Limits(seconds, limits.max_memory and limits.max_memory // 2)
             environment = {**spec.context.env, "TEST_NGINX_BINARY": str(spec.nginx.path), "TMPDIR": str(self._folder)}
-            self._programs = {file: Program(file, stage, self._port, environment, seconds)}
+            self._programs = {file: Program(file, stage, self._port, environment, limits)}
         return self._programs[file]
 
     def _failure(self, heading: Heading, said: str) -> Hunted:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from multiprocessing.connection import wait
 
@@ -18,6 +18,7 @@ from proberlib.suites.hunter import Brief
 from proberlib.suites.outline import Heading
 from proberlib.suites.program import find_perl
 from proberlib.suites.results import Hunted
+from proberlib.suites.stage import folders_to_protect
 from proberlib.suites.worker import Worker
 
 MAX_MEMORY = 2 << 30
@@ -45,13 +46,13 @@ def brief_for(settings: Settings, named: Sequence[str], options: HuntOptions) ->
 
 
 class Pool:
-    """`jobs` blocks compute at a time; by default, one for each core."""
+    """`jobs` blocks compute at a time; by default, one for each core. `files` are those that they may come from."""
 
-    def __init__(self, brief: Brief, jobs: int | None = None) -> None:
-        self._brief = brief
+    def __init__(self, brief: Brief, files: Iterable[str], jobs: int | None = None) -> None:
+        self._brief = replace(brief, protected=folders_to_protect(files))
         self._jobs = jobs or len(os.sched_getaffinity(0))
         self._most_workers = self._jobs + _MOST_WAITING
-        self._workers = [Worker(brief)]
+        self._workers = [Worker(self._brief)]
         try:
             self._check_isolation()
         except BaseException:

@@ -11,6 +11,7 @@ from typing import Any
 
 from proberlib.errors import ProberError, UsageError
 from proberlib.process.bounded import Completed, run_bounded
+from proberlib.process.limits import Limits
 from proberlib.suites.block import Block, Skip, Value
 from proberlib.suites.stage import Stage
 from proberlib.text import read_up_to
@@ -30,9 +31,8 @@ def find_perl(environment: Mapping[str, str]) -> str:
 class Program:
     """One run of one file. Whatever goes wrong with it becomes the reason to skip the blocks that it cost."""
 
-    def __init__(self, file: Path, stage: Stage, port: int, environment: Mapping[str, str], seconds: float) -> None:
+    def __init__(self, file: Path, stage: Stage, port: int, environment: Mapping[str, str], limits: Limits) -> None:
         self._stage = stage
-        self._port = port
         self._environment = {
             "TEST_NGINX_HTML_DIR": str(stage.server_root / "html"),
             **environment,
@@ -43,27 +43,32 @@ class Program:
         self._records: dict[int, dict[str, Any]] = {}
         output = stage.root.parent / ".blocks"
         output.write_bytes(b"")
-        self._why_missing = self._failure(self._run(file, output, seconds), seconds)
+        stage.clear_server_root()
+        self._why_missing = self._failure(self._run(file, output, limits), limits)
         try:
             self._read(output)
         except UsageError:
             self._why_missing = f"its file's blocks come to more than {_MAX_OUTPUT_BYTES >> 20} MiB"
 
-    def _run(self, file: Path, output: Path, seconds: float) -> Completed:
+    def _run(self, file: Path, output: Path, limits: Limits) -> Completed:
         folders = [_STAND_INS, *(self._stage.root / name for name in _HELPER_FOLDERS)]
         options = [*(f"-I{folder}" for folder in folders), "-MProber::StandIns"]
         # A sanitizer that is preloaded for nginx would fail Perl for what Perl does not free.
         environment = {name: value for name, value in self._environment.items() if name != "LD_PRELOAD"}
         return run_bounded(
             [find_perl(environment), *options, "--", self._stage.path_of(file)],
-            timeout=seconds,
+            timeout=limits.timeout,
+            max_memory=limits.max_memory,
+            memory_mechanism="watchdog",
             env={**environment, "STAND_IN_OUTPUT": str(output)},
             cwd=self._stage.root,
         )
 
-    def _failure(self, done: Completed, seconds: float) -> str:
+    def _failure(self, done: Completed, limits: Limits) -> str:
         if done.status == "timeout":
-            return f"its Perl program ran for more than {seconds:g} s"
+            return f"its Perl program ran for more than {limits.timeout:g} s"
+        if done.status == "memory":
+            return "its Perl program took more than half of --max-memory"
         if done.returncode == 0:
             return "its Perl program ended before `run_tests` came to it"
         # Perl lists its whole search path for a module that it misses.
@@ -94,7 +99,6 @@ class Program:
             {name: self._quoted(_text(said)) for name, said in record["errors"].items()},
             {name: _value(value) for name, value in record["settings"].items()},
             {name: value for name, value in (self._environment | changed).items() if value is not None},
-            self._port,
         )
 
 

@@ -23,14 +23,24 @@ def exchanges(block: Block) -> list[Exchange]:
         found = [_raw(block)]
     elif block.has("pipelined_requests"):
         found = [_pipelined(block)]
-    elif block.has("request"):
+    elif block.has("request") and not _stands_for_sessions(block):
         requests = enumerate(block.values("request"))
         found = [_exchange(block, *_request(block, index, request, b"close")) for index, request in requests]
     else:
-        found = [_session(block, port) for port in stream_ports(block).values()]
+        found = []
+    if not found or block.has("stream_request") or block.has("stream_response"):
+        found += [_session(block, port) for port in stream_ports(block).values()]
     if not (found and all(exchange.replies for exchange in found)):
         raise Skip("it has no request")
     return found
+
+
+def _stands_for_sessions(block: Block) -> bool:
+    """The stream variant adds a location /t, which talks to the stream servers in Lua. We talk to them ourselves."""
+    request = block.value("request")
+    is_usual = isinstance(request, bytes) and request.split() == [b"GET", b"/t"]
+    is_own = re.search(rb"location\s[^{]*/t\b", block.text("config"))
+    return bool(stream_ports(block)) and is_usual and not is_own
 
 
 def _exchange(block: Block, pieces: Sequence[Piece], *replies: Expected) -> Exchange:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 from collections import deque
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,6 +14,7 @@ _MAX_FILE_BYTES = 4 << 20
 _MAX_BYTES = 32 << 20
 _MAX_ENTRIES = 4000
 _SERVER_ROOT = Path("t", "servroot")
+_ROOT = Path("/")
 
 
 def project_of(file: Path) -> Path:
@@ -20,7 +22,15 @@ def project_of(file: Path) -> Path:
     for folder in file.parents:
         if folder.name == "t":
             return folder.parent
-    return Path.cwd() if file.is_relative_to(Path.cwd()) else file.parent
+    return Path.cwd() if file.is_relative_to(Path.cwd()) and Path.cwd() != _ROOT else file.parent
+
+
+def folders_to_protect(files: Iterable[str]) -> list[Path]:
+    """The projects of these tests. A stage only links to their large files, and a test may know an absolute path."""
+    projects = {project_of(Path(os.path.abspath(file))) for file in files}
+    # In a container the tests may be at /t. Anywhere, `t` may be a link or a mount.
+    folders = {folder.resolve() for project in projects for folder in (project, project / "t") if folder.is_dir()}
+    return sorted(folders - {_ROOT})
 
 
 class Stage:
@@ -34,17 +44,19 @@ class Stage:
         # Suites reach for checkouts beside their own, such as ../lua-resty-core.
         with suppress(OSError):
             for neighbour in list(project.parent.iterdir())[:_MAX_ENTRIES]:
-                if neighbour != project and neighbour.is_dir():
+                if neighbour.name != self.root.name and neighbour.is_dir():
                     (folder / neighbour.name).symlink_to(neighbour)
         if self.server_root.parent.is_symlink() or self.server_root.parent.is_file():
             self.server_root = folder / ".servroot"
-        # A program may write here before any server exists.
-        (first := folder / ".first-servroot" / "html").mkdir(parents=True)
         self.server_root.parent.mkdir(exist_ok=True)
-        self.server_root.symlink_to(first.parent)
 
     def path_of(self, file: Path) -> Path:
         return file.relative_to(self._project)
+
+    def clear_server_root(self) -> None:
+        """A program may write there while no server exists."""
+        (empty := self.root.parent / ".no-server" / "html").mkdir(parents=True, exist_ok=True)
+        self.serve_from(empty.parent)
 
     def serve_from(self, prefix: Path) -> None:
         # The program may have put a folder of its own in place of our link.
@@ -65,7 +77,7 @@ def _copy(project: Path, copy: Path, avoid: Path) -> None:
         if inner == _SERVER_ROOT or path == avoid:
             continue
         entries += 1
-        has_room = entries <= _MAX_ENTRIES and size <= _MAX_BYTES
+        has_room = entries <= _MAX_ENTRIES and size <= _MAX_BYTES and (project != _ROOT or inner.parts[0] == "t")
         # What we cannot read, the test cannot read either.
         with suppress(OSError):
             if path.is_symlink() and inner != Path("t"):

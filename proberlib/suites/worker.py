@@ -125,10 +125,10 @@ def _runnable_seconds(root: int) -> dict[int, float]:
 
 def serve(descriptor: int) -> None:
     """The worker's side. It ends when the caller hangs up."""
-    why_not = isolate()
     os.set_inheritable(descriptor, False)
     with Connection(descriptor) as caller, ExitStack() as resources, suppress(EOFError, ConnectionError):
         brief, folder, log_level = caller.recv()
+        why_not = isolate(*brief.protected, writable=folder)
         logging.basicConfig(format="# %(process)d %(module)s: %(message)s")
         logging.getLogger("proberlib").setLevel(log_level)
         port = resources.enter_context(lease_ports()) if why_not else _USUAL_PORT

@@ -58,8 +58,8 @@ our @EXPORT = (
 
 sub server_root ()         { $ServRoot }
 sub html_dir ()            { $HtmlDir }
-sub server_port            { $ServerPort }
-sub server_port_for_client { $ServerPort }
+sub server_port            { $ServerPort = $ENV{TEST_NGINX_SERVER_PORT} = shift // $ENV{TEST_NGINX_SERVER_PORT} }
+sub server_port_for_client { server_port() }
 sub no_root_location       { $NoRootLocation = 1 }
 sub env_to_nginx           { push @variables_for_nginx, @_ }
 sub bail_out               { die "it bailed out: @_\n" }
@@ -113,6 +113,7 @@ sub prepare {
     for my $preprocessor (@preprocessors) {
         $preprocessor->($block);
     }
+    $block->set_value(request => Prober::Block::evaluate(scalar $block->request_eval)) if $block->request_eval;
     $block->set_value(http_config => $FilterHttpConfig->($block->http_config // '')) if $FilterHttpConfig;
     if (my ($condition) = ($block->skip_eval // '') =~ /^\s*\d+\s*:\s*(.*\S)/s) {
         return { skip => "skip_eval holds: $condition" } if (Prober::Block::evaluate($condition))[-1];
