@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import os
 import socket
 import threading
@@ -50,9 +51,9 @@ class Backend:
         self._service = self._thread.call(lambda: Service(self._thread.loop, listener, script, self.journal))
         self.port = self._service.port
 
-    def play(self, script: Script, *, refusing: bool = False) -> None:
+    def play(self, script: Script, *, accepts: float = math.inf) -> None:
         """`self.script` stays the first one, to return to."""
-        self._thread.call(lambda: self._service.play(script, refusing=refusing))
+        self._thread.call(lambda: self._service.play(script, accepts=accepts))
 
     def resume(self) -> None:
         """Let every stalled connection finish its reply."""

@@ -43,7 +43,7 @@ class Schedule:
         for on in watched:
             self._counts[on] += 1
         for on, nth in (*((on, self._counts[on]) for on in watched), *((on, None) for on in watched)):
-            if fault := self._faults.get((on, nth)):
+            if (fault := self._faults.get((on, nth))) and self._counts[on] in fault.among:
                 return fault, self._counts[on]
         return None
 

@@ -16,14 +16,14 @@ _ENDLESS_LINE = b"x" * (33 << 10)
 
 
 class Variant(NamedTuple):
-    """One form of a misbehaviour. A fault on `*` is aimed at each of the request's commands in turn."""
+    """One form of a misbehaviour. A fault on `*` is to be aimed at a command."""
 
     fault: Fault
     chunked: bool = False
 
-    def played_on(self, script: Script, command: str) -> Script:
-        fault = replace(self.fault, on=command) if self.fault.on == "*" else self.fault
-        return replace(script, faults=[fault], chunked=script.chunked or self.chunked, idle_ms=0)
+    def played_on(self, script: Script, trigger: str, among: range) -> Script:
+        faults = [replace(self.fault, on=trigger, among=among)]
+        return replace(script, faults=faults, chunked=script.chunked or self.chunked, idle_ms=0)
 
 
 def _variant(action: str, on: str = "*", *, chunked: bool = False, **parameters: Any) -> Variant:
@@ -35,7 +35,8 @@ def _cut_in_body(*endings: str) -> list[Variant]:
 
 
 MISBEHAVIOURS = {
-    REFUSED: [],
+    # No script can say this one: the service stops listening.
+    REFUSED: [_variant("refuse", "connect")],
     "reset": [_variant("rst"), _variant("rst", "connect")],
     "closed": [_variant("accept_close")],
     "stall": [_variant("stall")],

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -59,6 +60,8 @@ class Fault:
     """What follows the spoiled reply: `reset`, `close` or `stall`."""
     pieces: int = 0
     """In place of `piece_bytes`, for a reply whose size is not known."""
+    among: range = range(1, sys.maxsize)
+    """The values of N to which "every one" is limited."""
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import socket
 from asyncio import AbstractEventLoop
 from dataclasses import replace
@@ -40,7 +41,7 @@ class Service:
         self.sessions: set[Session] = set()
         self.reads = 0
         self._listener = listener
-        self._refusing = False
+        self._accepts_left = math.inf
         self._most_sessions = 0
         self._started = loop.time()
         listener.setblocking(False)
@@ -57,8 +58,11 @@ class Service:
         commands, faults = journal.counts["cmd"], journal.counts["fault"]
         return Activity(self.reads, commands, faults, journal.faults_applied, len(self.sessions), stalled)
 
-    def play(self, script: Script, *, refusing: bool = False) -> None:
-        """Go on with another script's faults and replies. The stored values and the connections stay."""
+    def play(self, script: Script, *, accepts: float = math.inf) -> None:
+        """Go on with another script's faults and replies, and refuse connections after so many `accepts`.
+
+        The stored values and the connections stay.
+        """
         if replace(script, faults=self.store.script.faults) != self.store.script:
             self.store.known_requests.clear()
         self.store.script = script
@@ -66,13 +70,16 @@ class Service:
         # Those that are already idle must start to count the time.
         for session in list(self.sessions) if self.schedule.idle else ():
             session.advance()
-        if refusing and not self._refusing:
+        self._allow(accepts)
+
+    def _allow(self, accepts: float) -> None:
+        if self._accepts_left and not accepts:
             self.loop.remove_reader(self._listener)
             self._listener.shutdown(socket.SHUT_RD)
-        elif self._refusing and not refusing:
+        elif accepts and not self._accepts_left:
             self._listener.listen(BACKLOG)
             self.loop.add_reader(self._listener, self._accept)
-        self._refusing = refusing
+        self._accepts_left = accepts
 
     def close(self) -> None:
         self.loop.remove_reader(self._listener)
@@ -90,7 +97,7 @@ class Service:
             session.close("shutdown")
 
     def _watch_listener(self) -> None:
-        if not self._refusing:
+        if self._accepts_left:
             self.loop.add_reader(self._listener, self._accept)
 
     def _accept(self) -> None:
@@ -103,6 +110,7 @@ class Service:
             self.loop.remove_reader(self._listener)
             self.loop.call_later(_ACCEPT_RETRY_SECONDS, self._watch_listener)
             return
+        self._allow(self._accepts_left - 1)
         sock.setblocking(False)
         session = Session(self, sock, self.journal.counts["accept"] + 1)
         self.sessions.add(session)

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import sys
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 from proberlib.errors import CheckFailed
 from proberlib.hunting.operations import Step
@@ -15,19 +18,44 @@ from proberlib.hunting.operations.request import RequestOperation, Sending
 from proberlib.hunting.operations.timers import WorkerTimers
 from proberlib.hunting.options import HuntOptions
 from proberlib.hunting.results import Trial
+from proberlib.hunting.statuses import refusal
+from proberlib.probe import procfs
 from proberlib.server.boot import OwnServer
 from proberlib.server.target import Target
 from proberlib.traffic.client import Client
+from proberlib.upstream.fake import Backend
 from proberlib.upstream.misbehaviours import CLIENT_LEAVES, IDLE_CLOSED, MISBEHAVIOURS, REFUSED, STALLS, Variant
 from proberlib.upstream.service import Activity
 from proberlib.waiting import wait_until
 
-_MOST_COMMANDS = 8
-_POLL_SECONDS = 0.002
+_MOST_AIMS = 12
+_POLL_SECONDS = 0.001
+# A reply that is this much later than a correct upstream's may be waiting for a timer, as a retry after a pause does.
+_LATE_SECONDS = 0.05
 _CACHE_CURE = "if a cache answers, put @N@ in the path"
 
 
+class _Aim(NamedTuple):
+    """One of the things that a request does to an upstream."""
+
+    backend: Backend
+    trigger: str
+    """A command's name, `connect` or `idle`."""
+    earlier: int = 0
+    """How many of the same come before it in the request, and go well."""
+
+
+class _Attempt(NamedTuple):
+    variant: Variant
+    aim: _Aim
+    on_kept_connection: bool = False
+    """One that nginx has used before fails along another path."""
+    spares_retry: bool = False
+
+
 class Upstream(RequestOperation):
+    """Each round makes every attempt equally often, so that samples are alike and none of them can be missed."""
+
     ways = tuple(MISBEHAVIOURS)
     # What a module answers when its upstream fails is its own affair. The journal shows that the fault took place.
     expected = frozenset(range(400, 1000))
@@ -37,107 +65,162 @@ class Upstream(RequestOperation):
         self._backends = list(target.backends.running.values()) if isinstance(target, OwnServer) else []
         if not self._backends:
             raise DoesNotApply("the conf passes nothing to @BACKEND_PORT@")
-        self._timers = WorkerTimers(self.workers, target.timeout) if step.way in STALLS else None
-        self._variants = itertools.cycle(itertools.product((False, True), MISBEHAVIOURS[step.way]))
+        self._timers = self._open_timers()
+        self._attempts: list[_Attempt] = []
         self._exits = itertools.cycle((Client.close, Client.reset, Client.close))
-        self._commands: list[str] = []
-        self._keeps_connections = self._clients_leave = self._reached_before = False
+        self._keeps_connections = self._is_misbehaving = False
+        self._healthy_statuses: Counter[int] = Counter()
         self._ops = self._spoiled_ops = 0
+
+    def _open_timers(self) -> WorkerTimers | None:
+        try:
+            return WorkerTimers(self.workers, self.target.timeout)
+        except DoesNotApply:
+            if self.step.way in STALLS:
+                raise
+            return None
 
     @property
     def width(self) -> int:
-        # nginx may keep as few as one connection for the upstream to close.
-        return 1 if self.step.way == IDLE_CLOSED else self.most_at_once
+        return self.most_at_once
 
     def perform(self, count: int) -> int:
-        if not self._commands:
-            self._learn()
-        count = min(count, self.width)
-        spoiled = self._refuse(count) if self.step.way == REFUSED else self._spoil(count)
-        self._ops += count
-        self._spoiled_ops += min(count, spoiled)
-        return count
+        if not all(map(procfs.is_alive, self.workers)):
+            self._follow_new_workers()
+        self._attempts = self._attempts or self._plan()
+        # nginx may keep as few as one connection for the upstream to close.
+        each = 1 if self.step.way == IDLE_CLOSED else max(1, min(count // len(self._attempts), self.width))
+        for attempt in self._attempts:
+            # Commands are counted over all connections, so only a lone request has a second one that can be told.
+            for batch in [1] * each if attempt.aim.earlier else [each]:
+                self._spoiled_ops += min(batch, self._make(attempt, batch).faults_applied)
+        self._ops += (done := each * len(self._attempts))
+        return done
 
-    def _learn(self) -> None:
-        """Find out what a request asks of a correct upstream, on a new connection."""
-        self._behave()
-        self._hang_up()
-        seen = [backend.journal.counts.total() for backend in self._backends]
-        super().perform(1)
-        self._keeps_connections = self._settle().connected > 0
-        events = [event for backend, old in zip(self._backends, seen, strict=True) for event in backend.events(old)]
-        self._commands = list(dict.fromkeys(event["cmd"] for event in events if "cmd" in event))[:_MOST_COMMANDS]
-        if not self._commands:
-            if any(event["ev"] == "accept" for event in events):
-                raise DoesNotApply("the fake upstream understood no command; name its protocol with --backend")
-            raise DoesNotApply(f"the request does not reach the fake upstream; {_CACHE_CURE}")
+    def _follow_new_workers(self) -> None:
+        self.workers = [worker.pid for worker in self.target.snapshot(["pid"]).workers]
+        if self._timers:
+            self._timers.close()
+            self._timers = self._open_timers()
+
+    def _plan(self) -> list[_Attempt]:
+        """Try each variant on each aim once, and keep those that can happen."""
+        aims, planned = self._learn_aims(), []
         if self.step.way == IDLE_CLOSED and not self._keeps_connections:
             raise DoesNotApply(f"{IDLE_CLOSED}: nginx keeps no connection to the upstream")
+        for attempt in self._candidates(aims):
+            met = self._make(attempt, 1)
+            # A fault that did not come due at all is left for `review` to doubt.
+            if met.faults_applied or not met.faults:
+                planned.append(attempt)
+            if met.faults_applied > 1 and attempt.aim.trigger != "idle":
+                planned.append(attempt._replace(spares_retry=True))
+        if not planned:
+            raise DoesNotApply(f"{self.step.way}: the upstream's replies have no such part")
+        return planned
 
-    def _refuse(self, count: int) -> int:
-        """A refusal leaves nothing in the journal. Requests that reach the upstream before and after stand for it."""
-        if not self._ops:
-            self._reached_before = self._reaches_upstream()
-        self._behave(refusing=True)
+    def _learn_aims(self) -> list[_Aim]:
+        """What a request asks of a correct upstream, on new connections."""
         self._hang_up()
-        super().perform(count)
-        return count * self._reached_before
+        seen = {backend: backend.journal.counts.total() for backend in self._backends}
+        before = self.statuses.copy()
+        self._ask_correct_upstream(1)
+        self._healthy_statuses = self.statuses - before
+        self._keeps_connections = self._settle().connected > 0
+        counts = Counter(
+            (backend, event.get("cmd", "connect"))
+            for backend, skipped in seen.items()
+            for event in backend.events(skipped)
+            if event["ev"] in ("accept", "cmd")
+        )
+        if not counts:
+            raise DoesNotApply(f"the request does not reach the fake upstream; {_CACHE_CURE}")
+        if all(trigger == "connect" for _, trigger in counts):
+            raise DoesNotApply("the fake upstream understood no command; name its protocol with --backend")
+        aims = [_Aim(backend, name, earlier) for (backend, name), times in counts.items() for earlier in range(times)]
+        aims += [_Aim(backend, "idle") for backend in self._backends if backend.activity().connected]
+        return sorted(aims, key=lambda aim: aim.earlier)
 
-    def _spoil(self, count: int) -> int:
-        """Return how many faults were applied."""
-        on_kept_connections, variant = next(self._variants)
-        before, trigger = self._activity(), variant.fault.on
-        for command in self._commands if trigger == "*" else [trigger]:
-            # A connection that nginx has used before fails along another path, with a retry.
-            if trigger == "idle" or (trigger == "*" and on_kept_connections and self._keeps_connections):
-                self._behave()
-                super().perform(count)
-                self._settle()
-            self._misbehave(variant, command, count)
-        after = self._activity()
-        applied = after.faults_applied - before.faults_applied
-        if after.faults > before.faults and not (applied or self._ops):
-            lacking = "declare no length" if variant.fault.action == "lie_bytes" else "have no such part"
-            raise DoesNotApply(f"{self.step.way}: the upstream's replies {lacking}")
-        return applied
+    def _candidates(self, aims: list[_Aim]) -> Iterator[_Attempt]:
+        for variant in MISBEHAVIOURS[self.step.way]:
+            on = variant.fault.on
+            fitting = [aim for aim in aims if on == (aim.trigger if aim.trigger in ("connect", "idle") else "*")]
+            for aim in fitting[:_MOST_AIMS]:
+                if on != "idle":
+                    yield _Attempt(variant, aim)
+                if on != "connect" and self._keeps_connections:
+                    yield _Attempt(variant, aim, on_kept_connection=True)
 
-    def _misbehave(self, variant: Variant, command: str, count: int) -> None:
-        for backend in self._backends:
-            backend.play(variant.played_on(backend.script, command))
-        if command == "idle":
-            self._wait_until(lambda now: not now.connected, self.target.timeout)
-            return
-        self._clients_leave = self.step.way == CLIENT_LEAVES
+    def _make(self, attempt: _Attempt, count: int) -> Activity:
+        """Return the faults that these requests met."""
+        variant, (backend, trigger, earlier), on_kept_connection, spares_retry = attempt
+        if on_kept_connection:
+            self._ask_correct_upstream(count)
+        elif self._keeps_connections and trigger == "connect":
+            self._use_up_kept_connections(backend)
+        if self.step.way == REFUSED:
+            self._behave()
+            backend.play(replace(backend.script, faults=[]), accepts=earlier)
+            self._ask(count)
+            # A refusal leaves nothing in the journal, so `review` checks that requests still reach the upstream.
+            return Activity(faults=1, faults_applied=count)
+        self._behave()
+        before = backend.activity()
+        among = range(earlier + 1, earlier + 1 + count if spares_retry else sys.maxsize)
+        backend.play(variant.played_on(backend.script, trigger, among))
+        if trigger == "idle":
+            self._wait_until(lambda _: not backend.activity().connected, self.target.timeout)
+        else:
+            self._ask(count)
+        after = backend.activity()
+        return Activity(
+            faults=after.faults - before.faults, faults_applied=after.faults_applied - before.faults_applied
+        )
+
+    def _use_up_kept_connections(self, backend: Backend) -> None:
+        """With this way's own fault where it has one. Hanging up is another way, whose leak would show here too."""
+        for variant in [one for one in MISBEHAVIOURS[self.step.way] if one.fault.on == "*"][:1]:
+            backend.play(variant.played_on(backend.script, "*", range(sys.maxsize)))
+            for _ in range(self._settle().connected):
+                self._ask(1)
+        self._hang_up()
+
+    def _ask_correct_upstream(self, count: int) -> None:
+        self._behave()
         super().perform(count)
-        self._clients_leave = False
+        self._settle()
+
+    def _ask(self, count: int) -> None:
+        self._is_misbehaving = True
+        try:
+            super().perform(count)
+        finally:
+            self._is_misbehaving = False
 
     def exchange(self, sending: Sending, *, keep_alive: bool = False) -> None:
-        if not (self._timers or self._clients_leave):
+        if not self._is_misbehaving:
             super().exchange(sending)
             return
         for client, request in sending:
             client.send(request)
-        if self._clients_leave:
+        if self.step.way == CLIENT_LEAVES:
             self._leave([client for client, _ in sending])
             return
-        self._time_out_stalls()
         for client, _ in sending:
             self._await_reply(client)
 
     def _await_reply(self, client: Client) -> None:
         """A retry stalls again, so the timers may have to run more than once."""
-        deadline = time.monotonic() + self.target.timeout
-        while time.monotonic() < deadline:
+        began = time.monotonic()
+        while (waited := time.monotonic() - began) < self.target.timeout:
             with suppress(TimeoutError):
                 client.receive(_POLL_SECONDS)
                 self.statuses[client.status] += 1
                 return
-            self._time_out_stalls()
-        raise CheckFailed("nginx went on waiting for the stalled upstream, although all its timers had run")
-
-    def _time_out_stalls(self) -> None:
-        if self._timers and self._settle().stalled:
-            self._timers.run_all()
+            is_late = waited > 2 * self.latency + _LATE_SECONDS * self.target.scale
+            if self._timers and (self._settle().stalled or is_late):
+                self._timers.run_all()
+        raise CheckFailed("nginx left the client waiting, although all its timers had run")
 
     def _leave(self, clients: list[Client]) -> None:
         """The upstream answers once they are gone, in case nginx still listens."""
@@ -151,14 +234,13 @@ class Upstream(RequestOperation):
         self._settle()
 
     def _reaches_upstream(self) -> bool:
-        self._behave()
         before = self._activity().commands
-        super().perform(1)
-        return self._settle().commands > before
+        self._ask_correct_upstream(1)
+        return self._activity().commands > before
 
-    def _behave(self, *, refusing: bool = False) -> None:
+    def _behave(self) -> None:
         for backend in self._backends:
-            backend.play(replace(backend.script, faults=[]), refusing=refusing)
+            backend.play(replace(backend.script, faults=[]))
 
     def _hang_up(self) -> None:
         for backend in self._backends:
@@ -182,8 +264,10 @@ class Upstream(RequestOperation):
 
     def review(self, trial: Trial) -> None:
         spoiled = self._spoiled_ops if self.step.way != REFUSED or self._reaches_upstream() else 0
-        trial.rules_out_one_in = max(1, trial.rules_out_one_in * spoiled // self._ops)
-        if 2 * spoiled < self._ops:
+        trial.rules_out_one_in = max(1, trial.rules_out_one_in * spoiled // self._ops // len(self._attempts))
+        if refused := refusal(self._healthy_statuses, {*self.options.expect_status, *self.step.workload.expected}):
+            trial.doubt = f"with a correct upstream, {refused}"
+        elif 2 * spoiled < self._ops:
             trial.doubt = f"only {spoiled} of {self._ops} requests met the misbehaviour; {_CACHE_CURE}"
 
     def close(self) -> None:
