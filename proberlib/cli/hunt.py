@@ -21,11 +21,12 @@ import sys
 
 from proberlib.cli import flags, hunt_reports, hunt_suite, request_flags
 from proberlib.cli.helper import integer
+from proberlib.cli.rerun import hunt_command
 from proberlib.errors import UsageError
 from proberlib.hunting import real_conf, schedule
 from proberlib.hunting.campaign import Campaign
 from proberlib.hunting.exploration import explore
-from proberlib.hunting.operations import OPERATIONS
+from proberlib.hunting.operations import OPERATIONS, choose
 from proberlib.hunting.options import MAX_SECONDS, HuntOptions
 from proberlib.parsing import parse_seconds
 from proberlib.report.progress import Progress
@@ -57,6 +58,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="http|memcached|redis|echo|FILE",
         help="the protocol or the script of the fake upstream on @BACKEND_PORT@ (what the conf speaks to it)",
     )
+    add(
+        "--fail-in",
+        metavar="OBJECT",
+        action="append",
+        default=[],
+        help="under faults, fail the calls of this object, function or source file (a glob), such as nginx; repeatable",
+    )
+    add("--fail-at", metavar="ID", help="under faults, fail only this site, as the command in a report does")
     request_flags.add_arguments(parser)
 
     add = parser.add_argument_group("the verdict").add_argument
@@ -75,14 +84,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--settle",
         metavar="N",
-        default=str(schedule.SETTLE_OPS),
-        help="operations a worker's caches get to fill (%(default)s)",
+        help=f"operations a worker's caches get to fill ({schedule.SETTLE_OPS})",
     )
     add(
         "--max-seconds",
         metavar="S",
-        default=str(MAX_SECONDS),
-        help="give up on an operation after this (%(default)s)",
+        help=f"give up on an operation after this ({MAX_SECONDS})",
     )
     add(
         "--ignore", metavar="LIST", action="append", default=[], help="gauges that are meant to grow, such as shm_bytes"
@@ -117,16 +124,22 @@ def _campaign(args: argparse.Namespace, settings: Settings) -> Campaign:
 
 
 def _options(args: argparse.Namespace, settings: Settings, default_ops: int) -> HuntOptions:
+    if (args.fail_in or args.fail_at) and "faults" not in choose(_items(args.op)):
+        raise UsageError("--fail-in and --fail-at need --op faults")
+    again = vars(args) | {"op": (), "fail_at": None} | ({"conf": None} if hunt_suite.is_asked_for(args) else {})
     return HuntOptions(
         ops=default_ops if args.ops is None else integer(args.ops, "--ops", 1),
-        settle=integer(args.settle, "--settle", 1),
-        max_seconds=parse_seconds(args.max_seconds),
+        settle=schedule.SETTLE_OPS if args.settle is None else integer(args.settle, "--settle", 1),
+        max_seconds=MAX_SECONDS if args.max_seconds is None else parse_seconds(args.max_seconds),
         ignore=_items(args.ignore),
         expect_status=[integer(status, "--expect-status", 100, 999) for status in _items(args.expect_status)],
         show_contents=args.show_contents,
         accept=settings.accept,
         no_trace=args.no_trace,
         allow_unisolated=args.allow_unisolated,
+        fail_in=args.fail_in,
+        fail_at=args.fail_at,
+        command=hunt_command(again),
     )
 
 

@@ -50,13 +50,14 @@ def run(args: argparse.Namespace, settings: Settings, operations: list[str], opt
     from proberlib.suites.results import SuiteReport
 
     headings = outline.select([args.conf, *args.tests], args.block or ())
-    reports = hunt_reports.Reports(args, [*dict.fromkeys(heading.file for heading in headings), *args.load])
+    files = list(dict.fromkeys(heading.file for heading in headings))
+    reports = hunt_reports.Reports(args, [*files, *args.load])
     if settings.shard:
         headings = headings[settings.shard[0] - 1 :: settings.shard[1]]
     brief = brief_for(settings, operations, options)
-    with closing(Pool(brief, settings.jobs)) as pool, _Counter(len(headings)) as progress:
+    with closing(Pool(brief, files, settings.jobs)) as pool, _Counter(len(headings)) as progress:
         hunted = pool.hunt(headings, progress.started, progress.finished)
-    return reports.deliver(SuiteReport.of(hunted, options, hunt_command(vars(args))))
+    return reports.deliver(SuiteReport.of(hunted, options, hunt_command(vars(args) | {"conf": None}), operations))
 
 
 class _Counter(Progress):

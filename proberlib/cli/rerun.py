@@ -15,7 +15,20 @@ from proberlib.settings import Settings
 
 _FLAGS = ("nginx", "flavor", "nginx_version", "location", "http", "timeout", "max_memory", "memory_mechanism", "output")
 _HUNT_FLAGS = (
-    *("nginx", "load", "tunables", "op", "fail_in", "backend", "expect_status", "ops", "settle", "max_seconds"),
+    *("nginx", "load", "location", "http", "tunables", "op", "fail_in", "fail_at", "backend"),
+    *(
+        "path",
+        "host",
+        "header",
+        "method",
+        "body",
+        "request",
+        "from_log",
+        "expect_status",
+        "ops",
+        "settle",
+        "max_seconds",
+    ),
     *("ignore", "accept", "no_trace", "timeout", "max_memory", "allow_unisolated"),
 )
 
@@ -41,8 +54,8 @@ def rerun_command(settings: Settings, result: Result) -> str:
 
 
 def hunt_command(flags: Mapping[str, Any]) -> str:
-    """A hunt with those of the flags that bear on a verdict. The caller adds what to hunt."""
-    words = [*_program(), "hunt"]
+    """A hunt with those of the flags that bear on a verdict."""
+    words = [*_program(), "hunt", *filter(None, [flags.get("conf")])]
     for name in _HUNT_FLAGS:
         flag, given = "--no-tunables" if name == "tunables" else f"--{name.replace('_', '-')}", flags.get(name)
         for value in given if isinstance(given, list | tuple) else [given] if given else []:

@@ -15,7 +15,7 @@ from proberlib.hunting.findings import Key, label
 from proberlib.hunting.incidents import LogWatch
 from proberlib.hunting.operations import OPERATIONS, Step
 from proberlib.hunting.operations.base import DoesNotApply, Operation
-from proberlib.hunting.options import HuntOptions
+from proberlib.hunting.options import HuntOptions, SiteClaims
 from proberlib.hunting.results import NotRun, Report, Trial
 from proberlib.hunting.statuses import excuse_harmless_refusals
 from proberlib.hunting.trial import as_findings, run_trial
@@ -53,9 +53,10 @@ class Campaign:
         chosen = operations.choose(named)
         edits = [*spec.edits, keep_connections_open, *([keep_upstreams_in_use] if "upstream" in chosen else [])]
         self.spec = replace(spec, edits=edits)
-        self._options = options
+        self._options = replace(options, claim_site=options.claim_site or SiteClaims())
+        self._named = named
         self.steps = mix.plan(named, workloads, width)
-        self._splitter = mix.Splitter(options, self._take_alone, self._attempt)
+        self._splitter = mix.Splitter(self._options, self._take_alone, self._attempt)
         self._coverage = coverage or Coverage()
         self._coverage.is_sought = any(OPERATIONS[name].scope != "server" for name in chosen if name != "request")
         self._changes: Mapping[str, int] = {}
@@ -80,7 +81,14 @@ class Campaign:
                 self._server.close()
         excuse_harmless_refusals(self._trials)
         self._coverage.excuse_refusals(self._trials)
-        return Report(self._trials, self._not_run, self._options.accept, coverage=self._coverage, changes=self._changes)
+        return Report(
+            self._trials,
+            self._not_run,
+            self._options.accept,
+            coverage=self._coverage,
+            changes=self._changes,
+            named=self._named,
+        )
 
     def _record(self, step: Step, taken: Trial | NotRun) -> None:
         if isinstance(taken, NotRun):
@@ -114,7 +122,7 @@ class Campaign:
         taken = take_step(self._server, step, options, familiar)
         if isinstance(taken, Trial):
             self._last_on_server = taken
-            if taken.findings or (taken.doubt and not taken.unexercised):
+            if taken.findings or (taken.doubt and not taken.unexercised) or (taken.sites and taken.sites.tried):
                 self._retire_server()
         return taken
 
@@ -136,6 +144,8 @@ def take_step(target: Target, step: Step, options: HuntOptions, familiar: Collec
 def examine(operation: Operation, familiar: Collection[Key] = ()) -> Trial:
     """The gauges convict, and only then does the tracer explain."""
     with closing(operation):
+        if trial := operation.own_trial():
+            return trial
         trial = run_trial(operation, familiar)
         if trial.findings and not operation.options.no_trace:
             from proberlib.hunting.tracing import explain
@@ -152,7 +162,7 @@ def examine(operation: Operation, familiar: Collection[Key] = ()) -> Trial:
 
 def _quit_gracefully(target: Target, trial: Trial) -> None:
     """Only on this way out does nginx report the sockets that were never closed."""
-    if any(finding.gauge in ("hangs", "retiring_workers") for finding in trial.findings):
+    if trial.sites or any(finding.gauge in ("hangs", "retiring_workers") for finding in trial.findings):
         return
     master = target.master()
     log = LogWatch(target.log_path(master))

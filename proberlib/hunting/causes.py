@@ -32,6 +32,10 @@ class Traced(NamedTuple):
     """Those of the trial that this accounts for."""
     failed: Stack = ()
     """Under `faults`, the call that was made to fail."""
+    failure: str = ""
+    """Such as "malloc failed with ENOMEM"."""
+    replay: str = ""
+    """The command that fails only that call."""
 
     @property
     def kind(self) -> Kind:
@@ -40,7 +44,9 @@ class Traced(NamedTuple):
     @property
     def site(self) -> tuple[object, ...]:
         """Equal for two sightings of one fault in one build."""
-        return self.kind, *(tuple(map(_place, blamed(stack))) for stack in (self.what.stack, self.failed))
+        # Without lines, two calls in one function that fail to the same effect could not be told apart in a report.
+        failed = tuple((frame.line or 0, _name(frame)) for frame in blamed(self.failed))
+        return self.kind, tuple(map(_place, blamed(self.what.stack))), failed
 
 
 def blamed(stack: Stack) -> Stack:
@@ -83,7 +89,8 @@ class Cause:
 
     @property
     def owner(self) -> str:
-        return owner(self.stack)
+        """nginx may be where a worker dies of the null pointer that a module passed on."""
+        return owner(self.stack + self.failed)
 
     @property
     def accepted(self) -> bool:

@@ -16,9 +16,11 @@ INCIDENTS = {
     "exhaustion": "a worker ran out of descriptors, slots or memory",
     "retiring_workers": "an old worker failed to exit",
     "open_sockets": "sockets were left open",
+    "unanswered": "a request got no answer",
+    "locks": "a zone's lock was left held",
     "undefined_behavior": "UBSan reported undefined behavior",
 }
-_KINDS: dict[str, Kind] = {"crashes": "crash", "undefined_behavior": "crash", "hangs": "hang"}
+_KINDS: dict[str, Kind] = {"crashes": "crash", "undefined_behavior": "crash", "hangs": "hang", "unanswered": "hang"}
 
 
 def label(*parts: str | None) -> str:

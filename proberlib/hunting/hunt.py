@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Collection
+from dataclasses import replace
 
 from proberlib.errors import UsageError
 from proberlib.hunting import operations
@@ -34,6 +35,8 @@ def hunt(
     accept: Collection[str] | str = (),
     trace: bool = True,
     concurrency: int = 1,
+    fail_in: Collection[str] | str = (),
+    fail_at: str | None = None,
 ) -> Report:
     """Repeat `operation` until it is clear whether it leaks, and fail with the evidence unless it is clean.
 
@@ -44,8 +47,9 @@ def hunt(
     if concurrency < 1 or (concurrency > 1 and not callable(operation)):
         raise UsageError("concurrency is for a callable, and must be at least 1")
     target = target_of(server)
-    patterns = [*target.accepted_causes, *([accept] if isinstance(accept, str) else accept)]
+    patterns = [*target.accepted_causes, *_listed(accept)]
     options = HuntOptions(ops, settle, max_seconds, ignore, expect_status, show_contents, patterns, no_trace=not trace)
+    options = replace(options, fail_in=_listed(fail_in), fail_at=fail_at)
     if isinstance(operation, str):
         steps = operations.plan(operations.choose([operation]), [Workload.of_path(path)])
         taken = [take_step(target, step, options) for step in steps]
@@ -61,6 +65,10 @@ def hunt(
     if check:
         report.check()
     return report
+
+
+def _listed(patterns: Collection[str] | str) -> Collection[str]:
+    return [patterns] if isinstance(patterns, str) else patterns
 
 
 def _without_arguments(function: Callable[..., object], server: Server) -> Callable[[], object]:

@@ -74,7 +74,8 @@ class LeakSearch:
         gauges |= {"heap_chunks"} if "connections_used" in gauges else set()
         self._ledgers = [kind() for kind in LEDGERS if gauges.intersection(kind.gauges)]
         self._halts = Halts()
-        self._tracer = tracer_for(self._server, [*self._ledgers, self._halts], {f.process for f in findings})
+        watchers = [*operation.watchers(), *self._ledgers, self._halts]
+        self._tracer = tracer_for(self._server, watchers, {finding.process for finding in findings})
         self._deadline = time.monotonic() + operation.options.max_seconds * self._server.scale
         self._sampler = Sampler(self._server, (), "inventory")
         self._ops = 0

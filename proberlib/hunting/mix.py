@@ -35,7 +35,7 @@ def plan(named: Collection[str], workloads: Sequence[Workload], width: int = WID
         entry, seen = OPERATIONS[step.operation], step.workload.seen
         if entry.scope != "server" and entry.is_default and seen in ("served", "refused"):
             mixable.setdefault((step.operation, step.way), []).append(step.workload)
-        elif seen != "held" or entry.scope == "server" or step.operation in _FOR_WAITING_CLIENTS:
+        elif seen != "held" or not step.path or step.operation in _FOR_WAITING_CLIENTS:
             steps.append(step)
     mixed = []
     for (name, way), parts in mixable.items():

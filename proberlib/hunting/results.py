@@ -26,6 +26,19 @@ class Settled(NamedTuple):
 
 
 @dataclass
+class Sites:
+    """The calls that can fail, in one trial of `faults`."""
+
+    found: int = 0
+    tried: int = 0
+    handled: int = 0
+    skipped: int = 0
+    """Another trial of the hunt has tried them."""
+    growing_anyway: Sequence[str] = ()
+    """The gauges that grow even when nothing fails."""
+
+
+@dataclass
 class Trial:
     """One operation, repeated until the answer was clear."""
 
@@ -56,6 +69,7 @@ class Trial:
     """Why a trial without findings still proves nothing."""
     unexercised: str | None = None
     """Why its requests were refused, if that is harmless. The report's claim then leaves it out."""
+    sites: Sites | None = None
     quiet_ops: int = 0
     rules_out_one_in: int = 0
     not_measured: dict[str, str] = field(default_factory=dict)
@@ -95,6 +109,8 @@ class Report:
     coverage: Coverage = field(default_factory=Coverage, kw_only=True)
     changes: Mapping[str, int] = field(default_factory=dict, kw_only=True)
     """How many directives of a real conf were changed, for each reason."""
+    named: Collection[str] = field(default=(), kw_only=True)
+    """The operations that the user asked for."""
 
     @cached_property
     def findings(self) -> list[Finding]:
@@ -149,7 +165,13 @@ class Report:
                 labels.setdefault(trial.doubt, []).append(trial.label)
         if self.coverage.doubt and not self.findings and all(trial.unexercised for trial in self.trials if trial.doubt):
             return [self.coverage.doubt]
-        return [f"{', '.join(doubted)}: {doubt}" for doubt, doubted in labels.items()]
+        return [f"{', '.join(doubted)}: {doubt}" for doubt, doubted in labels.items()] or self._lack_of_sites()
+
+    def _lack_of_sites(self) -> list[str]:
+        """The user's own requests are always sent, and their clean trial must not vouch for a sweep."""
+        if "faults" not in self.named or any(trial.sites and trial.sites.found for trial in self.trials):
+            return []
+        return ["faults: no call was found that could be made to fail"] * bool(self.trials)
 
     @property
     def not_measured(self) -> dict[str, str]:

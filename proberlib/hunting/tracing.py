@@ -60,7 +60,7 @@ def _leaks(operation: Operation, findings: Sequence[Finding]) -> list[Traced]:
     if unexplained := [finding for finding in leaks if not any(one.moves(finding) for one in found)]:
         with _afresh(operation, must="exhaustion" in gauges) as again:
             found += LeakSearch(again, unexplained, gauges).run() if again else []
-    return [_described(one, findings) for one in found]
+    return [described(one, findings) for one in found]
 
 
 @contextmanager
@@ -81,7 +81,7 @@ def _afresh(operation: Operation, *, must: bool) -> Iterator[Operation | None]:
         yield again
 
 
-def _described(found: Found, findings: Sequence[Finding]) -> Traced:
+def described(found: Found, findings: Sequence[Finding]) -> Traced:
     site, latest = found.growth.site, found.growth.takings[-1]
     effects = ["exhaustion"] * any(finding.gauge in _BOUNDED for finding in found.findings)
     effects += ["open_sockets", "retiring_workers"] * (site.resource in (CONNECTION, REQUEST))

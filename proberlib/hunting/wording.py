@@ -34,15 +34,18 @@ def describe(cause: Cause) -> list[str]:
     lines = [f"{headline(cause)}   ({seen_in(cause)})   [{cause.id}]{'   accepted' * cause.accepted}"]
     lines += _indented(telling(cause.stack))
     if cause.failed:
-        lines += ["  after this call was made to fail:", *_indented(telling(cause.failed))]
-    return [one_line(line) for line in (*lines, *(f"  {line}" for line in where(cause.places)), *_remarks(cause))]
+        lines += [f"  after {cause.sightings[0].failure} at:", *_indented(telling(cause.failed))]
+    lines += [*(f"  {line}" for line in where(cause.places)), *_remarks(cause)]
+    lines += [f"  replay: {cause.sightings[0].replay}"] * bool(cause.failed)
+    return list(map(one_line, lines))
 
 
 def _remarks(cause: Cause) -> list[str]:
     """What the gauges and the log add to a stack: the incidents that it led to, and the contents if asked for."""
     remarks = []
     for finding in {finding.gauge: finding for finding in reversed(cause.findings)}.values():
-        if finding.gauge in INCIDENTS:
+        # After a failed call, the headline has said all that the incident would.
+        if finding.gauge in INCIDENTS and not cause.failed:
             remarks += [f"  {INCIDENTS[finding.gauge]}:", *(f"    {line}" for line in finding.evidence)]
         else:
             texts = [fact for fact in finding.facts if isinstance(fact, Leftover) and fact.item.kind.endswith(" text")]
@@ -92,7 +95,7 @@ def few(names: Sequence[str]) -> str:
 
 def _halt(halt: Halt) -> str:
     if halt.kind == "hang":
-        return "a worker no longer returns to its event loop"
+        return halt.detail or "a worker no longer returns to its event loop"
     if halt.signal is None:
         return "a worker exited"
     return halt.signal + ("" if halt.address is None else f" at address {halt.address:#x}")

@@ -24,7 +24,7 @@ _CAPABILITY_VERSION = 0x20080522
 
 
 @cache
-def isolate(*read_only: Path, writable: Path | None = None) -> str | None:
+def isolate(*read_only: Path, writable: tuple[Path, ...] = ()) -> str | None:
     """None once it is done, which cannot be undone. Otherwise the reason why not, and nothing has changed.
 
     Call this before any thread is started or any socket is opened. Nothing can be written in the folders `read_only`,
@@ -39,7 +39,7 @@ def isolate(*read_only: Path, writable: Path | None = None) -> str | None:
     return reason or None
 
 
-def _enter(read_only: Sequence[Path], writable: Path | None) -> None:
+def _enter(read_only: Sequence[Path], writable: Sequence[Path]) -> None:
     sockets = _named_sockets()
     try:
         _call("unshare", _NEW_NETWORK | _NEW_MOUNTS)
@@ -89,9 +89,9 @@ def _hide(sockets: set[bytes]) -> None:
                 _call("mount", os.fsencode(os.devnull), path, None, ctypes.c_ulong(_MS_BIND), None)
 
 
-def _protect(read_only: Sequence[Path], writable: Path | None) -> None:
-    """A mount within a read-only one stays writable, so `writable` becomes one first."""
-    for path in map(os.fsencode, filter(None, [writable, *read_only])):
+def _protect(read_only: Sequence[Path], writable: Sequence[Path]) -> None:
+    """A mount within a read-only one stays writable, so each of `writable` becomes one first."""
+    for path in map(os.fsencode, [*writable, *read_only]):
         _call("mount", path, path, None, ctypes.c_ulong(_MS_BIND | _MS_REC), None)
     for path in map(os.fsencode, read_only):
         # In a user namespace, these cannot be dropped.

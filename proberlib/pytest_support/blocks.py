@@ -35,7 +35,12 @@ class Blocks:
         }
         try:
             resolved = Settings.resolve(self._flags)
-            options = HuntOptions(BLOCK_OPS, accept=resolved.accept, allow_unisolated=bool(chosen["allow_unisolated"]))
+            options = HuntOptions(
+                BLOCK_OPS,
+                accept=resolved.accept,
+                allow_unisolated=bool(chosen["allow_unisolated"]),
+                command=hunt_command(self._flags | {"op": ()}),
+            )
             self._brief = brief_for(resolved, self._operations, options)
         except ProberError as error:
             raise pytest.UsageError(f"proberlib: {error}") from None
@@ -46,7 +51,8 @@ class Blocks:
 
     def hunt(self, heading: Heading) -> SuiteReport:
         self._pool = self._pool or Pool(self._brief, self._files, jobs=1)
-        return SuiteReport.of(self._pool.hunt([heading]), self._brief.options, hunt_command(self._flags))
+        hunted = self._pool.hunt([heading])
+        return SuiteReport.of(hunted, self._brief.options, hunt_command(self._flags), self._operations)
 
     def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> BlockFile | None:
         if file_path.suffix != ".t":

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, get_args
@@ -49,7 +48,7 @@ def where(report: SuiteReport, rows: Sequence[Row]) -> list[str]:
 
 
 def rerun(report: SuiteReport, row: Row) -> str:
-    return f"{report.rerun} {'-- ' * row.heading.file.startswith('-')}{shlex.quote(row.heading.place)}"
+    return f"{report.rerun} {row.heading.argument}"
 
 
 def _blocks(count: int) -> str:

@@ -41,6 +41,8 @@ def _cause(cause: Cause, numbers: dict[int, int]) -> dict[str, object]:
             "findings": sorted(numbers[id(finding)] for finding in cause.findings),
             "stack": _stack(cause.stack),
             "failed": _stack(cause.failed) or None,
+            "failure": cause.sightings[0].failure or None,
+            "replay": cause.sightings[0].replay or None,
             "locations": [coverage.place_as_json(place) for place in cause.places] or None,
         }
     )
@@ -60,6 +62,8 @@ def _operation(trial: Trial) -> dict[str, object]:
             "ops": trial.ops,
             "duration_s": round(trial.seconds, 3),
             "statuses": {str(status) if status > 0 else "none": n for status, n in sorted(trial.statuses.items())},
+            "sites": trial.sites
+            and {key: getattr(trial.sites, key) for key in ("found", "tried", "handled", "skipped")},
             "quiet_ops": trial.quiet_ops if is_clean else None,
             "rules_out_one_in": trial.rules_out_one_in if is_clean else None,
             "settled": [{**key._asdict(), "growth": growth, "by_ops": ops} for key, growth, ops in trial.settled],

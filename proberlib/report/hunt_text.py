@@ -22,6 +22,7 @@ def notes(report: Report) -> list[str]:
     """All that qualifies the verdict: doubts, growth that stopped, gauges not read, and what clean means."""
     lines = [f"Inconclusive: {doubt}." for doubt in report.doubts] + _about_causes(report)
     lines += blocks.notes(report) if isinstance(report, SuiteReport) else _about_trials(report)
+    lines += _about_sites(report)
     lines += [f"Logged: {line}" for line in dict.fromkeys(line for trial in report.trials for line in trial.logged)]
 
     unread = defaultdict(list)
@@ -41,6 +42,18 @@ def _about_trials(report: Report) -> list[str]:
         if grown := [f"{key.process} {key.gauge} {growth:+}" for key, growth, _ in trial.settled]:
             by_ops = max(settled.by_ops for settled in trial.settled)
             lines.append(f"Settled: {trial.label}: {', '.join(grown)} within {by_ops} operations, then no more.")
+    return lines
+
+
+def _about_sites(report: Report) -> list[str]:
+    swept = [trial.sites for trial in report.trials if trial.sites]
+    if not (found := sum(sites.found - sites.skipped for sites in swept)):
+        return []
+    tried, handled = sum(sites.tried for sites in swept), sum(sites.handled for sites in swept)
+    lines = [f"Sites: {found} found, {tried} tried, {handled} handled."]
+    lines += [f"Not tried: {found - tried} of the sites, which were not reached again in time."] * (found > tried)
+    if growing := wording.few([gauge for sites in swept for gauge in sites.growing_anyway]):
+        lines.append(f"Not judged: {growing} grew even when nothing failed; a hunt without --op looks into that.")
     return lines
 
 
@@ -72,7 +85,7 @@ def _claim(report: Report) -> tuple[str, list[Trial]]:
 
 def _ruled_out(report: Report) -> list[str]:
     scope, trials = blocks.claim(report) if isinstance(report, SuiteReport) else _claim(report)
-    clean = [trial for trial in trials if not trial.unexercised]
+    clean = [trial for trial in trials if not (trial.unexercised or trial.sites)]
     things = [gauge.unit for name, gauge in WATCHED.items() if name not in report.not_measured]
     if not (things and clean):
         return []

@@ -7,7 +7,7 @@ import os
 import re
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from proberlib.errors import ProberError
@@ -47,6 +47,8 @@ class Brief:
     """Of one block, with its Perl program."""
     protected: Sequence[Path] = ()
     """The user's folders, which are read-only to a worker."""
+    writable: Sequence[Path] = ()
+    """Ours, which may lie within those."""
 
 
 class Hunter:
@@ -81,7 +83,7 @@ class Hunter:
             workloads.server_spec(block, self._brief.spec, stage, is_isolated=self._is_isolated),
             workloads.workloads(block, heading),
             self._brief.operations or ["request"],
-            self._brief.options,
+            replace(self._brief.options, command=f"{self._brief.options.command} {heading.argument}"),
             earlier=self._traced,
         )
         # Its own requests show whether it can run at all.

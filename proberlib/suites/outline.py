@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -30,6 +31,11 @@ class Heading(NamedTuple):
     def place(self) -> str:
         """As the command line takes it."""
         return f"{self.file}:{self.line}"
+
+    @property
+    def argument(self) -> str:
+        """Its place as a word for the shell."""
+        return shlex.quote("./" * self.file.startswith("-") + self.place)
 
 
 def names_tests(argument: str) -> bool:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from multiprocessing.connection import wait
 
 from proberlib.errors import ProberError
 from proberlib.hunting import operations
-from proberlib.hunting.options import HuntOptions
+from proberlib.hunting.options import HuntOptions, SiteClaims
 from proberlib.process.limits import Limits
+from proberlib.process.supervisor import Supervisor
 from proberlib.server.spec import ServerSpec
 from proberlib.settings import Settings
 from proberlib.suites.hunter import Brief
@@ -49,11 +51,17 @@ class Pool:
     """`jobs` blocks compute at a time; by default, one for each core. `files` are those that they may come from."""
 
     def __init__(self, brief: Brief, files: Iterable[str], jobs: int | None = None) -> None:
-        self._brief = replace(brief, protected=folders_to_protect(files))
         self._jobs = jobs or len(os.sched_getaffinity(0))
         self._most_workers = self._jobs + _MOST_WAITING
-        self._workers = [Worker(self._brief)]
+        self._workers: list[Worker] = []
+        self._shared = ExitStack()
         try:
+            self._brief = replace(brief, protected=folders_to_protect(files))
+            if "faults" in operations.choose(brief.operations):
+                folder = self._shared.enter_context(Supervisor()).make_folder("prober")
+                options = replace(brief.options, claim_site=SiteClaims(folder))
+                self._brief = replace(self._brief, options=options, writable=[folder])
+            self._workers.append(Worker(self._brief))
             self._check_isolation()
         except BaseException:
             self.close()
@@ -105,3 +113,4 @@ class Pool:
             worker.connection.close()
         while self._workers:
             self._workers.pop().close()
+        self._shared.close()

@@ -67,7 +67,7 @@ class Program:
     def _failure(self, done: Completed, limits: Limits) -> str:
         if done.status == "timeout":
             return f"its Perl program ran for more than {limits.timeout:g} s"
-        if done.status == "memory":
+        if done.memory and done.memory.out_of_memory:
             return "its Perl program took more than half of --max-memory"
         if done.returncode == 0:
             return "its Perl program ended before `run_tests` came to it"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -56,10 +56,10 @@ class SuiteReport(Report):
     """What --ops asked for."""
 
     @classmethod
-    def of(cls, hunted: Sequence[Hunted], options: HuntOptions, rerun: str) -> SuiteReport:
+    def of(cls, hunted: Sequence[Hunted], options: HuntOptions, rerun: str, named: Collection[str]) -> SuiteReport:
         trials = [trial for block in hunted for trial in block.trials]
         not_run = dict.fromkeys(step for block in hunted for step in block.not_run)
-        return cls(trials, list(not_run), options.accept, hunted, rerun, options.ops)
+        return cls(trials, list(not_run), options.accept, hunted, rerun, options.ops, named=named)
 
     def is_shortened(self, trial: Trial) -> bool:
         """Its requests block the worker for so long that there was no time for all of them."""
@@ -95,12 +95,12 @@ class SuiteReport(Report):
     def word_for(self, trial: Trial | None = None) -> str:
         word = super().word_for(trial)
         if trial is None and word in ("clean", "inconclusive"):
-            return "clean" if self.counts["clean"] else "inconclusive"
+            return "clean" if self.counts["clean"] and not self.doubts else "inconclusive"
         return word
 
     @property
     def doubts(self) -> list[str]:
-        return []
+        return self._lack_of_sites()
 
 
 def _doubt_of(trial: Trial) -> str | None:

@@ -128,7 +128,7 @@ def serve(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
     with Connection(descriptor) as caller, ExitStack() as resources, suppress(EOFError, ConnectionError):
         brief, folder, log_level = caller.recv()
-        why_not = isolate(*brief.protected, writable=folder)
+        why_not = isolate(*brief.protected, writable=(folder, *brief.writable))
         logging.basicConfig(format="# %(process)d %(module)s: %(message)s")
         logging.getLogger("proberlib").setLevel(log_level)
         port = resources.enter_context(lease_ports()) if why_not else _USUAL_PORT

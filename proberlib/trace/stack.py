@@ -59,3 +59,5 @@ class Halt(NamedTuple):
     """Such as "SIGSEGV". None for a hang, and for a process that exited of its own accord."""
     address: int | None = None
     """The address whose use raised the signal."""
+    detail: str = ""
+    """For a hang that is no busy process: what the client saw."""

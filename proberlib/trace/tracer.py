@@ -212,6 +212,9 @@ class Tracer:
                 with suppress(Unreadable):
                     if on_return := hook(thread):
                         thread.divert_return(on_return)
+                # A call that was made to fail never happens, so it concerns no later hook.
+                if registers.rip != address:
+                    break
         finally:
             if registers.rip == address:
                 registers.rip = breakpoints.copies.get(address, address)

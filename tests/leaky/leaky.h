@@ -30,6 +30,7 @@ typedef struct {
     size_t           default_size;
     unsigned         descriptor:1;
     unsigned         pooled:1;          /* has a meaning with on=keepalive */
+    unsigned         at_load:1;         /* is meant for leak_on_reload */
 } leaky_kind_t;
 
 /* LEAKY_KIND(name, function, .member = value...), in any file, makes `leak name;` call the function. */

@@ -30,7 +30,9 @@ leaky_on_reload(ngx_conf_t *cf, ngx_command_t *cmd, void *conf)
             leaky_fill_pool(cf->cycle->pool, rule.size, piece);
         }
 
-    } else if (rule.kind->descriptor || leaky_is_kind(&rule, "malloc") || leaky_is_kind(&rule, "none")) {
+    } else if (rule.kind->descriptor || rule.kind->at_load || leaky_is_kind(&rule, "malloc")
+               || leaky_is_kind(&rule, "none"))
+    {
         rule.kind->plant(&rule, NULL);
 
     } else {

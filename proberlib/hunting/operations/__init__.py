@@ -47,6 +47,7 @@ OPERATIONS = {
     "request": Entry("request.RequestOperation", "request", is_default=True),
     "timers": Entry("timers.Timers", "workload", is_default=True),
     "upstream": Entry("upstream.Upstream", "workload"),
+    "faults": Entry("faults.Faults", "workload"),
     "reload": Entry("reload.Reload", "server", is_default=True),
 }
 
@@ -61,7 +62,8 @@ class Step(NamedTuple):
 
     @property
     def path(self) -> str | None:
-        is_of_server = self.operation in OPERATIONS and OPERATIONS[self.operation].scope == "server"
+        entry = OPERATIONS.get(self.operation)
+        is_of_server = entry and (entry.scope == "server" or (self.way and self.way in entry.load().server_ways))
         return None if is_of_server else self.workload.name or None
 
     def load(self) -> type[Operation]:
@@ -87,10 +89,12 @@ def choose(named: Collection[str]) -> list[str]:
 
 def plan(names: Sequence[str], workloads: Sequence[Workload]) -> list[Step]:
     pairs: list[tuple[str, Workload]] = []
+    first = next(iter(workloads), Workload("", "/"))
     for scope in get_args(Scope):
         of_scope = [name for name in names if OPERATIONS[name].scope == scope]
         if scope == "server":
-            pairs += [(name, next(iter(workloads), Workload("", "/"))) for name in of_scope]
+            pairs += [(name, first) for name in of_scope]
         else:
             pairs += [(name, one) for one in workloads for name in of_scope if OPERATIONS[name].takes(one)]
-    return [Step(name, workload, way) for name, workload in pairs for way in OPERATIONS[name].load().ways]
+    steps = [Step(name, workload, way) for name, workload in pairs for way in OPERATIONS[name].load().ways]
+    return steps + [Step(name, first, way) for name in names for way in OPERATIONS[name].load().server_ways]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from typing import ClassVar
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, ClassVar
 
 from proberlib.hunting.findings import Key
 from proberlib.hunting.operations import Step
@@ -12,6 +13,9 @@ from proberlib.hunting.options import HuntOptions
 from proberlib.hunting.results import Trial
 from proberlib.hunting.schedule import Schedule
 from proberlib.server.target import Target
+
+if TYPE_CHECKING:
+    from proberlib.trace.tracee import Watcher
 
 
 class DoesNotApply(Exception):
@@ -25,6 +29,8 @@ class Operation(ABC):
     """What reports call one operation."""
     ways: ClassVar[tuple[str, ...]] = ("",)
     """An operation with several gets a trial for each, and finds its own in `step.way`."""
+    server_ways: ClassVar[tuple[str, ...]] = ()
+    """Further ways, each of which is run once for the whole server."""
     expected: ClassVar[frozenset[int]] = frozenset()
     """Error statuses that the operation brings about on purpose."""
 
@@ -41,6 +47,14 @@ class Operation(ABC):
     @abstractmethod
     def perform(self, count: int) -> int:
         """Do at least one and, where it can, at most `count` operations. Return how many were done."""
+
+    def own_trial(self) -> Trial | None:
+        """For an operation that is not judged by plain repetition."""
+        return None
+
+    def watchers(self) -> Sequence[Watcher]:
+        """What must be under the tracer for `perform` to do its work."""
+        return ()
 
     def schedule(self, workers: int) -> Schedule:
         """Asked after the first operation."""
