@@ -20,11 +20,13 @@ if TYPE_CHECKING:
     from proberlib.oracles.waits import drain_wait as drain_wait
     from proberlib.oracles.waits import signal_wait as signal_wait
     from proberlib.probe.gauges import Unavailable as Unavailable
+    from proberlib.probe.running import snapshot as snapshot
     from proberlib.probe.snapshot import Snapshot as Snapshot
     from proberlib.process.bounded import run_bounded as run_bounded
     from proberlib.report.tap import Tap as Tap
     from proberlib.server.server import Server as Server
     from proberlib.upstream.fake import FakeUpstream as FakeUpstream
+    from proberlib.watching.watch import watch as watch
 
 _HOMES = {
     "Baseline": "oracles.baseline",
@@ -43,8 +45,10 @@ _HOMES = {
     "run_bounded": "process.bounded",
     "signal_wait": "oracles.waits",
     "slope_check": "oracles.slope",
+    "snapshot": "probe.running",
     "stall_reader": "oracles.backpressure",
     "starve_fds": "oracles.starvation",
+    "watch": "watching.watch",
 }
 __all__ = list(_HOMES)
 

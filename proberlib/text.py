@@ -39,3 +39,10 @@ def format_size(size: int) -> str:
         if size >= 1 << shift:
             return f"{size / (1 << shift):.1f}".removesuffix(".0") + f" {unit}"
     return f"{size} bytes"
+
+
+def format_duration(seconds: float) -> str:
+    for length, unit in ((86400, "days"), (3600, "h"), (60, "min")):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.0f} {unit}"
+    return f"{seconds:.0f} s"

@@ -27,11 +27,14 @@ NGINX = Path(OTHER_NGINX or DEBS / "usr" / "sbin" / "nginx")
 OK = r'return 200 "ok\n";'
 PREAMBLE = '#!/usr/bin/env bash\nset -euo pipefail\n. "$PROBER_LIB"\nAT="127.0.0.1 $PROBER_RESOLVED_PORT"\n'
 LEAKY_PROBE = {"PROBER_MODULE": str(LEAKY), "PROBER_DIRECTIVE": "leaky_probe", "PROBER_PROBE": "leaky_probe;"}
+AB = DEBS / "usr" / "bin" / "ab"
+# Those of the unpacked programs' libraries that this machine lacks.
+WITH_LIBRARIES = {"LD_LIBRARY_PATH": f"{LIBRARIES}:{DEBS / 'lib' / LIBRARIES.name}"}
 # The keywords for the `serve` fixture that give it the distribution's Lua module.
 LUA = {
     "load": [MODULES / "ndk_http_module.so", MODULES / "ngx_http_lua_module.so"],
     "http": f'lua_package_path "{DEBS}/usr/share/lua/5.1/?.lua;;";',
-    "env": {"LD_LIBRARY_PATH": f"{LIBRARIES}:{DEBS / 'lib' / LIBRARIES.name}"},
+    "env": WITH_LIBRARIES,
 }
 
 

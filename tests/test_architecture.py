@@ -9,8 +9,8 @@ from tests import support
 
 LAYERS = [
     *("errors", "text", "tap", "syntax", "parsing", "settings", "waiting", "process", "conf", "traffic"),
-    *("upstream", "probe", "trace", "server", "oracles", "hunting", "suites", "rules", "scenario", "report"),
-    *("cli", "pytest_support", "pytest_plugin", "__main__", "__init__"),
+    *("upstream", "probe", "trace", "server", "oracles", "hunting", "watching", "suites", "rules", "scenario"),
+    *("report", "cli", "pytest_support", "pytest_plugin", "__main__", "__init__"),
 ]
 PACKAGE = support.ROOT / "proberlib"
 
@@ -62,7 +62,7 @@ def test_the_public_names_are_the_ones_we_mean_to_keep():
     assert [name for name in proberlib.__all__ if getattr(proberlib, name).__name__ == name] == [
         *("Baseline", "CheckFailed", "FakeUpstream", "GaugeUnavailable", "ProberError", "Server", "Snapshot", "Tap"),
         *("Unavailable", "delta", "drain_wait", "hunt", "no_growth", "run_bounded", "signal_wait", "slope_check"),
-        *("stall_reader", "starve_fds"),
+        *("snapshot", "stall_reader", "starve_fds", "watch"),
     ]
 
 

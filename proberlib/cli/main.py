@@ -15,6 +15,7 @@ from proberlib.errors import UsageError
 COMMANDS = {
     "run": "run scenarios and print TAP",
     "hunt": "find and name leaks, with no scenario",
+    "watch": "watch a running nginx, and name what grows in it",
     "snapshot": "print every gauge of a running nginx",
     "bound": "run any command with a time and memory limit, and sweep up after it",
     "doctor": "say what this host can measure and enforce",

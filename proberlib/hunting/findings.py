@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from proberlib.probe.evidence import Leftover, in_words
+from proberlib.text import format_duration
 
 Kind = Literal["leak", "crash", "hang"]
 
@@ -62,6 +63,10 @@ class Finding:
     """What one operation is, such as "request"."""
     places: Sequence[Place] = ()
     """Those that the operation's requests passed."""
+    per_second: float | None = None
+    """Only a watch gives this and the next two."""
+    limit: int | None = None
+    seconds_to_limit: float | None = None
 
     @property
     def kind(self) -> Kind:
@@ -73,10 +78,23 @@ class Finding:
 
     @property
     def evidence(self) -> list[str]:
-        return in_words(self.facts)
+        if self.seconds_to_limit is None:
+            return in_words(self.facts)
+        return [
+            *in_words(self.facts),
+            f"at this rate it reaches its limit of {self.limit} in {format_duration(self.seconds_to_limit)}",
+        ]
 
     def __str__(self) -> str:
         if self.gauge in INCIDENTS:
             return f"{self.label}: {INCIDENTS[self.gauge]}, in a run of {self.ops} operation{'s' * (self.ops != 1)}"
-        rate = f"{self.per_op:+.4g}" if abs(self.per_op) < 1000 else f"{self.per_op:+.0f}"
-        return f"{self.label}: {self.process} {self.gauge} {rate} per operation, over {self.ops} operations"
+        if self.per_second is not None:
+            by_traffic = f", or {_rate(self.per_op)} a {self.unit} over {self.ops} {self.unit}s" * bool(self.ops)
+            return f"{self.process} {self.gauge} {_rate(self.per_second)} a second{by_traffic}"
+        return (
+            f"{self.label}: {self.process} {self.gauge} {_rate(self.per_op)} per operation, over {self.ops} operations"
+        )
+
+
+def _rate(rate: float) -> str:
+    return f"{rate:+.4g}" if abs(rate) < 1000 else f"{rate:+.0f}"

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from proberlib.errors import CheckFailed
 from proberlib.hunting import wording
@@ -102,6 +102,8 @@ class NotRun(NamedTuple):
 
 @dataclass(frozen=True)
 class Report:
+    job: ClassVar[str] = "hunt"
+
     trials: Sequence[Trial]
     not_run: Sequence[NotRun] = ()
     accept: Collection[str] = ()
@@ -184,4 +186,4 @@ class Report:
             measured = [line for finding in self.findings for line in wording.describe_finding(finding)]
             lines = [*(line for cause in self.causes for line in wording.describe(cause)), *measured, *self.doubts]
             lines += [f"{label(name, path)} does not apply: {reason}" for name, path, reason in self.not_run if reason]
-            raise CheckFailed(f"hunt: {self.word_for()}", lines)
+            raise CheckFailed(f"{self.job}: {self.word_for()}", lines)

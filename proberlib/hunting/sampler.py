@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from proberlib.errors import UsageError
 from proberlib.hunting.findings import Key
-from proberlib.oracles.growth import left_to_the_allocator
+from proberlib.oracles.growth import LEFT_TO_THE_ALLOCATOR, left_to_the_allocator
 from proberlib.oracles.pending import time_to_last_timer
 from proberlib.probe.evidence import Change
 from proberlib.probe.gauges import WATCHED, Unavailable
@@ -79,7 +79,7 @@ class Sampler:
         snapshot = self._target.snapshot([*self._names, "timers", "heap_chunks"], self._detail)
         for name in [name for name in left_to_the_allocator(snapshot) if name in self._names]:
             self._names.remove(name)
-            self.not_measured[name] = "that allocator maps and keeps memory as it sees fit"
+            self.not_measured[name] = LEFT_TO_THE_ALLOCATOR
 
         values = {}
         for name in self._names:

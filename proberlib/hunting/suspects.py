@@ -36,13 +36,13 @@ def convict(
         # New workers are forked from the master, leak and all.
         if reloads and key.process == "worker" and Key("master", key.gauge) in keys:
             continue
-        suspects = _Suspects(key.process, {k.gauge for k in keys if k.process == key.process}, first, last)
+        suspects = Suspects(key.process, {k.gauge for k in keys if k.process == key.process}, first, last)
         if not suspects.is_effect(key.gauge):
             findings.append(trial.finding(key, suspects.gained(key.gauge), suspects.facts(key.gauge), ops))
     return findings
 
 
-class _Suspects(NamedTuple):
+class Suspects(NamedTuple):
     """The gauges that kept growing in the workers, or in the master."""
 
     process: str

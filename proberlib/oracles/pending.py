@@ -10,6 +10,8 @@ from proberlib.waiting import wait_until
 
 # Not scaled: a slow server's timers still follow the clock.
 _SHORT_SECONDS = 1.0
+# An old worker with no client left has only timers to wait for. It gets this long, or until those this near have run.
+RETIRE_SECONDS, LATE_TIMER_SECONDS = 5, 25
 
 
 def _due(workers: Sequence[ProcessSnapshot]) -> set[tuple[int, float]]:

@@ -26,6 +26,7 @@ class Cycle(NamedTuple):
     connections: int
     read_events: int
     write_events: int
+    conf_file: int
     no_pool: bool
 
 
@@ -56,5 +57,6 @@ def locate(memory: Memory) -> Cycle:
         connections=words[zones + 9],
         read_events=words[zones + 10],
         write_events=words[zones + 11],
+        conf_file=address + 8 * (zones + 13),
         no_pool=gaps == _NO_POOL_GAPS,
     )

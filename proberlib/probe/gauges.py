@@ -115,11 +115,18 @@ OUTSIDE_ONLY = (
     Gauge("mapped_kb", "mappings", unit="mapped page", amount="{} kB of anonymous mappings"),
     Gauge("mapped_other_kb", "mappings", unit="page of a mapped file"),
     Gauge("arena_kb", "arenas", unit="page written in an arena", inside=("heap_bytes", "mapped_kb")),
+    # For a server that runs without our tunables, or on another allocator.
+    Gauge("rough_heap_chunks", "heap"),
+    Gauge("rough_heap_bytes", "heap"),
+    Gauge("anon_kb", "resident"),
 )
 ALL = CLASSIC + OUTSIDE_ONLY
 SECTIONS = {gauge.section: [other for other in ALL if other.section == gauge.section] for gauge in ALL}
 # Connections come first, since a forgotten one also holds a descriptor, a timer and heap blocks.
 WATCHED = {gauge.name: gauge for gauge in sorted(ALL, key=lambda gauge: gauge.section != "connections") if gauge.unit}
+
+# In place of a name: every gauge of WATCHED that can be read.
+EVERY = "*"
 
 _BY_NAME = {name: gauge for gauge in ALL for name in (gauge.path, gauge.name)}
 
@@ -129,6 +136,12 @@ def find(name: str) -> Gauge | None:
     if name.startswith("zones."):
         return Gauge(name, "zones", "server", rising="shm_bytes" if name.endswith("_free") else None)
     return _BY_NAME.get(name)
+
+
+def spelled_out(names: Iterable[str]) -> list[str]:
+    """The paths to ask a source for."""
+    every = [gauge.path for gauge in WATCHED.values()]
+    return list(dict.fromkeys(path for name in names for path in (every if name == EVERY else [name])))
 
 
 def is_outside_only(name: str) -> bool:

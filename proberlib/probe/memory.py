@@ -6,6 +6,7 @@ import os
 import re
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 
 from proberlib.probe import procfs, symbols
@@ -13,6 +14,7 @@ from proberlib.probe import procfs, symbols
 PAGE_SIZE = os.sysconf("SC_PAGE_SIZE")
 # Far above any real list, and low enough that a corrupt one ends in seconds.
 MAX_NODES = 2_000_000
+UNKNOWN_LAYOUT = "unknown memory layout in this nginx build"
 
 _GLOBALS = (
     "ngx_cycle",
@@ -23,11 +25,14 @@ _GLOBALS = (
     "ngx_rbtree_insert_timer_value",
     "ngx_os_argv",
     "ngx_argc",
+    "ngx_processes",
+    "ngx_connection_counter",
 )
 # What only some builds have.
 _OPTIONAL = (
     *("ngx_ssl_session_cache_init", "ngx_http_module", "ngx_http_lua_module"),
-    *("ngx_stream_module", "ngx_stream_lua_module"),
+    *("ngx_stream_module", "ngx_stream_lua_module", "ngx_stat_requests", "ngx_stat_accepted"),
+    *(f"ngx_http_{name}_module" for name in ("proxy", "fastcgi", "uwsgi", "scgi", "limit_req")),
 )
 _PRINTABLE_RUN = re.compile(rb"[ -~]{6,}")
 
@@ -38,7 +43,7 @@ class Unreadable(Exception):
 
 def require(invariant: bool, description: str) -> None:
     if not invariant:
-        raise Unreadable(f"unknown memory layout in this nginx build (expected {description})")
+        raise Unreadable(f"{UNKNOWN_LAYOUT} (expected {description})")
 
 
 def printable_runs(data: bytes) -> list[str]:
@@ -109,6 +114,14 @@ class Memory:
         return {m.path: m.start for m in reversed(self.mappings) if m.path.startswith("/")}
 
     @cached_property
+    def root(self) -> str:
+        """What to put before one of its paths to open that file. Empty unless it runs in a container."""
+        with suppress(OSError):
+            if not os.path.samefile(f"/proc/{self.pid}/ns/mnt", "/proc/self/ns/mnt"):
+                return f"/proc/{self.pid}/root"
+        return ""
+
+    @cached_property
     def executable(self) -> tuple[str, int]:
         """A path at which nginx's binary can be opened, and the address at which it is loaded."""
         link = f"/proc/{self.pid}/exe"
@@ -118,7 +131,7 @@ class Memory:
             raise procfs.Gone(self.pid) from None
         # The link still opens a binary that was replaced on disk. Under valgrind it leads to valgrind.
         code = sorted({m.path for m in self.mappings if "x" in m.permissions} & self.file_starts.keys())
-        candidates = [(link, name), *((path, path) for path in code if ".so" not in os.path.basename(path))]
+        candidates = [(link, name), *((self.root + path, path) for path in code if ".so" not in os.path.basename(path))]
         for path, mapped in candidates:
             if os.path.isfile(path) and symbols.exported(path, _GLOBALS + _OPTIONAL).keys() >= set(_GLOBALS):
                 return path, self.file_starts[mapped]
@@ -129,12 +142,14 @@ class Memory:
         """The address of each of nginx's globals."""
         path, start = self.executable
         addresses = {name: start + offset for name, offset in symbols.exported(path, _GLOBALS + _OPTIONAL).items()}
-        require(self.integer(addresses["ngx_pid"]) == self.pid, "ngx_pid to hold the process's pid")
+        pid = self.integer(addresses["ngx_pid"])
+        require(pid == self.pid or pid == procfs.own_pid(self.pid), "ngx_pid to hold the process's pid")
         return addresses
 
     def global_in(self, library: str, name: str) -> int | None:
         """`library` is a path in `file_starts`."""
-        offset = symbols.exported(library, (name,)).get(name) if os.path.isfile(library) else None
+        path = self.root + library
+        offset = symbols.exported(path, (name,)).get(name) if os.path.isfile(path) else None
         return None if offset is None else self.file_starts[library] + offset
 
     def glibc_global(self, name: str) -> int | None:
@@ -145,5 +160,5 @@ class Memory:
         """`FILE+0xOFFSET`, which `evidence` turns into a function name only if it is ever shown."""
         for mapping in self.mappings:
             if mapping.start <= address < mapping.end and mapping.path in self.file_starts:
-                return f"{mapping.path}+{address - self.file_starts[mapping.path]:#x}"
+                return f"{self.root}{mapping.path}+{address - self.file_starts[mapping.path]:#x}"
         return f"{address:#x}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 
 from proberlib.probe import gauges, procfs
 from proberlib.probe.gauges import Unavailable, Value
@@ -16,7 +17,7 @@ SETTLE_SECONDS = 3.0
 _RETRY_SECONDS = 0.0002
 _SERVER_SECTIONS = {gauge.section for gauge in gauges.ALL if gauge.scope == "server"}
 # These may change while the process sleeps.
-_RESTLESS_SECTIONS = {"identity", "smaps"}
+_RESTLESS_SECTIONS = {"identity", "smaps", "resident"}
 _MAX_REMEMBERED = 256
 _UNCOUNTED = "nginx keeps no count of its reloads; they are counted only for a server that proberlib started"
 
@@ -34,6 +35,15 @@ def master_of(pid: int) -> int:
         return pid
     parent = procfs.status(pid).ppid
     return parent if parent and _name(parent) == _name(pid) else pid
+
+
+def members_of(master: int) -> list[int]:
+    """Piped loggers are a master's children too, but no part of the server."""
+    members = []
+    for child in procfs.children(master):
+        with suppress(procfs.Gone):
+            members += [child] * (_name(child) == _name(master))
+    return members
 
 
 def _name(pid: int) -> bytes:
@@ -90,11 +100,10 @@ class OutsideReader:
         # The master first: once it rests, it has replaced any worker whose death it was told of.
         processes = [self._read_settled(master, [master], own_sections, detail, deadline)]
         children = procfs.children(master) if processes[0].role == "master" else None
-        for child in children or ():
-            # Piped loggers and a binary upgrade's new master are children too, but no part of this server.
-            if _name(child) == _name(master):
-                process = self._read_settled(child, [child], own_sections, detail, deadline)
-                processes += [process] if process.role != "master" else []
+        for child in members_of(master) if children else ():
+            process = self._read_settled(child, [child], own_sections, detail, deadline)
+            # A binary upgrade's new master is another server.
+            processes += [process] if process.role != "master" else []
 
         workers = [process.pid for process in processes if process.role == "worker"]
         shared = ProcessSnapshot(master, "master", {})

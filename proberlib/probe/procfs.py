@@ -63,6 +63,20 @@ def status(pid: int) -> Status:
     )
 
 
+def own_pid(pid: int) -> int:
+    """The pid that the process knows itself by, which in a container is another."""
+    line = read(pid, "status").partition(b"\nNSpid:")[2].partition(b"\n")[0]
+    return int(line.split()[-1]) if line else pid
+
+
+def anonymous_kb(pid: int) -> int:
+    """Resident or swapped out."""
+    text = read(pid, "status")
+    if b"\nRssAnon:" not in text:
+        raise Gone(pid)
+    return int(_field(text, b"RssAnon")) + int(_field(text, b"VmSwap"))
+
+
 def is_alive(pid: int) -> bool:
     try:
         status(pid)

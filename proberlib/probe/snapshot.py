@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Protocol, cast
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, cast
 
 from proberlib.errors import GaugeUnavailable, ProberError
 from proberlib.probe import gauges
 from proberlib.probe.gauges import Unavailable, Value
+
+if TYPE_CHECKING:
+    from proberlib.probe.saved import Difference
 
 Role = Literal["master", "worker", "retiring", "helper"]
 # How much is listed beside the numbers: nothing, what each counted thing is, or also the text that it holds.
@@ -78,6 +82,21 @@ class Snapshot:
     def number(self, name: str) -> int:
         """As `snapshot[name]`, but raises GaugeUnavailable for anything that is not a number."""
         return ProcessSnapshot(0, "worker", {name: self[name]}).number(name)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it as `proberlib snapshot --json` does."""
+        from proberlib.probe import saved
+
+        with open(path, "w") as file:
+            print(saved.as_json(self), file=file)
+
+    def since(self, earlier: Snapshot | str | os.PathLike[str]) -> list[Difference]:
+        """Each number that has changed since another snapshot or a saved one, in the processes that both hold."""
+        from pathlib import Path
+
+        from proberlib.probe import saved
+
+        return saved.differences(earlier if isinstance(earlier, Snapshot) else saved.load(Path(earlier)), self)
 
     def of_master(self) -> Snapshot:
         """The master alone, in the place of the workers, so that whatever judges them can judge it."""

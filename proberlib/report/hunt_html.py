@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,10 +12,11 @@ import jinja2
 from proberlib.hunting import wording
 from proberlib.hunting.findings import Key
 from proberlib.hunting.results import Report, Trial
-from proberlib.report import blocks, coverage
+from proberlib.report import blocks, coverage, watch
 from proberlib.report.hunt_text import notes
 from proberlib.report.source import excerpt
 from proberlib.suites.results import SuiteReport
+from proberlib.watching.results import WatchReport
 
 # The plotting area, within the template's 220 by 96 view box.
 _LEFT, _RIGHT, _TOP, _BOTTOM = 8, 212, 10, 72
@@ -47,12 +49,14 @@ def _dots(points: Sequence[tuple[int, int]]) -> list[_Dot]:
     ]
 
 
-def _plots(trial: Trial) -> list[_Plot]:
+def _plots(report: Report, trial: Trial) -> list[_Plot]:
     def state(key: Key) -> str:
         if any(key == (finding.process, finding.gauge) for finding in trial.findings):
             return "leak"
         if any(key == settled.key for settled in trial.settled):
             return "settled"
+        if isinstance(report, WatchReport):
+            return "flat" if any(row.key == key and row.state == "flat" for row in report.rows) else "grew"
         return "grew" if trial.series[key][-1][1] > trial.series[key][0][1] and trial.verdict != "clean" else "flat"
 
     plots = [_Plot(key, state(key), _dots(points)) for key, points in trial.series.items()]
@@ -69,8 +73,9 @@ def render(report: Report) -> str:
         report=report,
         blocks=suite,
         coverage=coverage,
+        trends=watch.overview(report) if isinstance(report, WatchReport) else None,
         notes=notes(report),
-        plots=_plots,
+        plots=partial(_plots, report),
         wording=wording,
         excerpt=excerpt,
     )

@@ -9,13 +9,25 @@ from proberlib.hunting.causes import Cause
 from proberlib.hunting.findings import Finding
 from proberlib.hunting.results import Report, Trial
 from proberlib.process.outcome import measured
-from proberlib.report import blocks, coverage
+from proberlib.report import blocks, coverage, watch
 from proberlib.suites.results import SuiteReport
 from proberlib.trace.stack import Halt, Stack
+from proberlib.watching.results import WatchReport
 
 
 def _finding(finding: Finding) -> dict[str, object]:
-    keys = ("operation", "process", "gauge", "per_op", "evidence", "ops", "path")
+    keys = (
+        "operation",
+        "process",
+        "gauge",
+        "per_op",
+        "evidence",
+        "ops",
+        "path",
+        "per_second",
+        "limit",
+        "seconds_to_limit",
+    )
     places = [coverage.place_as_json(place) for place in finding.places]
     return measured(
         {key: getattr(finding, key) for key in keys} | {"way": finding.way or None, "locations": places or None}
@@ -90,4 +102,6 @@ def render(report: Report) -> str:
         document["changes"] = dict(report.changes)
     if isinstance(report, SuiteReport):
         document["blocks"] = blocks.as_json(report)
+    if isinstance(report, WatchReport):
+        document["watch"] = watch.as_json(report)
     return json.dumps(document, indent=1) + "\n"

@@ -10,10 +10,11 @@ from proberlib.hunting import wording
 from proberlib.hunting.findings import label
 from proberlib.hunting.results import Report, Trial
 from proberlib.probe.gauges import WATCHED
-from proberlib.report import blocks, coverage
+from proberlib.report import blocks, coverage, watch
 from proberlib.report.table import table
 from proberlib.suites.results import SuiteReport
 from proberlib.text import one_line
+from proberlib.watching.results import WatchReport
 
 _COLOURS = {"clean": 32, "leak": 31, "crash": 31, "hang": 31, "inconclusive": 33, "accepted": 33}
 
@@ -30,7 +31,8 @@ def notes(report: Report) -> list[str]:
         unread[reason].append(gauge)
     lines += [f"Not measured: {', '.join(names)}: {reason}." for reason, names in unread.items()]
     lines += coverage.changes(report.changes)
-    return [one_line(line) for line in (*lines, *_not_run(report), *_ruled_out(report))]
+    lines += watch.notes(report) if isinstance(report, WatchReport) else [*_not_run(report), *_ruled_out(report)]
+    return list(map(one_line, lines))
 
 
 def _about_trials(report: Report) -> list[str]:
@@ -118,11 +120,13 @@ def render(report: Report, *, colour: bool = False) -> str:
         rows, totals = blocks.overview(report), [blocks.summary(report)]
     else:
         paragraphs = [*map(wording.describe, report.causes), *map(wording.describe_finding, report.unexplained)]
-        rows, totals = _overview(report), []
+        rows, totals = watch.overview(report) if isinstance(report, WatchReport) else _overview(report), []
     if rows[1:]:
         paragraphs.append(painted_table(rows))
     paragraphs += filter(None, [coverage.lines(report.coverage)])
     verdict = f"verdict: {painted(report.word_for())}{coverage.extent(report)}"
     wrapper = textwrap.TextWrapper(100, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False)
-    paragraphs.append([*map(wrapper.fill, notes(report)), *totals, verdict])
+    # A command must stay on one line, to be copied.
+    wrapped = [line if line.startswith(watch.BEFORE_COMMAND) else wrapper.fill(line) for line in notes(report)]
+    paragraphs.append([*wrapped, *totals, verdict])
     return "\n\n".join("\n".join(paragraph) for paragraph in paragraphs)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from rich.progress import Progress as Display
 
 
-def _has_terminal_to_itself() -> bool:
+def has_terminal_to_itself() -> bool:
     """The reader of a pipe, such as prove or tee, would write into the middle of the line."""
     piped = stat.S_ISFIFO(os.fstat(sys.stdout.fileno()).st_mode)
     return sys.stderr.isatty() and not piped and os.environ.get("TERM") not in ("dumb", "unknown")
@@ -25,7 +25,7 @@ class Progress:
     def __init__(self, total: int, *, wanted: bool = True) -> None:
         self._running: list[str] = []
         self._display: Display | None = None
-        if wanted and _has_terminal_to_itself():
+        if wanted and has_terminal_to_itself():
             from rich import progress
             from rich.console import Console
             from rich.table import Column

@@ -1,18 +1,14 @@
-"""A snapshot as a table, or as JSON."""
+"""A snapshot as a table, and what has changed since an earlier one."""
 
 from __future__ import annotations
 
 import json
 
-from proberlib.probe import gauges
+from proberlib.probe import saved
 from proberlib.probe.gauges import Unavailable, Value
-from proberlib.probe.snapshot import Snapshot
+from proberlib.probe.snapshot import ProcessSnapshot, Snapshot
 from proberlib.report.table import table
-
-
-def _paths(snapshot: Snapshot) -> list[str]:
-    known = [gauge.path for gauge in gauges.ALL]
-    return list(dict.fromkeys([*known, *(path for process in snapshot.processes for path in process.values)]))
+from proberlib.text import one_line
 
 
 def as_table(snapshot: Snapshot) -> str:
@@ -26,20 +22,53 @@ def as_table(snapshot: Snapshot) -> str:
         return f"unavailable[{reasons.index(value.reason) + 1}]"
 
     rows = [["gauge", *(process.role for process in snapshot.processes)]]
-    rows += [[path, *(cell(process.get(path)) for process in snapshot.processes)] for path in _paths(snapshot)]
+    rows += [[path, *(cell(process.get(path)) for process in snapshot.processes)] for path in saved.paths(snapshot)]
     return "\n".join([*table(rows), "", *(f"[{number}] {reason}" for number, reason in enumerate(reasons, 1))]).rstrip()
 
 
-def as_json(snapshot: Snapshot) -> str:
-    processes = []
-    for process in snapshot.processes:
-        values = {path: process.get(path) for path in _paths(snapshot)}
-        processes.append(
-            {
-                "pid": process.pid,
-                "role": process.role,
-                "gauges": {path: value for path, value in values.items() if not isinstance(value, Unavailable)},
-                "unavailable": {path: value.reason for path, value in values.items() if isinstance(value, Unavailable)},
-            }
-        )
-    return json.dumps({"version": 1, "processes": processes}, indent=1)
+def _only_in(snapshot: Snapshot, other: Snapshot) -> list[ProcessSnapshot]:
+    pids = {process.pid for process in other.processes}
+    return [process for process in snapshot.processes if process.pid not in pids]
+
+
+def _not_compared(before: Snapshot, after: Snapshot) -> dict[str, str]:
+    """The workers' gauges that either snapshot lacks, though they could have been read."""
+    reasons = {}
+    for pair in saved.pairs(before, after):
+        for path in saved.paths(after) if pair[1].role != "master" else ():
+            missing = [value for process in pair if isinstance(value := process.values.get(path), Unavailable)]
+            if missing and path != "config_generation" and not path.startswith("zone."):
+                reasons[path] = missing[-1].reason
+    return reasons
+
+
+def changes_as_table(before: Snapshot, after: Snapshot) -> str:
+    rows = [
+        [
+            one.role if one.role == "server" else f"{one.role} {one.pid}",
+            one.gauge,
+            f"{one.before}",
+            f"{one.after}",
+            f"{one.amount:+}",
+        ]
+        for one in saved.differences(before, after)
+    ]
+    lines = table([["process", "gauge", "before", "after", "change"], *rows]) if rows else ["No gauge has changed."]
+    for word, processes in ("Gone", _only_in(before, after)), ("New", _only_in(after, before)):
+        lines += [f"{word}: {', '.join(f'{one.role} {one.pid}' for one in processes)}."] * bool(processes)
+    by_reason: dict[str, list[str]] = {}
+    for path, reason in _not_compared(before, after).items():
+        by_reason.setdefault(reason, []).append(path)
+    lines += [f"Not compared: {', '.join(names)}: {reason}." for reason, names in by_reason.items()]
+    return "\n".join(map(one_line, lines))
+
+
+def changes_as_json(before: Snapshot, after: Snapshot) -> str:
+    document = {
+        "version": 1,
+        "changes": [difference._asdict() for difference in saved.differences(before, after)],
+        "gone": [process.pid for process in _only_in(before, after)],
+        "new": [process.pid for process in _only_in(after, before)],
+        "not_compared": _not_compared(before, after),
+    }
+    return json.dumps(document, indent=1)

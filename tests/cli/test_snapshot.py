@@ -1,9 +1,11 @@
 import json
 import os
+import re
 import shutil
 
 import pytest
 
+import proberlib
 from proberlib.probe import gauges
 from tests import support
 
@@ -44,3 +46,52 @@ def test_where_memory_is_refused_proc_gauges_still_work_and_the_cure_is_named(se
 def test_anything_but_an_nginx_exits_2(pid, message):
     done = support.command("proberlib", "snapshot", pid())
     assert (done.returncode, done.stdout, message in done.stderr) == (2, "", True)
+
+
+def test_since_prints_only_what_changed_even_without_the_tunables(serve, tmp_path):
+    server = serve("leak file; leak malloc size=2000; leak slab;", http="leaky_zone z 1m;", workers=1, tunables=False)
+    server.get()
+    saved = support.command("proberlib", "snapshot", server.pid, "--json").stdout
+    (tmp_path / "a.json").write_text("\ufeff" + saved, newline="\r\n")
+    for _ in range(20):
+        server.get()
+    done = support.command("proberlib", "snapshot", server.pid, "--since", tmp_path / "a.json")
+    changes = {words[-4]: words[-1] for words in map(str.split, done.stdout.splitlines()) if words[-1][0] == "+"}
+    assert (done.returncode, changes["fds"], changes["rough_heap_chunks"], changes["shm_bytes"]) == (
+        0,
+        "+20",
+        "+20",
+        "+640",
+    )
+    assert "timers" not in done.stdout
+    assert "Not compared: heap_chunks, heap_bytes: " in done.stdout
+
+    server.reload()
+    report = json.loads(
+        support.command("proberlib", "snapshot", server.pid, "--since", tmp_path / "a.json", "--json").stdout
+    )
+    assert (len(report["gone"]), len(report["new"])) == (1, 1)
+    assert "worker" not in {change["role"] for change in report["changes"]}
+
+
+def test_since_from_python(serve, tmp_path):
+    server = serve("leak timer;")
+    (before := proberlib.snapshot(server.pid)).save(tmp_path / "a.json")
+    server.get()
+    for earlier in before, tmp_path / "a.json":
+        assert [one.amount for one in proberlib.snapshot(server.pid).since(earlier) if one.gauge == "timers"] == [1]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ((support.ROOT / "tests/release/recorded/snapshot.json").read_text(), "no process in common"),
+        ('{"version": 2}', "upgrade proberlib"),
+        *((text, "is not the output of") for text in ("", "[]", "gauge master", '{"version": 1, "processes": [7]}')),
+    ],
+    ids=["released", "newer", "empty", "list", "table", "damaged"],
+)
+def test_a_file_that_cannot_be_compared(serve, tmp_path, text, message):
+    (tmp_path / "a.json").write_text(re.sub(r'"pid": \d+', '"pid": 0', text))
+    done = support.command("proberlib", "snapshot", serve().pid, "--since", tmp_path / "a.json")
+    assert (done.returncode, done.stdout, message in done.stderr) == (2, "", True), done

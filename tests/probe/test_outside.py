@@ -81,9 +81,10 @@ def test_each_leak_moves_its_own_gauges_by_exactly_its_size(serve, leak, moves):
         server.get()
     after = server.snapshot()
 
-    inexact = ("smaps.pss", "smaps.private_dirty", "heap_bytes", "zone.slab_pages_free")
+    inexact = ("smaps.pss", "smaps.private_dirty", "heap_bytes", "zone.slab_pages_free", "anon_kb", "rough_heap_bytes")
     paths = [g.path for g in gauges.ALL if type(before[g.path]) is int and g.path not in inexact]
     changes = {path: proberlib.delta(before, after, path) for path in paths}
+    assert changes.pop("rough_heap_chunks") == changes["heap_chunks"]
     # A pool that fills up takes its next block from the heap.
     changes["heap_chunks"] -= changes.pop("pool.cycle_blocks")
     assert {path: change / 200 for path, change in changes.items() if change} == moves

@@ -14,8 +14,8 @@ def disturbed(server, monkeypatch, disturbances):
     """The worker's timers, with one of the disturbances after each reading. The gauge needs the worker at rest."""
     worker, read = server.snapshot("pid")["pid"], outside.Process.read
 
-    def read_then_disturb(process, sections):
-        reading = read(process, sections)
+    def read_then_disturb(process, *arguments):
+        reading = read(process, *arguments)
         if process.pid == worker and disturbances:
             disturbances.pop()()
             assert wait_until(lambda: procfs.rest_mark(worker), 10)
@@ -45,7 +45,7 @@ def test_a_process_that_is_seen_at_work_is_read_again(serve, monkeypatch, marks,
     server, marks, read = serve(), marks.copy(), outside.Process.read
     rest_mark, pids = procfs.rest_mark, []
     monkeypatch.setattr(procfs, "rest_mark", lambda pid: marks.pop(0) if pid == server.pid else rest_mark(pid))
-    monkeypatch.setattr(outside.Process, "read", lambda self, sections: pids.append(self.pid) or read(self, sections))
+    monkeypatch.setattr(outside.Process, "read", lambda self, *rest: pids.append(self.pid) or read(self, *rest))
     server.snapshot("fds")
     assert (pids.count(server.pid), marks) == (readings, [])
 

@@ -6,13 +6,9 @@ from contextlib import AbstractContextManager, nullcontext
 
 from proberlib.hunting.operations.base import DoesNotApply, Operation
 from proberlib.hunting.schedule import Schedule
-from proberlib.oracles.pending import time_to_last_timer
+from proberlib.oracles.pending import LATE_TIMER_SECONDS, RETIRE_SECONDS, time_to_last_timer
 from proberlib.server.reload import NoMaster, StillRetiring, have_exited, reload
 from proberlib.waiting import wait_until
-
-# An old worker with no client left has only timers to wait for.
-_RETIRE_SECONDS = 5
-_LATE_TIMER_SECONDS = 25
 
 
 class Reload(Operation):
@@ -20,7 +16,7 @@ class Reload(Operation):
 
     def perform(self, count: int) -> int:
         try:
-            reload(self.target, drain=True, retire_seconds=_RETIRE_SECONDS, meanwhile=self.meanwhile)
+            reload(self.target, drain=True, retire_seconds=RETIRE_SECONDS, meanwhile=self.meanwhile)
         except NoMaster as error:
             raise DoesNotApply(str(error)) from None
         except StillRetiring as error:
@@ -37,6 +33,6 @@ class Reload(Operation):
     def _await_pending_timers(self, overdue: StillRetiring) -> None:
         """A worker that leaves once its timers have run was only late. One that sets new ones never will."""
         old = [p for p in self.target.snapshot(["timers"], "inventory").processes if p.role == "retiring"]
-        patience = time_to_last_timer(old, _LATE_TIMER_SECONDS * self.target.scale) + 0.5 * self.target.scale
+        patience = time_to_last_timer(old, LATE_TIMER_SECONDS * self.target.scale) + 0.5 * self.target.scale
         if not wait_until(lambda: have_exited(self.target.master(), [p.pid for p in old]), patience):
             raise overdue

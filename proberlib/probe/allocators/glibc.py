@@ -19,6 +19,10 @@ from proberlib.probe.spans import Span
 TUNABLES = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0:glibc.malloc.mmap_max=0:glibc.malloc.arena_max=1"
 # malloc throws in a remainder that is too small to keep: up to 16 bytes, and from memalign up to 32.
 MAX_PADDING = 32
+# Without TUNABLES, each thread keeps up to 7 freed chunks of each of 64 sizes. The fast bins empty at every large
+# malloc, which each request makes.
+CACHED_BLOCKS = 7 * 64
+CACHED_BYTES = 7 * sum(range(32, 32 + 16 * 64, 16))
 
 _HEADER = 16
 _MIN_CHUNK = 32
@@ -162,7 +166,9 @@ def require_tunables(memory: Memory) -> None:
     in_force = dict(setting.partition("=")[::2] for setting in _variable(memory, "GLIBC_TUNABLES").split(":"))
     if any(in_force.get(name) != value for name, _, value in (one.partition("=") for one in TUNABLES.split(":"))):
         raise Unreadable(f"freed blocks would look live; start nginx with GLIBC_TUNABLES={TUNABLES}")
-    loaders = [path for path in memory.file_starts if os.path.basename(path).startswith(("ld-linux", "ld-2."))]
+    loaders = [
+        memory.root + path for path in memory.file_starts if os.path.basename(path).startswith(("ld-linux", "ld-2."))
+    ]
     if not all(map(_knows_the_tunables, loaders)):
         raise Unreadable("freed blocks would look live, since this glibc has no glibc.malloc.mxfast; 2.31 has")
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from proberlib.probe import cycle
 from proberlib.probe.evidence import Kind, counted, handler_in_words
-from proberlib.probe.memory import MAX_NODES, Memory, Unreadable, require
+from proberlib.probe.memory import MAX_NODES, UNKNOWN_LAYOUT, Memory, Unreadable, require
 from proberlib.probe.sections import Process, Reading
 from proberlib.probe.snapshot import Detail, Item
 
@@ -21,7 +21,7 @@ def read(process: Process) -> Reading:
     memory, located, detail = process.memory, process.cycle, process.detail
     total, first = located.connection_count, located.connections
     require(2 <= total <= MAX_NODES, "a plausible number of connection slots")
-    stride = _stride(memory, located)
+    stride, _ = _strides(memory, located)
     slots = memoryview(memory.read(first, total * stride * 8)).cast("Q")
 
     # A free slot's first word points at the next free one.
@@ -37,15 +37,19 @@ def read(process: Process) -> Reading:
     return Reading({"connections.total": total, "connections.free": free, "connections_used": total - free}, items)
 
 
-def _stride(memory: Memory, located: cycle.Cycle) -> int:
-    """Words per connection: the distance to the slot whose two events both come one event further on."""
+def event_size(memory: Memory, located: cycle.Cycle) -> int:
+    return _strides(memory, located)[1]
+
+
+def _strides(memory: Memory, located: cycle.Cycle) -> tuple[int, int]:
+    """Words per connection and bytes per event: the next slot's two events both come one event further on."""
     words = memory.words(located.connections, min(_MAX_CONNECTION_WORDS, 20 * located.connection_count))
     require(words[1:3] == (located.read_events, located.write_events), "slot 0 to point at both event arrays")
     for stride in range(4, len(words) - 2):
         step = words[stride + 1] - located.read_events
         if 0 < step < 1024 and step == words[stride + 2] - located.write_events:
-            return stride
-    raise Unreadable("unknown memory layout in this nginx build (expected a second connection slot)")
+            return stride, step
+    raise Unreadable(f"{UNKNOWN_LAYOUT} (expected a second connection slot)")
 
 
 def _describe(memory: Memory, data: int, read_event: int, detail: Detail) -> Item:

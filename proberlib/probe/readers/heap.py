@@ -1,4 +1,4 @@
-"""Live malloc blocks, counted exactly."""
+"""Live malloc blocks, counted exactly under our tunables, and roughly without."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from proberlib.probe import cycle
 from proberlib.probe.allocators import asan, glibc
 from proberlib.probe.allocators.blocks import Blocks
 from proberlib.probe.evidence import Change, Kind, counted
-from proberlib.probe.memory import Memory, printable_runs
+from proberlib.probe.gauges import Unavailable, Value
+from proberlib.probe.memory import Memory, Unreadable, printable_runs
 from proberlib.probe.sections import Process, Reading
 from proberlib.probe.snapshot import Item
 
@@ -19,8 +20,12 @@ _MAX_PREVIEWS = 200_000
 
 def read(process: Process) -> Reading:
     memory, blocks = process.memory, live_blocks(process)
-    if not asan.is_loaded(memory.mappings):
-        glibc.require_tunables(memory)
+    inexact = None
+    try:
+        if not asan.is_loaded(memory.mappings):
+            glibc.require_tunables(memory)
+    except Unreadable as error:
+        inexact = Unavailable(str(error))
     items: Counter[Item] = Counter()
     if process.detail != "numbers":
         items.update({Item("heap", str(size)): count for size, count in blocks.sizes.items()})
@@ -30,7 +35,10 @@ def read(process: Process) -> Reading:
             runs = printable_runs(memory.read(block.start, min(block.size, 256)))
             items.update(Item("heap text", str(size), run) for run in runs[:1])
     total = sum(size * count for size, count in blocks.sizes.items())
-    return Reading({"heap_chunks": blocks.sizes.total(), "heap_bytes": total}, items)
+    values: dict[str, Value] = {}
+    for name, number in ("heap_chunks", blocks.sizes.total()), ("heap_bytes", total):
+        values |= {name: number if inexact is None else inexact, f"rough_{name}": number}
+    return Reading(values, items)
 
 
 def live_blocks(process: Process) -> Blocks:

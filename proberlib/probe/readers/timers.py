@@ -19,13 +19,25 @@ def timer_nodes(memory: Memory) -> set[int]:
     root, sentinel, insert = memory.words(memory.nginx["ngx_event_timer_rbtree"], 3)
     require(insert == memory.nginx["ngx_rbtree_insert_timer_value"], "the timer tree's insert function")
     nodes: set[int] = set()
-    pending = [root]
+    pending = [(root, 0)]
     while pending:
-        node = pending.pop()
-        if node != sentinel:
-            require(node not in nodes and len(nodes) < MAX_NODES, "a timer tree without loops")
-            nodes.add(node)
-            pending += memory.words(node + 8, 2)
+        node, neighbour = pending.pop()
+        if node == sentinel or node in nodes:
+            continue
+        left, right, parent = memory.words(node + 8, 3)
+        if not left:
+            # A busy worker has deleted it since, and given its place to another.
+            links = memory.words(neighbour + 8, 2) if neighbour else (0,)
+            require(all(links) and node not in links, "a timer tree whose nodes are all in use")
+            pending += [(link, neighbour) for link in links]
+            continue
+        nodes.add(node)
+        require(len(nodes) < MAX_NODES, "a timer tree that ends")
+        pending += [(left, node), (right, node)]
+        # The tree was rotated since, which may have moved a part of it above this node.
+        if neighbour not in (0, parent) and parent and node != memory.word(memory.nginx["ngx_event_timer_rbtree"]):
+            require(node in memory.words(parent + 8, 2), "each timer to be its parent's child")
+            pending.append((parent, node))
     return nodes
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
@@ -19,6 +20,8 @@ _PAGE_DESCRIPTOR = 24
 _SLAB_KEYS = ("slab_pages_free", "slab_reqs", "slab_fails", "slab_used")
 _SESSION_CACHE_INIT = "ngx_ssl_session_cache_init"
 _SESSION_CACHE = "nginx's own TLS session cache is meant to grow with every handshake"
+_EVICTING_MODULES = [f"ngx_http_{name}_module" for name in ("proxy", "fastcgi", "uwsgi", "scgi", "limit_req")]
+_EVICTING = "nginx fills such a zone on purpose, and then drops its oldest entries"
 _NO_SLAB = "its module lays it out by itself, with no slab allocator"
 
 
@@ -45,7 +48,7 @@ def read(process: Process) -> Reading:
     values: dict[str, Value] = {}
     items: dict[Item, int] = {}
     in_use: int | Unavailable = 0
-    for name, address, size, initializer in _zones(memory, process.cycle.zone_list):
+    for name, address, size, initializer, tag in _zones(memory, process.cycle.zone_list):
         accounting: tuple[Value, ...]
         try:
             slab = _read_slab(memory, address, size)
@@ -57,6 +60,8 @@ def read(process: Process) -> Reading:
             if slab and not isinstance(in_use, Unavailable):
                 in_use += slab.bytes_used
             items |= _inventory(name, slab, holds_sessions=initializer == memory.nginx.get(_SESSION_CACHE_INIT))
+            if tag in map(memory.nginx.get, _EVICTING_MODULES):
+                items[Item("evicting zone", name)] = 1
         zone: dict[str, Value] = {"size": size, **dict(zip(_SLAB_KEYS, accounting, strict=True))}
         if not values:
             values = {f"zone.{key}": value for key, value in {"present": True, "name": name, **zone}.items()}
@@ -87,11 +92,27 @@ def set_apart(process: ProcessSnapshot) -> dict[str, tuple[int, str]]:
     }
 
 
-def _zones(memory: Memory, zone_list: int) -> Iterator[tuple[str, int, int, int]]:
+def meant_to_fill(process: ProcessSnapshot) -> dict[str, str]:
+    """From an inventory: the zones that real traffic fills in a healthy server, each with the reason."""
+    evicting = {item.label: _EVICTING for item in process.inventory if item.kind == "evicting zone"}
+    return evicting | {zone: reason for zone, (_, reason) in set_apart(process).items()}
+
+
+def bytes_by_zone(process: ProcessSnapshot) -> Counter[str]:
+    """From an inventory."""
+    sizes = {"page": PAGE_SIZE, "sessions": 1, "no slab": 0}
+    used: Counter[str] = Counter()
+    for item, count in process.inventory.items():
+        if item.kind == "slab":
+            used[item.label] += count * (sizes[item.note] if item.note in sizes else int(item.note))
+    return used
+
+
+def _zones(memory: Memory, zone_list: int) -> Iterator[tuple[str, int, int, int, int]]:
     for zone in memory.elements(zone_list):
-        _, address, size, name_length, name, _, _, initializer = memory.words(zone, 8)
+        _, address, size, name_length, name, _, _, initializer, tag = memory.words(zone, 9)
         require(name_length <= 4096, "a plausible zone name")
-        yield memory.read(name, name_length).decode(errors="replace"), address, size, initializer
+        yield memory.read(name, name_length).decode(errors="replace"), address, size, initializer, tag
 
 
 def _read_slab(memory: Memory, address: int, size: int) -> _Slab | None:

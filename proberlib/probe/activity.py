@@ -1,0 +1,61 @@
+"""What a server is doing: how much it has served, how many clients it has, and how its workers ended."""
+
+from __future__ import annotations
+
+import os
+import signal
+import struct
+from collections import Counter
+
+from proberlib.probe.cycle import Cycle
+from proberlib.probe.memory import MAX_NODES, Memory, require
+
+# In ngx_event_t: which 32-bit word holds its flags, and two of their bits.
+_FLAGS_WORD, _TIMER_SET, _CLOSED = 2, 11, 16
+# More than nginx's table of 1024 processes takes in any build.
+_PROCESS_TABLE_BYTES = 1024 * 48
+
+
+def counts_requests(memory: Memory) -> bool:
+    """Only a build with stub_status does."""
+    return "ngx_stat_requests" in memory.nginx
+
+
+def served(memory: Memory) -> int:
+    """By the whole server: requests or stream sessions if it `counts_requests`, and otherwise connections."""
+    names = ("ngx_stat_requests", "ngx_stat_accepted") if counts_requests(memory) else ("ngx_connection_counter",)
+    return max(memory.word(memory.word(memory.nginx[name])) for name in names)
+
+
+def connections_with_timers(memory: Memory, cycle: Cycle, event_size: int) -> int:
+    """nginx gives a timeout to a connection that it is serving, and none to one that it has forgotten."""
+    require(cycle.connection_count <= MAX_NODES, "a plausible number of connection slots")
+    count = 0
+    for start in cycle.read_events, cycle.write_events:
+        events = memory.read(start, event_size * cycle.connection_count)
+        # Of an event that was never used, nothing but `closed` is initialized.
+        kinds = Counter(memoryview(events).cast("I")[_FLAGS_WORD :: event_size // 4].tolist())
+        count += sum(times for flags, times in kinds.items() if flags >> _TIMER_SET & 1 and not flags >> _CLOSED & 1)
+    return count
+
+
+def status_address(master: Memory, own_pid: int) -> int | None:
+    """Where the master will note how that worker ended. The note outlives the start of a replacement."""
+    table = master.nginx["ngx_processes"]
+    pids = memoryview(master.read(table, _PROCESS_TABLE_BYTES)).cast("i")[::2].tolist()
+    return table + 8 * pids.index(own_pid) + 4 if own_pid in pids else None
+
+
+def bad_ending(master: Memory, address: int) -> str | None:
+    """Such as "died of SIGSEGV". None for a worker that left in good order."""
+    status = struct.unpack("i", master.read(address, 4))[0]
+    if os.WIFSIGNALED(status):
+        names = {member.value: member.name for member in signal.Signals}
+        return f"died of {names.get(os.WTERMSIG(status), f'signal {os.WTERMSIG(status)}')}"
+    return f"exited with status {os.WEXITSTATUS(status)}" if status else None
+
+
+def conf_file(memory: Memory, cycle: Cycle) -> str:
+    length, address = memory.words(cycle.conf_file, 2)
+    require(length <= 4096, "a plausible path of the conf")
+    return os.fsdecode(memory.read(address, length))

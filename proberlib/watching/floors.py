@@ -1,0 +1,177 @@
+"""Decides from a gauge's readings alone whether its floor rises. It touches no server, file or clock.
+
+Requests in flight only ever add to a gauge, so its lowest value in a stretch of time, the floor, is what stayed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from statistics import median_low
+from typing import Literal, NamedTuple
+
+WINDOWS = 8
+MIN_POINTS = 3 * WINDOWS
+MAX_POINTS = 256
+# As parts of the average pace. A rise with a slower step is not steady, and one with a slower end is a cache.
+_LEAST_PACE = 1 / 3
+_LEAST_LAST_PACE = 2 / 3
+# A point with less than this part of the average traffic counts as idle.
+_IDLE = 10
+
+State = Literal["growing", "rising", "with load", "settled", "flat", "unknown"]
+"""Growing: steadily and to the end. Rising: lately, but not steadily. Settled: in the first half only.
+
+With load: steadily, but so did the number of clients.
+"""
+
+
+class Point(NamedTuple):
+    seconds: float
+    ops: int
+    """The server's count of requests."""
+    load: int
+    """How many things the process had that hold resources for a good reason, such as live connections."""
+    value: int
+
+
+class Margin(NamedTuple):
+    """By how much a healthy gauge may rise."""
+
+    slack: int = 0
+    per_load: int = 0
+
+
+class Trend(NamedTuple):
+    state: State
+    first: Point
+    last: Point
+    """The two floors that the state rests on."""
+    hidden: int = 0
+    """How much could have leaked between them without being seen."""
+    settled_growth: int = 0
+
+    @property
+    def growth(self) -> int:
+        return self.last.value - self.first.value
+
+    @property
+    def ops(self) -> int:
+        return self.last.ops - self.first.ops
+
+    @property
+    def per_second(self) -> float:
+        return self.growth and self.growth / (self.last.seconds - self.first.seconds)
+
+
+class History:
+    """The readings of one gauge in bounded memory. Whenever it is full, each two points become their lower one."""
+
+    def __init__(self) -> None:
+        self.points: list[Point] = []
+        self._stride = 1
+        self._pending = 0
+
+    def add(self, point: Point) -> None:
+        if self._pending:
+            self.points[-1] = _floor([self.points[-1], point])
+        else:
+            if len(self.points) == MAX_POINTS:
+                self.points = [_floor(self.points[index : index + 2]) for index in range(0, MAX_POINTS, 2)]
+                self._stride *= 2
+            self.points.append(point)
+        self._pending = (self._pending + 1) % self._stride
+
+
+def judge(points: Sequence[Point], margin: Margin) -> Trend:
+    """There must be at least one point. A leak stops with the traffic, so the busy times are also judged alone."""
+    trend = _judge(points, margin)
+    least = (points[-1].ops - points[0].ops) / len(points) / _IDLE
+    busy = [later for earlier, later in pairwise(points) if later.ops - earlier.ops > least]
+    if trend.state != "growing" and busy and (while_busy := _judge(busy, margin)).state == "growing":
+        return while_busy
+    # In a long watch, a leak may begin late.
+    if trend.state == "rising" and (late := _judge(points[len(points) // 2 :], margin)).state == "growing":
+        return late
+    return trend
+
+
+def thinned(points: Sequence[Point], most: int) -> list[Point]:
+    return [_floor(window) for window in _windows(points, min(most, len(points)))]
+
+
+def _windows(points: Sequence[Point], count: int) -> list[Sequence[Point]]:
+    return [points[a:b] for a, b in pairwise(len(points) * index // count for index in range(count + 1))]
+
+
+def _judge(points: Sequence[Point], margin: Margin) -> Trend:
+    if len(points) < MIN_POINTS:
+        return Trend("unknown", points[0], points[-1])
+    windows = _windows(points, WINDOWS)
+    floors = [_floor(window) for window in windows]
+    wobble = median_low(map(_largest_fall, _windows(points, WINDOWS // 2)))
+    noise = margin.slack + 2 * wobble
+
+    def by_load(earlier: int, later: int) -> int:
+        """What the load can have added between two windows. It is not read at the same instant as the gauge."""
+        before, after = ([point.load for point in windows[index]] for index in (earlier, later))
+        return margin.per_load * max(0, min(after) - min(before), median_low(after) - median_low(before))
+
+    # The first window is left out, since a new worker sets things up in it.
+    last, middle = floors[-1], floors[WINDOWS // 2]
+    if (growth := last.value - floors[1].value) > noise and _is_steady(floors[1::2]):
+        loads = [median_low(point.load for point in window) for window in windows[1::2]]
+        if growth <= noise + by_load(1, -1) and all(earlier < later for earlier, later in pairwise(loads)):
+            return Trend("with load", floors[1], last, growth + noise)
+        if not _has_stalled(points[len(windows[0]) :], wobble):
+            return Trend("growing", floors[1], last)
+
+    lately = last.value - middle.value
+    is_new_high = last.value - max(floor.value for floor in floors[: WINDOWS // 2 + 1]) > noise
+    if is_new_high and lately > noise + by_load(WINDOWS // 2, -1):
+        return Trend("rising", middle, last, lately)
+    hidden = noise + max(lately, 0) + by_load(-1, WINDOWS // 2)
+    early = middle.value - floors[0].value
+    if early > noise + by_load(0, WINDOWS // 2):
+        return Trend("settled", middle, last, hidden, early)
+    return Trend("flat", middle, last, hidden)
+
+
+def _floor(points: Sequence[Point]) -> Point:
+    return min(points, key=lambda point: point.value)._replace(load=min(point.load for point in points))
+
+
+def _largest_fall(points: Sequence[Point]) -> int:
+    """A leak never goes down, so the falls measure what comes and goes, however fast the leak beside it is."""
+    values = [point.value for point in points]
+    return max(high - value for high, value in zip(accumulate(values, max), values, strict=True))
+
+
+def _is_steady(floors: Sequence[Point]) -> bool:
+    """Up in every step, and in the last about as fast as in all: by the clock, or by the requests."""
+    first, last = floors[0], floors[-1]
+
+    def pace(earlier: Point, later: Point) -> float:
+        """As a part of the average."""
+        spans = [(later.seconds - earlier.seconds) / (last.seconds - first.seconds)]
+        if later.ops > earlier.ops:
+            spans.append((later.ops - earlier.ops) / (last.ops - first.ops))
+        return (later.value - earlier.value) / (last.value - first.value) / min(spans)
+
+    *early, latest = (pace(*step) for step in pairwise(floors))
+    return min(early) >= _LEAST_PACE and latest >= _LEAST_LAST_PACE
+
+
+def _has_stalled(points: Sequence[Point], wobble: int) -> bool:
+    """Whether the last new high is much longer ago than any was before, as when a cache has just become full."""
+    # A value counts only as far as no later one is lower.
+    lasting = reversed(list(accumulate((point.value for point in reversed(points)), min)))
+    highs: list[Point] = []
+    for point, value in zip(points, lasting, strict=True):
+        if not highs or value > highs[-1].value + wobble:
+            highs.append(point._replace(value=value))
+    longest_wait = max((b.seconds - a.seconds for a, b in pairwise(highs)), default=0)
+    most_requests = max((b.ops - a.ops for a, b in pairwise(highs)), default=0)
+    end = points[-1]
+    by_requests = end.ops - highs[-1].ops > 2 * most_requests or end.ops == points[0].ops
+    return by_requests and end.seconds - highs[-1].seconds > 2 * longest_wait

@@ -1,0 +1,211 @@
+"""Reads a running nginx again and again. It never traces, signals, writes to or sends a request to it."""
+
+from __future__ import annotations
+
+import math
+import os
+import shlex
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from contextlib import closing, suppress
+
+from proberlib.errors import ProberError, UsageError
+from proberlib.hunting.findings import Key
+from proberlib.hunting.results import Trial
+from proberlib.hunting.trial import as_findings
+from proberlib.probe import activity, cycle, gauges, procfs, running
+from proberlib.probe.gauges import FOREIGN_ALLOCATOR, Unavailable
+from proberlib.probe.memory import Memory, Unreadable
+from proberlib.probe.sections import denial
+from proberlib.probe.snapshot import Detail
+from proberlib.waiting import pause
+from proberlib.watching import floors, readings, results
+from proberlib.watching.family import Family
+from proberlib.watching.followed import Course, Followed
+from proberlib.watching.readings import IN_HEAP, MARGINS, RESIDENT
+from proberlib.watching.results import Row, WatchReport
+
+EVERY_SECONDS = 0.25
+# Unless an interval is given, reading takes at most this share of a core for each worker, and half a core in all.
+_SHARE_OF_A_CORE = 0.1
+_LOOKS_BETWEEN_REVIEWS = 8
+# For each gauge, so many courses of departed workers are kept: those that matter most.
+_MOST_DEPARTED = 64
+
+
+def watch(
+    pid: running.Pid,
+    seconds: float | None = None,
+    *,
+    every: float | None = None,
+    ignore: Collection[str] = (),
+    show_contents: bool = False,
+    check: bool = True,
+) -> WatchReport:
+    """Read a running nginx for that long, or until Ctrl-C, and fail with the evidence unless it stays flat.
+
+    `pid` is the master's, a worker's, or a pid file. With `check=False` the report is returned whatever its `.verdict`.
+    """
+    report = Watch(pid, ignore, "contents" if show_contents else "inventory").run(seconds, every)
+    if check:
+        report.check()
+    return report
+
+
+class Watch:
+    def __init__(self, pid: running.Pid, ignore: Collection[str], detail: Detail) -> None:
+        if unknown := set(ignore) - MARGINS.keys():
+            raise UsageError(f"a watch has no gauge {', '.join(sorted(unknown))}; it reads {', '.join(MARGINS)}")
+        self._family = Family(running.find_master(running.pid_from(pid)))
+        self._detail = detail
+        self._trial = Trial("watch", unit="request", not_measured=dict.fromkeys(ignore, "ignored on request"))
+        self._followed: dict[int, Followed] = {}
+        self._shared = Followed(0, "worker", detail)
+        self._departed: dict[Key, list[Course]] = defaultdict(list)
+        self._switches: dict[int, int] = {}
+        self._meant_to_fill: dict[str, str] = {}
+        self._remarks: list[str] = []
+        self._first_served: int | None = None
+        self._began = time.monotonic()
+        try:
+            self._family.update(0)
+            self._hunt = self._hunt_command()
+            self._names = self._choose_gauges(ignore)
+        except procfs.Gone:
+            raise ProberError(f"nginx (pid {self._family.master}) has just exited") from None
+
+    def _choose_gauges(self, ignore: Collection[str]) -> list[str]:
+        left_out = {*ignore, RESIDENT}
+        for worker in self._family.workers[:1]:
+            heap = readings.read(worker, ["heap_chunks"], "numbers").get("rough_heap_chunks")
+            if isinstance(heap, Unavailable) and not readings.is_torn(heap) and heap.reason != denial(worker):
+                # Such an allocator maps and keeps memory as it sees fit.
+                instead = [*IN_HEAP, *["mapped_kb", "mapped_other_kb"] * (heap.reason == FOREIGN_ALLOCATOR)]
+                why = f"{heap.reason}, so resident anonymous memory ({RESIDENT}) is watched instead"
+                self._trial.not_measured |= dict.fromkeys(instead, why)
+                left_out = {*ignore, *instead}
+        if not (names := [name for name in MARGINS if name not in left_out]):
+            raise UsageError("with every gauge ignored, there is nothing to measure")
+        return names
+
+    def _hunt_command(self) -> str | None:
+        for pid in self._family.roles:
+            with suppress(PermissionError, Unreadable), closing(Memory(pid)) as memory:
+                binary = os.readlink(f"/proc/{pid}/exe").removesuffix(" (deleted)")
+                words = ["proberlib", "hunt", activity.conf_file(memory, cycle.locate(memory)), "--nginx", binary]
+                self._remarks += ["Its paths are those within the server's container."] * bool(memory.root)
+                return shlex.join(words)
+        return None
+
+    def run(
+        self, seconds: float | None, every: float | None, show: Callable[[WatchReport], object] | None = None
+    ) -> WatchReport:
+        if not all(value is None or value > 0 for value in (seconds, every)):
+            raise UsageError("the time to watch for, and the time between readings, must be above 0")
+        end = self._began + (seconds or math.inf)
+        # A short watch still gets enough readings.
+        longest = (seconds or math.inf) / (floors.MIN_POINTS * 1.5)
+        with suppress(KeyboardInterrupt):
+            while (began := time.monotonic()) < end:
+                computed = time.thread_time()
+                if not self._look():
+                    self._remarks.append(f"The master exited after {began - self._began:.0f} s.")
+                    break
+                share = min(0.5, _SHARE_OF_A_CORE * max(1, len(self._family.workers)))
+                wait = every or min(longest, max(EVERY_SECONDS, (time.thread_time() - computed) / share))
+                if show:
+                    show(self._report(is_final=False))
+                elif self._shared.looks % _LOOKS_BETWEEN_REVIEWS == 0:
+                    self._rows(is_final=False)
+                pause(min(began + wait, end) - time.monotonic())
+        return self._report(is_final=True)
+
+    def _look(self) -> bool:
+        """False once the server is gone."""
+        family, seconds = self._family, time.monotonic() - self._began
+        try:
+            family.update(seconds)
+        except procfs.Gone:
+            return False
+        serving = {pid: role for pid, role in family.roles.items() if role in ("master", "worker")}
+        for pid in self._followed.keys() - serving.keys():
+            self._let_go(pid)
+        self._count_requests()
+        for pid, role in serving.items():
+            with suppress(procfs.Gone):
+                self._look_at(self._followed.setdefault(pid, Followed(pid, role, self._detail)), seconds)
+        for worker in family.workers[:1]:
+            with suppress(procfs.Gone):
+                shared, names = self._shared, self._of_scope("server")
+                shared.pid, shared.family = worker, list(family.roles)
+                look, filling = readings.look_at_server(shared.family, worker, names)
+                self._meant_to_fill |= filling
+                load = sum(followed.latest.load for followed in self._followed.values())
+                shared.add(look._replace(load=load), seconds, self._trial.ops)
+        return True
+
+    def _of_scope(self, *scopes: str) -> list[str]:
+        return [name for name in self._names if (gauge := gauges.find(name)) and gauge.scope in scopes]
+
+    def _look_at(self, followed: Followed, seconds: float) -> None:
+        pid, is_master = followed.pid, followed.role == "master"
+        status = procfs.status(pid)
+        look = followed.latest
+        # A process that has slept since the last look, as a master mostly has, is as it was.
+        if not (status.state == "S" and status.threads == 1 and self._switches.get(pid) == status.switches):
+            names = self._of_scope("process") if is_master else self._of_scope("process", "worker")
+            look = readings.look_at_process(pid, names, is_master=is_master)
+            is_whole = status.state == "S" and not any(map(readings.is_torn, look.values.values()))
+            self._switches[pid] = status.switches if is_whole else -1
+        # One that has just died reads as empty.
+        procfs.status(pid)
+        followed.add(look, seconds, self._trial.ops)
+
+    def _count_requests(self) -> None:
+        for worker in self._family.workers[:1]:
+            with suppress(procfs.Gone, PermissionError, Unreadable), closing(Memory(worker)) as memory:
+                served = activity.served(memory)
+                self._first_served = served if self._first_served is None else self._first_served
+                self._trial.ops = max(self._trial.ops, served - self._first_served)
+                self._trial.unit = "request" if activity.counts_requests(memory) else "connection"
+
+    def _let_go(self, pid: int) -> None:
+        self._switches.pop(pid, None)
+        for course in self._followed.pop(pid).courses(is_final=False):
+            self._departed[course.key] = sorted([*self._departed[course.key], course], key=results.rank)[
+                :_MOST_DEPARTED
+            ]
+
+    def _rows(self, *, is_final: bool) -> list[Row]:
+        present = [one for each in (*self._followed.values(), self._shared) for one in each.courses(is_final=is_final)]
+        return results.rows_of([*present, *(course for kept in self._departed.values() for course in kept)])
+
+    def _unread(self) -> Sequence[tuple[str, str]]:
+        everyone = sorted((*self._followed.values(), self._shared), key=lambda one: one.role == "master")
+        # A worker that has only just started has had no chance to be read.
+        tried = [one for one in everyone if one.looks >= min(self._shared.looks, floors.MIN_POINTS)]
+        return [
+            (f"master {name}" if one.role == "master" else name, value.reason)
+            for one in tried
+            for name, value in one.unread.items()
+        ]
+
+    def _report(self, *, is_final: bool) -> WatchReport:
+        family, seconds = self._family, time.monotonic() - self._began
+        unread = dict(self._unread())
+        trial = Trial("watch", unit=self._trial.unit, ops=self._trial.ops, seconds=seconds)
+        trial.not_measured = self._trial.not_measured | unread
+        if unread:
+            trial.doubt = f"some gauges could not be read: {next(iter(unread.values()))}; or do without them (--ignore)"
+        rows, remarks = self._rows(is_final=is_final), list(self._remarks)
+        results.conclude(trial, rows, family.reloads, self._meant_to_fill)
+        if is_final:
+            trial.findings += as_findings(trial, list(family.incidents(seconds)))
+            remarks += family.notes()
+        filling = [row for row in rows if row.key.gauge in self._meant_to_fill and row.state != "flat"]
+        remarks += [f"Not judged: {row.key.gauge}: {self._meant_to_fill[row.key.gauge]}." for row in filling]
+        hunt = self._hunt if trial.findings else None
+        if hunt and all(one.process == "master" or one.gauge == "retiring_workers" for one in trial.findings):
+            hunt += " --op reload"
+        return WatchReport([trial], rows=rows, master=family.master, reloads=family.reloads, remarks=remarks, hunt=hunt)
