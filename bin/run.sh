@@ -12,4 +12,4 @@ HELP
     exit 0
 fi
 here=$(dirname "$(readlink -f "$0")")
-exec "$here/run-scenario.sh" "$here/../proberlib/scenario/compat/rules" "$@"
+exec "$here/run-scenario.sh" "$here/rules" "$@"

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from proberlib.errors import CheckFailed
-from proberlib.oracles.growth import Growth, evidence, growth, require_same_workers
+from proberlib.oracles.growth import Growth, every_growth, evidence, growth, require_same_workers, unreadable
 from proberlib.oracles.pending import await_short_timers
 from proberlib.probe import gauges
 from proberlib.probe.snapshot import Snapshot
@@ -30,6 +31,7 @@ class Baseline:
     """A fixed origin, taken now. Checked again and again, it finds a drip that each delta is too short for.
 
     It follows the workers, or with `master` the master. A change of workers fails it, unless `across_reloads`.
+    The name "*" stands for every gauge that can be read, and `not_measured` then says which cannot, and why.
     """
 
     def __init__(self, server: Server, *names: str, master: bool = False, across_reloads: bool = False) -> None:
@@ -40,22 +42,25 @@ class Baseline:
         if not master:
             await_short_timers(self._target.outside)
         self._origin = self._look()
-        for name in self._names:
-            self._origin.number(name)
+        self.not_measured = unreadable(self._origin) if gauges.EVERY in names else {}
+        if master:
+            self.not_measured = {n: why for n, why in self.not_measured.items() if gauges.WATCHED[n].scope != "worker"}
+        self._changes(self._origin)
+
+    def _changes(self, now: Snapshot) -> list[Growth]:
+        every = every_growth(self._origin, now) if gauges.EVERY in self._names else []
+        return [*(growth(self._origin, now, name) for name in self._names if name != gauges.EVERY), *every]
 
     def _look(self) -> Snapshot:
-        snapshot = self._target.snapshot(self._names, "inventory")
+        snapshot = self._target.snapshot(gauges.spelled_out(self._names), "inventory")
         return snapshot.of_master() if self._master else snapshot
 
     def check(self, *, at_most: int = 0, exact: bool = False) -> dict[str, int]:
         """Return each gauge's growth. Fail if one stays above `at_most` or, with `exact`, off the origin at all."""
         now = self._origin
 
-        def changes() -> list[Growth]:
-            return [growth(self._origin, now, name) for name in self._names]
-
         def offenders() -> list[Growth]:
-            return [change for change in changes() if (change.amount != 0 if exact else _leaked(change) > at_most)]
+            return [one for one in self._changes(now) if (one.amount != 0 if exact else _leaked(one) > at_most)]
 
         def given_back() -> bool:
             nonlocal now
@@ -68,7 +73,7 @@ class Baseline:
             want = "no change" if exact else f"at most +{at_most}" if at_most else "no growth"
             named = evidence(self._origin, now, [change.gauge for change in offenders()])
             raise CheckFailed("\n".join(f"{change}, want {want}" for change in offenders()), named)
-        return {change.gauge: change.amount for change in changes()}
+        return {change.gauge: change.amount for change in self._changes(now)}
 
 
 def _leaked(change: Growth) -> int:
@@ -80,5 +85,7 @@ def _leaked(change: Growth) -> int:
 def no_growth(server: Server, *names: str, at_most: int = 0) -> Iterator[None]:
     """Fail if the block leaves any of the gauges higher than it found them, and name what was left."""
     baseline = Baseline(server, *names)
+    for name, reason in baseline.not_measured.items():
+        warnings.warn(f"{name} is not measured: {reason}", stacklevel=3)
     yield
     baseline.check(at_most=at_most)

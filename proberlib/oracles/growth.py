@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from proberlib.errors import CheckFailed
-from proberlib.probe.gauges import FOREIGN_ALLOCATOR, Unavailable
+from proberlib.errors import CheckFailed, GaugeUnavailable
+from proberlib.probe.gauges import FOREIGN_ALLOCATOR, WATCHED, Unavailable
 from proberlib.probe.snapshot import Snapshot
+
+LEFT_TO_THE_ALLOCATOR = "that allocator maps and keeps memory as it sees fit"
 
 
 class Growth(NamedTuple):
@@ -33,6 +35,31 @@ def left_to_the_allocator(snapshot: Snapshot) -> tuple[str, ...]:
     heap = snapshot["heap_chunks"]
     is_foreign = isinstance(heap, Unavailable) and heap.reason == FOREIGN_ALLOCATOR
     return ("mapped_kb", "mapped_other_kb") if is_foreign else ()
+
+
+def unreadable(snapshot: Snapshot) -> dict[str, str]:
+    """The watched gauges that a check of "*" must leave out, each with the reason."""
+    reasons = {name: value.reason for name in WATCHED if isinstance(value := snapshot[name], Unavailable)}
+    return reasons | dict.fromkeys(left_to_the_allocator(snapshot), LEFT_TO_THE_ALLOCATOR)
+
+
+def every_growth(before: Snapshot, after: Snapshot) -> list[Growth]:
+    """For "*", from inventories. What no leak accounts for is taken off: malloc's padding, and TLS sessions."""
+    from proberlib.probe.evidence import Change
+    from proberlib.probe.readers import heap, zones
+
+    def sessions(snapshot: Snapshot) -> int:
+        return sum(size for size, _ in zones.set_apart(snapshot.workers[0]).values())
+
+    left_out = unreadable(before)
+    grown = {name: growth(before, after, name) for name in WATCHED if name not in left_out}
+    if not grown:
+        raise GaugeUnavailable(f"no gauge can be read: {next(iter(left_out.values()))}")
+    if (size := grown.get("heap_bytes")) and abs(size.amount) <= heap.padding(Change(before.workers, after.workers)):
+        grown["heap_bytes"] = size._replace(after=size.before)
+    if shared := grown.get("shm_bytes"):
+        grown["shm_bytes"] = Growth(shared.gauge, shared.before - sessions(before), shared.after - sessions(after))
+    return list(grown.values())
 
 
 def require_same_workers(before: Snapshot, after: Snapshot) -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from proberlib.errors import CheckFailed
-from proberlib.oracles.growth import evidence, growth
+from proberlib.oracles.growth import every_growth, evidence, growth
+from proberlib.probe.gauges import EVERY
 from proberlib.probe.snapshot import Snapshot, Source
 from proberlib.rules.comparisons import double, holds, want
 from proberlib.rules.model import Comparison
@@ -57,10 +58,13 @@ def _first_failure(source: Source, reference: Reference, after: Snapshot, paths:
             pair = pair or comparable(
                 source, reference.snapshot, after, paths, may_be_replaced=reference.may_be_replaced
             )
-            grown = growth(*pair, path)
-            old, new = double(grown.before), double(grown.after)
-            if not holds(new - old, comparison):
-                return Failure(f"{subject}: {old:g} -> {new:g} is {new - old:+g}, {want(comparison)}", path, pair)
+            for grown in every_growth(*pair) if path == EVERY else [growth(*pair, path)]:
+                old, new = double(grown.before), double(grown.after)
+                if not holds(new - old, comparison):
+                    said = (
+                        f"{reference.directive} {grown.gauge}: {old:g} -> {new:g} is {new - old:+g}, {want(comparison)}"
+                    )
+                    return Failure(said, grown.gauge, pair)
         except CheckFailed as error:
             return Failure(f"{subject}: {error}", path)
     return None

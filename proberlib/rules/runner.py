@@ -8,8 +8,9 @@ from typing import BinaryIO, NamedTuple
 
 from proberlib import tap
 from proberlib.errors import CheckFailed, UsageError
+from proberlib.oracles.growth import unreadable
 from proberlib.oracles.pending import await_short_timers
-from proberlib.probe import document
+from proberlib.probe import document, gauges
 from proberlib.probe.snapshot import NoSnapshot, OutsideSource, Snapshot
 from proberlib.rules import leaks, shared_state
 from proberlib.rules.comparisons import probe_failure
@@ -187,6 +188,10 @@ class Runner:
             leaks.Reference("delta", case.deltas, before, case.pid_may_change),
             leaks.Reference("probe_baseline", case.baselines, self._origin, excused),
         ]
+        for reference in references:
+            if any(one.path == gauges.EVERY for one in reference.comparisons):
+                unread = unreadable(reference.snapshot)
+                result.evidence += [f"{reference.directive} * leaves out {', '.join(unread)}"] * bool(unread)
         tries = leaks.SETTLE_TRIES * self._options.timeout_scale
         if failure := leaks.lasting_failure(self._source, references, tries):
             result.fail(f"{failure.text} (after {tries} tries)")

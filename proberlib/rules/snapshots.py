@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from proberlib.errors import CheckFailed
 from proberlib.oracles.growth import require_same_workers
-from proberlib.probe import procfs
+from proberlib.probe import gauges, procfs
 from proberlib.probe.in_worker import ProbeSource
 from proberlib.probe.snapshot import NoSnapshot, ProcessSnapshot, Snapshot, Source
 from proberlib.rules import strict_json
@@ -31,7 +31,7 @@ class StrictProbeSource(ProbeSource):
 
 
 def paths_of(comparisons: Iterable[Comparison]) -> list[str]:
-    return list(dict.fromkeys(comparison.path for comparison in comparisons))
+    return gauges.spelled_out(comparison.path for comparison in comparisons)
 
 
 def pids_of(snapshot: Snapshot) -> set[int]:

@@ -32,7 +32,7 @@ RELOAD = {
     "": "see why with `proberlib hunt --op reload` and the same flags",
 }
 GAUGES = {
-    "does not allocate from glibc": "use a build with glibc's own allocator and no sanitizer, and no PROBER_VALGRIND",
+    "does not allocate from glibc": "use a build with glibc's own allocator, and no PROBER_VALGRIND",
     "does not run on glibc": "use a glibc system, such as a Debian container",
     "GLIBC_TUNABLES": "leave out --no-tunables, PROBER_TUNABLES=0 and `tunables = 0` in setup.cfg",
     "no shared-memory zone": "declare one of your module's zones with --http, to try them",

@@ -9,7 +9,7 @@ with proberlib.Tap(4) as tap:
     with proberlib.stall_reader(server):
         status = server.get("/").status
     assert 200 <= status < 400, f"GET / answers {status}"
-    baseline = proberlib.Baseline(server)
+    baseline = proberlib.Baseline(server, "*")
     heap = server.snapshot("heap_chunks")["heap_chunks"]
     heap_baseline = None if isinstance(heap, proberlib.Unavailable) else proberlib.Baseline(server, "heap_chunks")
 

@@ -21,7 +21,7 @@ with proberlib.Tap(4) as tap:
     # The first load differs from every reload, so the origin is the first reload.
     first = serve_and_reload()
     worker = proberlib.Baseline(server, across_reloads=True)
-    master = proberlib.Baseline(server, master=True)
+    master, everything = proberlib.Baseline(server, master=True), proberlib.Baseline(server, "*", master=True)
     heap = server.snapshot("heap_chunks").master.get("heap_chunks")
     master_heap = (
         None if isinstance(heap, proberlib.Unavailable) else proberlib.Baseline(server, "heap_chunks", master=True)
@@ -34,6 +34,7 @@ with proberlib.Tap(4) as tap:
         worker.check(exact=True)
     with tap.check("the master equals itself after the first reload"):
         master.check(exact=True)
+        everything.check()
     if master_heap:
         with tap.check("and so does its heap"):
             master_heap.check(exact=True)

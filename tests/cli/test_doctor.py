@@ -30,16 +30,12 @@ def test_it_names_the_nginx_every_gauge_and_the_mechanism_that_a_run_gets(run):
     assert any(f"memory limit {mechanism}:" in finding for finding in findings)
 
 
-@pytest.mark.parametrize(
-    ("flags", "cure"), [(("--load", support.LEAKY_ASAN), "no sanitizer"), (("--no-tunables",), "leave out")]
-)
-def test_an_unreadable_heap_is_a_gap_and_no_failure(flags, cure):
-    status, findings = doctor(*flags)
+def test_an_unreadable_heap_is_a_gap_and_no_failure():
+    status, findings = doctor("--no-tunables")
     assert status == 0
-    assert re.match(
-        f"gap gauges heap_chunks, heap_bytes cannot be read: .*cure: .*{cure}", about(findings, "gap gauges")
-    )
-    assert "heap_chunks" not in about(findings, "ok gauges")
+    gap = about(findings, "gap gauges")
+    assert re.match("gap gauges heap_chunks, heap_bytes cannot be read: .*cure: .*leave out", gap)
+    assert " heap_chunks" not in about(findings, "ok gauges")
 
 
 def test_no_nginx_fails_and_the_rest_is_still_examined(tmp_path):

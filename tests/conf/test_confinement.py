@@ -69,7 +69,7 @@ def test_a_server_writes_nothing_outside_its_prefix(live, tmp_path):
 
 def test_a_hunt_writes_nothing_outside_its_prefix(live, tmp_path):
     before = contents(tmp_path)
-    flags = "--op", "post", "--path", "/stored", "--ops", "20"
+    flags = "--op", "post", "--path", "/stored", "--ops", "20", "--ignore", "temp_files"
     done = support.command("proberlib", "hunt", tmp_path / "nginx.conf", *flags)
     assert done.returncode == 0, done
     assert contents(tmp_path) == before

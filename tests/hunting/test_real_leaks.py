@@ -7,7 +7,7 @@ from tests import support
 
 LUA = ["--load", support.MODULES / "ndk_http_module.so", "--load", support.MODULES / "ngx_http_lua_module.so"]
 LUA_PATH = f'lua_package_path "{support.DEBS}/usr/share/lua/5.1/?.lua;;";'
-LUA_ENV = {"LD_LIBRARY_PATH": f"{support.LIBRARIES}:{support.DEBS / 'lib' / support.LIBRARIES.name}"}
+LUA_ENV = support.WITH_LIBRARIES
 
 
 def require_known_version():

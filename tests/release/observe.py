@@ -85,7 +85,7 @@ def hunt_leak(folder):
 
 
 def hunt_clean(folder):
-    return _hunt(folder, "--load", support.LEAKY, "--location", "leak file first=13;", "--no-tunables")
+    return _hunt(folder, "--load", support.LEAKY, "--location", "leak file first=13;", "--ignore", "heap_chunks")
 
 
 def hunt_inconclusive(folder):

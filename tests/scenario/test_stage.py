@@ -93,7 +93,7 @@ def test_another_program_on_the_port_is_not_taken_for_the_server(run_scenario):
         ("[error] planted", "error.log", 0, ""),
         ("[crit] excused 7", "error.log", 0, "[crit] excused 7"),
         ("[crit] excused x", "error.log", 1, "[crit] excused x"),
-        ("excused 1 runtime error: overflow", "server.err", 1, "runtime error: overflow"),
+        ("excused 1.c:1:2: runtime error: overflow", "server.err", 1, "runtime error: overflow"),
         ("definitely lost: 8 bytes", "valgrind.1", 1, "definitely lost: 8"),
     ],
 )
@@ -102,7 +102,7 @@ def test_gates_follow_the_tap_and_add_no_test_line(run_scenario, line, file, sta
     result = run_scenario({"driver.sh": driver, "env": "PROBER_ALLOW_LOG='other|excused [[:digit:]]+'"})
     tap, comments = result.stdout.splitlines()[:2], result.stdout.splitlines()[2:]
     assert (result.returncode, tap) == (status, ["ok 1", "1..1"]) and said in "".join(comments), result
-    assert all(comment.startswith("# ") for comment in comments)
+    assert [comment[:9] for comment in comments if not comment.startswith("# ")] == ["Bail out!"] * status
     assert "start worker process" in (result.output / "logs/case.error.log").read_text()
 
 

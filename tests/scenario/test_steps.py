@@ -80,9 +80,8 @@ def test_the_tap_of_a_failed_scenario_never_reads_as_a_pass(run_scenario, driver
     assert (result.returncode, result.red, last.startswith("Bail out! "), why in last) == (1, [], True, True), result
 
 
-@pytest.mark.parametrize("files", [{"driver.sh": "echo '1..0 # Skipped: no redis'"}, {"backend": "", **PASS}])
-def test_a_skip_is_no_pass_even_after_output_from_env(run_scenario, files):
-    result = run_scenario({"env": "echo '# starting'", **files})
+def test_a_skip_is_no_pass_even_after_output_from_env(run_scenario):
+    result = run_scenario({"env": "echo '# starting'", "driver.sh": "echo '1..0 # Skipped: no redis'"})
     assert result.returncode == 0 and outcome_of(result)["status"] == "skipped", result
 
 

@@ -136,6 +136,8 @@ def test_an_interrupted_suite_ends_its_servers_and_leaves_no_green_report(suite,
     pids.touch()
     hangs = {"driver.sh": f"echo $PROBER_SERVER_PID $$ >>{pids}; sleep 100"}
     command = [support.SCRIPTS / "proberlib", "run", suite(a=PASS, b=hangs, c=hangs, d=hangs), "-j2", "--junit=r.xml"]
+    # A shell's background job, which these tests may be, ignores SIGINT and hands that down.
+    command = ["env", "--default-signal=INT", *command]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=tmp_path, start_new_session=True, **pipes) as running:
         try:

@@ -70,10 +70,10 @@ def test_missing_valgrind_is_an_error_with_its_cure(run, tmp_path):
     assert "apt-get install valgrind" in done.stderr
 
 
-def test_under_asan_rss_and_heap_checks_skip_visibly_and_no_address_limit_is_set(run):
+def test_under_asan_the_rss_check_skips_visibly_and_no_address_limit_is_set(run):
     done = run("rss-slope", "backpressure", *ASAN, "--location", "leak none;", "--max-memory", "1G")
     assert done.returncode == 0, done
-    assert done.stdout.endswith("checks skipped: 1 in rss-slope, 1 in backpressure\n")
+    assert done.stdout.endswith("checks skipped: 1 in rss-slope\n")
     assert {outcome["memory"]["mechanism"] for outcome in done.outcomes["outcomes"]} <= {"watchdog", "cgroup"}
 
 

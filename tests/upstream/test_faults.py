@@ -121,7 +121,7 @@ def test_why_a_connection_ends(upstream, proto, data, by):
 def test_it_can_refuse_connections_and_keep_its_port():
     backend = Backend(plain_script("echo"))
     try:
-        backend.play(backend.script, refusing=True)
+        backend.play(backend.script, accepts=0)
         with pytest.raises(ConnectionRefusedError):
             socket.create_connection(("127.0.0.1", backend.port))
         with socket.socket() as rival, pytest.raises(OSError, match="in use"):
