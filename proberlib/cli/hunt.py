@@ -119,7 +119,7 @@ def _campaign(args: argparse.Namespace, settings: Settings) -> Campaign:
         spec = real_conf.confined(spec, allow_unisolated=options.allow_unisolated)
     if args.show_diff:
         real_conf.show_diff(Campaign(spec, given, _items(args.op), options).spec, print)
-    workloads, coverage, width = explore(spec, given, options.expect_status, derives=not (args.path or args.request))
+    workloads, coverage, width = explore(spec, given, options.expect_status, derives=not request_flags.are_given(args))
     return Campaign(spec, workloads, _items(args.op), options, coverage=coverage, width=width)
 
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import argparse
 import os
+import sys
 from pathlib import Path
 
 from proberlib.errors import UsageError
 from proberlib.hunting.workload import Shape, Workload, from_flags
 from proberlib.text import read_up_to
+from proberlib.traffic.access_log import MOST_REQUESTS, read_access_log
 from proberlib.traffic.request import NUMBER
 from proberlib.traffic.request_file import MAX_REQUEST_BYTES, read_request
 
@@ -27,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="also repeat this raw HTTP request, or these in order; repeatable; alone with --op request",
     )
+    add("--from-log", metavar="FILE", help=f"also take up to {MOST_REQUESTS} different requests from this access log")
 
 
 def shape(args: argparse.Namespace) -> Shape:
@@ -37,12 +40,24 @@ def shape(args: argparse.Namespace) -> Shape:
 
 def workloads(args: argparse.Namespace) -> list[Workload]:
     sequences = [[read_request(path) for path in _sequence(text)] for text in args.request]
-    return from_flags(args.path, sequences, shape(args))
+    asked = shape(args)
+    given = from_flags(args.path, sequences, asked) if args.path or sequences or args.from_log is None else []
+    if args.from_log is None:
+        return given
+    logged = read_access_log(Path(args.from_log))
+    for note in logged.notes:
+        print(f"proberlib hunt: {note}", file=sys.stderr)
+    return [*given, *(Workload.of_logged(request, asked) for request in logged.requests)]
+
+
+def are_given(args: argparse.Namespace) -> bool:
+    return bool(args.path or args.request or args.from_log)
 
 
 def files(args: argparse.Namespace) -> list[Path]:
     """All that these flags name, which a report must not overwrite."""
-    return [*(path for text in args.request for path in _sequence(text)), *filter(None, [_body_file(args.body)])]
+    others = [_body_file(args.body), args.from_log and Path(args.from_log)]
+    return [*(path for text in args.request for path in _sequence(text)), *filter(None, others)]
 
 
 def _sequence(text: str) -> list[Path]:

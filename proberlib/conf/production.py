@@ -32,8 +32,9 @@ def read_real_conf(path: Path, fill: Fill, configured: Mapping[str, str]) -> Con
 
     def places(pattern: str) -> list[Path]:
         homes = [home for home in (installed, *map(Path, _USUAL_HOMES)) if Path(pattern).is_relative_to(home)]
-        copied = [within(folder)(str(Path(pattern).relative_to(home)))[0] for home in homes]
-        packaged = [] if glob.has_magic(pattern) else within(installed)(pattern)
+        relative = [str(Path(pattern).relative_to(home)) for home in homes]
+        copied = [within(folder)(name)[0] for name in relative]
+        packaged = [within(installed)(name)[0] for name in (pattern, *relative) if not glob.has_magic(pattern)]
         return [*within(folder)(pattern), *copied, *packaged]
 
     conf = read_conf(path, fill=fill, places=places)

@@ -109,12 +109,16 @@ class Cause:
         """The line to look at first."""
         return next((frame for frame in blamed(self.stack) if frame.file and frame.line), None)
 
+    @property
+    def can_be_accepted(self) -> bool:
+        """The tracer sees too little of Lua's heap or of an arena to tell that no other leak is beside it."""
+        return not any(finding.gauge in ("lua_bytes", "arena_kb") for finding in self.findings)
+
     def matches(self, pattern: str) -> bool:
         # A stack that ends within a library is put down to nginx only for want of another owner.
         is_owned = any(frame.origin != "library" for frame in self.stack)
-        scripts = [frame.object for frame in blamed(self.stack) if frame.origin == "script"]
-        names = [self.id, self.owner * is_owned, *scripts, *(frame.function for frame in self.stack)]
-        return any(name and fnmatchcase(name, pattern) for name in names)
+        names = [self.id, self.owner * is_owned, *(frame.function for frame in self.stack)]
+        return self.can_be_accepted and any(name and fnmatchcase(name, pattern) for name in names)
 
 
 def group(sightings: Iterable[Traced], accept: Collection[str] = ()) -> list[Cause]:
@@ -149,4 +153,8 @@ def _names(traced: Traced) -> str:
 
 def _name(frame: Frame) -> str:
     # The optimizer adds suffixes such as ".isra.0". A function with no name is known only by its place.
-    return frame.function.partition(".")[0] if frame.function else f"{frame.object}+{frame.line or frame.offset}"
+    return (
+        frame.function.partition(".")[0]
+        if frame.function
+        else f"{frame.file or frame.object}+{frame.line or frame.offset}"
+    )

@@ -35,7 +35,7 @@ class Reach:
 
 
 class Coverage:
-    """`is_derived` says that the requests came from the conf, and not from the user."""
+    """`is_derived` says that the requests came from the conf or a log, and not from the user."""
 
     def __init__(self, reaches: Sequence[Reach] = (), *, is_surveyed: bool = False, is_derived: bool = False) -> None:
         self.reaches = reaches

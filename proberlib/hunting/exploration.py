@@ -46,10 +46,11 @@ class _Door(NamedTuple):
 
 def explore(spec: ServerSpec, given: Sequence[Workload], expected: Collection[int], *, derives: bool) -> Explored:
     """With `derives`, `given` is the one workload for `/`, and the requests for all locations take its shape."""
+    is_logged = any(workload.seen for workload in given)
     if not spec.conf_file:
-        return Explored(given, Coverage())
+        return _all_in(Place("", "/", "--location", 1, 0), given) if is_logged else Explored(given, Coverage())
     if not spec.is_real_conf and (place := _only_place(placeholders.preview(spec.conf_file, spec.location, spec.http))):
-        return Explored([replace(workload, places=(place,)) for workload in given], Coverage([Reach(place)]))
+        return _all_in(place, given)
     try:
         survey = Survey(spec)
     except ProberError as error:
@@ -57,12 +58,17 @@ def explore(spec: ServerSpec, given: Sequence[Workload], expected: Collection[in
         boot(spec).close()
         if derives and spec.is_real_conf:
             raise ProberError(f"cannot learn which requests reach which locations; name a --path\n{error}") from None
-        return Explored(given, Coverage())
+        return Explored([replace(workload, seen=None) for workload in given], Coverage())
     with closing(survey):
         explorer = _Explorer(survey, spec, expected)
         workloads = explorer.derive(given[0]) if derives else explorer.follow(given)
-        coverage = Coverage([*explorer.reaches.values()], is_surveyed=True, is_derived=derives)
+        coverage = Coverage([*explorer.reaches.values()], is_surveyed=True, is_derived=derives or is_logged)
         return Explored(workloads, coverage, _width(survey.conf))
+
+
+def _all_in(place: Place, given: Sequence[Workload]) -> Explored:
+    coverage = Coverage([Reach(place)], is_derived=any(workload.seen for workload in given))
+    return Explored([replace(workload, places=(place,)) for workload in given], coverage)
 
 
 def _only_place(template: Conf) -> Place | None:
@@ -197,9 +203,7 @@ class _Explorer:
         """A request's status, and the workload that repeats it."""
         shape = shape._replace(host=door.host)
         visit = self._survey.visit(door.listener, shape.for_path(path))
-        seen: Seen = "served" if self._is_served(visit) else "refused"
-        if visit.trail is None:
-            seen = "held" if visit.is_held else "alone"
+        seen = self._how_it_fared(visit)
         if aim and seen == "held":
             self._note([aim], "it keeps clients waiting; use --op hold")
         name = f"{door.host or ''}{path}" if len(self._servers) > 1 else path
@@ -230,6 +234,7 @@ class _Explorer:
                     requests=tuple(aimed) if workload.requests else (),
                     shape=workload.shape._replace(host=workload.shape.host or door.host),
                     listener=door.listener,
+                    seen=workload.seen and self._how_it_fared(visits[0]),
                     places=self._places([block for visit in (*located, *visits) for block in visit.trail or ()]),
                 )
             )
@@ -251,6 +256,11 @@ class _Explorer:
 
     def _locate(self, door: _Door, request: Request) -> Visit:
         return self._survey.locate(door.listener, request._replace(host=door.host))
+
+    def _how_it_fared(self, visit: Visit) -> Seen:
+        if visit.trail is None:
+            return "held" if visit.is_held else "alone"
+        return "served" if self._is_served(visit) else "refused"
 
     def _is_served(self, visit: Visit) -> bool:
         return bool(served(Counter([visit.status]), self._expected))

@@ -20,7 +20,7 @@ from proberlib.trace.belongings import fold
 from proberlib.trace.connections import Connections
 from proberlib.trace.growth import Growth, History
 from proberlib.trace.halts import Halts
-from proberlib.trace.handle_ledgers import Descriptors, Offspring, Timers
+from proberlib.trace.handle_ledgers import Descriptors, Files, Offspring, Timers
 from proberlib.trace.ledger import Ledger, Taking
 from proberlib.trace.memory_ledgers import Heap, Mappings, Pools, Zones
 from proberlib.trace.tracee import Watcher
@@ -28,7 +28,7 @@ from proberlib.trace.tracer import Tracer
 from proberlib.waiting import pause, wait_until
 
 # Causes before their effects: a thread also maps a stack, and a pool takes its blocks from the heap.
-LEDGERS: tuple[type[Ledger], ...] = (Connections, Offspring, Descriptors, Timers, Pools, Zones, Heap, Mappings)
+LEDGERS: tuple[type[Ledger], ...] = (Connections, Offspring, Descriptors, Files, Timers, Pools, Zones, Heap, Mappings)
 _FEWEST_REQUESTS, _FEWEST_RELOADS = 8, 2
 _OPS_AMID_CRASHES = 60
 _AWAITED_OPS = 32

@@ -27,9 +27,12 @@ _EFFECT_OF = {
 
 
 def convict(
-    trial: Trial, keys: Collection[Key], first: Sample, last: Sample, *, reloads: bool = False
+    trial: Trial, keys: Collection[Key], first: Sample, last: Sample, *, reloads: bool = False, thorough: bool = False
 ) -> list[Finding]:
-    """One finding for each cause, as far as causes can be told from their effects."""
+    """One finding for each cause, as far as causes can be told from their effects.
+
+    A cause may be accepted, and another leak may pass for its effect. So `thorough` leaves that to the tracer.
+    """
     ops = last.ops - first.ops
     findings = []
     for key in sorted(keys, key=lambda key: (GAUGES.index(key.gauge), key.process)):
@@ -37,7 +40,7 @@ def convict(
         if reloads and key.process == "worker" and Key("master", key.gauge) in keys:
             continue
         suspects = Suspects(key.process, {k.gauge for k in keys if k.process == key.process}, first, last)
-        if not suspects.is_effect(key.gauge):
+        if (thorough and key.gauge != "arena_kb") or not suspects.is_effect(key.gauge):
             findings.append(trial.finding(key, suspects.gained(key.gauge), suspects.facts(key.gauge), ops))
     return findings
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 
 from proberlib.errors import CheckFailed, ProberError
-from proberlib.hunting import incidents
+from proberlib.hunting import incidents, inner_leaks
 from proberlib.hunting.causes import Traced
 from proberlib.hunting.findings import Finding
 from proberlib.hunting.leak_search import LEDGERS, Found, LeakSearch, perform, tracer_for
@@ -37,6 +37,11 @@ def explain(operation: Operation, findings: Sequence[Finding]) -> list[Traced]:
         if "hangs" in by_gauge:
             return _hang(operation.target, by_gauge["hangs"])
         traced = _leaks(operation, findings)
+        for gauge, search in ("arena_kb", inner_leaks.arena), ("lua_bytes", inner_leaks.lua_lines):
+            if (finding := by_gauge.get(gauge)) and finding.process == "worker":
+                # On a young server Lua is not yet compiled, and an arena soon takes a block.
+                with _afresh(operation, must=gauge == "lua_bytes") as again:
+                    traced += search(again or operation, finding)
         return traced + (_crash(operation, by_gauge["crashes"]) if "crashes" in by_gauge else [])
 
 

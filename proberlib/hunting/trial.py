@@ -49,12 +49,16 @@ class _TrialRun:
         step, options = operation.step, operation.options
         self._operation = operation
         self._familiar = familiar
+        self._may_accept = bool(options.accept) and not options.no_trace
         self._target = operation.target
         self._deadline = time.monotonic() + options.max_seconds * self._target.scale
         self._trial = Trial(
             step.operation, step.path, step.way, step.workload.path, operation.unit, statuses=operation.statuses
         )
-        self._trial.statuses_of_parts, self._trial.places = operation.statuses_of_parts, step.workload.places
+        self._trial.statuses_of_parts, self._trial.places = (
+            operation.statuses_of_parts,
+            step.workload.places if step.path else (),
+        )
         self._log = LogWatch(self._target.log_path(self._target.master()))
         self._sampler = Sampler(self._target, options.ignore, options.detail, operation.watches)
         self._start = self._sampler.look(0)
@@ -83,9 +87,7 @@ class _TrialRun:
         schedule = self._operation.schedule(len(self._start.snapshot.workers))
         self._replaces_workers = schedule.replaces_workers
         origin = self.sample_after(schedule.warmup - self._trial.ops, self._start, patient=False)
-        judge = self._judge = Judge(
-            schedule, origin, familiar=self._familiar, thorough=bool(self._operation.options.accept)
-        )
+        judge = self._judge = Judge(schedule, origin, familiar=self._familiar, thorough=self._may_accept)
         awakenings = self._awakenings()
         match judge.decide(self):
             case Conviction() as conviction:
@@ -144,7 +146,14 @@ class _TrialRun:
 
     def _convict(self, conviction: Conviction) -> None:
         keys, first, last, self._trial.is_provisional = conviction
-        self._trial.findings += suspects.convict(self._trial, keys, first, last, reloads=self._replaces_workers)
+        self._trial.findings += suspects.convict(
+            self._trial,
+            keys,
+            first,
+            last,
+            reloads=self._replaces_workers,
+            thorough=self._may_accept,
+        )
 
     def _acquit(self, judge: Judge, quiet_since: int) -> None:
         trial = self._trial

@@ -41,14 +41,15 @@ def describe(cause: Cause) -> list[str]:
 
 
 def _remarks(cause: Cause) -> list[str]:
-    """What the gauges and the log add to a stack: the incidents that it led to, and the contents if asked for."""
+    """What the gauges and the log add to a stack: the incidents that it led to, Lua's tables, and any contents."""
     remarks = []
     for finding in {finding.gauge: finding for finding in reversed(cause.findings)}.values():
         # After a failed call, the headline has said all that the incident would.
         if finding.gauge in INCIDENTS and not cause.failed:
             remarks += [f"  {INCIDENTS[finding.gauge]}:", *(f"    {line}" for line in finding.evidence)]
         else:
-            texts = [fact for fact in finding.facts if isinstance(fact, Leftover) and fact.item.kind.endswith(" text")]
+            facts = [fact for fact in finding.facts if isinstance(fact, Leftover)]
+            texts = [fact for fact in facts if fact.item.kind.endswith((" text", "lua table"))]
             remarks += [f"  {line}" for line in in_words(texts)]
     return remarks
 
@@ -70,6 +71,8 @@ def name_of(place: Place) -> str:
 def telling(stack: Stack) -> Stack:
     """As far as the first frame beyond the fault's own, which says how nginx got there."""
     own = blamed(stack)
+    if own and own[0].origin == "script":
+        return tuple(frame for frame in stack if frame.origin == "script")
     return stack[: stack.index(own[-1]) + 2] if own else stack
 
 

@@ -66,7 +66,7 @@ class Workload:
     places: tuple[Place, ...] = ()
     """Those that its requests pass, in order."""
     seen: Seen | None = None
-    """How a first request fared, if it was derived from the conf."""
+    """How a first request fared, if it was derived from the conf or taken from a log."""
     parts: tuple[Workload, ...] = ()
     """If given, this is a mix of those workloads, and has no requests of its own."""
 
@@ -76,6 +76,14 @@ class Workload:
             raise UsageError(f"a path starts with a slash, unlike {path!r}")
         shape.for_path(path)
         return cls(path, path, is_guessed=is_guessed, shape=shape)
+
+    @classmethod
+    def of_logged(cls, request: Request, shape: Shape) -> Workload:
+        """A log has no bodies, so a POST gets the one that the operation `post` sends."""
+        method = None if request.method in ("GET", "POST") else request.method
+        shape = shape._replace(host=shape.host or request.host, method=shape.method or method)
+        name = f"{f'{method} ' if method else ''}{request.host or ''}{request.path}"
+        return cls(name, request.path, is_guessed=True, shape=shape, seen="served")
 
     def endpoint_on(self, target: Target) -> Endpoint:
         return self.endpoint or (target.endpoint if self.listener is None else target.endpoints[self.listener])

@@ -13,6 +13,7 @@ SETTINGS: dict[str, tuple[str, Any, str]] = {
     "valgrind": ("", "bool", "run the server under memcheck"),
     "conf": ("FILE", "string", "the conf template that prober_server boots"),
     "allow_log": ("REGEX", "string", "alert, crit and emerg lines that prober_server excuses"),
+    "accept": ("PATTERN", "linelist", "a known cause that hunts let pass: its id, owner or function; repeatable"),
     "timeout": ("SECONDS", "string", "the time limit of each scenario or block"),
     "max_memory": ("SIZE", "string", "the memory limit of each scenario or block"),
     "scenarios": ("DIR", "linelist", "also collect these scenarios, named as for `proberlib run`; repeatable"),
@@ -31,6 +32,7 @@ _OTHER_TYPE: dict[str, Any] = {
     "load": "string",
     "scenarios": "string",
     "op": "string",
+    "accept": "string",
 }
 
 

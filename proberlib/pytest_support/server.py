@@ -21,7 +21,9 @@ from proberlib.settings import Settings
 def serve(request: pytest.FixtureRequest) -> Iterator[Server]:
     try:
         chosen = settings.of_test(request.node)
+        accepted = Settings.resolve(settings.as_flags(chosen)).accept
         booted = boot(_spec(chosen))
+        booted.accepted_causes = accepted
     except (ProberError, OSError) as error:
         raise pytest.fail.Exception(f"prober_server: {error}", pytrace=False) from None
     with booted:

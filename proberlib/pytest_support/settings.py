@@ -44,7 +44,7 @@ def of_test(item: pytest.Item) -> dict[str, Any]:
 
 def as_flags(chosen: dict[str, Any]) -> dict[str, Any]:
     """The same as flags of our commands, so that they mean the same."""
-    flags = {name: chosen[name] for name in (*_VARIABLES, "load")}
+    flags = {name: chosen[name] for name in (*_VARIABLES, "load", "accept")}
     # Empty, not missing, so that a marker's None also clears a variable.
     return flags | {name: chosen[name] or "" for name in ("location", "http")} | {"valgrind": bool(chosen["valgrind"])}
 
@@ -57,5 +57,6 @@ def _anchored(name: str, value: Any, folder: Path) -> Any:
         return str(folder / word) if is_here or os.path.dirname(word) or name in ("conf", "output") else str(word)
 
     if SETTINGS[name][1] == "linelist":
-        return [anchor(word) for word in ([value] if isinstance(value, str | os.PathLike) else value or ())]
+        words = [value] if isinstance(value, str | os.PathLike) else value or ()
+        return [anchor(word) if name in _PATHS else word for word in words]
     return anchor(value) if value and name in _PATHS else value or None

@@ -66,6 +66,14 @@ def _about_causes(report: Report) -> list[str]:
         lines.append(f"No lines: {owner} has no debug information; build it with -g, or install its -dbgsym package.")
     if any(cause.owner == "nginx" and cause.matches("nginx") for cause in failing):
         lines.append("No dynamic module is on the stack of a cause in nginx. To let such causes pass: --accept nginx.")
+    if any(finding.gauge == "lua_bytes" for finding in report.unexplained):
+        lines.append(
+            "No Lua line is known: only a hunt can trace one, and only in code that LuaJIT has not yet compiled."
+        )
+    if report.accept and not all(cause.can_be_accepted for cause in report.causes):
+        lines.append(
+            "A leak in Lua or in an arena cannot be accepted, since it could hide another; --ignore its gauge."
+        )
     used = {pattern for cause in report.causes for pattern in cause.accepted_by}
     return lines + [f"Unused: --accept {pattern} matched no cause." for pattern in report.accept if pattern not in used]
 
@@ -82,7 +90,7 @@ def _not_run(report: Report) -> list[str]:
 def _claim(report: Report) -> tuple[str, list[Trial]]:
     """Of what the report says what is ruled out, and its trials."""
     clean = [trial for trial in report.trials if trial.verdict == "clean" == report.verdict and not trial.unexercised]
-    return f"In {', '.join(trial.label for trial in clean)}, this" if report.causes else "This", clean
+    return "In the clean operations, this" if report.causes else "This", clean
 
 
 def _ruled_out(report: Report) -> list[str]:

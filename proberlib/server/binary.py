@@ -38,6 +38,12 @@ class Nginx:
         core = self.core_version or ("1.23.2" if self.flavor == "angie" else self.version)
         return tuple(map(int, re.findall(r"\d+", core)[:3])) >= version
 
+    def own_conf(self) -> Path:
+        """Beside it are mime.types and fastcgi_params. A package that was only unpacked has it under its own root."""
+        built_in = Path(self.configured.get("conf-path", "/etc/nginx/nginx.conf"))
+        unpacked = self.path.resolve().parent.parent.parent / str(built_in).lstrip("/")
+        return unpacked if unpacked.exists() else built_in
+
     def module_folders(self) -> list[Path]:
         """Where its dynamic modules may be: beside it, as in a source build, or where its package put them."""
         real = self.path.resolve()

@@ -90,7 +90,10 @@ def _start(spec: ServerSpec, supervisor: Supervisor, copies: Copies, port: int, 
     endpoint = Endpoint(LOOPBACK, port) if spec.prefix else facts.endpoint
     if endpoint is None:
         where = spec.conf_file or "the conf"
-        raise UsageError(f"{where} has no TCP listener; add `listen 127.0.0.1:@PORT@;` to a server block")
+        cure = "add `listen 127.0.0.1:@PORT@;` to a server block"
+        if spec.is_real_conf and not copies.conf.blocks("http", "server"):
+            cure = "see that its includes find the files with its servers"
+        raise UsageError(f"{where} has no TCP listener; {cure}")
 
     log = LogTail(prefix / ERROR_LOG)
     wrapper = [*spec.wrapper, f"--log-file={logs}/valgrind.%p"] if spec.wrapper else []

@@ -50,11 +50,13 @@ def write_conf(spec: ServerSpec, prefix: Path, port: int, ports: Iterator[int], 
         backends.fill_placeholder,
         backends.require_chosen_in_use,
         partial(_fit_workers, spec.nginx),
+        _shrink_session_cache,
     ]
     # This one placeholder stays until the conf is parsed, since its value depends on where it stands.
     values = _placeholders(spec, port, BACKEND_PORT)
+    configured = {**spec.nginx.configured, "conf-path": str(spec.nginx.own_conf())}
     return prepare.prepare(
-        spec.conf_file, prefix, values, spec.nginx.configured, edits, text=spec.conf_text, is_real=spec.is_real_conf
+        spec.conf_file, prefix, values, configured, edits, text=spec.conf_text, is_real=spec.is_real_conf
     )
 
 
@@ -79,6 +81,13 @@ def _placeholders(spec: ServerSpec, port: int, backend_port: str) -> Placeholder
 
 def complete_conf(spec: ServerSpec, prefix: Path) -> Copies:
     return prepare.complete_again(prefix, spec.nginx.configured, [partial(_fit_workers, spec.nginx)])
+
+
+def _shrink_session_cache(conf: Conf) -> None:
+    """OpenSSL's own cache takes heap blocks for each of 20480 handshakes, which for that long looks like a leak."""
+    for directive in conf.walk("ssl_session_cache"):
+        sizes = ["builtin:32" if word.partition(":")[0] == "builtin" else word for word in directive.arguments]
+        directive.replace(*sizes, why="OpenSSL's session cache made small, so that it fills at once")
 
 
 def _fit_workers(nginx: Nginx, conf: Conf) -> None:

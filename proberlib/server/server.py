@@ -39,16 +39,19 @@ class Server:
         http: str | None = None,
         env: Mapping[str, str] | None = None,
         tunables: bool = True,
+        backend: str | os.PathLike[str] | None = None,
     ) -> Server:
-        """Boot nginx from a conf template or, without one, from `location` and `http` directives alone."""
+        """Boot nginx from a conf template or, without one, from `location` and `http` directives alone.
+
+        `backend` is the protocol or the script file of the fake upstream that @BACKEND_PORT@ starts.
+        """
         from proberlib.server.boot import boot
         from proberlib.server.configure import has_place_for
         from proberlib.server.spec import ServerSpec
 
         modules = [load] if isinstance(load, str | os.PathLike) else list(load)
-        settings = Settings.from_environment(
-            env, nginx=nginx or None, load=modules, location=location, http=http, tunables=None if tunables else "0"
-        )
+        given = {"nginx": nginx or None, "load": modules, "location": location, "http": http, "backend": backend}
+        settings = Settings.from_environment(env, **given, tunables=None if tunables else "0")
         # A driver inherits these from `run --location`, which says nothing about a conf of the driver's own.
         inherited = [name for name in ("location", "http") if settings.flags[name] is None and getattr(settings, name)]
         unplaced = {name: "" for name in inherited if conf is not None and not has_place_for(name, conf)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Sequence
 from functools import lru_cache
@@ -23,6 +24,8 @@ _POOL_CODE_BYTES = 2048
 
 
 def function_of(place: Place) -> str | None:
+    if place.object.is_script:
+        return None
     path = place.object.path
     name = symbols.function_at(path, place.offset) or symbols.function_at(debug_file(path), place.offset)
     return name and _VARIANT.sub("", name)
@@ -30,6 +33,9 @@ def function_of(place: Place) -> str | None:
 
 def _frames(place: Place) -> list[Frame]:
     holder = place.object
+    if holder.is_script:
+        source = holder.path if os.path.isabs(holder.path) else None
+        return [Frame("Lua", 0, None, holder.path, place.offset, source, "script")]
     # The C library's lines help nobody, and its debug file takes long to unpack.
     lines = [] if holder.has_malloc else lines_at(holder.path, place.offset)
     *inlined, outer = lines or [Line(None, None, None, None)]

@@ -1,4 +1,4 @@
-"""Where the things that are counted are taken and given back: descriptors, timers, threads and children."""
+"""Where the things that are counted are taken and given back: descriptors, files, timers and offspring."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import os
 import socket
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
 
 from proberlib.trace import system_calls
 from proberlib.trace.ledger import Ledger, Taking
@@ -60,6 +61,32 @@ def _new_descriptors(thread: Thread) -> Iterator[int]:
             if (level, kind) == (socket.SOL_SOCKET, socket.SCM_RIGHTS):
                 yield from memoryview(control[16:size]).cast("i")
             control = control[max(16, size + -size % 8) :]
+
+
+class Files(Ledger):
+    """Those that a process made and has not removed, whether or not they are still open."""
+
+    gauges = ("temp_files",)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._paths: dict[int, str] = {}
+
+    def attach(self, process: Process) -> None:
+        process.stops_at_system_calls = True
+
+    def left_system_call(self, thread: Thread) -> None:
+        registers = thread.registers
+        flags = {"open": registers.rsi, "openat": registers.rdx, "creat": os.O_CREAT}
+        if flags.get(system_calls.succeeded(thread) or "", 0) & os.O_CREAT:
+            with suppress(OSError):
+                path = os.readlink(f"/proc/{thread.process.pid}/fd/{registers.rax}")
+                self._paths[len(self._paths)] = path
+                self.enter(self.taking(thread, "file", len(self._paths) - 1, {"temp_files": 1}), key=path)
+
+    def is_still_held(self, taking: Taking) -> bool:
+        taking.detail = f"in {os.path.basename(os.path.dirname(self._paths[taking.handle]))}"
+        return os.path.exists(self._paths[taking.handle])
 
 
 class Timers(Ledger):

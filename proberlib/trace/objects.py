@@ -18,6 +18,8 @@ class Object(NamedTuple):
     path: str
     start: int
     is_executable: bool
+    is_script: bool = False
+    """A chunk of Lua, in which an offset is a line."""
 
     @property
     def name(self) -> str:
@@ -25,8 +27,8 @@ class Object(NamedTuple):
 
     @property
     def origin(self) -> Origin:
-        if self.is_executable:
-            return "nginx"
+        if self.is_executable or self.is_script:
+            return "nginx" if self.is_executable else "script"
         return "module" if self.addresses("ngx_modules") else "library"
 
     @property

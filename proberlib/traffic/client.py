@@ -36,6 +36,9 @@ class Client(ABC):
     def send(self, request: Request, *, keep_alive: bool = False, cut: Cut | None = None) -> None:
         """With `cut`, stop halfway through that part of the request."""
 
+    def prepare_to_last(self) -> None:  # noqa: B027
+        """For a connection that is open when the gauges are read: have the server set up all that it keeps for one."""
+
     def send_rest(self) -> None:
         """Finish a request that was cut."""
         self.write(self._rest)

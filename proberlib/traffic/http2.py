@@ -25,6 +25,8 @@ Fields = list[tuple[bytes, bytes]]
 _ONLY_IN_HTTP1 = (b"connection", b"keep-alive", b"proxy-connection", b"transfer-encoding", b"upgrade")
 _FRAME_HEADER_BYTES = 9
 _GOAWAY = 7
+_REMEMBERED_STREAMS = 32
+_LAST_STREAM = 2**31 - 1
 _CONFIG = H2Configuration(
     validate_outbound_headers=False, normalize_outbound_headers=False, validate_inbound_headers=False
 )
@@ -129,6 +131,14 @@ class Http2Client(Client):
         with suppress(H2Error):
             self._h2.reset_stream(stream.number, ErrorCodes.CANCEL)
         self._end(stream.number)
+
+    def prepare_to_last(self) -> None:
+        """nginx keeps a record of a connection's last streams. Naming unused ones takes that memory at once."""
+        self.await_server()
+        with suppress(H2Error):
+            for index in range(min(_REMEMBERED_STREAMS, self.most_streams - 1)):
+                self._h2.prioritize(_LAST_STREAM - 2 * index, weight=1)
+        self.await_server()
 
     def refuse_bodies(self) -> None:
         """From now on, flow control stops each response after the first byte of its body."""

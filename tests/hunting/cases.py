@@ -33,6 +33,17 @@ LEAKS = {
     "malloc-16": Case("leak malloc size=16;", gauge="heap_chunks", evidence="blocks of 32 bytes"),
     "mmap": Case("leak mmap;", gauge="mapped_kb", evidence="kB of anonymous mappings"),
     "slab-32": Case("leak slab;", gauge="shm_bytes", evidence='32 bytes in zone "z"', http="leaky_zone z 4m;"),
+    "own-pool": Case("leak pool;", gauge="pool_bytes", evidence="which outlives requests"),
+    "realloc-byte": Case("leak realloc;", gauge="heap_bytes", evidence="as when a buffer keeps growing"),
+    "arena": Case("leak arena;", gauge="arena_kb", evidence="written in large heap blocks"),
+    "mapped-file": Case("leak mapped_file path=/etc/passwd;", gauge="mapped_other_kb", evidence="from /etc/passwd"),
+    "child": Case("leak child every=50;", gauge="child_processes", evidence="processes named"),
+    "temp-file": Case("leak temp_file;", gauge="temp_files", evidence="files left behind"),
+    "memalign": Case("leak memalign;", gauge="heap_chunks", evidence="blocks of 112 bytes"),
+    "period": Case("leak cycle size=928 on=period;", "timers", "cycle_used", "bytes of the cycle pool"),
+    "connection-pool": Case(
+        "keepalive_requests 100; leak large size=4k on=keepalive;", "keepalive", "heap_chunks", "blocks of"
+    ),
     "one-in-100": Case("leak malloc size=16 every=100;", gauge="heap_chunks", evidence="blocks of 32 bytes"),
     "on-abort": Case("leak malloc size=16 on=abort;", "abort", "heap_chunks", "blocks of 32 bytes"),
     "behind-crashes": Case("leak crash every=10; leak malloc size=16;", gauge="heap_chunks", evidence="of 32 bytes"),
@@ -59,6 +70,10 @@ HEALTHY = {
     "open_file_cache": Case("open_file_cache max=100 inactive=60s;"),
     "cache-of-500": Case("leak malloc first=500;"),
     "freed-by-timer": Case("leak deferred;"),
+    "memory-twins": Case("leak pool keep=300; leak realloc keep=300; leak arena keep=300; leak none on=period;"),
+    "system-twins": Case(
+        "leak mapped_file path=/etc/passwd keep=1; leak child every=50 keep=1; leak temp_file keep=1;"
+    ),
 }
 
 

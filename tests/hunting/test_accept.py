@@ -38,6 +38,7 @@ def test_accepting_nginx_does_not_excuse_a_module_and_is_mentioned_as_unused(hun
         ("malloc", "large every=100", "leaky_plant_large"),
         ("large", "malloc every=100", "leaky_plant_malloc"),
         ("cleanup", "cycle size=1", "leaky_plant_cycle"),
+        ("cycle size=900", "malloc size=16 every=50", "leaky_plant_malloc"),
         ("malloc", "mmap every=100", "leaky_plant_mmap"),
         ("file", "eventfd every=50", "leaky_plant_eventfd"),
     ],

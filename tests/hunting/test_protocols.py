@@ -98,9 +98,7 @@ def test_the_ordinary_operations_over_http2(serve_on, listen):
     only_http2 = "if ($server_protocol != HTTP/2.0) { return 200; }"
     server = serve_on(listen, "leak none;", locations(**{name: only_http2 + leak for name, leak in planted.items()}))
     for operation in planted:
-        # nginx remembers the last 32 streams of a connection.
-        healthy = leaking(server, operation, settle=200)
-        assert (healthy, leaking(server, operation, path=f"/{operation}")) == ([], [operation])
+        assert (leaking(server, operation), leaking(server, operation, path=f"/{operation}")) == ([], [operation])
 
 
 def test_http1_is_still_hunted_on_a_listener_that_takes_both(serve_on):

@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 
 import proberlib
@@ -89,3 +91,25 @@ def test_the_master_is_followed_across_reloads_only_on_request(serve):
     assert of_new_workers.check() == {"timers": 0}
     with pytest.raises(AssertionError, match=rf"worker replaced \(pid {old} by {server.snapshot('pid')['pid']}\)"):
         workers.check()
+
+
+@pytest.mark.parametrize(
+    ("kind", "gauge"), [("mmap", "mapped_kb"), ("pool", "pool_bytes"), ("temp_file", "temp_files"), ("none", None)]
+)
+def test_a_star_asks_for_every_gauge_and_the_default_stays_as_it_was(serve, kind, gauge):
+    server = serve(f"leak {kind};")
+    server.get()
+    with proberlib.no_growth(server):
+        server.get()
+    with (
+        pytest.raises(proberlib.CheckFailed, match=gauge) if gauge else nullcontext(),
+        proberlib.no_growth(server, "*"),
+    ):
+        server.get()
+
+
+def test_a_star_says_what_it_leaves_out(serve):
+    server = serve(tunables=False)
+    assert list(proberlib.Baseline(server, "*").not_measured) == ["heap_chunks", "heap_bytes"]
+    with pytest.warns(UserWarning, match="heap_.* is not measured"), proberlib.no_growth(server, "*"):
+        pass

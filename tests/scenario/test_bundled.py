@@ -34,8 +34,16 @@ def test_green_on_real_modules(run, flags):
 
 @both_sources
 def test_green_on_a_module_that_frees_by_timer(run, source):
-    result = run("bundled", "--jobs", "2", "--load", support.LEAKY, "--location", "leak deferred hold=300;", env=source)
+    flags = ("--jobs", "2", "--load", support.LEAKY, "--location", "leak deferred hold=300;")
+    result = run(*SIX, "fd-starve", "rss-slope", *flags, env=source)
     assert (result.returncode, result.outcomes["summary"]["passed"]) == (0, 8), result
+
+
+def test_the_scenarios_of_error_paths_are_green_on_a_careful_module(run):
+    result = run(
+        "error-paths", "upstream-faults", "--jobs", "2", "--load", support.LEAKY, "--location", "leak careful;"
+    )
+    assert (result.returncode, result.outcomes["summary"]["passed"]) == (0, 2), result
 
 
 @both_sources
@@ -44,6 +52,14 @@ def test_the_soak_watches_shared_zones(run, source):
     assert run(*zone, "leak slab first=1;", env=source).returncode == 0
     result = run(*zone, "leak slab every=500;", env=source)
     assert result.red == [2] and "shm_bytes" in result.stdout, result
+
+
+def test_the_upstream_scenario_names_the_misbehaviour_that_leaks(run):
+    flags = ("upstream-faults", "--load", support.LEAKY, "--location")
+    result = run(
+        *flags, "proxy_pass http://127.0.0.1:@BACKEND_PORT@; error_page 504 @late; } location @late { leak malloc;"
+    )
+    assert (result.returncode, result.red, "not ok 4 - stall on /" in result.stdout) == (1, [4], True), result
 
 
 def test_green_on_a_proxy_that_keeps_its_upstream_connections(run, serve):
@@ -62,11 +78,17 @@ def test_green_on_a_proxy_that_keeps_its_upstream_connections(run, serve):
         ("soak-delta", "--location", "leak cycle every=500;", [2], "cycle_used"),
         ("open-conns", "--location", "leak connection;", [2], "connections.free"),
         ("backpressure", "--location", "leak cycle;", [3], "cycle_used"),
-        ("backpressure", "--location", "leak malloc;", [4], "heap_chunks"),
+        ("backpressure", "--location", "leak malloc;", [3, 4], "heap_chunks"),
+        ("soak-delta", "--location", "leak malloc every=500;", [2], "heap_chunks"),
+        ("soak-delta", "--location", "leak thread every=500;", [2], "threads"),
+        ("conn-delta", "--location", "leak mmap;", [2], "mapped_kb"),
+        ("rss-slope", "--location", "leak mmap;", [3], "mapped_kb"),
+        ("fd-starve", "--location", "leak mmap;", [6], "mapped_kb"),
+        ("error-paths", "--location", "leak unfreed;", [1], "leaky_unfreed"),
         ("alloc-per-request", "--location", "leak large;", [2, 3], "cycle_used"),
         ("reload-cycle", "--http", "leak_on_reload file;", [2, 3], "fds"),
         ("reload-cycle", "--http", "leak_on_reload cycle;", [2, 3], "cycle_used"),
-        ("reload-cycle", "--http", "leak_on_reload malloc;", [4], "heap_chunks"),
+        ("reload-cycle", "--http", "leak_on_reload malloc;", [3, 4], "heap_chunks"),
     ],
 )
 @both_sources

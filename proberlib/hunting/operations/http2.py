@@ -73,7 +73,7 @@ class Http2(RequestOperation):
             self._client = client
             if self.step.way == "resets":
                 client.refuse_bodies()
-            client.await_server()
+            client.prepare_to_last()
         elif client:
             client.close()
             raise DoesNotApply("this server of the listener has HTTP/2 off")

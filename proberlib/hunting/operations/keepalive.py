@@ -57,7 +57,9 @@ class KeepAlive(RequestOperation):
         protocols, sending = self.endpoint.protocols, {}
         for slot in slots:
             request = fresh(self.requests[0])
-            self._clients[slot] = self._clients[slot] or self.connect(request, protocols[slot % len(protocols)])
+            if not self._clients[slot] and (new := self.connect(request, protocols[slot % len(protocols)])):
+                self._clients[slot] = new
+                new.prepare_to_last()
             if client := self._clients[slot]:
                 sending[slot] = client, request
         self.exchange(list(sending.values()), keep_alive=True)

@@ -22,7 +22,7 @@ STRING, UPVALUE, THREAD, PROTOTYPE, FUNCTION, CDATA, TABLE, USERDATA = (
 )
 _OBJECTS = range(USERDATA, STRING + ADDRESS)
 _SLOT, _NODE, _C_TYPE = 8, 24, 24
-_PROTOTYPE_SIZE = 104
+PROTOTYPE_SIZE = 104
 _STATE_WORDS = 80
 _MAP_NORESERVE = 0x4000
 _BATCH = 4096
@@ -78,7 +78,7 @@ class Heap:
         if kind:
             return TABLE | environment, None, self.words((function & ADDRESS) + 48, count)
         upvalues = [UPVALUE | address for address in self.words((function & ADDRESS) + 40, count)]
-        return TABLE | environment, PROTOTYPE | bytecode - _PROTOTYPE_SIZE, upvalues
+        return TABLE | environment, PROTOTYPE | bytecode - PROTOTYPE_SIZE, upvalues
 
     def held_by(self, upvalue: int) -> int:
         return self.words(self.words((upvalue & ADDRESS) + 32, 1)[0], 1)[0]
@@ -122,6 +122,14 @@ class Census:
         while self._pending:
             self._mark()
             self._keep_weak_entries()
+
+    def addresses(self) -> Iterator[int]:
+        """Of every live object, and of the two parts in which a table keeps its entries."""
+        for value in self._seen:
+            yield value & ADDRESS
+            if value & ~ADDRESS == TABLE:
+                _, array, _, nodes, _, _ = self._heap.fields(_TABLE, value)
+                yield from (array, nodes)
 
     def _reach(self, values: Iterable[int]) -> None:
         first, end = _OBJECTS.start, _OBJECTS.stop

@@ -1,0 +1,162 @@
+"""A production conf, hunted as it is."""
+
+import shutil
+import socket
+
+import pytest
+
+from tests import support
+from tests.users import WITHOUT_NAMESPACES, skip_without_namespaces
+
+QUICK = ("--op", "get", "--ops", "20", "--settle", "60")
+SHOP = support.ROOT / "tests" / "confs" / "shop"
+LOAD = ("--load", support.LEAKY)
+
+
+@pytest.fixture
+def hunt_http(hunt, tmp_path):
+    def hunt_http(text, *flags):
+        (tmp_path / "nginx.conf").write_text(f"events {{}}\nhttp {{\n{text}\n}}\n")
+        return hunt("nginx.conf", *(flags if "--op" in flags else (*QUICK, *flags)))
+
+    return hunt_http
+
+
+def covered(done):
+    return {
+        (row["server"], row["location"]): row.get("reason") or set(row["statuses"]) for row in done.report["coverage"]
+    }
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_every_location_is_reached_or_has_a_reason(hunt, tmp_path):
+    before = files(SHOP)
+    done = hunt(SHOP / "nginx.conf", *QUICK, "--html", "r.html")
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "verdict: clean in 7 of 11 locations"), done.stdout
+    rows = covered(done)
+    reasons = {location: said for (_, location), said in rows.items() if isinstance(said, str)}
+    assert [word in reasons[at] for at, word in (("", "444"), ("/admin/", "password"), ("/private/", "internal"))] == [
+        True
+    ] * 3
+    assert "grpc_pass" in reasons["/api/rpc/"]
+    assert (rows["shop.example", "= /health"], rows["*.shop.example", "/"]) == ({"204"}, {"200"})
+    assert "sites/shop.conf:23" in (tmp_path / "r.html").read_text()
+    assert files(SHOP) == before
+
+
+def test_each_request_lands_where_coverage_says(hunt_http):
+    locations = ["= /", "/", "^~ /a/", "/a/b", r'~ "^/u/(\d{3})/(edit|view)$"', r"~* \.JPE?G$", "= /sp%ce"]
+    blocks = [f"location {name} {{ return {210 + n}; }}" for n, name in enumerate(locations)]
+    blocks.append(r"location /n/ { location ~ \.cgi$ { return 230; } return 231; }")
+    names = ["a.example", "*.b.example", "c.*", r"~^(?<user>\w+)\.d\.example$"]
+    servers = [
+        f"server {{ listen 8080; server_name {name}; location / {{ return {240 + n}; }} }}"
+        for n, name in enumerate(names)
+    ]
+    done = hunt_http("\n".join([f"server {{ listen 8080 default_server; {' '.join(blocks)} }}", *servers]))
+    expected = [*range(210, 217), 231, 230, *range(240, 244)]
+    assert list(covered(done).values()) == [{str(status)} for status in expected], done.stdout
+
+
+def test_a_leak_in_one_of_many_locations_of_a_second_server_is_placed(hunt_http):
+    healthy = "\n".join(f"location /p{n} {{ leak none; }}" for n in range(20))
+    second = "server { listen 80; server_name b.example;\nlocation ~ ^/x/[0-9]+$ { leak malloc; } }"
+    done = hunt_http(f"server {{ listen 80;\n{healthy} }}\n{second}", *LOAD)
+    [cause] = done.report["causes"]
+    assert cause["locations"] == [
+        {"server": "b.example", "location": "~ ^/x/[0-9]+$", "file": "nginx.conf", "line": 25}
+    ]
+    assert "in location ~ ^/x/[0-9]+$ of b.example, at nginx.conf:25" in done.stdout
+
+
+def test_a_conf_in_which_nothing_is_served_is_inconclusive(hunt_http):
+    done = hunt_http("server { listen 80; return 444; } server { listen 80; server_name a; location / { deny all; } }")
+    assert (done.returncode, "no location was exercised" in done.stdout) == (2, True), done.stdout
+
+
+def test_it_runs_beside_whatever_holds_the_port_and_reaches_no_real_upstream(hunt_http):
+    with socket.create_server(("127.0.0.1", 0)) as live:
+        live.setblocking(False)
+        at = f"127.0.0.1:{live.getsockname()[1]}"
+        passes = f"location /a {{ proxy_pass http://{at}; }} location /b {{ set $to {at}; proxy_pass http://$to; }}"
+        done = hunt_http(f"server {{ listen {at}; {passes} }}", "--show-diff")
+        assert (done.returncode, list(covered(done).values())) == (0, [{"200"}] * 2), done.stdout
+        assert f"-server {{ listen {at};" in done.stdout
+        with pytest.raises(BlockingIOError):
+            live.accept()
+
+
+@pytest.mark.parametrize("isolated", [True, False])
+def test_lua_cannot_reach_out_or_else_is_refused(tmp_path, isolated):
+    skip_without_namespaces()
+    with socket.create_server(("127.0.0.1", 0)) as outside:
+        outside.setblocking(False)
+        code = f'ngx.say(ngx.socket.tcp():connect("127.0.0.1", {outside.getsockname()[1]}))'
+        server = f"server {{ listen 80;\nlocation / {{ content_by_lua_block {{ {code} }} }} }}"
+        (tmp_path / "a.conf").write_text(f"events {{}} http {{ {support.LUA['http']} {server} }}")
+        load = [word for module in support.LUA["load"] for word in ("--load", module)]
+        command = ["/usr/bin/env", *([] if isolated else WITHOUT_NAMESPACES), support.SCRIPTS / "proberlib", "hunt"]
+        done = support.command(
+            *command, "a.conf", *load, "--op", "get", "--ops", "20", env=support.LUA["env"], cwd=tmp_path
+        )
+        with pytest.raises(BlockingIOError):
+            outside.accept()
+    assert done.returncode == (0 if isolated else 2), done
+    assert ("a.conf:2: content_by_lua_block" in done.stderr and "--allow-unisolated" in done.stderr) != isolated
+
+
+def test_dav_is_not_asked_to_change_the_users_files(hunt_http, tmp_path):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "a.txt").write_text("mine")
+    server = f"server {{ listen 80; location / {{ root {tmp_path}/site; dav_methods PUT DELETE; }} }}"
+    for flags in (("--op", "get,post,abort", "--ops", "20"), ("--method", "DELETE")):
+        done = hunt_http(server, *flags)
+        assert (tmp_path / "site" / "a.txt").read_text() == "mine"
+    assert "could change your files" in done.stdout
+
+
+def test_an_error_names_the_users_file_and_line(hunt, tmp_path):
+    conf = shutil.copytree(SHOP, tmp_path / "shop") / "sites" / "shop.conf"
+    conf.write_text(conf.read_text().replace("expires", "expirez"))
+    done = hunt("shop/nginx.conf")
+    assert (done.returncode, 'unknown directive "expirez" in' in done.stderr) == (2, True)
+    assert "sites/shop.conf:15" in done.stderr
+
+
+def test_what_is_not_spoken_is_listed(hunt, tmp_path):
+    stream = "stream { server { listen 53 udp; return a; }\nserver { listen 5432; proxy_pass db.internal:5432; } }"
+    (tmp_path / "a.conf").write_text(f"load_module modules/ngx_stream_module.so; events {{}} {stream}")
+    support.skip_if_modules_cannot_load(".so")
+    done = hunt("a.conf", *QUICK)
+    assert (done.returncode, list(covered(done).values())) == (0, ["UDP is not spoken", {"200"}]), done.stdout
+
+
+def test_the_distributions_own_conf_and_a_lone_site_file(hunt, tmp_path):
+    etc = shutil.copytree(support.DEBS / "etc" / "nginx", tmp_path / "etc")
+    shutil.copy(etc / "sites-available" / "default", etc / "sites-enabled")
+    for conf in etc / "nginx.conf", etc / "sites-available" / "default":
+        done = hunt(conf, *QUICK, "--expect-status", "403,404")
+        assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "verdict: clean in 1 of 1 location"), done
+
+
+def test_requests_come_from_an_access_log(hunt_http, hunt, tmp_path):
+    lines = [f'GET /item/{n}?page=1 HTTP/1.1" 200' for n in range(9)] + [
+        'GET /search?q=a HTTP/2.0" 200',
+        'DELETE /x HTTP/1.1" 204',
+    ]
+    (tmp_path / "access.log").write_text(
+        "".join(f'10.0.0.1 - - [1/Jan/2026:00:00:00 +0000] "{line} 5\r\n' for line in lines)
+    )
+    search = 'location /search { if ($arg_q = "") { return 200; } leak malloc; }'
+    server = f"server {{ listen 80; location / {{ leak none; }} {search} location /z {{ }} }}"
+    assert hunt_http(server, *LOAD).returncode == 0
+    done = hunt_http(server, *LOAD, "--from-log", "access.log")
+    assert [finding["path"] for finding in done.report["findings"]] == ["/search?q=a"], done.stdout
+    assert ("DELETE left out" in done.stderr, covered(done)["80", "/z"]) == (
+        True,
+        "none of the given requests goes there",
+    )
+    assert hunt("--location", "return 404;", *QUICK, "--from-log", "access.log").returncode == 2
