@@ -48,6 +48,12 @@ def install_and_use(requirement, source, folder):
     assert '# slope: "cycle_used"' in check(*bare, "run", "rss-slope", cwd=folder)
     check(*bare, "hunt", "--location", support.OK, "--op", "get", "--html", "hunt.html", cwd=folder)
     assert "</html>" in (folder / "hunt.html").read_text()
+    if not support.OTHER_NGINX:
+        (folder / "t").mkdir()
+        blocks = "=== a\n--- config\nlocation /t { leak malloc; }\n--- request\nGET /t\n"
+        (folder / "t" / "a.t").write_text(f"use Test::Nginx::Socket;\nrun_tests();\n__DATA__\n{blocks}")
+        flags = ("--load", support.LEAKY, "--settle", "50", "--accept", "leaky_lose_block", "--allow-unisolated")
+        assert "leaky_lose_block      memory.c:" in check(*bare, "hunt", "t", *flags, cwd=folder)
 
 
 def test_a_wheel_built_from_the_sdist(source, tmp_path):

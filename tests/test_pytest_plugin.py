@@ -276,3 +276,20 @@ def test_a_wrong_toml_setting_is_a_usage_error(pytester, setting):
     done = pytester.runpytest_subprocess()
     assert done.ret == pytest.ExitCode.USAGE_ERROR
     assert setting.split()[0] in done.stderr.str().replace("-", "_")
+
+
+def test_a_known_cause_is_accepted_by_a_marker_or_by_setup_cfg(user, pytester):
+    pytester.makefile(".cfg", setup="[proberlib]\naccept = leaky_plant_mmap\n")
+    result = user(f"""
+pytestmark = pytest.mark.prober(load={str(support.LEAKY)!r})
+
+@pytest.mark.parametrize("_", [
+    pytest.param(0, marks=pytest.mark.prober(location="leak malloc;", accept="leaky_plant_malloc")),
+    pytest.param(1, marks=pytest.mark.prober(location="leak mmap;")),
+    pytest.param(2, marks=pytest.mark.prober(location="leak malloc;")),
+])
+def test_it(prober_server, _):
+    proberlib.hunt(prober_server, ops=20, settle=50)
+""")
+    result.assert_outcomes(passed=2, failed=1)
+    assert "test_it[2]" in result.stdout.str()

@@ -1,28 +1,42 @@
 """How fast a hunt is, how small a leak it sees, and what a snapshot costs as the server grows."""
 
-import statistics
+import re
+import subprocess
 import tempfile
+import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import proberlib
+from proberlib.waiting import pause
 from tests import support
 
 from .figure import Figure
-from .timing import seconds
+from .runs import hunt, medians
 
 # From small to large: the bytes asked of malloc, and on one request in how many.
 LEAKS = [(1, 100), (1, 1), (16, 1), (256, 1), (1024, 1), (2048, 1), (4096, 1), (8192, 1)]
 
 
-def _median_seconds(work: Callable[[], object], rounds: int) -> float:
-    return statistics.median(seconds(work) for _ in range(rounds))
+def _hunt(location: str, *flags: str, status: int) -> Callable[[], dict[str, Any]]:
+    return lambda: hunt("--location", location, *flags, status=status)
 
 
-def _hunt(location: str, *flags: str, status: int) -> None:
-    done = support.command("proberlib", "hunt", "--load", support.LEAKY, "--location", location, *flags)
-    if done.returncode != status:
-        raise RuntimeError(done.stdout + done.stderr)
+def _with_millions_of_blocks(location: str, status: int) -> tuple[float, int]:
+    """The seconds, and the peak of proberlib's own process in MB."""
+    flags = ["--load", support.LEAKY, "--location", location, "--http", "leaky_blocks 5000000;"]
+    began = time.perf_counter()
+    with subprocess.Popen([support.SCRIPTS / "proberlib", "hunt", *flags], stdout=subprocess.DEVNULL) as running:
+        peak = 0
+        while running.poll() is None:
+            with suppress(OSError, TypeError):
+                peak = int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{running.pid}/status").read_text())[1])
+            pause(0.05)
+    if running.returncode != status:
+        raise RuntimeError(f"with 5 million blocks, {location} ended with {running.returncode}")
+    return time.perf_counter() - began, peak >> 10
 
 
 def _smallest_caught(check: Callable[[proberlib.Server], object]) -> str:
@@ -54,26 +68,45 @@ def _snapshot_ms(requests: int = 0, **parts: object) -> tuple[float, int]:
         with proberlib.Server.start(conf.name, load=[support.LEAKY]) as server:
             for _ in range(requests):
                 server.get()
-            return _median_seconds(server.snapshot, 41) * 1000, server.snapshot().workers[0].number("heap_chunks")
+            return medians(lambda: (server.get(), server.snapshot()), rounds=41)[0] * 1000, server.snapshot().workers[
+                0
+            ].number("heap_chunks")
 
 
 def figures() -> Iterator[Figure]:
-    healthy = _median_seconds(lambda: _hunt("leak none;", status=0), 5)
-    yield Figure("a default hunt of a healthy server", f"{healthy:.1f} s", "within 5 s", healthy <= 5)
+    leak = "leak malloc size=16;"
+    works = _hunt("leak none;", status=0), _hunt("leak none;", "--no-trace", status=0), _hunt(leak, status=1)
+    healthy, untraced, leaky = medians(*works, rounds=7)
+    yield Figure("a default hunt of a healthy server", f"{healthy:.1f} s", "under 3 s", healthy < 3)
+    yield Figure(
+        "the same, against `--no-trace`", f"{healthy / untraced:.2f}x", "at most 1.1x", healthy <= 1.1 * untraced
+    )
+    measured = f"{leaky / healthy:.2f}x ({leaky:.1f} s)"
+    yield Figure(
+        "a default hunt of a leaky server, against a healthy one", measured, "at most 1.5x", leaky <= 1.5 * healthy
+    )
 
     by_hunt = _smallest_caught(proberlib.hunt)
     by_rss = _smallest_caught(lambda server: proberlib.slope_check(server, "private_dirty", max_per_op=4))
     yield Figure("smallest `malloc` leak caught", f"hunt: {by_hunt}; the `private_dirty` slope: {by_rss}", "-", None)
 
-    leak = "leak malloc size=16;"
-    ours = _median_seconds(lambda: _hunt(leak, "--op", "get", status=1), 5)
-    theirs = _median_seconds(lambda: _memcheck(leak), 3)
+    ours, theirs = medians(_hunt(leak, "--op", "get", status=1), lambda: _memcheck(leak), rounds=5)
     measured = f"{ours / theirs:.2f}x ({ours:.1f} s against {theirs:.1f} s)"
-    yield Figure("time to verdict on a 16-byte leak, against memcheck over 2,000 requests", measured, "-", None)
+    name = "time to the line of a 16-byte leak, against memcheck over 2,000 requests"
+    yield Figure(name, measured, "at most 0.5x", ours <= theirs / 2)
+
+    for name, location, status in ("healthy", "leak none;", 0), ("leaky", leak, 1):
+        took, peak = _with_millions_of_blocks(location, status)
+        yield Figure(
+            f"a default hunt with 5 million live blocks, {name}", f"{took:.0f} s, {peak} MB", "under 200 MB", peak < 200
+        )
 
     base, chunks = _snapshot_ms()
     yield Figure(
-        f"a snapshot of every gauge: 1 worker, 1,024 slots, {chunks:,} heap blocks", f"{base:.1f} ms", "-", None
+        f"a request and a snapshot of every gauge: 1 worker, 1,024 slots, {chunks:,} heap blocks",
+        f"{base:.1f} ms",
+        "-",
+        None,
     )
     for name, grown in (
         ("heap blocks", {"requests": 9 * chunks}),

@@ -1,0 +1,243 @@
+"""`proberlib hunt t/`, on suites in the styles that modules use."""
+
+import json
+import shlex
+import socket
+import sys
+from textwrap import dedent
+from xml.etree import ElementTree
+
+import pytest
+
+from tests import support
+from tests.users import WITHOUT_NAMESPACES, skip_without_namespaces
+
+pytestmark = support.needs("perl")
+PLAIN = "use Test::Nginx::Socket 'no_plan';\nrun_tests();"
+QUICK = ("--ops", "10", "--settle", "50")
+HELPER = """
+    package t::Helper;
+    use Test::Nginx::Socket -Base;
+    our @EXPORT = ('helper_status');
+    sub helper_status () { 207 }
+    add_block_preprocessor(sub { $_[0]->set_value(request => "GET /t?default") unless defined $_[0]->request });
+    1;
+    """
+STYLES = r"""
+    === preprocessed
+    --- config
+    location /t { if ($args = default) { return 201; } }
+    --- error_code: 201
+
+    === evaluated
+    --- config eval
+    "location /t { return " . helper_status() . "; }"
+    --- error_code: 207
+
+    === body
+    --- config
+    location /t { if ($content_length = 10) { return 200; } }
+    --- request eval
+    "POST /t
+    $::Body"
+
+    === array
+    --- config
+    location /t { return 204; }
+    --- request eval
+    ["GET /t", "GET /none"]
+    --- error_code eval
+    [204, 404]
+
+    === pipelined
+    --- config
+    location /t { if ($connection_requests = 2) { return 202; } return 200; }
+    --- pipelined_requests eval
+    ["GET /t", "GET /t"]
+    --- error_code eval
+    [200, 202]
+
+    === raw
+    --- config
+    location /t { return 200; }
+    --- raw_request eval
+    ["GET /t HTTP/1.1\r\n", "\r\n"]
+    --- error_code: 400
+    """
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _has_private_networks():
+    skip_without_namespaces()
+
+
+def block(name, config, request="GET /t", more=""):
+    return f"=== {name}\n--- config\nlocation /t {{ {config} }}\n--- request\n{request}\n{dedent(more)}\n"
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(*blocks, name="t/a.t", program=PLAIN):
+        (path := tmp_path / "project" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"{dedent(program)}\n__DATA__\n\n{''.join(map(dedent, blocks))}" if blocks else dedent(program))
+        return path
+
+    return write
+
+
+@pytest.fixture
+def hunt(tmp_path):
+    def hunt(*arguments):
+        flags = ("--load", support.LEAKY, *QUICK, "--json", tmp_path / "r.json")
+        done = support.command("proberlib", "hunt", *(arguments or ["t"]), *flags, cwd=tmp_path / "project")
+        assert done.stdout, done.stderr
+        done.report = json.loads((tmp_path / "r.json").read_text())
+        done.rows = {row["name"]: row.get("reason", row["verdict"]) for row in done.report["blocks"]}
+        done.verdicts = [row["verdict"] for row in done.report["blocks"]]
+        return done
+
+    return hunt
+
+
+def test_one_cause_in_several_blocks_is_reported_once_with_a_command_that_reruns_one(write, hunt, tmp_path):
+    write(block("healthy", "leak none;"), *(block(f"leaky {n}", "leak malloc;") for n in range(3)))
+    done = hunt("t", "--junit", tmp_path / "r.xml", "--html", tmp_path / "r.html")
+    assert (done.returncode, done.verdicts, len(done.report["causes"])) == (1, ["clean", *["leak"] * 3], 1), done.stdout
+    assert "in 3 blocks:\n    t/a.t:11 leaky 0" in done.stdout
+    assert "4 blocks: 1 clean, 3 leak, 0 inconclusive, 0 skipped" in done.stdout
+    assert ElementTree.parse(tmp_path / "r.xml").find("testsuite").get("failures") == "3"
+    assert 'id="block-t/a.t:11"' in (tmp_path / "r.html").read_text()
+    again = support.command(*shlex.split(done.stdout.partition("rerun: ")[2].splitlines()[0]), cwd=tmp_path / "project")
+    assert (again.returncode, "1 block: 0 clean, 1 leak" in again.stdout) == (1, True), again
+    assert hunt("t", "--accept", "leaky_lose_block").returncode == 0
+
+
+def test_each_style_sends_what_the_author_wrote(write, hunt):
+    """Each conf answers with its expected status only to the request that was meant."""
+    program = """
+        use lib '.';
+        use t::Helper;
+        plan tests => repeat_each() * blocks();
+        $ENV{TEST_NGINX_WORD} ||= 'word';
+        our $Body = "x" x 10;
+        no_long_string(); log_level('warn'); workers(2);
+        run_tests();
+        """
+    write(name="t/Helper.pm", program=HELPER)
+    write(
+        STYLES,
+        block("variables", "if ($arg_a = $TEST_NGINX_WORD) { return 200; }", "GET /t?a=$TEST_NGINX_WORD"),
+        block("headers", "if ($http_x_a = 1) { return 200; }", more="--- more_headers\nX-A: 1"),
+        block("files", "alias html/a/b.txt;", more="--- user_files\n>>> a/b.txt 202401311259.30\nhello"),
+        block("like", "return 502;", more="--- error_code_like: ^50[02]$"),
+        program=program,
+    )
+    done = hunt("t")
+    assert (done.returncode, done.rows) == (0, dict.fromkeys(done.rows, "clean")), done.stdout
+    assert len(done.rows) == 10
+    assert "on 1 request in " in " ".join(done.stdout.split())
+
+
+def test_the_stream_variant(write, hunt):
+    leaky = "=== leaky\n--- stream_server_config\nleak_on session; return hi;\n--- stream_response\nhi\n"
+    write(
+        "=== plain\n--- stream_server_config\nreturn hi;\n--- stream_response\nhi\n",
+        leaky,
+        program="use Test::Nginx::Socket::Lua::Stream;\nrun_tests();",
+    )
+    done = hunt("t", "--load", "ngx_stream_module.so", "--load", support.LEAKY_STREAM)
+    assert done.verdicts == ["clean", "leak"], done.stdout
+
+
+def test_every_block_without_a_verdict_has_a_reason_and_none_ends_the_run(write, hunt):
+    write(
+        block("status", "return 500;"),
+        block("module", "some_directive on;"),
+        block("service", "set $memcached_key a; memcached_pass 127.0.0.1:11211;"),
+        block("marked", "leak malloc;", more="--- no_check_leak"),
+        block("mock", "return 200;", more="--- tcp_listen: 1234"),
+        block("malformed", "return 200"),
+        block("skipped", "return 200;", more="--- SKIP"),
+        block("good", "return 200;"),
+    )
+    write(block("dies", "return 200;"), name="t/b.t", program="use Test::Nginx::Socket; die 'no luck';")
+    write(block("endless", "return 200;"), name="t/c.t", program="use Test::Nginx::Socket; 1 while 1;")
+    write(name="t/d.t", program="print 'no blocks';")
+    done = hunt("t", "--timeout", "4")
+    said = {
+        "status": "got 500, not 200",
+        "module": 'not loaded (--load): unknown directive "some_directive"',
+        "service": "needs a service that is not there",
+        "marked": "no_check_leak",
+        "mock": "`tcp_listen` is not supported",
+        "malformed": "the conf is malformed",
+        "skipped": "marked SKIP",
+        "good": "clean",
+        "dies": "no luck",
+        "endless": "ran for more than 2 s",
+        "d.t": "no Test::Nginx blocks",
+    }
+    assert {name: words in done.rows[name] or done.rows[name] for name, words in said.items()} == dict.fromkeys(
+        said, True
+    )
+    assert (done.returncode, done.verdicts.count("inconclusive")) == (0, 2)
+    tap = hunt("t/a.t", "--tap", "--block", "status", "--block", "mod*")
+    assert (tap.returncode, tap.stdout.splitlines()[0], "not ok 3 - some block" in tap.stdout) == (2, "1..3", True)
+
+
+def test_a_file_saved_on_windows_gives_the_same_rows(write, hunt):
+    path = write(block("a", "leak none;", more="--- more_headers\nA: b"), block("b", "leak file;", "POST /t\nbody"))
+    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+    assert hunt("t").rows == {"a": "clean", "b": "leak"}
+
+
+def test_blocks_are_selected_by_line_and_by_shard(write, hunt):
+    write(*(block(f"b{n}", "return 200;") for n in range(4)))
+    assert list(hunt("t/a.t:13").rows) == ["b1"]
+    assert list(hunt("t", "--shard", "2/2").rows) == ["b1", "b3"]
+
+
+def test_a_suite_reaches_no_other_server_and_writes_nothing_into_its_project(write, hunt, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as outside:
+        outside.setblocking(False)
+        port, project = outside.getsockname()[1], tmp_path / "project"
+        program = f"""
+            use Test::Nginx::Socket; use IO::Socket::INET;
+            IO::Socket::INET->new("127.0.0.1:{port}");
+            open my $one, '>', $_ for 't/litter', '{project}/litter';
+            run_tests();
+            """
+        path = write(
+            block("proxy", f"proxy_pass http://127.0.0.1:{port};"), block("ok", "return 200;"), program=program
+        )
+        assert hunt("t").verdicts == ["skipped", "clean"]
+        with pytest.raises(BlockingIOError):
+            outside.accept()
+    assert [found for found in project.rglob("*") if found.is_file()] == [path]
+    refused = support.command(
+        "/usr/bin/env", *WITHOUT_NAMESPACES, support.SCRIPTS / "proberlib", "hunt", "t", cwd=project
+    )
+    assert (refused.returncode, "--allow-unisolated" in refused.stderr) == (2, True), refused
+
+
+def test_a_fault_sweep_tries_each_site_once_in_all_the_blocks(write, hunt):
+    write(*(block(f"b{n}", "leak none;") for n in range(3)), *(block(f"c{n}", "leak unchecked;") for n in range(2)))
+    done = hunt("t", "--op", "faults")
+    sites = [trial["sites"] for trial in done.report["operations"] if "sites" in trial and "way" not in trial]
+    assert sum(one["tried"] for one in sites) == max(one["found"] for one in sites), done.stdout
+    [cause] = done.report["causes"]
+    assert (done.verdicts.count("leak"), cause["failed"][0]["function"]) == (1, "leaky_unchecked")
+    assert " t/a.t:" in cause["replay"]
+
+
+def test_other_operations_apply_only_when_asked_for(write, hunt):
+    write(block("a", "leak malloc on=abort;"))
+    assert [hunt("t", *flags).verdicts for flags in ((), ("--op", "abort"))] == [["clean"], ["leak"]]
+
+
+def test_pytest_collects_blocks_when_a_setting_asks_it_to(write, tmp_path):
+    write(block("healthy", "leak none;"), block("leaky", "leak file;"), block("absent", "some_directive;"))
+    command = (sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"--prober-load={support.LEAKY}")
+    assert "no tests ran" in support.command(*command, cwd=tmp_path / "project").stdout
+    done = support.command(*command, "--prober-blocks", "-n2", cwd=tmp_path / "project")
+    assert ("1 failed, 1 passed, 1 skipped" in done.stdout, "1 descriptor" in done.stdout) == (True, True), done
