@@ -7,11 +7,12 @@ import shlex
 import shutil
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from proberlib.scenario.compat.variables import for_rerun
-from proberlib.scenario.result import Result
 from proberlib.settings import Settings
+
+if TYPE_CHECKING:
+    from proberlib.scenario.result import Result
 
 _FLAGS = ("nginx", "flavor", "nginx_version", "location", "http", "timeout", "max_memory", "memory_mechanism", "output")
 _HUNT_FLAGS = (
@@ -35,6 +36,8 @@ _HUNT_FLAGS = (
 
 def rerun_command(settings: Settings, result: Result) -> str:
     """For bash, in the folder that this run was started in."""
+    from proberlib.scenario.compat.variables import for_rerun
+
     given = settings.flags
     flags = [("load", module) for module in settings.load]
     flags += [(name.replace("_", "-"), str(given[name])) for name in _FLAGS if given.get(name)]

@@ -11,8 +11,6 @@ from itertools import islice
 from pathlib import Path
 from urllib.parse import quote
 
-import regex
-
 from proberlib.conf.examples import examples, in_python
 from proberlib.conf.tree import Directive
 
@@ -94,6 +92,8 @@ class Paths:
                     yield from (f"{around}{example}", f"/{example.strip('/')}{around}")
 
     def _matching_files(self, location: Directive) -> Iterator[str]:
+        import regex
+
         modifier, pattern = pattern_of(location)
         with suppress(regex.error, TimeoutError):
             expression = regex.compile(in_python(pattern), regex.IGNORECASE if modifier == "~*" else 0)

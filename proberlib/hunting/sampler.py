@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
@@ -21,6 +22,8 @@ GAUGES = tuple(WATCHED)
 GRACE_SECONDS = 5.0
 # Covers the lag between a timer's deadline and its handler, and nginx's work on connections just closed.
 _LAG_SECONDS = 0.03
+# A gauge that has not come down after so many waits in a row is no longer waited for.
+_WAITS_IN_VAIN = 2
 
 
 class Sample(NamedTuple):
@@ -64,6 +67,7 @@ class Sampler:
         self._names = [name for name in GAUGES if name not in self.not_measured]
         self._unread: dict[str, str] = {}
         """The gauges of `not_measured` that were not left out on purpose."""
+        self._waited_in_vain: Counter[Key] = Counter()
 
     def doubt(self) -> str | None:
         """A leak could hide in a gauge that was never read."""
@@ -105,10 +109,12 @@ class Sampler:
         """
         sample = self.look(ops)
         grown = sample.above(previous)
-        if not grown:
+        awaits_timers = patient or Key("worker", "timers") in grown
+        # Before a conviction the judge asks once more, with patience.
+        if not grown or (not awaits_timers and all(self._waited_in_vain[key] >= _WAITS_IN_VAIN for key in grown)):
             return sample
         patience = 2 * latency + _LAG_SECONDS * self._target.scale
-        if patient or Key("worker", "timers") in grown:
+        if awaits_timers:
             patience += time_to_last_timer(sample.snapshot.workers, GRACE_SECONDS * self._target.scale)
 
         def came_down() -> bool:
@@ -117,4 +123,5 @@ class Sampler:
             return not sample.above(previous)
 
         wait_until(came_down, patience, interval=min(patience, 0.05))
+        self._waited_in_vain = Counter({key: self._waited_in_vain[key] + 1 for key in sample.above(previous)})
         return sample

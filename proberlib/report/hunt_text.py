@@ -41,7 +41,7 @@ def _about_trials(report: Report) -> list[str]:
         # The table of locations says the same of derived requests.
         if trial.verdict == "clean" and trial.unexercised and not (report.coverage.is_derived and trial.places):
             lines.append(f"Not exercised: {trial.label}: {trial.unexercised}.")
-        if grown := [f"{key.process} {key.gauge} {growth:+}" for key, growth, _ in trial.settled]:
+        if grown := [f"{key.process} {key.gauge} {growth:+}" for key, growth, _ in trial.settled if growth > 0]:
             by_ops = max(settled.by_ops for settled in trial.settled)
             lines.append(f"Settled: {trial.label}: {', '.join(grown)} within {by_ops} operations, then no more.")
     return lines

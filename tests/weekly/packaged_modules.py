@@ -1,0 +1,89 @@
+"""Every module that Debian packages is clean with ordinary settings, but for its real leaks. `ci/weekly` runs this."""
+
+import json
+from typing import NamedTuple
+
+import pytest
+
+from tests import support
+
+UNPACKED = support.ROOT / ".cache" / "modules"
+PASS = "proxy_pass http://127.0.0.1:@BACKEND_PORT@;"
+PERL = next((path.parent for path in UNPACKED.rglob("nginx.pm")), "")
+ON_RELOAD = (("reload", "heap_chunks"),)
+
+
+class Use(NamedTuple):
+    location: str
+    http: str = ""
+    needs: tuple[str, ...] = ()
+    main: str = ""
+    flags: tuple[str, ...] = ()
+    leaks: tuple[tuple[str, str], ...] = ()
+    """The operation and the gauge of each real leak."""
+
+
+def stream(server, more=""):
+    return Use(support.OK, needs=("ngx_stream",), main=f"stream {{ {more} server {{ listen 127.0.0.1:1; {server} }} }}")
+
+
+USES = {
+    "ngx_http_auth_pam": Use("auth_pam staff;", flags=("--expect-status", "401")),
+    "ngx_http_brotli_filter": Use("brotli on; brotli_min_length 1;"),
+    "ngx_http_brotli_static": Use("brotli_static on;"),
+    "ngx_http_cache_purge": Use(
+        f"{PASS} proxy_cache c; proxy_cache_valid 1h; proxy_cache_purge PURGE from all;",
+        "proxy_cache_path cache keys_zone=c:1m;",
+    ),
+    "ngx_http_dav_ext": Use("dav_ext_methods PROPFIND OPTIONS;", flags=("--method", "PROPFIND", "--op", "get,reload")),
+    "ngx_http_echo": Use("echo a; echo_flush; echo $request_uri;"),
+    "ngx_http_fancyindex": Use("fancyindex on; index absent;"),
+    "ngx_http_geoip": Use('return 200 "$geoip_country_code";'),
+    "ngx_http_geoip2": Use(support.OK),
+    "ngx_http_headers_more_filter": Use("more_set_headers 'Server: a'; more_set_input_headers 'A: b';"),
+    "ngx_http_image_filter": Use("empty_gif; image_filter resize 1 1;", flags=("--expect-status", "415")),
+    "ngx_http_js": Use("js_content main.hello;", "js_import main.js;"),
+    "ngx_http_lua": Use("content_by_lua_block { ngx.say(ngx.md5(ngx.now())) }", support.LUA["http"], ("ndk_http",)),
+    "ngx_http_memc": Use("set $memc_key a; set $memc_cmd get; memc_pass 127.0.0.1:@BACKEND_PORT@;"),
+    "ngx_http_modsecurity": Use("modsecurity on; modsecurity_rules 'SecRuleEngine On';"),
+    "ngx_http_perl": Use(
+        """perl 'sub { my $r = shift; $r->send_http_header; $r->print("a"); 0 }';""", f"perl_modules {PERL};"
+    ),
+    "ngx_http_set_misc": Use("set_md5 $a $uri; set_encode_base64 $b $a; return 200 $b;", needs=("ndk_http",)),
+    "ngx_http_srcache_filter": Use("srcache_fetch GET /none; srcache_store PUT /none;", flags=("--op", "get,reload")),
+    "ngx_http_subs_filter": Use("subs_filter a b;"),
+    "ngx_http_uploadprogress": Use(f"{PASS} track_uploads up 30s;", "upload_progress up 1m;"),
+    "ngx_http_upstream_fair": Use("proxy_pass http://app;", "upstream app { fair; server 127.0.0.1:@BACKEND_PORT@; }"),
+    "ngx_http_xslt_filter": Use("default_type text/xml; xslt_stylesheet FOLDER/a.xslt; return 200 '<a/>';"),
+    "ngx_nchan": Use("nchan_publisher; nchan_channel_id a;", flags=("--expect-status", "404"), leaks=ON_RELOAD),
+    "ngx_mail": Use(support.OK),
+    "ngx_rtmp": Use(
+        support.OK, main="rtmp { server { listen 127.0.0.1:1935; application a { live on; } } }", leaks=ON_RELOAD
+    ),
+    "ngx_stream_geoip": stream("return a;"),
+    "ngx_stream_geoip2": stream("return a;"),
+    "ngx_stream_js": stream("return a;"),
+}
+
+
+@pytest.mark.parametrize("name", USES)
+def test_the_module_has_only_its_known_leaks(tmp_path, name):
+    use = USES[name]
+    (tmp_path / "main.js").write_text("export default {hello: r => r.return(200, r.uri)};")
+    namespace = 'xmlns:xsl="http://www.w3.org/1999/XSL/Transform"'
+    (tmp_path / "a.xslt").write_text(f'<b xsl:version="1.0" {namespace}><xsl:value-of select="name(*)"/></b>')
+    parts = {"http": use.http, "main": use.main}
+    (tmp_path / "a.conf").write_text(support.conf(use.location.replace("FOLDER", str(tmp_path)), **parts))
+    modules = [UNPACKED / "usr/lib/nginx/modules" / f"{one}_module.so" for one in (*use.needs, name)]
+    libraries = UNPACKED / support.LIBRARIES.relative_to(support.DEBS)
+    env = {
+        "LD_LIBRARY_PATH": f"{libraries}:{UNPACKED / 'lib' / libraries.name}",
+    }
+    flags = [*(word for module in modules for word in ("--load", module)), *use.flags, "--path", "/"]
+    # The conf has fixed ports, so the hunt gets a network of its own.
+    hunt = "import sys; from proberlib.process.isolation import isolate; from proberlib.cli.main import main\n"
+    hunt += "sys.exit(isolate() or main())"
+    done = support.command("python", "-c", hunt, "hunt", "a.conf", *flags, "--json", "r.json", env=env, cwd=tmp_path)
+    assert done.returncode == bool(use.leaks), done.stdout + done.stderr
+    findings = json.loads((tmp_path / "r.json").read_text())["findings"]
+    assert {(finding["operation"], finding["gauge"]) for finding in findings} == set(use.leaks), done.stdout
