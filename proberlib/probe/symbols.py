@@ -18,7 +18,8 @@ _FUNCTION = 2
 
 def first_address(elf: ELFFile) -> int:
     """Where the file expects its lowest mapping: 0 unless it is an executable with a fixed address."""
-    return int(min(segment["p_vaddr"] - segment["p_offset"] for segment in elf.iter_segments("PT_LOAD")))
+    lowest = int(min(segment["p_vaddr"] for segment in elf.iter_segments("PT_LOAD")))
+    return lowest - lowest % os.sysconf("SC_PAGE_SIZE")
 
 
 def version(path: str) -> tuple[int, int, int]:
