@@ -12,25 +12,31 @@ from proberlib.server.binary import nginx_at
 from tests import support
 from tests.support import examples
 
-PAGES = [support.ROOT / "README.md", *sorted((support.ROOT / "docs").glob("*.md"))]
+PAGES = [support.ROOT / "README.md", support.ROOT / "CONTRIBUTING.md", *sorted((support.ROOT / "docs").glob("*.md"))]
 
 
 def shape(text):
     """Without what differs between runs: numbers, and the width of columns."""
-    return [" ".join(re.sub(r"\d+", "N", line).split()) for line in text.splitlines()]
+    return [
+        " ".join(re.sub(r"0x\w+|\[\w{6}\]|(?<=--fail-at )\w+|\d+", "N", line).split()) for line in text.splitlines()
+    ]
 
 
-@pytest.mark.parametrize(("page", "index"), [("README.md", 0), ("README.md", 1), ("docs/hunting.md", 0)])
+@pytest.mark.parametrize(
+    ("page", "index"),
+    [("README.md", 0), ("README.md", 1), *((f"docs/{name}.md", 0) for name in ("hunting", "error-paths", "real-conf"))],
+)
 def test_a_console_example_prints_what_the_page_shows(tmp_path, page, index):
     command, _, shown = examples(page, "console")[index].removeprefix("$ ").partition("\n")
     if "hunt" in command and nginx_at(support.NGINX).version != "1.22.1":
         pytest.skip("the example is a leak of nginx 1.22.1 and its modules")
-    for name in ("bin", "scenarios"):
+    for name in ("bin", "scenarios", "tests", ".cache"):
         (tmp_path / name).symlink_to(support.ROOT / name)
     path = {"PATH": f"{support.SCRIPTS}:{os.environ['PATH']}"}
-    done = support.command("/bin/sh", "-c", f"{command} 2>&1", cwd=tmp_path, env=path)
+    done = support.command("/bin/sh", "-c", f"exec 2>&1; {command}", cwd=tmp_path, env=path)
     # nginx logs EMFILE again at each retry.
-    assert list(dict.fromkeys(shape(done.stdout))) == list(dict.fromkeys(shape(shown)))
+    printed, wanted = ("\n".join(dict.fromkeys(shape(text))) for text in (done.stdout, shown))
+    assert re.fullmatch("(?s:.*)".join(map(re.escape, wanted.split("\n...\n"))), printed), printed
 
 
 @support.needs("valgrind")
@@ -61,7 +67,7 @@ def test_the_scenario_example_and_its_control(run_scenario):
     assert run_scenario(leaking, "--load", support.LEAKY).red == [1]
 
 
-@pytest.mark.parametrize(("index", "printed"), [(0, "= 0 total"), (1, "clean [] {}")])
+@pytest.mark.parametrize(("index", "printed"), [(0, "= 0 total"), (1, "clean [] {}"), (2, "inconclusive [")])
 def test_the_python_examples(tmp_path, index, printed):
     (tmp_path / "nginx.conf").write_text(examples("docs/python.md", "nginx")[0])
     done = support.command(sys.executable, "-c", examples("docs/python.md", "python")[index], cwd=tmp_path)
@@ -69,8 +75,14 @@ def test_the_python_examples(tmp_path, index, printed):
 
 
 def test_the_python_driver_example(run_scenario):
-    done = run_scenario({"driver.py": examples("docs/python.md", "python")[2]})
+    done = run_scenario({"driver.py": examples("docs/python.md", "python")[3]})
     assert (done.returncode, done.stdout.count("\nok ")) == (0, 2), done
+
+
+@pytest.mark.parametrize(("page", "index"), [("docs/causes.md", 0), ("docs/error-paths.md", 0)])
+def test_a_command_that_is_said_to_pass(tmp_path, page, index):
+    done = support.command(*shlex.split(examples(page, "sh")[index]), "--ops", "20", cwd=tmp_path)
+    assert done.returncode == 0, done
 
 
 def keys(node, prefix=""):

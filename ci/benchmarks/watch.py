@@ -27,15 +27,17 @@ def _throughput(server: proberlib.Server, case: Case) -> float:
 
 
 def _share_kept(server: proberlib.Server, case: Case) -> float:
-    alone = _throughput(server, case)
+    """Against the runs just before and after, since throughput drifts."""
+    before = _throughput(server, case)
     with subprocess.Popen(
         [support.SCRIPTS / "proberlib", "watch", str(server.pid)], stdout=subprocess.PIPE
     ) as watching:
         try:
             pause(_START_UP_SECONDS)
-            return _throughput(server, case) / alone
+            watched = _throughput(server, case)
         finally:
             watching.kill()
+    return 2 * watched / (before + _throughput(server, case))
 
 
 def _watch(case: Case, folder: Path, tls: dict[str, str]) -> subprocess.CompletedProcess[str]:

@@ -16,6 +16,7 @@ class Target(NamedTuple):
 TARGETS = [
     Target("hunting/judge.py", ["hunting/test_judge.py"]),
     Target("hunting/series.py", ["hunting/test_judge.py"]),
+    Target("watching/floors.py", ["watching/test_floors.py"]),
     Target("hunting/statuses.py", ["hunting/test_statuses.py"]),
     Target(
         "server/error_log.py",

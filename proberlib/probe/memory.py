@@ -8,6 +8,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
+from itertools import chain
 
 from proberlib.probe import procfs, symbols
 
@@ -130,12 +131,14 @@ class Memory:
         except (FileNotFoundError, ProcessLookupError):
             raise procfs.Gone(self.pid) from None
         # The link still opens a binary that was replaced on disk. Under valgrind it leads to valgrind.
-        code = sorted({m.path for m in self.mappings if "x" in m.permissions} & self.file_starts.keys())
-        candidates = [(link, name), *((self.root + path, path) for path in code if ".so" not in os.path.basename(path))]
-        for path, mapped in candidates:
+        for path, mapped in chain([(link, name)], self._other_programs()):
             if os.path.isfile(path) and symbols.exported(path, _GLOBALS + _OPTIONAL).keys() >= set(_GLOBALS):
                 return path, self.file_starts[mapped]
         raise Unreadable(f"{name} is not a 64-bit nginx that exports its symbols")
+
+    def _other_programs(self) -> Iterator[tuple[str, str]]:
+        code = sorted({m.path for m in self.mappings if "x" in m.permissions} & self.file_starts.keys())
+        yield from ((self.root + path, path) for path in code if ".so" not in os.path.basename(path))
 
     @cached_property
     def nginx(self) -> dict[str, int]:

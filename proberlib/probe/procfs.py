@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -171,11 +172,13 @@ class Mapping(NamedTuple):
 
 
 def mappings(pid: int) -> list[Mapping]:
-    found = []
-    for line in os.fsdecode(read(pid, "maps")).split("\n")[:-1]:
-        span, permissions, _, _, _, *path = line.split(maxsplit=5)
-        start, _, end = span.partition("-")
-        found.append(Mapping(int(start, 16), int(end, 16), permissions, "".join(path)))
-    if not found:
+    if not (found := list(map(_mapping, read(pid, "maps").split(b"\n")[:-1]))):
         raise Gone(pid)
     return found
+
+
+@lru_cache(maxsize=4096)
+def _mapping(line: bytes) -> Mapping:
+    span, permissions, _, _, _, *path = os.fsdecode(line).split(maxsplit=5)
+    start, _, end = span.partition("-")
+    return Mapping(int(start, 16), int(end, 16), permissions, "".join(path))

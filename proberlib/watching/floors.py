@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
+from operator import attrgetter
 from statistics import median_low
 from typing import Literal, NamedTuple
 
@@ -138,7 +139,8 @@ def _judge(points: Sequence[Point], margin: Margin) -> Trend:
 
 
 def _floor(points: Sequence[Point]) -> Point:
-    return min(points, key=lambda point: point.value)._replace(load=min(point.load for point in points))
+    seconds, ops, _, value = min(points, key=attrgetter("value"))
+    return Point(seconds, ops, min(map(attrgetter("load"), points)), value)
 
 
 def _largest_fall(points: Sequence[Point]) -> int:

@@ -21,7 +21,6 @@ from proberlib.watching.readings import ZONE, Look, gauge_of
 
 # A group of leftovers that is this many times smaller than the largest is put down to requests in flight.
 _IN_FLIGHT = 20
-_PLOTTED = 32
 
 
 class Course(NamedTuple):
@@ -30,7 +29,7 @@ class Course(NamedTuple):
     key: Key
     pid: int
     trend: Trend
-    plot: Sequence[Point]
+    points: Sequence[Point]
     limit: int | None
     facts: Sequence[Leftover] | None
     """What grew. None if it did not, or only as the effect of another gauge."""
@@ -95,7 +94,7 @@ class Followed:
                 Key(self.role, name),
                 self.pid,
                 trend,
-                floors.thinned(self._histories[name].points, _PLOTTED),
+                list(self._histories[name].points),
                 self.latest.limits.get(name),
                 self._facts.get(name, ()) if name in growing else None,
             )

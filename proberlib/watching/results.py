@@ -18,6 +18,7 @@ from proberlib.watching.readings import gauge_of
 COUNTED = ("connections_used", "fds", "timers", "heap_chunks")
 # A master's first reload changes its gauges once.
 _RELOADS_TO_JUDGE = 3
+_PLOTTED = 32
 _STATES: tuple[State, ...] = get_args(State)
 
 
@@ -80,14 +81,14 @@ def conclude(trial: Trial, rows: Sequence[Row], reloads: int, meant_to_fill: Col
     """Fills in the trial's series, findings and doubt."""
     judged = [row for row in rows if row.key.gauge not in meant_to_fill]
     for row in rows:
-        origin = row.worst.plot[0].ops
-        trial.series[row.key] = [(point.ops - origin, point.value) for point in row.worst.plot]
+        points = row.worst.points
+        trial.series[row.key] = [(point.ops - points[0].ops, point.value) for point in floors.thinned(points, _PLOTTED)]
     for row in judged:
         trend = row.worst.trend
         if row.state == "growing" and row.worst.facts is not None:
             trial.findings.append(_finding(trial, row))
         elif row.state == "settled":
-            trial.settled.append(Settled(row.key, trend.settled_growth, trend.first.ops - row.worst.plot[0].ops))
+            trial.settled.append(Settled(row.key, trend.settled_growth, trend.first.ops - row.worst.points[0].ops))
     counted = [row for row in judged if row.key.process == "worker" and row.key.gauge in COUNTED]
     trial.quiet_ops = min((row.worst.trend.ops for row in counted), default=0)
     trial.rules_out_one_in = min((row.rules_out_one_in for row in counted), default=trial.ops)

@@ -29,7 +29,8 @@ from proberlib.watching.results import Row, WatchReport
 EVERY_SECONDS = 0.25
 # Unless an interval is given, reading takes at most this share of a core for each worker, and half a core in all.
 _SHARE_OF_A_CORE = 0.1
-_LOOKS_BETWEEN_REVIEWS = 8
+# The trends are worked out at every so many looks, or as often as a terminal shows them.
+_LOOKS_BETWEEN_REVIEWS, _LOOKS_BETWEEN_TABLES = 16, 4
 # For each gauge, so many courses of departed workers are kept: those that matter most.
 _MOST_DEPARTED = 64
 
@@ -114,9 +115,12 @@ class Watch:
                     break
                 share = min(0.5, _SHARE_OF_A_CORE * max(1, len(self._family.workers)))
                 wait = every or min(longest, max(EVERY_SECONDS, (time.thread_time() - computed) / share))
-                if show:
+                if show and self._shared.looks % _LOOKS_BETWEEN_TABLES == 1:
                     show(self._report(is_final=False))
-                elif self._shared.looks % _LOOKS_BETWEEN_REVIEWS == 0:
+                elif (
+                    not show
+                    and self._shared.looks % _LOOKS_BETWEEN_REVIEWS == floors.MIN_POINTS % _LOOKS_BETWEEN_REVIEWS
+                ):
                     self._rows(is_final=False)
                 pause(min(began + wait, end) - time.monotonic())
         return self._report(is_final=True)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
+from proberlib.probe import procfs
 from proberlib.probe.allocators.blocks import ALIGNED, LARGE, SMALLEST_POOL, Blocks
 from proberlib.probe.gauges import FOREIGN_ALLOCATOR
 from proberlib.probe.memory import PAGE_SIZE, Memory, Unreadable, require
@@ -28,6 +30,7 @@ _HEADER = 16
 _MIN_CHUNK = 32
 _WINDOW = 64 << 10
 _MAX_REMEMBERED = 16384
+_MAX_LAYOUTS = 64
 _ENDS_AT_BREAK = "the last heap chunk to end at the break"
 
 
@@ -139,19 +142,46 @@ def _window(start: int, data: bytes) -> _Window:
     return window
 
 
-def _summarize(start: int, words: memoryview) -> _Window:
+class _Layout(NamedTuple):
+    """What follows from a window's headers alone. A busy worker changes its blocks far more often than those."""
+
+    length: int
+    pick: Callable[[memoryview], object]
+    headers: object
+    sizes: dict[int, int]
+    aligned: dict[int, int]
+    after_free: list[int]
+    roomy: list[int]
+    last: int
+
+
+_layouts: dict[int, _Layout] = {}
+
+
+def _layout(start: int, words: memoryview) -> _Layout:
+    if (known := _layouts.get(start)) and known.length == len(words) and known.pick(words) == known.headers:
+        return known
     indexes = _size_indexes(words)
     sizes: Counter[int] = Counter()
-    headers = Counter(map(words.__getitem__, indexes))
-    for header, count in headers.items():
+    for header, count in Counter(map(words.__getitem__, indexes)).items():
         sizes[header & ~7] += count
-    if not all(header & 1 for header in headers):
-        sizes.subtract(words[index - 1] for index in indexes if not words[index] & 1)
     first = (-start - 8) % ALIGNED // 8
     aligned = Counter([words[index] & ~7 for index in indexes if index % (ALIGNED // 8) == first])
+    after_free = [index for index in indexes if not words[index] & 1]
+    roomy = [index for index in indexes if words[index] > SMALLEST_POOL]
+    pick = itemgetter(*indexes)
+    if len(_layouts) >= _MAX_LAYOUTS:
+        _layouts.clear()
+    _layouts[start] = _Layout(len(words), pick, pick(words), dict(sizes), dict(aligned), after_free, roomy, indexes[-1])
+    return _layouts[start]
 
+
+def _summarize(start: int, words: memoryview) -> _Window:
+    layout = _layout(start, words)
+    sizes = Counter(layout.sizes)
+    sizes.subtract(words[index - 1] for index in layout.after_free)
     pool_blocks, large = [], []
-    for index in [index for index in indexes if words[index] > SMALLEST_POOL]:
+    for index in layout.roomy:
         size = words[index] & ~7
         address = start + 8 * (index - 1)
         # Freeing a block overwrites this word, so only a live one passes.
@@ -159,11 +189,11 @@ def _summarize(start: int, words: memoryview) -> _Window:
             pool_blocks.append(address + _HEADER)
         elif size >= LARGE:
             large.append(Span(address, address + size))
-    return _Window(dict(sizes), dict(aligned), pool_blocks, large, _chunk(start, words, indexes[-1]))
+    return _Window(dict(sizes), layout.aligned, pool_blocks, large, _chunk(start, words, layout.last))
 
 
 def require_tunables(memory: Memory) -> None:
-    in_force = dict(setting.partition("=")[::2] for setting in _variable(memory, "GLIBC_TUNABLES").split(":"))
+    in_force = dict(setting.partition("=")[::2] for setting in _tunables_of(memory).split(":"))
     if any(in_force.get(name) != value for name, _, value in (one.partition("=") for one in TUNABLES.split(":"))):
         raise Unreadable(f"freed blocks would look live; start nginx with GLIBC_TUNABLES={TUNABLES}")
     loaders = [
@@ -176,6 +206,19 @@ def require_tunables(memory: Memory) -> None:
 @cache
 def _knows_the_tunables(loader: str) -> bool:
     return not os.path.isfile(loader) or b"glibc.malloc.mxfast" in Path(loader).read_bytes()
+
+
+_tunables_seen: dict[tuple[int, float], str] = {}
+
+
+def _tunables_of(memory: Memory) -> str:
+    """They are set for a process's life, and finding them takes a read for each of its variables."""
+    key = (memory.pid, procfs.start_time(memory.pid))
+    if key not in _tunables_seen:
+        if len(_tunables_seen) >= _MAX_REMEMBERED:
+            _tunables_seen.clear()
+        _tunables_seen[key] = _variable(memory, "GLIBC_TUNABLES")
+    return _tunables_seen[key]
 
 
 def _variable(memory: Memory, wanted: str) -> str:
