@@ -30,9 +30,9 @@ def pytest_configure(config: pytest.Config) -> None:
 
         collect_scenarios(config)
     if config.getoption("prober_blocks") or from_ini(config, "blocks"):
-        from proberlib.pytest_support.blocks import Blocks
+        from proberlib.pytest_support.blocks import BlockPlugin
 
-        config.pluginmanager.register(Blocks(config), "proberlib-blocks")
+        config.pluginmanager.register(BlockPlugin(config), "proberlib-blocks")
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 import ast
 import re
 import sys
+from collections import Counter
 
 import pytest
 
@@ -87,3 +88,10 @@ def test_the_package_and_the_helpers_load_nothing_heavy(module):
         "logging",
         "ssl",
     }
+
+
+def test_no_two_classes_share_a_name():
+    files = [path for path in PACKAGE.rglob("*.py") if "bundled" not in path.parts]
+    classes = [node for path in files for node in ast.parse(path.read_text()).body if isinstance(node, ast.ClassDef)]
+    names = Counter(node.name for node in classes if not node.name.startswith("_"))
+    assert [name for name, count in names.items() if count > 1] == []

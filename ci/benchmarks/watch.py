@@ -1,43 +1,55 @@
 """What a watch costs a busy server, how soon it sees a small leak, and whether it cries wolf."""
 
 import itertools
-import re
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 
 import proberlib
+from proberlib.probe import activity
+from proberlib.probe.memory import Memory
 from proberlib.waiting import pause
 from tests import support
-from tests.watching.cases import HEALTHY, Case, ab, busy, start
+from tests.watching.cases import HEALTHY, Case, busy, start
 
 from .figure import Figure
 
-PAIRS, WATCHES, LEAKS, SECONDS = 15, 50, 5, 8
+PAIRS, WATCHES, LEAKS, SECONDS = 60, 50, 5, 8
 _START_UP_SECONDS = 1
 
 
-def _throughput(server: proberlib.Server, case: Case) -> float:
-    done = support.command(*ab(server, case, 3), env=support.WITH_LIBRARIES)
-    return float(re.search(r"Requests per second: +([\d.]+)", done.stdout)[1])
+def _throughput(memory: Memory) -> float:
+    before, began = activity.served(memory), time.perf_counter()
+    pause(1)
+    return (activity.served(memory) - before) / (time.perf_counter() - began)
 
 
 def _share_kept(server: proberlib.Server, case: Case) -> float:
-    """Against the runs just before and after, since throughput drifts."""
-    before = _throughput(server, case)
-    with subprocess.Popen(
-        [support.SCRIPTS / "proberlib", "watch", str(server.pid)], stdout=subprocess.PIPE
-    ) as watching:
+    """Throughput drifts, so one watch is stopped and continued in turn, a second at a time, under one `ab`."""
+    worker, shares = server.snapshot("pid").workers[0].pid, []
+    command = [support.SCRIPTS / "proberlib", "watch", str(server.pid)]
+    with (
+        busy(server, case, 3 * PAIRS),
+        closing(Memory(worker)) as memory,
+        subprocess.Popen(command, stdout=subprocess.PIPE) as watching,
+    ):
         try:
             pause(_START_UP_SECONDS)
-            watched = _throughput(server, case)
+            for _ in range(PAIRS):
+                watched = _throughput(memory)
+                watching.send_signal(signal.SIGSTOP)
+                shares.append(watched / _throughput(memory))
+                watching.send_signal(signal.SIGCONT)
         finally:
             watching.kill()
-    return 2 * watched / (before + _throughput(server, case))
+    return statistics.median(shares)
 
 
 def _watch(case: Case, folder: Path, tls: dict[str, str]) -> subprocess.CompletedProcess[str]:
@@ -50,7 +62,7 @@ def figures() -> Iterator[Figure]:
         folder = Path(name)
         tls, case = support.tls_parts(folder), HEALTHY["static"]
         with start(case, folder) as server:
-            kept = statistics.median(_share_kept(server, case) for _ in range(PAIRS))
+            kept = _share_kept(server, case)
         yield Figure("throughput under `ab` while watched", f"{kept:.1%}", "at least 95%", kept >= 0.95)
 
         runs = [_watch(Case("leak malloc size=16;"), folder, tls) for _ in range(LEAKS)]

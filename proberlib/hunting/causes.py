@@ -11,7 +11,7 @@ from fnmatch import fnmatchcase
 from itertools import dropwhile, takewhile
 from typing import NamedTuple
 
-from proberlib.hunting.findings import Finding, Kind, Place
+from proberlib.hunting.findings import ConfPlace, Finding, Kind
 from proberlib.trace.stack import Frame, Halt, Leak, Stack, owner
 
 # nginx reaches a handler through these. What lies beyond them tells only how the event arrived.
@@ -101,7 +101,7 @@ class Cause:
         return list({id(finding): finding for traced in self.sightings for finding in traced.findings}.values())
 
     @property
-    def places(self) -> list[Place]:
+    def places(self) -> list[ConfPlace]:
         return list(dict.fromkeys(place for finding in self.findings for place in finding.places))
 
     @property

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from proberlib.hunting.findings import Place
+from proberlib.hunting.findings import ConfPlace
 from proberlib.traffic.request import NO_STATUS
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class Reach:
     """How far the hunt got at one place."""
 
-    place: Place
+    place: ConfPlace
     obstacle: str | None = None
     """What the conf or the survey says stands in the way."""
     statuses: Counter[int] = field(default_factory=Counter)

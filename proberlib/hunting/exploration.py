@@ -15,7 +15,7 @@ from proberlib.conf.tree import Conf, Directive
 from proberlib.errors import ProberError
 from proberlib.hunting import mix, obstacles
 from proberlib.hunting.coverage import Coverage, Reach
-from proberlib.hunting.findings import Place
+from proberlib.hunting.findings import ConfPlace
 from proberlib.hunting.statuses import served
 from proberlib.hunting.survey import Survey, Visit
 from proberlib.hunting.workload import Seen, Shape, Workload
@@ -48,7 +48,7 @@ def explore(spec: ServerSpec, given: Sequence[Workload], expected: Collection[in
     """With `derives`, `given` is the one workload for `/`, and the requests for all locations take its shape."""
     is_logged = any(workload.seen for workload in given)
     if not spec.conf_file:
-        return _all_in(Place("", "/", "--location", 1, 0), given) if is_logged else Explored(given, Coverage())
+        return _all_in(ConfPlace("", "/", "--location", 1, 0), given) if is_logged else Explored(given, Coverage())
     if not spec.is_real_conf and (place := _only_place(placeholders.preview(spec.conf_file, spec.location, spec.http))):
         return _all_in(place, given)
     try:
@@ -66,12 +66,12 @@ def explore(spec: ServerSpec, given: Sequence[Workload], expected: Collection[in
         return Explored(workloads, coverage, _width(survey.conf))
 
 
-def _all_in(place: Place, given: Sequence[Workload]) -> Explored:
+def _all_in(place: ConfPlace, given: Sequence[Workload]) -> Explored:
     coverage = Coverage([Reach(place)], is_derived=any(workload.seen for workload in given))
     return Explored([replace(workload, places=(place,)) for workload in given], coverage)
 
 
-def _only_place(template: Conf) -> Place | None:
+def _only_place(template: Conf) -> ConfPlace | None:
     """Where every request must end, if there is such a place. Then nginx need not be asked."""
     block, *others = obstacles.places_in(template) or [template]
     takes_all = block.name == "server" or (block.name == "location" and pattern_of(block) == ("", "/"))
@@ -265,7 +265,7 @@ class _Explorer:
     def _is_served(self, visit: Visit) -> bool:
         return bool(served(Counter([visit.status]), self._expected))
 
-    def _places(self, trail: Sequence[Directive]) -> tuple[Place, ...]:
+    def _places(self, trail: Sequence[Directive]) -> tuple[ConfPlace, ...]:
         return tuple(dict.fromkeys(self.reaches[block].place for block in trail if block in self.reaches))
 
     def _note(self, blocks: Sequence[Directive], obstacle: str) -> None:

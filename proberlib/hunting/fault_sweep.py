@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import os
 import re
-import signal
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import replace
 
-from proberlib.errors import ProberError
 from proberlib.hunting import incidents, statuses, suspects
 from proberlib.hunting.causes import Traced
+from proberlib.hunting.fault_upkeep import GiveUp, Upkeep
 from proberlib.hunting.findings import Finding, Key
 from proberlib.hunting.judge import Conviction, Judge
 from proberlib.hunting.leak_search import LeakSearch, tracer_for
@@ -23,7 +21,7 @@ from proberlib.hunting.sampler import Sample, Sampler
 from proberlib.hunting.tracing import described
 from proberlib.probe import procfs
 from proberlib.probe.snapshot import NoSnapshot
-from proberlib.server.boot import OwnServer, boot
+from proberlib.server.boot import OwnServer
 from proberlib.server.error_log import LogCursor
 from proberlib.trace.faults import FaultSite, SiteFinder
 from proberlib.trace.frames import describe_caller
@@ -31,7 +29,6 @@ from proberlib.trace.objects import Objects
 from proberlib.trace.stack import Stack, Untraceable
 from proberlib.trace.tracee import Watcher
 from proberlib.traffic.request import NO_STATUS
-from proberlib.waiting import wait_until
 
 # A workload is sent this often to find its sites, and to come to one of them again.
 _ROUNDS = 3
@@ -44,19 +41,15 @@ class _RanOut(Exception):
     """What leaks is used up, and so can grow no further."""
 
 
-class _GiveUp(Exception):
-    """Why the remaining sites cannot be tried."""
-
-
-class Sweep:
+class FaultSweep:
     """The judge's `Subject`. It leaves the server with new workers, unless a failure has ended it."""
 
     def __init__(self, faults: Faults) -> None:
         if not isinstance(faults.target, OwnServer):
             raise DoesNotApply("calls are made to fail only in a server that this process started")
         self._faults, self._options = faults, faults.options
-        self._first = self._server = faults.target
-        self._replacements = ExitStack()
+        self._first = faults.target
+        self._upkeep = Upkeep(faults, faults.target)
         step = faults.step
         self._sites = Sites()
         self._trial = Trial(step.operation, step.path, step.way, step.workload.path, faults.unit, sites=self._sites)
@@ -74,16 +67,20 @@ class Sweep:
     def run(self) -> Trial:
         trial, began = self._trial, time.monotonic()
         log = LogCursor(self._server.log_path(self._server.master()))
-        with self._replacements:
+        with closing(self._upkeep):
             try:
                 self._sweep(self._find_sites())
-                if self._server is self._first and self._has_master and (self._is_harmed or not self._is_of_reload):
+                if (
+                    self._server is self._first
+                    and self._upkeep.has_master
+                    and (self._is_harmed or not self._is_of_reload)
+                ):
                     self._renew()
             except (Untraceable, PermissionError) as reason:
                 raise DoesNotApply(f"nginx cannot be traced: {reason}") from None
             except Damaged as error:
                 self._record(error.damage, None)
-            except (_GiveUp, NoSnapshot) as reason:
+            except (GiveUp, NoSnapshot) as reason:
                 trial.doubt = str(reason)
         # What nginx says of the failures is no fault, should the caller check the log.
         self._first.expected_in_log += {re.escape(line.text) for line in log.take_notable() if line.is_severe}
@@ -96,8 +93,8 @@ class Sweep:
         return self._faults.is_of_reload
 
     @property
-    def _has_master(self) -> bool:
-        return self._server.master() not in self._faults.traffic.workers
+    def _server(self) -> OwnServer:
+        return self._upkeep.server
 
     @contextmanager
     def _traced(self, *others: Watcher) -> Iterator[None]:
@@ -108,7 +105,7 @@ class Sweep:
                     yield
                 except Damaged as error:
                     if error.damage.incident == "hangs":
-                        self._end(self._server.master() if error.damage.process == "master" else None)
+                        self._upkeep.end(self._server.master() if error.damage.process == "master" else None)
                     raise
         except Damaged:
             self._is_harmed = True
@@ -116,13 +113,13 @@ class Sweep:
 
     def _find_sites(self) -> list[FaultSite]:
         faults, options, trial = self._faults, self._options, self._trial
-        if self._is_of_reload and not self._has_master:
+        if self._is_of_reload and not self._upkeep.has_master:
             raise DoesNotApply("with `master_process off`, nginx keeps no old cycle")
         loaded = Objects(self._server.master()).by_path.values()
         if not (options.fail_in or options.fail_at or any(one.origin == "module" for one in loaded)):
             raise DoesNotApply("no dynamic module is loaded; name what is built in with --fail-in")
-        if self._has_master and not self._is_of_reload:
-            self._replace_workers()
+        if self._upkeep.has_master and not self._is_of_reload:
+            self._upkeep.replace_workers(by_force=self._is_harmed)
         sites = self._watch_for_sites()
         sites = [site for site in sites if site.id == options.fail_at or not options.fail_at]
         if options.fail_at and not sites:
@@ -158,7 +155,7 @@ class Sweep:
                 if error.damage.incident != "unanswered":
                     raise
                 if not self._is_of_reload:
-                    raise _GiveUp(
+                    raise GiveUp(
                         "it gets no answer even when nothing fails; for a slow handler, raise PROBER_PROBE_TIMEOUT"
                     ) from None
                 faults.usually_unanswered = None
@@ -189,11 +186,11 @@ class Sweep:
             counts.handled += bool(is_handled)
             previous = site if known == len(self._trial.findings) else None
         if sites and not counts.tried + counts.skipped:
-            raise _GiveUp("none of its sites was reached a second time")
+            raise GiveUp("none of its sites was reached a second time")
 
-    def _out_of_time(self) -> _GiveUp:
+    def _out_of_time(self) -> GiveUp:
         done = self._sites.tried + self._sites.skipped
-        return _GiveUp(f"the time ran out after {done} of {self._sites.found} sites; raise --max-seconds")
+        return GiveUp(f"the time ran out after {done} of {self._sites.found} sites; raise --max-seconds")
 
     def _try(self, site: FaultSite) -> bool | None:
         """Whether its failure is handled. None if the workload no longer comes to it. Raises Damaged."""
@@ -303,8 +300,8 @@ class Sweep:
         if not (findings := self._growth()):
             return False
         # What has run out cannot be taken again.
-        if self._has_master and not self._is_of_reload:
-            self._replace_workers()
+        if self._upkeep.has_master and not self._is_of_reload:
+            self._upkeep.replace_workers(by_force=self._is_harmed)
         if self._usual is None:
             self._learn_usual()
         traced = self._new_leaks(findings)
@@ -350,50 +347,21 @@ class Sweep:
         self._faults.aim_at(None)
         self._is_harmed = False
         try:
-            if not (self._has_master and procfs.is_alive(self._server.master())):
+            if not (self._upkeep.has_master and procfs.is_alive(self._server.master())):
                 self._boot_again()
             elif not self._is_of_reload:
-                self._replace_workers()
+                self._upkeep.replace_workers(by_force=self._is_harmed)
             if warm or self._is_of_reload:
                 with self._traced():
                     self._faults.perform(1)
         except Damaged:
             # A zone may have been left in disorder.
-            self._end(self._server.master())
+            self._upkeep.end(self._server.master())
             self._boot_again()
         self._is_harmed = False
 
-    def _replace_workers(self) -> None:
-        """The master starts a new worker at once for each that ends."""
-        self._faults.find_workers()
-        old, master = self._faults.traffic.workers, self._server.master()
-
-        def are_gone() -> bool:
-            with suppress(procfs.Gone):
-                return not set(old).intersection(procfs.children(master))
-            return True
-
-        self._end(None, signal.SIGKILL if self._is_harmed else signal.SIGTERM)
-        if not wait_until(are_gone, self._server.timeout):
-            self._end(None)
-            wait_until(are_gone, self._server.timeout)
-        self._faults.find_workers()
-
-    def _end(self, master: int | None, signum: int = signal.SIGKILL) -> None:
-        for pid in filter(None, (master, *self._faults.traffic.workers)):
-            with suppress(ProcessLookupError):
-                os.kill(pid, signum)
-
     def _boot_again(self) -> None:
-        self._replacements.close()
-        if not procfs.is_alive(self._first.master()):
-            # Its workers still hold its ports.
-            self._first.stop()
-        try:
-            self._server = self._replacements.enter_context(boot(self._first.spec))
-        except ProberError as error:
-            raise _GiveUp(f"nginx could not be started again: {str(error).splitlines()[-1]}") from None
-        self._faults.move_to(self._server)
+        self._upkeep.boot_again()
         self._sampler = Sampler(self._server, self._options.ignore, self._options.detail, self._faults.watches)
 
 

@@ -29,7 +29,7 @@ def label(*parts: str | None) -> str:
     return " ".join(filter(None, parts))
 
 
-class Place(NamedTuple):
+class ConfPlace(NamedTuple):
     """A location of the conf, or a server that has none, or a listener that no hunt can use."""
 
     server: str
@@ -61,7 +61,7 @@ class Finding:
     way: str = ""
     unit: str = "operation"
     """What one operation is, such as "request"."""
-    places: Sequence[Place] = ()
+    places: Sequence[ConfPlace] = ()
     """Those that the operation's requests passed."""
     per_second: float | None = None
     """Only a watch gives this and the next two."""

@@ -11,10 +11,10 @@ from proberlib.hunting.leak_search import perform, tracer_for
 from proberlib.hunting.operations.base import Operation
 from proberlib.probe.allocators.blocks import LARGE
 from proberlib.trace.frames import describe_caller
-from proberlib.trace.growth import Growth, History
+from proberlib.trace.growth import Accumulation, Holdings
 from proberlib.trace.ledger import Ledger, Taking
 from proberlib.trace.lua_ledger import LuaObjects
-from proberlib.trace.memory_ledgers import Heap, Mappings
+from proberlib.trace.memory_ledgers import HeapBlocks, Mappings
 from proberlib.trace.stack import Leak
 from proberlib.trace.tracer import Tracer
 from proberlib.waiting import wait_until
@@ -43,7 +43,7 @@ def _steps(operation: Operation, tracer: Tracer, ledgers: Sequence[Ledger], step
 def lua_lines(operation: Operation, finding: Finding) -> list[Traced]:
     # The first operation loads modules, which would all be traced.
     perform(operation, 1)
-    ledger, history, growths = LuaObjects(), History(), list[Growth]()
+    ledger, history, growths = LuaObjects(), Holdings(), list[Accumulation]()
     with tracer_for(operation.target, [ledger], ["worker"]) as tracer:
         for ops in _steps(operation, tracer, [ledger], _LUA_STEP, _LUA_OPS):
             with tracer.lock:
@@ -60,7 +60,7 @@ def lua_lines(operation: Operation, finding: Finding) -> list[Traced]:
 
 def arena(operation: Operation, finding: Finding) -> list[Traced]:
     """Nothing is called as a piece is handed out, so the stack is that of the next large block to be taken."""
-    ledgers, blocks = [Heap(), Mappings()], list[Taking]()
+    ledgers, blocks = [HeapBlocks(), Mappings()], list[Taking]()
     # A first block may be a cache's.
     perform(operation, 1)
     with tracer_for(operation.target, ledgers, ["worker"]) as tracer:

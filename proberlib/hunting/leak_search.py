@@ -18,17 +18,27 @@ from proberlib.probe.snapshot import NoSnapshot
 from proberlib.server.target import Target
 from proberlib.trace.belongings import fold
 from proberlib.trace.connections import Connections
-from proberlib.trace.growth import Growth, History
+from proberlib.trace.growth import Accumulation, Holdings
 from proberlib.trace.halts import Halts
-from proberlib.trace.handle_ledgers import Descriptors, Files, Offspring, Timers
+from proberlib.trace.handle_ledgers import Descriptors, Files, Offspring, PendingTimers
 from proberlib.trace.ledger import Ledger, Taking
-from proberlib.trace.memory_ledgers import Heap, Mappings, Pools, Zones
+from proberlib.trace.memory_ledgers import HeapBlocks, Mappings, Pools, Zones
 from proberlib.trace.tracee import Watcher
 from proberlib.trace.tracer import Tracer
 from proberlib.waiting import pause, wait_until
 
 # Causes before their effects: a thread also maps a stack, and a pool takes its blocks from the heap.
-LEDGERS: tuple[type[Ledger], ...] = (Connections, Offspring, Descriptors, Files, Timers, Pools, Zones, Heap, Mappings)
+LEDGERS: tuple[type[Ledger], ...] = (
+    Connections,
+    Offspring,
+    Descriptors,
+    Files,
+    PendingTimers,
+    Pools,
+    Zones,
+    HeapBlocks,
+    Mappings,
+)
 _FEWEST_REQUESTS, _FEWEST_RELOADS = 8, 2
 _OPS_AMID_CRASHES = 60
 _AWAITED_OPS = 32
@@ -37,7 +47,7 @@ _COARSEST = 8
 
 
 class Found(NamedTuple):
-    growth: Growth
+    growth: Accumulation
     findings: list[Finding]
 
     def moves(self, finding: Finding) -> bool:
@@ -103,7 +113,7 @@ class LeakSearch:
         return [one for one in found if one.findings or hidden]
 
     def _partly_unseen(
-        self, findings: Sequence[Finding], growths: Sequence[Growth], survivors: Sequence[Taking], before: Sample
+        self, findings: Sequence[Finding], growths: Sequence[Accumulation], survivors: Sequence[Taking], before: Sample
     ) -> list[Finding]:
         """Those that may hold a leak beside the ones found, so that accepting these must not excuse them.
 
@@ -124,15 +134,15 @@ class LeakSearch:
 
         return list(filter(is_unseen, short))
 
-    def _search(self) -> list[Growth]:
-        history, deaths, growths = History(), 0, list[Growth]()
+    def _search(self) -> list[Accumulation]:
+        history, deaths, growths = Holdings(), 0, list[Accumulation]()
         while self._ops < self._most + _OPS_AMID_CRASHES * self._amid_crashes:
             life = self._ops - history.origin
             if not self._advance(1 if self._amid_crashes else max(1, life // 8)):
                 break
             if len(self._halts.deaths) > deaths:
                 # What a worker held went with it, so the count begins again.
-                history, deaths = History(self._ops), len(self._halts.deaths)
+                history, deaths = Holdings(self._ops), len(self._halts.deaths)
                 continue
             growths = self._growths(history)
             if self._ops - history.origin >= self._ops_needed(growths) or (growths and deaths and life >= 3):
@@ -160,7 +170,7 @@ class LeakSearch:
     def _survivors(self) -> list[Taking]:
         return [taking for ledger in self._ledgers for taking in ledger.survivors()]
 
-    def _growths(self, history: History) -> list[Growth]:
+    def _growths(self, history: Holdings) -> list[Accumulation]:
         with self._tracer.lock:
             return [growth for growth in history.growths(self._survivors(), self._ops) if self._explained_by([growth])]
 
@@ -170,7 +180,7 @@ class LeakSearch:
             workers = self._server.snapshot(["timers"], "inventory").workers
             pause(time_to_last_timer(workers, GRACE_SECONDS * self._server.scale) + 0.03 * self._server.scale)
 
-    def _explained_by(self, growths: Sequence[Growth]) -> list[Finding]:
+    def _explained_by(self, growths: Sequence[Accumulation]) -> list[Finding]:
         """A trial leaves out a gauge that seems the effect of another, so a leak may move none of those found."""
         process = "master" if growths[0].site.in_master else "worker"
         moved = {gauge for growth in growths for gauge in growth.moves}
@@ -178,16 +188,16 @@ class LeakSearch:
         findings = [finding for finding in self._findings if finding.process == process]
         return [one for one in findings if one.gauge in moved] or [one for one in findings if one.gauge in akin]
 
-    def _moving(self, finding: Finding, growths: Sequence[Growth]) -> list[Growth]:
+    def _moving(self, finding: Finding, growths: Sequence[Accumulation]) -> list[Accumulation]:
         return [
             one for one in growths if one.moves[finding.gauge] and one.site.in_master == (finding.process == "master")
         ]
 
-    def _unexplained(self, finding: Finding, growths: Sequence[Growth]) -> float:
+    def _unexplained(self, finding: Finding, growths: Sequence[Accumulation]) -> float:
         """The part of the finding's rate that the ledgers do not show. Negative if they show more."""
         return finding.per_op - sum(one.moves[finding.gauge] / one.ops for one in self._moving(finding, growths))
 
-    def _adds_up(self, finding: Finding, growths: Sequence[Growth]) -> bool:
+    def _adds_up(self, finding: Finding, growths: Sequence[Accumulation]) -> bool:
         """Whether the rates leave no room for another leak that a hunt could convict."""
         moving = self._moving(finding, growths)
         # A leak on every Nth operation may fall once more or less within the trial's window.
@@ -196,10 +206,10 @@ class LeakSearch:
         slack += 0.5 + min(smallest, _COARSEST) * finding.ops / max(self._thorough, QUIET_OPS)
         return bool(moving) and abs(self._unexplained(finding, growths)) * finding.ops <= slack
 
-    def _is_exact(self, finding: Finding, growths: Sequence[Growth]) -> bool:
+    def _is_exact(self, finding: Finding, growths: Sequence[Accumulation]) -> bool:
         return all(one.period for one in self._moving(finding, growths)) and self._adds_up(finding, growths)
 
-    def _ops_needed(self, growths: Sequence[Growth]) -> int:
+    def _ops_needed(self, growths: Sequence[Accumulation]) -> int:
         needed = self._fewest
         for finding in self._findings:
             if not self._is_exact(finding, growths):

@@ -9,7 +9,7 @@ from proberlib.conf import outbound
 from proberlib.conf.placeholders import PORT
 from proberlib.conf.sites import Paths, pattern_of, source_of_files
 from proberlib.conf.tree import Conf, Directive
-from proberlib.hunting.findings import Place
+from proberlib.hunting.findings import ConfPlace
 
 _PROBE = ("=", "/__probe")
 _READING = ("GET", "HEAD", "POST", "OPTIONS", "PROPFIND")
@@ -30,7 +30,7 @@ def places_in(conf: Conf) -> list[Directive]:
     return found
 
 
-def place_of(block: Directive, conf: Conf, port: int, number: int) -> Place:
+def place_of(block: Directive, conf: Conf, port: int, number: int) -> ConfPlace:
     """`port` is what @PORT@ became, which differs from run to run."""
     server = next(outer for outer in block.outwards() if outer.name == "server")
     names = [name for directive in server.children("server_name") for name in directive.arguments if name]
@@ -42,7 +42,7 @@ def place_of(block: Directive, conf: Conf, port: int, number: int) -> Place:
     with suppress(ValueError):
         path = path.relative_to(conf.file.path.absolute().parent)
     words = block.written if block.name == "listen" else block.written[1:]
-    return Place(title, " ".join(words), str(path), block.line, number)
+    return ConfPlace(title, " ".join(words), str(path), block.line, number)
 
 
 def address_of(listen: Directive, port: int) -> str:

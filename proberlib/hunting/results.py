@@ -12,7 +12,7 @@ from proberlib.errors import CheckFailed
 from proberlib.hunting import wording
 from proberlib.hunting.causes import Cause, Traced, group
 from proberlib.hunting.coverage import Coverage
-from proberlib.hunting.findings import Finding, Key, Place, label
+from proberlib.hunting.findings import ConfPlace, Finding, Key, label
 from proberlib.probe.evidence import Leftover
 from proberlib.traffic.request import NO_STATUS
 
@@ -53,7 +53,7 @@ class Trial:
     statuses: Counter[int] = field(default_factory=Counter)
     statuses_of_parts: Sequence[Counter[int]] = ()
     """In a mix, those of each part of its workload."""
-    places: Sequence[Place] = ()
+    places: Sequence[ConfPlace] = ()
     served: int = 0
     """The replies that were no error, or an expected one."""
     series: dict[Key, Sequence[tuple[int, int]]] = field(default_factory=dict)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from proberlib.hunting.causes import Cause, Traced, blamed
-from proberlib.hunting.findings import INCIDENTS, Finding, Place, label
+from proberlib.hunting.findings import INCIDENTS, ConfPlace, Finding, label
 from proberlib.probe.evidence import Leftover, in_words
 from proberlib.text import one_line
 from proberlib.trace.stack import Frame, Halt, Leak, Stack
@@ -58,13 +58,13 @@ def describe_finding(finding: Finding) -> list[str]:
     return [one_line(str(finding)), *(f"    {one_line(line)}" for line in (*finding.evidence, *where(finding.places)))]
 
 
-def where(places: Sequence[Place]) -> list[str]:
+def where(places: Sequence[ConfPlace]) -> list[str]:
     """A line for each location that the requests passed."""
     lines = [f"in {name_of(place)}, at {place.file}:{place.line}" for place in places]
     return lines[:_MAX_NAMED] + [f"and in {len(lines) - _MAX_NAMED} more"] * (len(lines) > _MAX_NAMED)
 
 
-def name_of(place: Place) -> str:
+def name_of(place: ConfPlace) -> str:
     return f"location {place.location} of {place.server}" if place.location else f"server {place.server}"
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from proberlib.errors import UsageError
-from proberlib.hunting.findings import Place
+from proberlib.hunting.findings import ConfPlace
 from proberlib.server.target import Target
 from proberlib.traffic.connection import Endpoint
 from proberlib.traffic.exchange import Exchange
@@ -63,7 +63,7 @@ class Workload:
     """If given, the operation `request` replays these exactly, and `requests` serve the other operations."""
     listener: int | None = None
     """In place of `endpoint`: which of the conf's listeners, since their ports differ from boot to boot."""
-    places: tuple[Place, ...] = ()
+    places: tuple[ConfPlace, ...] = ()
     """Those that its requests pass, in order."""
     seen: Seen | None = None
     """How a first request fared, if it was derived from the conf or taken from a log."""

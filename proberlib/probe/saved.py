@@ -21,10 +21,7 @@ class Difference(NamedTuple):
     gauge: str
     before: int
     after: int
-
-    @property
-    def amount(self) -> int:
-        return self.after - self.before
+    amount: int
 
 
 def paths(snapshot: Snapshot) -> list[str]:
@@ -83,6 +80,6 @@ def differences(before: Snapshot, after: Snapshot) -> list[Difference]:
             then, gauge = old.values.get(path), gauges.find(path)
             if type(then) is int and type(now) is int and then != now:
                 is_shared = gauge is not None and gauge.scope == "server"
-                difference = Difference(new.pid, "server" if is_shared else new.role, path, then, now)
+                difference = Difference(new.pid, "server" if is_shared else new.role, path, then, now, now - then)
                 found.setdefault((0 if is_shared else new.pid, path), difference)
     return list(found.values())

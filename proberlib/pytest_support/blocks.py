@@ -23,7 +23,7 @@ from proberlib.suites.pool import Pool, brief_for
 from proberlib.suites.results import SuiteReport
 
 
-class Blocks:
+class BlockPlugin:
     """The plugin that collects them. Each pytest process starts its own worker, for its first block."""
 
     def __init__(self, config: pytest.Config) -> None:
@@ -86,7 +86,7 @@ class Blocks:
 
 
 class BlockFile(pytest.File):
-    def __init__(self, *, headings: list[Heading], plugin: Blocks, **keywords: Any) -> None:
+    def __init__(self, *, headings: list[Heading], plugin: BlockPlugin, **keywords: Any) -> None:
         super().__init__(**keywords)
         self._headings, self._plugin = headings, plugin
 
@@ -101,7 +101,7 @@ class BlockFile(pytest.File):
 
 
 class BlockTest(pytest.Item):
-    def __init__(self, *, heading: Heading, plugin: Blocks, **keywords: Any) -> None:
+    def __init__(self, *, heading: Heading, plugin: BlockPlugin, **keywords: Any) -> None:
         super().__init__(**keywords)
         self._heading, self._plugin = heading, plugin
 

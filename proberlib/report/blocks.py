@@ -12,42 +12,45 @@ from proberlib.hunting.causes import Cause
 from proberlib.hunting.results import Trial
 from proberlib.process.outcome import measured
 from proberlib.report import junit
-from proberlib.suites.results import BlockVerdict, Row, SuiteReport
+from proberlib.suites.results import BlockRow, BlockVerdict, SuiteReport
 from proberlib.text import one_line
 
 VERDICTS: tuple[BlockVerdict, ...] = get_args(BlockVerdict)
 _MAX_NAMED = 3
 
 
-class Fault(NamedTuple):
+class FaultInBlocks(NamedTuple):
     """One cause, or like findings that have none, with every block that showed it."""
 
     lines: list[str]
-    rows: list[Row]
+    rows: list[BlockRow]
 
 
-def faults(report: SuiteReport) -> list[Fault]:
-    alike: dict[object, Fault] = {}
+def faults(report: SuiteReport) -> list[FaultInBlocks]:
+    alike: dict[object, FaultInBlocks] = {}
     for row in report.rows:
         if row.unexplained:
             key = tuple((one.operation, one.process, one.gauge, f"{one.per_op:.2g}") for one in row.unexplained)
             lines = [line for finding in row.unexplained for line in wording.describe_finding(finding)]
-            alike.setdefault(key, Fault(lines, [])).rows.append(row)
-    return [*(Fault(wording.describe(cause), showing(report, cause)) for cause in report.causes), *alike.values()]
+            alike.setdefault(key, FaultInBlocks(lines, [])).rows.append(row)
+    return [
+        *(FaultInBlocks(wording.describe(cause), showing(report, cause)) for cause in report.causes),
+        *alike.values(),
+    ]
 
 
-def showing(report: SuiteReport, cause: Cause) -> list[Row]:
+def showing(report: SuiteReport, cause: Cause) -> list[BlockRow]:
     return [row for row in report.rows if any(one.id == cause.id for one in row.causes)]
 
 
-def where(report: SuiteReport, rows: Sequence[Row]) -> list[str]:
+def where(report: SuiteReport, rows: Sequence[BlockRow]) -> list[str]:
     """The blocks of one fault, and how to see it again."""
     lines = [f"  in {_blocks(len(rows))}:", *(f"    {row.title}" for row in rows[:_MAX_NAMED])]
     lines += [f"    {text}" for text in _places(rows[_MAX_NAMED:])]
     return [one_line(line) for line in (*lines, f"  rerun: {rerun(report, rows[0])}")]
 
 
-def rerun(report: SuiteReport, row: Row) -> str:
+def rerun(report: SuiteReport, row: BlockRow) -> str:
     return f"{report.rerun} {row.heading.argument}"
 
 
@@ -55,12 +58,12 @@ def _blocks(count: int) -> str:
     return f"{count} block{'s' * (count != 1)}"
 
 
-def _places(rows: Iterable[Row]) -> list[str]:
+def _places(rows: Iterable[BlockRow]) -> list[str]:
     """Such as `t/a.t:9, 21`, for each file."""
     return [f"{file}:{', '.join(str(row.heading.line) for row in own)}" for file, own in by_file(rows).items()]
 
 
-def by_file(rows: Iterable[Row]) -> dict[str, list[Row]]:
+def by_file(rows: Iterable[BlockRow]) -> dict[str, list[BlockRow]]:
     grouped = defaultdict(list)
     for row in rows:
         grouped[row.heading.file].append(row)
@@ -112,11 +115,11 @@ def summary(report: SuiteReport) -> str:
     return f"{_blocks(len(report.rows))}: " + ", ".join(f"{report.counts[one]} {one}" for one in VERDICTS)
 
 
-def counted(rows: Sequence[Row]) -> str:
+def counted(rows: Sequence[BlockRow]) -> str:
     return ", ".join(f"{n} {one}" for one in VERDICTS if (n := sum(row.verdict == one for row in rows)))
 
 
-def in_words(row: Row) -> list[str]:
+def in_words(row: BlockRow) -> list[str]:
     paragraphs = [*map(wording.describe, row.causes), *map(wording.describe_finding, row.unexplained)]
     return [line for paragraph in paragraphs for line in paragraph]
 
@@ -141,7 +144,7 @@ def as_test_cases(report: SuiteReport) -> list[junit.TestCase]:
     return cases
 
 
-def _test_case(report: SuiteReport, row: Row) -> junit.TestCase:
+def _test_case(report: SuiteReport, row: BlockRow) -> junit.TestCase:
     lines = in_words(row)
     if row.verdict == "leak":
         output = "\n".join([*lines, f"rerun: {rerun(report, row)}"])

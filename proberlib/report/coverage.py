@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from proberlib.hunting.coverage import Coverage, Reach
-from proberlib.hunting.findings import Place
+from proberlib.hunting.findings import ConfPlace
 from proberlib.hunting.results import Report
 from proberlib.process.outcome import measured
 from proberlib.report.table import table
@@ -44,7 +44,7 @@ def changes(counts: Mapping[str, int]) -> list[str]:
     return [f"Changed in a copy of the conf: {counted}. --show-diff prints each line."] if counted else []
 
 
-def place_as_json(place: Place) -> dict[str, object]:
+def place_as_json(place: ConfPlace) -> dict[str, object]:
     return {"server": place.server, "location": place.location, "file": place.file, "line": place.line}
 
 

@@ -11,7 +11,7 @@ from proberlib.process.outcome import measured
 from proberlib.report.progress import has_terminal_to_itself
 from proberlib.report.table import table
 from proberlib.text import format_duration, format_size
-from proberlib.watching.results import COUNTED, Row, WatchReport
+from proberlib.watching.results import COUNTED, GaugeRow, WatchReport
 
 BEFORE_COMMAND = "To find the line: "
 
@@ -29,7 +29,7 @@ def overview(report: WatchReport) -> list[list[str]]:
     return [["gauge", "floor", "a second", "trend"], *map(_cells, shown)]
 
 
-def _cells(row: Row) -> list[str]:
+def _cells(row: GaugeRow) -> list[str]:
     is_moving = row.state in ("growing", "rising", "with load")
     floor = sum(course.trend.last.value for course in row.alike)
     return [" ".join(row.key), str(floor), f"{row.per_second:+.1f}" if is_moving else "-", row.state]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from proberlib.rules.directives import EXPECTATIONS
-from proberlib.rules.model import Case, Exchange, Scope
+from proberlib.rules.model import Case, RuleExchange, Scope
 from proberlib.traffic.pacing import longest_stall_ms
 
 MAX_STALL_MS = 10_000
@@ -70,7 +70,7 @@ def _block_problems(case: Case) -> Iterator[Problem]:
             yield block.lines["so_rcvbuf"][0], "so_rcvbuf is set before connecting, so only in the first block"
 
 
-def _concurrent_problems(exchange: Exchange) -> Iterator[Problem]:
+def _concurrent_problems(exchange: RuleExchange) -> Iterator[Problem]:
     for directive in _NEVER_READ:
         if directive in exchange.lines:
             yield exchange.lines[directive][0], f"concurrent and {directive} exclude each other: every leg is read"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from proberlib.errors import UsageError
 from proberlib.rules import arguments
 from proberlib.rules.arguments import integers, required
-from proberlib.rules.model import Case, Exchange, Fanout, Quiesce, Scope
+from proberlib.rules.model import Case, Fanout, Quiesce, RuleExchange, Scope
 from proberlib.syntax import LARGEST, as_text, integer, unescape, words
 from proberlib.traffic.pacing import WritePace
 from proberlib.traffic.reading import ReadPace
@@ -105,13 +105,13 @@ def _count(scope: Scope, directive: str, line: int) -> None:
     group, most = _LIMITS.get(directive) or ((directive,), 1)
     if most is None or sum(len(scope.lines.get(name, ())) for name in group) <= most:
         return
-    where = "block" if isinstance(scope, Exchange) and scope.name else "case"
+    where = "block" if isinstance(scope, RuleExchange) and scope.name else "case"
     if most == 1:
         raise UsageError(f"{directive} may stand once in a {where}, and is on line {scope.lines[directive][0]}")
     raise UsageError(f"a {where} holds at most {most} lines of {', '.join(group)}")
 
 
-def _add_to_exchange(exchange: Exchange, directive: str, argument: bytes) -> None:
+def _add_to_exchange(exchange: RuleExchange, directive: str, argument: bytes) -> None:
     match directive:
         case "send":
             exchange.append(unescape(argument))
@@ -156,7 +156,7 @@ def _add_to_case(case: Case, directive: str, argument: bytes, line: int) -> None
             case.log_checks.append(arguments.log_check(argument, wanted=directive == "grep_error_log"))
         case "block":
             earlier = case.exchanges if case.has_blocks else []
-            case.exchanges = [*earlier, Exchange(as_text(required(argument)), line)]
+            case.exchanges = [*earlier, RuleExchange(as_text(required(argument)), line)]
         case "from":
             case.source = arguments.ipv4(as_text(required(argument)))
         case "fault":

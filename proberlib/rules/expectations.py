@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from proberlib.errors import CheckFailed
-from proberlib.rules.model import Exchange, Expectation, LogCheck
+from proberlib.rules.model import Expectation, LogCheck, RuleExchange
 from proberlib.rules.pattern import matches
 from proberlib.rules.transforms import transformed
 from proberlib.server.error_log import LogCursor, parse_line
@@ -14,7 +14,7 @@ from proberlib.syntax import quoted
 from proberlib.traffic.request import Response
 
 
-def failures(exchange: Exchange, response: Response) -> Iterator[str]:
+def failures(exchange: RuleExchange, response: Response) -> Iterator[str]:
     head = response.head
     body: bytes | None = None
     try:

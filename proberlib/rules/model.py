@@ -57,7 +57,7 @@ class Scope:
         """Where each of its directives stands."""
 
 
-class Exchange(Scope):
+class RuleExchange(Scope):
     """One request and its response: a block, which has a name, or all of a case without blocks."""
 
     def __init__(self, name: str, line: int) -> None:
@@ -86,7 +86,7 @@ class Exchange(Scope):
 class Case(Scope):
     def __init__(self, name: str, line: int) -> None:
         super().__init__(name, line)
-        self.exchanges = [Exchange("", line)]
+        self.exchanges = [RuleExchange("", line)]
         self.source: str | None = None
         self.fault: str | None = None
         self.xfail: str | None = None

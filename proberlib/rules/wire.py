@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from proberlib.errors import CheckFailed
 from proberlib.rules import expectations
-from proberlib.rules.model import Case, CaseResult, Exchange
+from proberlib.rules.model import Case, CaseResult, RuleExchange
 from proberlib.traffic.connection import Endpoint, reset
 from proberlib.traffic.http1 import ResponseParser
 from proberlib.traffic.pacing import write_paced
@@ -68,7 +68,7 @@ class Wire:
         with failing_as(f"{prefix}connecting" + (f" from {source}" if source else "")):
             return self._endpoint.connect(self._timeout, source=source, rcvbuf=self._case.exchanges[0].rcvbuf)
 
-    def _exchange(self, sock: socket.socket, exchange: Exchange, prefix: str, *, framed: bool = False) -> None:
+    def _exchange(self, sock: socket.socket, exchange: RuleExchange, prefix: str, *, framed: bool = False) -> None:
         self._write(sock, exchange, prefix)
         if exchange.abort_at is not None:
             reset(sock)
@@ -84,11 +84,11 @@ class Wire:
             read_together([reader])
             self._judge(reader, exchange, prefix)
 
-    def _write(self, sock: socket.socket, exchange: Exchange, prefix: str, *, paced: bool = True) -> None:
+    def _write(self, sock: socket.socket, exchange: RuleExchange, prefix: str, *, paced: bool = True) -> None:
         with failing_as(f"{prefix}writing the request"):
             write_paced(sock, exchange.request()[: exchange.abort_at], exchange.paces if paced else (), self._timeout)
 
-    def _start_reading(self, sock: socket.socket, exchange: Exchange, *, framed: bool = False) -> Reader:
+    def _start_reading(self, sock: socket.socket, exchange: RuleExchange, *, framed: bool = False) -> Reader:
         if exchange.shutdown is not None:
             # A peer that has already reset makes this fail, and the read then sees the reset.
             with suppress(OSError):
@@ -104,7 +104,7 @@ class Wire:
             most_bytes=MAX_RESPONSE_BYTES,
         )
 
-    def _judge(self, reader: Reader, exchange: Exchange, prefix: str) -> None:
+    def _judge(self, reader: Reader, exchange: RuleExchange, prefix: str) -> None:
         limit = exchange.close_within_ms
         if reader.error and not (isinstance(reader.error, TimeoutError) and limit is not None):
             with failing_as(f"{prefix}reading the response"):

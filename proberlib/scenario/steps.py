@@ -15,7 +15,7 @@ from proberlib.process.supervisor import Job, Supervisor
 from proberlib.scenario.compat import backend, variables
 from proberlib.scenario.compat.gates import check_conf, excuse, log_gates
 from proberlib.scenario.compat.kit import LIB, Kit
-from proberlib.scenario.compat.service import Service
+from proberlib.scenario.compat.service import RunnerService
 from proberlib.scenario.compat.shell import Shell
 from proberlib.scenario.compat.verbs import Verbs
 from proberlib.scenario.directory import Scenario
@@ -77,7 +77,7 @@ class Steps:
         verbs = Verbs(self._supervisor, found, shell, self._kit, self._transcript)
         # Once more, for a server that a helper was still booting when the run was cut short.
         self._cleanup.callback(verbs.stop_all)
-        self._cleanup.callback(Service(str(self._kit.socket), verbs.table()).close)
+        self._cleanup.callback(RunnerService(str(self._kit.socket), verbs.table()).close)
         with ExitStack() as running:
             running.callback(verbs.stop_all)
             if (status := self._source_env(verbs, running)) is not None:

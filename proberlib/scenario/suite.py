@@ -15,7 +15,7 @@ from proberlib.scenario.result import Result
 from proberlib.scenario.run import ScenarioRun
 
 
-class Watcher(Protocol):
+class Onlooker(Protocol):
     def started(self, name: str) -> None: ...
     def finished(self, name: str) -> None: ...
 
@@ -26,7 +26,7 @@ def run_suite(
     report: Callable[[Result], None],
     *,
     jobs: int,
-    watcher: Watcher,
+    watcher: Onlooker,
 ) -> None:
     """outcomes.json is rewritten as each one ends, so an interrupted run keeps the outcomes so far."""
     outcomes: dict[int, Outcome] = {}

@@ -25,7 +25,7 @@ from proberlib.settings import Settings
 from proberlib.trace.frames import describe
 from proberlib.trace.lines import has_lines
 from proberlib.trace.stack import Stack, Untraceable
-from proberlib.trace.tracee import Process, Thread, Watcher
+from proberlib.trace.tracee import Thread, Tracee, Watcher
 from proberlib.trace.tracer import Tracer
 from proberlib.traffic.request import NO_STATUS
 
@@ -99,7 +99,7 @@ class _RequestWatcher(Watcher):
     def __init__(self) -> None:
         self.stack: Stack = ()
 
-    def attach(self, process: Process) -> None:
+    def attach(self, process: Tracee) -> None:
         process.hook_nginx({"ngx_http_handler": self._record})
 
     def _record(self, thread: Thread) -> None:

@@ -29,7 +29,7 @@ class Hunted(NamedTuple):
     seconds: float = 0.0
 
 
-class Row(NamedTuple):
+class BlockRow(NamedTuple):
     heading: Heading
     verdict: BlockVerdict
     word: str
@@ -66,10 +66,10 @@ class SuiteReport(Report):
         return trial.operation == "request" and trial.quiet_ops < self.quiet_ops
 
     @cached_property
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[BlockRow]:
         return [self._row(block) for block in self.hunted]
 
-    def _row(self, block: Hunted) -> Row:
+    def _row(self, block: Hunted) -> BlockRow:
         faults = [self.faults(trial) for trial in block.trials if trial.findings]
         causes = list({cause.id: cause for of_trial, _ in faults for cause in of_trial}.values())
         unexplained = [finding for _, findings in faults for finding in findings]
@@ -86,7 +86,7 @@ class SuiteReport(Report):
             verdict, word, reason = "inconclusive", "inconclusive", doubt
         else:
             verdict, word, reason = "clean", "accepted" if causes else "clean", None
-        return Row(block.heading, verdict, word, reason, causes, unexplained, block.trials, block.seconds)
+        return BlockRow(block.heading, verdict, word, reason, causes, unexplained, block.trials, block.seconds)
 
     @cached_property
     def counts(self) -> Counter[BlockVerdict]:

@@ -10,11 +10,11 @@ from contextlib import suppress
 from proberlib.probe.memory import Unreadable
 from proberlib.trace.connections import CONNECTION, REQUEST
 from proberlib.trace.frames import function_of
-from proberlib.trace.growth import Growth
+from proberlib.trace.growth import Accumulation
 from proberlib.trace.handle_ledgers import DESCRIPTOR
 from proberlib.trace.ledger import Taking
 from proberlib.trace.memory_ledgers import HEAP_BLOCK
-from proberlib.trace.tracee import Process
+from proberlib.trace.tracee import Tracee
 
 # Less than any ngx_connection_t, and past its pool and its TLS state.
 _CONNECTION_BYTES = 160
@@ -28,7 +28,7 @@ _SAMPLE = 4
 class _Reach:
     """The leaked blocks and handles to which pointers lead from some takings of one process."""
 
-    def __init__(self, process: Process, everything: Iterable[Taking]) -> None:
+    def __init__(self, process: Tracee, everything: Iterable[Taking]) -> None:
         self._process = process
         mine = [taking for taking in everything if taking.process is process]
         self._blocks = sorted((one for one in mine if one.resource == HEAP_BLOCK), key=lambda one: one.handle)
@@ -68,11 +68,13 @@ class _Reach:
         return part.handle in timers or id(self._holder_of(part.handle)) in reached
 
 
-def _module(growth: Growth) -> object:
+def _module(growth: Accumulation) -> object:
     return next((place.object for place in growth.site.places if place.object.origin == "module"), None)
 
 
-def fold(growths: Sequence[Growth], everything: Sequence[Taking]) -> list[tuple[Growth, list[Growth]]]:
+def fold(
+    growths: Sequence[Accumulation], everything: Sequence[Taking]
+) -> list[tuple[Accumulation, list[Accumulation]]]:
     """Each leak that stands by itself, with those that are its parts. The processes must still be held.
 
     `growths` must have causes before their effects, since of two at one stack the first is kept.
@@ -85,7 +87,7 @@ def fold(growths: Sequence[Growth], everything: Sequence[Taking]) -> list[tuple[
                 if other not in (index, *whole_of) and _is_part(part, whole, reaches, is_later=other > index):
                     whole_of[other] = index
 
-    parts: defaultdict[int, list[Growth]] = defaultdict(list)
+    parts: defaultdict[int, list[Accumulation]] = defaultdict(list)
     for index, growth in enumerate(growths):
         while index in whole_of:
             index = whole_of[index]
@@ -93,7 +95,7 @@ def fold(growths: Sequence[Growth], everything: Sequence[Taking]) -> list[tuple[
     return [(growths[index], parts[index]) for index in sorted(parts)]
 
 
-def _is_part(part: Growth, whole: Growth, reaches: dict[Process, _Reach], *, is_later: bool) -> bool:
+def _is_part(part: Accumulation, whole: Accumulation, reaches: dict[Tracee, _Reach], *, is_later: bool) -> bool:
     if part.site[1:] == whole.site[1:]:
         # One call took both, as fopen takes a descriptor and a block.
         return is_later

@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from proberlib.trace.ledger import Ledger
-from proberlib.trace.tracee import OnReturn, Process, Thread
+from proberlib.trace.tracee import OnReturn, Thread, Tracee
 from proberlib.trace.unwind import Place
 
 CONNECTION, REQUEST = "connection", "request"
@@ -36,7 +36,7 @@ class Connections(Ledger):
         self._calls: dict[tuple[int, int], _Call] = {}
         self._count_at: int | None = None
 
-    def attach(self, process: Process) -> None:
+    def attach(self, process: Tracee) -> None:
         process.hook_nginx(
             {
                 "ngx_get_connection": self._get,

@@ -20,7 +20,7 @@ from proberlib.probe.memory import Unreadable
 from proberlib.trace import system_calls
 from proberlib.trace.frames import describe, from_caller, function_of
 from proberlib.trace.ledger import Ledger, Taking
-from proberlib.trace.tracee import OnReturn, Process, Thread, Watcher
+from proberlib.trace.tracee import OnReturn, Thread, Tracee, Watcher
 from proberlib.trace.unwind import Place
 
 _IN_NGINX = "ngx_palloc", "ngx_pnalloc", "ngx_pcalloc", "ngx_pmemalign", "ngx_pool_cleanup_add", "ngx_slab_alloc_locked"
@@ -91,7 +91,7 @@ class SiteFinder(Watcher):
         self.sites: dict[str, FaultSite] = {}
         self._in_master = in_master
 
-    def attach(self, process: Process) -> None:
+    def attach(self, process: Tracee) -> None:
         if process.is_master == self._in_master:
             process.stops_at_system_calls = True
             process.hook_nginx({name: partial(self._allocating, call=name) for name in _IN_NGINX})
@@ -140,7 +140,7 @@ class Saboteur(Watcher):
         self._site = site
         self._in_master = in_master
 
-    def attach(self, process: Process) -> None:
+    def attach(self, process: Tracee) -> None:
         if process.is_master != self._in_master:
             return
         function, caller = self._site.places[:2]
@@ -184,7 +184,7 @@ class Locks(Ledger):
 
     gauges = ()
 
-    def attach(self, process: Process) -> None:
+    def attach(self, process: Tracee) -> None:
         accept_mutex = process.objects.nginx.addresses("ngx_accept_mutex").get("ngx_accept_mutex")
 
         def locking(thread: Thread) -> OnReturn | None:

@@ -21,7 +21,7 @@ class Site(NamedTuple):
     places: tuple[Place, ...]
 
 
-class Growth(NamedTuple):
+class Accumulation(NamedTuple):
     site: Site
     takings: list[Taking]
     """All that is still held from the site, oldest first."""
@@ -56,14 +56,14 @@ def _period(gains: list[int]) -> int | None:
     return next((n for n in range(1, len(gains) // 2 + 1) if gains[n] and gains[n:] == gains[:-n]), None)
 
 
-class History:
+class Holdings:
     """Of the operations after the `origin`th."""
 
     def __init__(self, origin: int = 0) -> None:
         self.origin = origin
         self._totals: dict[int, dict[Site, _Total]] = {}
 
-    def growths(self, survivors: Iterable[Taking], ops: int) -> list[Growth]:
+    def growths(self, survivors: Iterable[Taking], ops: int) -> list[Accumulation]:
         sites: defaultdict[Site, list[Taking]] = defaultdict(list)
         for taking in sorted((one for one in survivors if one.op > self.origin), key=lambda one: one.op):
             sites[Site(taking.resource, taking.process.is_master, from_caller(taking.trail.places)[:_DEPTH])] += [
@@ -73,7 +73,7 @@ class History:
         found = (self._piling(site, held, ops) or self._swelling(site, held, ops) for site, held in sites.items())
         return [growth for growth in found if growth]
 
-    def _piling(self, site: Site, takings: list[Taking], ops: int) -> Growth | None:
+    def _piling(self, site: Site, takings: list[Taking], ops: int) -> Accumulation | None:
         """The site still holds something from each half of the run.
 
         A warm-up or a cache that has filled holds nothing from the second half. What is balanced, or a cache that
@@ -87,9 +87,9 @@ class History:
         period = _period([by_op[op] for op in range(first, last)])
         end = last - (last - first) % (period or 1)
         counted = [taking for taking in takings if taking.op < end]
-        return Growth(site, takings, end - first, len(counted), *_total(counted), len(by_op), period)
+        return Accumulation(site, takings, end - first, len(counted), *_total(counted), len(by_op), period)
 
-    def _swelling(self, site: Site, takings: list[Taking], ops: int) -> Growth | None:
+    def _swelling(self, site: Site, takings: list[Taking], ops: int) -> Accumulation | None:
         """The site gives back what it took, but takes more each time, as for a buffer that is reallocated."""
         span = ops - self.origin
         times = [max((n for n in self._totals if n <= self.origin + span * i // 3), default=0) for i in (1, 2, 3)]
@@ -101,6 +101,6 @@ class History:
             (b.size - a.size) / (m - n) for (n, a), (m, b) in pairwise(zip(times, (early, middle, late), strict=True))
         }
         gained = late.size - early.size
-        return Growth(
+        return Accumulation(
             site, takings, ops - times[0], 0, gained, late.moves - early.moves, 3, 1 if len(rates) == 1 else None
         )

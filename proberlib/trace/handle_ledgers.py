@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from proberlib.trace import system_calls
 from proberlib.trace.ledger import Ledger, Taking
-from proberlib.trace.tracee import Process, Thread
+from proberlib.trace.tracee import Thread, Tracee
 
 DESCRIPTOR = "descriptor"
 _RETURN_A_DESCRIPTOR = frozenset(
@@ -29,7 +29,7 @@ class Descriptors(Ledger):
 
     gauges = ("fds",)
 
-    def attach(self, process: Process) -> None:
+    def attach(self, process: Tracee) -> None:
         process.stops_at_system_calls = True
 
     def left_system_call(self, thread: Thread) -> None:
@@ -72,7 +72,7 @@ class Files(Ledger):
         super().__init__()
         self._paths: dict[int, str] = {}
 
-    def attach(self, process: Process) -> None:
+    def attach(self, process: Tracee) -> None:
         process.stops_at_system_calls = True
 
     def left_system_call(self, thread: Thread) -> None:
@@ -89,10 +89,10 @@ class Files(Ledger):
         return os.path.exists(self._paths[taking.handle])
 
 
-class Timers(Ledger):
+class PendingTimers(Ledger):
     gauges = ("timers",)
 
-    def attach(self, process: Process) -> None:
+    def attach(self, process: Tracee) -> None:
         tree = process.objects.nginx.addresses("ngx_event_timer_rbtree")["ngx_event_timer_rbtree"]
 
         def insert(thread: Thread) -> None:

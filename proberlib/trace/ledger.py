@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
-from proberlib.trace.tracee import OnReturn, Process, Thread, Trail, Watcher
+from proberlib.trace.tracee import OnReturn, Thread, Tracee, Trail, Watcher
 
 # Each trail that waits to be unwound holds a copy of a stack.
 _MAX_WAITING = 2000
@@ -16,7 +16,7 @@ _MAX_WAITING = 2000
 @dataclass(slots=True)
 class Taking:
     resource: str
-    process: Process
+    process: Tracee
     handle: int
     """Its address or its number. For an allocation from a pool, the pool's address."""
     op: int
@@ -63,7 +63,7 @@ class Ledger(Watcher):
     def give_back(self, thread: Thread, key: Hashable) -> None:
         self.held[thread.process.pid].pop(key, None)
 
-    def ended(self, process: Process) -> None:
+    def ended(self, process: Tracee) -> None:
         self.held.pop(process.pid, None)
 
     def is_still_held(self, taking: Taking) -> bool:

@@ -11,11 +11,11 @@ from functools import partial
 
 from proberlib.probe import procfs
 from proberlib.probe.allocators import luajit
-from proberlib.probe.allocators.lua_objects import ADDRESS, PROTOTYPE_SIZE, Census, Heap
+from proberlib.probe.allocators.lua_objects import ADDRESS, PROTOTYPE_SIZE, Census, LuaHeap
 from proberlib.probe.memory import Memory, Unreadable
 from proberlib.trace.ledger import Ledger, Taking
 from proberlib.trace.objects import Object
-from proberlib.trace.tracee import OnReturn, Process, Thread
+from proberlib.trace.tracee import OnReturn, Thread, Tracee
 from proberlib.trace.unwind import Place
 
 _COROUTINE = struct.Struct("9xB6xQ8xQ16xQ16xQ")  # type, machine, base of the top frame, stack, C frame
@@ -34,7 +34,7 @@ _API = "resty/core/"
 class LuaObjects(Ledger):
     gauges = ("lua_bytes",)
 
-    def attach(self, process: Process) -> None:
+    def attach(self, process: Tracee) -> None:
         with suppress(Unreadable):
             for machine in luajit.machines(process.memory):
                 process.hook(process.memory.word(machine.state), partial(self._allocate, machine=machine))
@@ -68,7 +68,7 @@ class LuaObjects(Ledger):
 
 def _live_addresses(pid: int) -> list[int]:
     with closing(Memory(pid)) as memory:
-        heap = Heap(memory, luajit.heap_spans(memory))
+        heap = LuaHeap(memory, luajit.heap_spans(memory))
         return sorted(address for machine in luajit.machines(memory) for address in Census(heap, machine).addresses())
 
 

@@ -15,7 +15,7 @@ from proberlib.probe.symbols import function_at
 from proberlib.trace import system_calls
 from proberlib.trace.ledger import Ledger, Taking
 from proberlib.trace.objects import Object
-from proberlib.trace.tracee import OnReturn, Process, Thread
+from proberlib.trace.tracee import OnReturn, Thread, Tracee
 
 HEAP_BLOCK, POOL_ALLOCATION = "heap block", "pool allocation"
 _POOL_MAX = 32
@@ -26,10 +26,10 @@ def _rounded(size: int, unit: int) -> int:
     return size + -size % unit
 
 
-class Heap(Ledger):
+class HeapBlocks(Ledger):
     gauges = ("heap_chunks", "heap_bytes")
 
-    def attach(self, process: Process) -> None:
+    def attach(self, process: Tracee) -> None:
         process.hook_malloc(
             {
                 "malloc": lambda thread: self._allocate(thread, thread.registers.rdi),
@@ -74,7 +74,7 @@ class Pools(Ledger):
         self._keys: defaultdict[tuple[int, int], list[object]] = defaultdict(list)
         self._cycle: dict[int, int] = {}
 
-    def attach(self, process: Process) -> None:
+    def attach(self, process: Tracee) -> None:
         self._cycle[process.pid] = process.objects.nginx.addresses("ngx_cycle")["ngx_cycle"]
         process.hook_nginx(
             {
@@ -133,7 +133,7 @@ class Zones(Ledger):
 
     gauges = ("shm_bytes",)
 
-    def attach(self, process: Process) -> None:
+    def attach(self, process: Tracee) -> None:
         process.hook_nginx({"ngx_slab_alloc_locked": self._allocate, "ngx_slab_free_locked": self._free})
 
     def _allocate(self, thread: Thread) -> OnReturn:
@@ -145,13 +145,13 @@ class Zones(Ledger):
         for held in self.held.values():
             held.pop(thread.registers.rsi, None)
 
-    def ended(self, process: Process) -> None: ...
+    def ended(self, process: Tracee) -> None: ...
 
 
 class Mappings(Ledger):
     gauges = ("mapped_kb", "mapped_other_kb")
 
-    def attach(self, process: Process) -> None:
+    def attach(self, process: Tracee) -> None:
         process.stops_at_system_calls = True
 
     def left_system_call(self, thread: Thread) -> None:

@@ -43,7 +43,7 @@ class Trail:
         return self._places
 
 
-class Process:
+class Tracee:
     def __init__(self, pid: int, *, is_master: bool) -> None:
         self.pid = pid
         self.is_master = is_master
@@ -83,7 +83,7 @@ class Diversion(NamedTuple):
 
 
 class Thread:
-    def __init__(self, tid: int, process: Process) -> None:
+    def __init__(self, tid: int, process: Tracee) -> None:
         self.tid = tid
         self.process = process
         self.registers = Registers()
@@ -140,7 +140,7 @@ class Thread:
 class Watcher:
     """Told what happens in the traced processes. Its methods run on the tracer's thread, one at a time."""
 
-    def attach(self, process: Process) -> None:
+    def attach(self, process: Tracee) -> None:
         """Plant hooks here, or ask for system calls."""
 
     def entering_system_call(self, thread: Thread) -> None: ...
@@ -156,4 +156,4 @@ class Watcher:
     def exiting(self, thread: Thread, status: int) -> None:
         """The thread's memory and registers can still be read."""
 
-    def ended(self, process: Process) -> None: ...
+    def ended(self, process: Tracee) -> None: ...

@@ -15,7 +15,7 @@ from proberlib.trace import ptrace
 from proberlib.trace.breakpoints import Breakpoints
 from proberlib.trace.ptrace import Action, Event
 from proberlib.trace.stack import Untraceable
-from proberlib.trace.tracee import Process, Thread, Watcher
+from proberlib.trace.tracee import Thread, Tracee, Watcher
 
 # Wakes the tracer's thread from its wait. nginx neither blocks nor handles this signal, and by default it is ignored.
 DOORBELL = signal.SIGURG
@@ -38,7 +38,7 @@ class Tracer:
         """Held while a watcher runs."""
         self._master, self._workers, self._watchers = master, workers, watchers
         self._watch_master = watch_master
-        self._processes: dict[int, Process] = {}
+        self._processes: dict[int, Tracee] = {}
         self._threads: dict[int, Thread] = {}
         self._borrowers: set[int] = set()
         """Children of vfork, which run in their parent's memory, breakpoints and all, until they exec."""
@@ -114,7 +114,7 @@ class Tracer:
     def _seize(self, pid: int) -> None:
         ptrace.seize(pid)
         try:
-            process = Process(pid, is_master=pid == self._master and pid not in self._workers)
+            process = Tracee(pid, is_master=pid == self._master and pid not in self._workers)
         except BaseException:
             ptrace.call(Action.INTERRUPT, pid)
             status = ptrace.wait(pid)[1]
@@ -127,7 +127,7 @@ class Tracer:
                 ptrace.seize(tid)
                 self._threads[tid] = Thread(tid, process)
 
-    def _introduce(self, process: Process) -> None:
+    def _introduce(self, process: Tracee) -> None:
         for watcher in self._watchers if self._watch_master or not process.is_master else ():
             watcher.attach(process)
 
@@ -282,7 +282,7 @@ class Tracer:
         if not (parent.process.is_master and self._workers and self._watchers):
             ptrace.call(Action.DETACH, pid)
             return
-        process = self._processes[pid] = Process(pid, is_master=False)
+        process = self._processes[pid] = Tracee(pid, is_master=False)
         self._threads[pid] = Thread(pid, process)
         if self._held is None:
             self._introduce(process)

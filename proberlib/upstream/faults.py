@@ -27,7 +27,7 @@ class Delivery(NamedTuple):
     """What would complete the right reply after a stall."""
 
 
-class Schedule:
+class FaultPlan:
     """Counts commands and connections over the whole run."""
 
     def __init__(self, faults: Iterable[Fault]) -> None:

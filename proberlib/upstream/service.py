@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from proberlib.upstream.conversation import Store
-from proberlib.upstream.faults import Schedule
+from proberlib.upstream.faults import FaultPlan
 from proberlib.upstream.journal import Journal
 from proberlib.upstream.listener import BACKLOG
 from proberlib.upstream.protocols import protocol
@@ -37,7 +37,7 @@ class Service:
         self.port: int = listener.getsockname()[1]
         self.protocol = protocol(script.proto)
         self.store = Store(script)
-        self.schedule = Schedule(script.faults)
+        self.schedule = FaultPlan(script.faults)
         self.sessions: set[Session] = set()
         self.reads = 0
         self._listener = listener
@@ -66,7 +66,7 @@ class Service:
         if replace(script, faults=self.store.script.faults) != self.store.script:
             self.store.known_requests.clear()
         self.store.script = script
-        self.schedule = Schedule(script.faults)
+        self.schedule = FaultPlan(script.faults)
         # Those that are already idle must start to count the time.
         for session in list(self.sessions) if self.schedule.idle else ():
             session.advance()

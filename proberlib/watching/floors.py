@@ -27,7 +27,7 @@ With load: steadily, but so did the number of clients.
 """
 
 
-class Point(NamedTuple):
+class Moment(NamedTuple):
     seconds: float
     ops: int
     """The server's count of requests."""
@@ -45,8 +45,8 @@ class Margin(NamedTuple):
 
 class Trend(NamedTuple):
     state: State
-    first: Point
-    last: Point
+    first: Moment
+    last: Moment
     """The two floors that the state rests on."""
     hidden: int = 0
     """How much could have leaked between them without being seen."""
@@ -69,11 +69,11 @@ class History:
     """The readings of one gauge in bounded memory. Whenever it is full, each two points become their lower one."""
 
     def __init__(self) -> None:
-        self.points: list[Point] = []
+        self.points: list[Moment] = []
         self._stride = 1
         self._pending = 0
 
-    def add(self, point: Point) -> None:
+    def add(self, point: Moment) -> None:
         if self._pending:
             self.points[-1] = _floor([self.points[-1], point])
         else:
@@ -84,7 +84,7 @@ class History:
         self._pending = (self._pending + 1) % self._stride
 
 
-def judge(points: Sequence[Point], margin: Margin) -> Trend:
+def judge(points: Sequence[Moment], margin: Margin) -> Trend:
     """There must be at least one point. A leak stops with the traffic, so the busy times are also judged alone."""
     trend = _judge(points, margin)
     least = (points[-1].ops - points[0].ops) / len(points) / _IDLE
@@ -97,15 +97,15 @@ def judge(points: Sequence[Point], margin: Margin) -> Trend:
     return trend
 
 
-def thinned(points: Sequence[Point], most: int) -> list[Point]:
+def thinned(points: Sequence[Moment], most: int) -> list[Moment]:
     return [_floor(window) for window in _windows(points, min(most, len(points)))]
 
 
-def _windows(points: Sequence[Point], count: int) -> list[Sequence[Point]]:
+def _windows(points: Sequence[Moment], count: int) -> list[Sequence[Moment]]:
     return [points[a:b] for a, b in pairwise(len(points) * index // count for index in range(count + 1))]
 
 
-def _judge(points: Sequence[Point], margin: Margin) -> Trend:
+def _judge(points: Sequence[Moment], margin: Margin) -> Trend:
     if len(points) < MIN_POINTS:
         return Trend("unknown", points[0], points[-1])
     windows = _windows(points, WINDOWS)
@@ -138,22 +138,22 @@ def _judge(points: Sequence[Point], margin: Margin) -> Trend:
     return Trend("flat", middle, last, hidden)
 
 
-def _floor(points: Sequence[Point]) -> Point:
+def _floor(points: Sequence[Moment]) -> Moment:
     seconds, ops, _, value = min(points, key=attrgetter("value"))
-    return Point(seconds, ops, min(map(attrgetter("load"), points)), value)
+    return Moment(seconds, ops, min(map(attrgetter("load"), points)), value)
 
 
-def _largest_fall(points: Sequence[Point]) -> int:
+def _largest_fall(points: Sequence[Moment]) -> int:
     """A leak never goes down, so the falls measure what comes and goes, however fast the leak beside it is."""
     values = [point.value for point in points]
     return max(high - value for high, value in zip(accumulate(values, max), values, strict=True))
 
 
-def _is_steady(floors: Sequence[Point]) -> bool:
+def _is_steady(floors: Sequence[Moment]) -> bool:
     """Up in every step, and in the last about as fast as in all: by the clock, or by the requests."""
     first, last = floors[0], floors[-1]
 
-    def pace(earlier: Point, later: Point) -> float:
+    def pace(earlier: Moment, later: Moment) -> float:
         """As a part of the average."""
         spans = [(later.seconds - earlier.seconds) / (last.seconds - first.seconds)]
         if later.ops > earlier.ops:
@@ -164,11 +164,11 @@ def _is_steady(floors: Sequence[Point]) -> bool:
     return min(early) >= _LEAST_PACE and latest >= _LEAST_LAST_PACE
 
 
-def _has_stalled(points: Sequence[Point], wobble: int) -> bool:
+def _has_stalled(points: Sequence[Moment], wobble: int) -> bool:
     """Whether the last new high is much longer ago than any was before, as when a cache has just become full."""
     # A value counts only as far as no later one is lower.
     lasting = reversed(list(accumulate((point.value for point in reversed(points)), min)))
-    highs: list[Point] = []
+    highs: list[Moment] = []
     for point, value in zip(points, lasting, strict=True):
         if not highs or value > highs[-1].value + wobble:
             highs.append(point._replace(value=value))

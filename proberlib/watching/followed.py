@@ -16,7 +16,7 @@ from proberlib.probe.evidence import Leftover
 from proberlib.probe.gauges import WATCHED, Unavailable
 from proberlib.probe.snapshot import Detail, ProcessSnapshot, Snapshot
 from proberlib.watching import floors, readings
-from proberlib.watching.floors import History, Point, Trend
+from proberlib.watching.floors import History, Moment, Trend
 from proberlib.watching.readings import ZONE, Look, gauge_of
 
 # A group of leftovers that is this many times smaller than the largest is put down to requests in flight.
@@ -29,7 +29,7 @@ class Course(NamedTuple):
     key: Key
     pid: int
     trend: Trend
-    points: Sequence[Point]
+    points: Sequence[Moment]
     limit: int | None
     facts: Sequence[Leftover] | None
     """What grew. None if it did not, or only as the effect of another gauge."""
@@ -67,7 +67,7 @@ class Followed:
         self.latest = look
         for name, value in look.values.items():
             if isinstance(value, int):
-                self._histories[name].add(Point(seconds, ops, look.load, value))
+                self._histories[name].add(Moment(seconds, ops, look.load, value))
                 self.unread.pop(gauge_of(name), None)
             elif isinstance(value, Unavailable) and name not in map(gauge_of, self._histories):
                 self.unread[name] = value

@@ -22,7 +22,7 @@ _PLOTTED = 32
 _STATES: tuple[State, ...] = get_args(State)
 
 
-class Row(NamedTuple):
+class GaugeRow(NamedTuple):
     """One gauge of the workers, or of the master."""
 
     key: Key
@@ -50,7 +50,7 @@ def rank(course: Course) -> tuple[int, float]:
     return _STATES.index(trend.state), -(trend.per_second if trend.state == "growing" else trend.ops)
 
 
-def rows_of(courses: Iterable[Course]) -> list[Row]:
+def rows_of(courses: Iterable[Course]) -> list[GaugeRow]:
     by_key = defaultdict(list)
     for course in courses:
         by_key[course.key].append(course)
@@ -60,7 +60,7 @@ def rows_of(courses: Iterable[Course]) -> list[Row]:
         middle = (worst.trend.first.seconds + worst.trend.last.seconds) / 2
         same = [one for one in of_key if one.trend.state == worst.trend.state]
         rows.append(
-            Row(key, worst, [one for one in same if one.trend.first.seconds <= middle <= one.trend.last.seconds])
+            GaugeRow(key, worst, [one for one in same if one.trend.first.seconds <= middle <= one.trend.last.seconds])
         )
     return sorted(rows, key=lambda row: row.key.process != "worker")
 
@@ -69,7 +69,7 @@ def rows_of(courses: Iterable[Course]) -> list[Row]:
 class WatchReport(Report):
     job = "watch"
 
-    rows: Sequence[Row] = ()
+    rows: Sequence[GaugeRow] = ()
     master: int = 0
     reloads: int = 0
     remarks: Sequence[str] = ()
@@ -77,7 +77,7 @@ class WatchReport(Report):
     """The command that could find the line."""
 
 
-def conclude(trial: Trial, rows: Sequence[Row], reloads: int, meant_to_fill: Collection[str]) -> None:
+def conclude(trial: Trial, rows: Sequence[GaugeRow], reloads: int, meant_to_fill: Collection[str]) -> None:
     """Fills in the trial's series, findings and doubt."""
     judged = [row for row in rows if row.key.gauge not in meant_to_fill]
     for row in rows:
@@ -95,7 +95,7 @@ def conclude(trial: Trial, rows: Sequence[Row], reloads: int, meant_to_fill: Col
     trial.doubt = trial.doubt or _doubt(trial, judged, reloads)
 
 
-def _finding(trial: Trial, row: Row) -> Finding:
+def _finding(trial: Trial, row: GaugeRow) -> Finding:
     trend = row.worst.trend
     finding = trial.finding(Key(row.key.process, gauge_of(row.key.gauge)), 0, row.worst.facts or (), trend.ops or 1)
     per_op = sum(one.trend.growth / one.trend.ops for one in row.alike if one.trend.ops)
@@ -109,7 +109,7 @@ def _finding(trial: Trial, row: Row) -> Finding:
     )
 
 
-def _doubt(trial: Trial, rows: Sequence[Row], reloads: int) -> str | None:
+def _doubt(trial: Trial, rows: Sequence[GaugeRow], reloads: int) -> str | None:
     by_state: Mapping[State, list[str]] = defaultdict(list)
     for row in rows:
         if row.key.process == "worker" or reloads >= _RELOADS_TO_JUDGE:

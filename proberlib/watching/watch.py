@@ -24,7 +24,7 @@ from proberlib.watching import floors, readings, results
 from proberlib.watching.family import Family
 from proberlib.watching.followed import Course, Followed
 from proberlib.watching.readings import IN_HEAP, MARGINS, RESIDENT
-from proberlib.watching.results import Row, WatchReport
+from proberlib.watching.results import GaugeRow, WatchReport
 
 EVERY_SECONDS = 0.25
 # Unless an interval is given, reading takes at most this share of a core for each worker, and half a core in all.
@@ -181,7 +181,7 @@ class Watch:
                 :_MOST_DEPARTED
             ]
 
-    def _rows(self, *, is_final: bool) -> list[Row]:
+    def _rows(self, *, is_final: bool) -> list[GaugeRow]:
         present = [one for each in (*self._followed.values(), self._shared) for one in each.courses(is_final=is_final)]
         return results.rows_of([*present, *(course for kept in self._departed.values() for course in kept)])
 

@@ -49,15 +49,11 @@ def start(case, folder, tls=None, *, load=(), env=None, main=""):
     return proberlib.Server.start(folder / "watched.conf", load=load, env=env, tunables=False)
 
 
-def ab(server, case, seconds):
-    url = f"{'https' if case.tls else 'http'}://127.0.0.1:{server.port}/"
-    return [support.AB, "-qr", "-c8", f"-t{seconds}", "-n3000000", *["-k"] * case.keep_alive, url]
-
-
 @contextmanager
-def busy(server, case):
-    env = {**os.environ, **support.WITH_LIBRARIES}
-    with subprocess.Popen(ab(server, case, 60), env=env, stdout=subprocess.DEVNULL) as clients:
+def busy(server, case, seconds=60):
+    url = f"{'https' if case.tls else 'http'}://127.0.0.1:{server.port}/"
+    command = [support.AB, "-qr", "-c8", f"-t{seconds}", "-n5000000", *["-k"] * case.keep_alive, url]
+    with subprocess.Popen(command, env={**os.environ, **support.WITH_LIBRARIES}, stdout=subprocess.DEVNULL) as clients:
         try:
             yield
         finally:

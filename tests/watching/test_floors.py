@@ -6,13 +6,13 @@ import random
 import pytest
 
 from proberlib.watching import floors
-from proberlib.watching.floors import History, Margin, Point, judge
+from proberlib.watching.floors import History, Margin, Moment, judge
 
 COUNT = 32
 
 
 def series(value, *, load=lambda n: 0, ops=lambda n: 100 * n, count=COUNT):
-    return [Point(n / 4, ops(n), load(n), round(value(n))) for n in range(count)]
+    return [Moment(n / 4, ops(n), load(n), round(value(n))) for n in range(count)]
 
 
 def state(value, margin=Margin(4, 2), **keywords):  # noqa: B008
@@ -127,7 +127,7 @@ def test_requests_in_flight_neither_convict_nor_hide_a_leak(in_flight):
 def test_a_day_fits_in_a_bounded_history_that_keeps_the_floor():
     history = History()
     for n in range(86400):
-        history.add(Point(n, n, n % 5, n // 1000 + 1000 * (n % 7)))
+        history.add(Moment(n, n, n % 5, n // 1000 + 1000 * (n % 7)))
         assert len(history.points) <= floors.MAX_POINTS
     assert len(history.points) == math.ceil(86400 / 512)
     assert all(point.value == point.seconds // 1000 and point.load == 0 for point in history.points)

@@ -90,9 +90,9 @@ class Faults(Operation):
         return kind(target, step, self.options)
 
     def own_trial(self) -> Trial:
-        from proberlib.hunting.fault_sweep import Sweep
+        from proberlib.hunting.fault_sweep import FaultSweep
 
-        return Sweep(self).run()
+        return FaultSweep(self).run()
 
     def aim_at(self, site: FaultSite | None) -> None:
         self._saboteur = Saboteur(site, in_master=self.is_of_reload) if site else None

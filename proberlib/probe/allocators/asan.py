@@ -26,7 +26,7 @@ _CHUNK_HEADER = 16
 _ALLOCATED = b"\2"
 
 
-class Survey(NamedTuple):
+class HeapLayout(NamedTuple):
     blocks: list[Span]
     unmanaged: list[Span]
     """The private anonymous memory that is no part of ASan's heap."""
@@ -37,8 +37,8 @@ def is_loaded(mappings: Sequence[Mapping]) -> bool:
     return any(m.end - m.start > 1 << 40 and m.start < SHADOW.end and "w" in m.permissions for m in mappings)
 
 
-def survey(memory: Memory) -> Survey:
-    found = Survey([], [])
+def survey(memory: Memory) -> HeapLayout:
+    found = HeapLayout([], [])
     for mapping in private_anonymous(memory):
         if not SHADOW.start <= mapping.start < SHADOW.end:
             for run in _usable_runs(memory, mapping):

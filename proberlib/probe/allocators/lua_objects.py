@@ -39,7 +39,7 @@ _CDATA = struct.Struct("8xBxH")  # flags, C type
 _STRING_BUFFER = 3
 
 
-class Heap:
+class LuaHeap:
     """A copy of the heap, in which an object lies at its address less `base`."""
 
     def __init__(self, memory: Memory, spans: Sequence[Span]) -> None:
@@ -108,7 +108,7 @@ class Heap:
 class Census:
     """A table counts by the entries that it holds, since the room that it has for them grows only by doubling."""
 
-    def __init__(self, heap: Heap, machine: Machine) -> None:
+    def __init__(self, heap: LuaHeap, machine: Machine) -> None:
         self._heap = heap
         self._c_types, type_count = heap.c_types(machine)
         self.bytes = Counter({"FFI type": _C_TYPE * type_count})

@@ -11,7 +11,7 @@ from itertools import islice
 
 from proberlib.probe import procfs
 from proberlib.probe.allocators import luajit
-from proberlib.probe.allocators.lua_objects import ADDRESS, FUNCTION, STRING, TABLE, Census, Heap
+from proberlib.probe.allocators.lua_objects import ADDRESS, FUNCTION, STRING, TABLE, Census, LuaHeap
 from proberlib.probe.evidence import Change, Kind
 from proberlib.probe.memory import Memory, Unreadable, require
 from proberlib.probe.sections import Process, Reading
@@ -29,7 +29,7 @@ _PROTOTYPE = struct.Struct("64xQI12xQ")  # the chunk's name, the first line, the
 def read(process: Process) -> Reading:
     if not (spans := process.once(luajit.heap_spans)):
         return Reading({"lua_bytes": 0})
-    heap = Heap(process.memory, spans)
+    heap = LuaHeap(process.memory, spans)
     sizes: Counter[str] = Counter()
     entries: dict[int, int] = {}
     try:
@@ -63,7 +63,7 @@ def _names(pid: int) -> dict[int, str]:
     with suppress(procfs.Gone, PermissionError, Unreadable, struct.error, IndexError), closing(Memory(pid)) as memory:
         if not (spans := luajit.heap_spans(memory)):
             return names
-        heap = Heap(memory, spans)
+        heap = LuaHeap(memory, spans)
         for machine in luajit.machines(memory):
             for root, name in ((heap.globals(machine), "_G"), (heap.registry(machine), "registry")):
                 names[root] = name
@@ -76,7 +76,7 @@ def _names(pid: int) -> dict[int, str]:
     return names
 
 
-def _children(heap: Heap, value: int, name: str) -> Iterator[tuple[int, str]]:
+def _children(heap: LuaHeap, value: int, name: str) -> Iterator[tuple[int, str]]:
     if value & ~ADDRESS == TABLE:
         for key, child in islice(heap.entries(value), _MAX_ENTRIES_SEARCHED):
             text = heap.text(key) if key & ~ADDRESS == STRING else b""

@@ -12,7 +12,7 @@ from proberlib.errors import CheckFailed, ProberError
 from proberlib.probe.link import with_short_address
 
 
-class Service:
+class RunnerService:
     """`path` must lie in a folder that only we can enter: whoever connects can read nginx and start it."""
 
     def __init__(self, path: str, verbs: Mapping[str, Callable[..., object]]) -> None:
