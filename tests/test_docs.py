@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import sys
 
 import pytest
@@ -26,14 +27,18 @@ def shape(text):
     ("page", "index"),
     [("README.md", 0), ("README.md", 1), *((f"docs/{name}.md", 0) for name in ("hunting", "error-paths", "real-conf"))],
 )
-def test_a_console_example_prints_what_the_page_shows(tmp_path, page, index):
+def test_a_console_example_prints_what_the_page_shows(public_folder, page, index):
     command, _, shown = examples(page, "console")[index].removeprefix("$ ").partition("\n")
     if "hunt" in command and nginx_at(support.NGINX).version != "1.22.1":
         pytest.skip("the example is a leak of nginx 1.22.1 and its modules")
     for name in ("bin", "scenarios", "tests", ".cache"):
-        (tmp_path / name).symlink_to(support.ROOT / name)
+        (public_folder / name).symlink_to(support.ROOT / name)
+    # Workers may not be allowed into the checkout, and must read this conf's pages.
+    if "tests/confs" in command:
+        (public_folder / "tests").unlink()
+        shutil.copytree(support.ROOT / "tests" / "confs", public_folder / "tests" / "confs")
     path = {"PATH": f"{support.SCRIPTS}:{os.environ['PATH']}"}
-    done = support.command("/bin/sh", "-c", f"exec 2>&1; {command}", cwd=tmp_path, env=path)
+    done = support.command("/bin/sh", "-c", f"exec 2>&1; {command}", cwd=public_folder, env=path)
     # nginx logs EMFILE again at each retry.
     printed, wanted = ("\n".join(dict.fromkeys(shape(text))) for text in (done.stdout, shown))
     assert re.fullmatch("(?s:.*)".join(map(re.escape, wanted.split("\n...\n"))), printed), printed

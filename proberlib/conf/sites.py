@@ -16,7 +16,7 @@ from proberlib.conf.tree import Directive
 
 _MODIFIERS = ("=", "^~", "~*", "~")
 _MADE_UP = "proberlib"
-_MOST_HOSTS = 4
+_MOST_HOSTS = 8
 _MOST_FILES = 3
 _MOST_LISTED = 2000
 # A hunt asks for it thousands of times.

@@ -126,7 +126,7 @@ def group(sightings: Iterable[Traced], accept: Collection[str] = ()) -> list[Cau
     by_site: dict[tuple[object, ...], list[Traced]] = defaultdict(list)
     for traced in sightings:
         by_site[traced.site].append(traced)
-    # Two faults in one function have the same names, and are numbered in the order of their lines.
+    # Without debug information two faults in one function have the same names, and are numbered in order.
     namesakes: Counter[str] = Counter()
     ids = {}
     for site in sorted(by_site):
@@ -148,7 +148,7 @@ def _names(traced: Traced) -> str:
     """What stays of a site when the code is edited elsewhere and built again."""
     stacks = (blamed(traced.what.stack), blamed(traced.failed))
     named = ([frame for frame in stack if frame.function] or stack for stack in stacks)
-    return repr([traced.kind, *([_name(frame) for frame in stack] for stack in named)])
+    return repr([traced.kind, *([(_name(frame), frame.line_in_function) for frame in stack] for stack in named)])
 
 
 def _name(frame: Frame) -> str:

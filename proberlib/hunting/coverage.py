@@ -44,6 +44,8 @@ class Coverage:
         self.is_derived = is_derived
         self.is_sought = True
         """False if the user asked only for operations on the server as a whole, such as reloads."""
+        self.needs_more_than_redirects = False
+        """Most production confs have a server that only redirects, which must not vouch for all the others."""
         self._by_place = {reach.place: reach for reach in reaches}
 
     @property
@@ -54,6 +56,14 @@ class Coverage:
     def doubt(self) -> str | None:
         if self.is_derived and not self.exercised and self.is_sought:
             return "no location was exercised; give a request that is served, or expect a status (--expect-status)"
+        statuses = {status for reach in self.reaches if reach.is_exercised for status in reach.statuses}
+        if (
+            self.is_derived
+            and self.is_sought
+            and self.needs_more_than_redirects
+            and all(s // 100 == 3 for s in statuses)
+        ):
+            return "only redirects were exercised; give a request that is served, or expect them (--expect-status)"
         return None
 
     def count(self, workload: Workload, trial: Trial, expected: Collection[int]) -> None:

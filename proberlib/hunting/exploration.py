@@ -63,6 +63,7 @@ def explore(spec: ServerSpec, given: Sequence[Workload], expected: Collection[in
         explorer = _Explorer(survey, spec, expected)
         workloads = explorer.derive(given[0]) if derives else explorer.follow(given)
         coverage = Coverage([*explorer.reaches.values()], is_surveyed=True, is_derived=derives or is_logged)
+        coverage.needs_more_than_redirects = spec.is_real_conf and not any(status in _REDIRECTS for status in expected)
         return Explored(workloads, coverage, _width(survey.conf))
 
 
@@ -101,6 +102,7 @@ class _Explorer:
             for server in listener.servers if listener.port and not listener.is_udp else ():
                 self._numbers.setdefault(server, []).append(number)
         self._behind: dict[_Door, Directive | None] = {}
+        self._redirecting: set[_Door] = set()
         self._paths = Paths(survey.server.folder)
         self.reaches = {
             block: Reach(obstacles.place_of(block, conf, main.port, number), obstacles.in_conf(block, self._is_real))
@@ -151,18 +153,21 @@ class _Explorer:
             yield from self._on_other_listeners(found, doors, shape)
 
     def _doors(self, server: Directive, host: str | None) -> list[_Door]:
-        """For each of its listeners, the first host that leads to it there."""
+        """For each of its listeners, a host that leads to it there. One that it merely redirects comes last."""
         if server.context == ("stream",):
             return [_Door(number, host) for number in self._numbers.get(server, ())]
         hosts = [host] if host else [*[None] * (not self._is_real), *hosts_for(server)]
         doors = []
         for number in self._numbers.get(server, ()):
-            doors += next(([door] for name in hosts if self._opens(door := _Door(number, name), server)), [])
+            opening = [door for name in hosts if self._opens(door := _Door(number, name), server)]
+            doors += sorted(opening, key=self._redirecting.__contains__)[:1]
         return doors
 
     def _opens(self, door: _Door, server: Directive) -> bool:
         if door not in self._behind:
-            trail = self._locate(door, Request()).trail
+            visit = self._locate(door, Request())
+            if (trail := visit.trail) and not visit.locations and visit.status in _REDIRECTS:
+                self._redirecting.add(door)
             # A fault that comes before any location is for a trial to report.
             self._behind[door] = server if trail is None else next(iter(trail), None)
         return self._behind[door] is server

@@ -86,6 +86,8 @@ class Finding:
         ]
 
     def __str__(self) -> str:
+        if self.gauge in INCIDENTS and self.operation == "watch":
+            return INCIDENTS[self.gauge]
         if self.gauge in INCIDENTS:
             return f"{self.label}: {INCIDENTS[self.gauge]}, in a run of {self.ops} operation{'s' * (self.ops != 1)}"
         if self.per_second is not None:

@@ -20,7 +20,7 @@ from proberlib.waiting import wait_until
 _GAUGES = {"sanitizer": "crashes", "crash": "crashes", "exhaustion": "exhaustion", "open_socket": "open_sockets"}
 _MAX_QUOTED = 3
 # What one request needs for itself: its socket, a file, an upstream.
-_LAST_DESCRIPTORS = 3
+LAST_DESCRIPTORS = 3
 
 
 class Incident(NamedTuple):
@@ -69,7 +69,7 @@ def _shape(text: str) -> str:
 
 def unlogged(before: Snapshot, after: Snapshot) -> list[Incident]:
     """The first of the incidents that show only in the gauges."""
-    found = (look(before, after) for look in (_replaced_workers, _full_tables, _full_zones))
+    found = (look(before, after) for look in (_replaced_workers, _full_tables, full_zones))
     return list(islice(filter(None, found), 1))
 
 
@@ -84,12 +84,12 @@ def _full_tables(before: Snapshot, after: Snapshot) -> Incident | None:
     for earlier, worker in zip(before.workers, after.workers, strict=False):
         with suppress(GaugeUnavailable, procfs.Gone):
             count, limit = worker.number("fds"), procfs.descriptor_limit(worker.pid)
-            if count > earlier.number("fds") and limit - count <= _LAST_DESCRIPTORS:
+            if count > earlier.number("fds") and limit - count <= LAST_DESCRIPTORS:
                 evidence.append(f"worker {worker.pid} has {count} descriptors open, of at most {limit}")
     return Incident("exhaustion", len(evidence), evidence) if evidence else None
 
 
-def _full_zones(before: Snapshot, after: Snapshot) -> Incident | None:
+def full_zones(before: Snapshot, after: Snapshot) -> Incident | None:
     """A zone that evicts fails and then succeeds. One in which every allocation fails has stopped growing for good."""
     if not (before.workers and after.workers):
         return None

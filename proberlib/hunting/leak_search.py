@@ -124,6 +124,9 @@ class LeakSearch:
             return []
         if self._ops < min(self._ops_needed(growths), self._most):
             return short
+        # Bytes that grew with no new blocks may be a buffer that doubles, and did not happen to just now.
+        if self._operation.options.accept and [finding.gauge for finding in short] == ["heap_bytes"]:
+            return short
         after = self._sampler.take(self._ops, before, self._operation.latency, patient=False)
 
         def is_unseen(finding: Finding) -> bool:

@@ -31,7 +31,8 @@ def seen_in(cause: Cause) -> str:
 
 
 def describe(cause: Cause) -> list[str]:
-    lines = [f"{headline(cause)}   ({seen_in(cause)})   [{cause.id}]{'   accepted' * cause.accepted}"]
+    seen = f"   ({seen_in(cause)})" * bool(cause.findings)
+    lines = [f"{headline(cause)}{seen}   [{cause.id}]{'   accepted' * cause.accepted}"]
     lines += _indented(telling(cause.stack))
     if cause.failed:
         lines += [f"  after {cause.sightings[0].failure} at:", *_indented(telling(cause.failed))]

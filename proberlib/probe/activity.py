@@ -27,6 +27,11 @@ def served(memory: Memory) -> int:
     return max(memory.word(memory.word(memory.nginx[name])) for name in names)
 
 
+def clock(memory: Memory) -> int:
+    """A worker sets it each time that it comes round its event loop."""
+    return memory.word(memory.nginx["ngx_current_msec"])
+
+
 def connections_with_timers(memory: Memory, cycle: Cycle, event_size: int) -> int:
     """nginx gives a timeout to a connection that it is serving, and none to one that it has forgotten."""
     require(cycle.connection_count <= MAX_NODES, "a plausible number of connection slots")

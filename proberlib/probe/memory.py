@@ -27,6 +27,7 @@ _GLOBALS = (
     "ngx_os_argv",
     "ngx_argc",
     "ngx_processes",
+    "ngx_current_msec",
     "ngx_connection_counter",
 )
 # What only some builds have.
@@ -132,9 +133,14 @@ class Memory:
             raise procfs.Gone(self.pid) from None
         # The link still opens a binary that was replaced on disk. Under valgrind it leads to valgrind.
         for path, mapped in chain([(link, name)], self._other_programs()):
-            if os.path.isfile(path) and symbols.exported(path, _GLOBALS + _OPTIONAL).keys() >= set(_GLOBALS):
+            if self._exported(path).keys() >= set(_GLOBALS):
                 return path, self.file_starts[mapped]
         raise Unreadable(f"{name} is not a 64-bit nginx that exports its symbols")
+
+    def _exported(self, path: str) -> dict[str, int]:
+        with procfs.noticing_exit(self.pid):
+            is_there = path.endswith("/exe") or os.path.isfile(path)
+            return symbols.exported(path, _GLOBALS + _OPTIONAL) if is_there else {}
 
     def _other_programs(self) -> Iterator[tuple[str, str]]:
         code = sorted({m.path for m in self.mappings if "x" in m.permissions} & self.file_starts.keys())
@@ -144,7 +150,7 @@ class Memory:
     def nginx(self) -> dict[str, int]:
         """The address of each of nginx's globals."""
         path, start = self.executable
-        addresses = {name: start + offset for name, offset in symbols.exported(path, _GLOBALS + _OPTIONAL).items()}
+        addresses = {name: start + offset for name, offset in self._exported(path).items()}
         pid = self.integer(addresses["ngx_pid"])
         require(pid == self.pid or pid == procfs.own_pid(self.pid), "ngx_pid to hold the process's pid")
         return addresses

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -19,6 +21,18 @@ _WAITING_CALLS = {
 
 class Gone(Exception):
     """The process has exited."""
+
+
+@contextmanager
+def noticing_exit(pid: int) -> Iterator[None]:
+    """Any path under /proc/PID may vanish between two calls. That is raised as Gone."""
+    try:
+        yield
+    except (FileNotFoundError, ProcessLookupError):
+        # Its program is the first thing that an ending process lets go of.
+        if not os.path.exists(f"/proc/{pid}/exe"):
+            raise Gone(pid) from None
+        raise
 
 
 def read(pid: int, name: str) -> bytes:

@@ -82,7 +82,7 @@ class Process:
     def read(self, sections: Collection[str], known: dict[str, Reading] | None = None) -> ProcessSnapshot:
         """A section in `known` is taken from there, and the others are added to it."""
         known = {} if known is None else known
-        with self._open_files:
+        with self._open_files, procfs.noticing_exit(self.pid):
             role = self._role()
             values: dict[str, Value] = {}
             inventory: Counter[Item] = Counter()

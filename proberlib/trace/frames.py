@@ -40,7 +40,10 @@ def _frames(place: Place) -> list[Frame]:
     lines = [] if holder.has_malloc else lines_at(holder.path, place.offset)
     *inlined, outer = lines or [Line(None, None, None, None)]
     outer = outer._replace(function=outer.function or function_of(place))
-    return [Frame(holder.name, place.offset, *line, holder.origin) for line in (*inlined, outer)]
+    return [
+        Frame(holder.name, place.offset, function, file, line, source, holder.origin, line_in_function)
+        for function, file, line, source, line_in_function in (*inlined, outer)
+    ]
 
 
 def describe(places: Sequence[Place]) -> Stack:

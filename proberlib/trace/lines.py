@@ -26,6 +26,7 @@ class Line(NamedTuple):
     file: str | None
     line: int | None
     source: str | None
+    line_in_function: int | None = None
 
 
 @lru_cache(maxsize=64)
@@ -119,13 +120,19 @@ def _covers(entry: Any, address: int) -> bool:
     return any(address in span for span in _ranges(entry))
 
 
-def _name(entry: Any) -> str | None:
-    if isinstance(name := _value(entry, "DW_AT_name"), bytes):
-        return name.decode(errors="replace")
+def _inherited(entry: Any, attribute: str) -> Any:
+    """An inlined copy of a function leaves its name and its place to the original."""
+    if (value := _value(entry, attribute)) is not None:
+        return value
     for reference in ("DW_AT_abstract_origin", "DW_AT_specification"):
         if reference in entry.attributes and entry.attributes[reference].form.startswith("DW_FORM_ref"):
-            return _name(entry.get_DIE_from_attribute(reference))
+            return _inherited(entry.get_DIE_from_attribute(reference), attribute)
     return None
+
+
+def _name(entry: Any) -> str | None:
+    name = _inherited(entry, "DW_AT_name")
+    return name.decode(errors="replace") if isinstance(name, bytes) else None
 
 
 class _Unit:
@@ -144,7 +151,9 @@ class _Unit:
             return []
         lines, file, line = [], state.file, state.line
         for entry in reversed(list(self._enclosing(self._functions, address))) or ():
-            lines.append(self._line(_name(entry), file, line))
+            declared = _inherited(entry, "DW_AT_decl_line")
+            within = line - declared if line and declared else None
+            lines.append(self._line(_name(entry), file, line)._replace(line_in_function=within))
             file, line = _value(entry, "DW_AT_call_file"), _value(entry, "DW_AT_call_line")
         return lines or [self._line(None, file, line)]
 

@@ -26,6 +26,8 @@ class Frame(NamedTuple):
     source: str | None = None
     """The absolute path that `file` had at the time of the build."""
     origin: Origin = "library"
+    line_in_function: int | None = None
+    """Counted from the line that declares the function."""
 
 
 # Innermost first. Frames that the compiler inlined share their offset with the function that holds them.

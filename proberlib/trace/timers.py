@@ -8,12 +8,11 @@ import struct
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
-from proberlib.probe import procfs, symbols
-from proberlib.probe.memory import Memory, require
+from proberlib.probe import procfs
+from proberlib.probe.memory import Memory
 from proberlib.probe.readers.timers import timer_nodes
 from proberlib.waiting import wait_until
 
-_NOW = "ngx_current_msec"
 _POLL_SECONDS = 0.0001
 
 
@@ -25,10 +24,7 @@ class TimerTree:
         with ExitStack() as opened:
             self._memory = opened.enter_context(closing(Memory(pid)))
             self._writer = opened.enter_context(open(f"/proc/{pid}/mem", "r+b", buffering=0))
-            path, start = self._memory.executable
-            offsets = symbols.exported(path, (_NOW,))
-            require(_NOW in offsets, f"the symbol {_NOW}")
-            self._now = start + offsets[_NOW]
+            self._now = self._memory.nginx["ngx_current_msec"]
             self._opened = opened.pop_all()
 
     def run_all(self, timeout: float) -> int:

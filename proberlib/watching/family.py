@@ -77,7 +77,7 @@ class Family:
 
     def incidents(self, seconds: float) -> Iterator[Incident]:
         if self._endings:
-            lines = [f"{count} worker{'s' * (count != 1)} {ending}" for ending, count in self._endings.items()]
+            lines = [f"at least {count} worker{'s' * (count != 1)} {ending}" for ending, count in self._endings.items()]
             yield Incident("crashes", self._endings.total(), lines)
         stuck = [pid for pid, old in self._retiring.items() if seconds >= old.due and _clients(pid) == 0]
         with suppress(procfs.Gone):

@@ -6,7 +6,7 @@ Requests in flight only ever add to a gauge, so its lowest value in a stretch of
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 from operator import attrgetter
 from statistics import median_low
 from typing import Literal, NamedTuple
@@ -19,6 +19,8 @@ _LEAST_PACE = 1 / 3
 _LEAST_LAST_PACE = 2 / 3
 # A point with less than this part of the average traffic counts as idle.
 _IDLE = 10
+# A master may grow at fewer reloads than this because its conf did.
+_LEAST_RISES = 3
 
 State = Literal["growing", "rising", "with load", "settled", "flat", "unknown"]
 """Growing: steadily and to the end. Rising: lately, but not steadily. Settled: in the first half only.
@@ -30,7 +32,7 @@ With load: steadily, but so did the number of clients.
 class Moment(NamedTuple):
     seconds: float
     ops: int
-    """The server's count of requests."""
+    """The server's count of requests or, for its master, of reloads."""
     load: int
     """How many things the process had that hold resources for a good reason, such as live connections."""
     value: int
@@ -95,6 +97,16 @@ def judge(points: Sequence[Moment], margin: Margin) -> Trend:
     if trend.state == "rising" and (late := _judge(points[len(points) // 2 :], margin)).state == "growing":
         return late
     return trend
+
+
+def judge_master(points: Sequence[Moment], slack: int) -> Trend:
+    """Here `ops` counts reloads. A master has nothing in flight, and moves only as it loads a conf."""
+    # A first load differs from every reload.
+    floors = [_floor(list(same)) for _, same in groupby(points, attrgetter("ops"))][1:] or [points[-1]]
+    first, last = floors[0], floors[-1]
+    rises = [later.value > earlier.value for earlier, later in pairwise(floors)]
+    is_steady = sum(rises) >= max(_LEAST_RISES, len(rises) * _LEAST_LAST_PACE) and any(rises[-2:])
+    return Trend("growing" if is_steady and last.value - first.value > slack else "flat", first, last)
 
 
 def thinned(points: Sequence[Moment], most: int) -> list[Moment]:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
 from typing import NamedTuple
 
 from proberlib.hunting import suspects
 from proberlib.hunting.findings import Key
+from proberlib.hunting.incidents import LAST_DESCRIPTORS, Incident
 from proberlib.hunting.sampler import Sample
 from proberlib.probe import gauges, procfs
-from proberlib.probe.evidence import Leftover
+from proberlib.probe.evidence import Leftover, left_behind
 from proberlib.probe.gauges import WATCHED, Unavailable
 from proberlib.probe.snapshot import Detail, ProcessSnapshot, Snapshot
 from proberlib.watching import floors, readings
@@ -21,6 +22,8 @@ from proberlib.watching.readings import ZONE, Look, gauge_of
 
 # A group of leftovers that is this many times smaller than the largest is put down to requests in flight.
 _IN_FLIGHT = 20
+_HANG_SECONDS = 5
+_LOOKS_AT_LIMIT = 4
 
 
 class Course(NamedTuple):
@@ -61,8 +64,13 @@ class Followed:
         self._early: ProcessSnapshot | None = None
         self._facts: dict[str, Sequence[Leftover] | None] = {}
         self._named_after = 0
+        self._turned_at = 0.0
+        """When it was last seen to come round its event loop."""
 
     def add(self, look: Look, seconds: float, ops: int) -> None:
+        with suppress(procfs.Gone):
+            if not self.looks or look.clock != self.latest.clock or procfs.rest_mark(self.pid) is not None:
+                self._turned_at = seconds
         self.looks += 1
         self.latest = look
         for name, value in look.values.items():
@@ -81,10 +89,7 @@ class Followed:
         return None
 
     def courses(self, *, is_final: bool) -> list[Course]:
-        trends = {
-            name: floors.judge(history.points, readings.MARGINS[gauge_of(name)])
-            for name, history in self._histories.items()
-        }
+        trends = {name: self._trend(name) for name in self._histories}
         growing = {name: trend for name, trend in trends.items() if trend.state == "growing"}
         # A worker may be gone at any time, so what grows is named early, and again as the watch gets longer.
         if growing and (is_final or self.looks >= 2 * self._named_after or growing.keys() - self._facts.keys()):
@@ -100,6 +105,23 @@ class Followed:
             )
             for name, trend in trends.items()
         ]
+
+    def _trend(self, name: str) -> Trend:
+        points, margin = self._histories[name].points, readings.MARGINS[gauge_of(name)]
+        if self.role == "master":
+            return floors.judge_master(points, margin.slack * (name != "fds"))
+        return floors.judge(points, margin)
+
+    def incidents(self, seconds: float) -> Iterator[Incident]:
+        """What has run out grows no further, and a worker that hangs grows not at all."""
+        if seconds - self._turned_at >= _HANG_SECONDS and self.latest.clock is not None:
+            said = f"worker {self.pid} has not returned to its event loop for {seconds - self._turned_at:.0f} s"
+            yield Incident("hangs", 1, [said])
+        for name in self.latest.limits.keys() & self._histories.keys() & {"connections_used", "fds"}:
+            lowest = min(point.value for point in self._histories[name].points[-_LOOKS_AT_LIMIT:])
+            if lowest >= self.latest.limits[name] - LAST_DESCRIPTORS and (now := self._inventory([name])):
+                said = f"{name} of process {self.pid} stays at {lowest}, of at most {self.latest.limits[name]}"
+                yield Incident("exhaustion", 1, [said, *_without_those_in_flight(left_behind([], [now], [name]))])
 
     def _name(self, growing: dict[str, Trend]) -> None:
         self._named_after = self.looks

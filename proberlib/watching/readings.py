@@ -46,6 +46,7 @@ class Look(NamedTuple):
     """By the names of MARGINS, with each zone's bytes under ZONE and its name."""
     limits: Mapping[str, int] = {}
     load: int = 0
+    clock: int | None = None
 
 
 def is_torn(value: Value) -> bool:
@@ -71,25 +72,24 @@ def look_at_process(pid: int, names: Collection[str], *, is_master: bool) -> Loo
     """The count of connections is one word, which cannot tear as the walk of their list does."""
     process = read(pid, [name for name in names if name != "connections_used"], "numbers")
     values = {name: process.get(_ROUGH.get(name, name)) for name in names}
-    limits, load = {}, 0
+    limits, load, clock = {}, 0, None
     with suppress(PermissionError):
         limits["fds"] = procfs.descriptor_limit(pid)
     if not is_master:
         used: Value
         try:
             with closing(Memory(pid)) as memory:
-                located = cycle.locate(memory)
+                located, clock = cycle.locate(memory), activity.clock(memory)
                 load = activity.connections_with_timers(memory, located, connections.event_size(memory, located))
             limits["connections_used"] = located.connection_count
             used = located.connection_count - located.free_connection_count
         except (PermissionError, Unreadable) as error:
             used = Unavailable(denial(pid) if isinstance(error, PermissionError) else str(error))
         values |= {"connections_used": used} if "connections_used" in names else {}
-    return Look(values, limits, load)
+    return Look(values, limits, load, clock)
 
 
-def look_at_server(family: Sequence[int], worker: int, names: Collection[str]) -> tuple[Look, dict[str, str]]:
-    """Also the zones that are meant to fill, each with the reason."""
+def look_at_server(family: Sequence[int], worker: int, names: Collection[str]) -> tuple[Look, ProcessSnapshot]:
     process = read(worker, names, "inventory", family)
     values = {name: process.get(name) for name in names}
     limits = {}
@@ -97,7 +97,7 @@ def look_at_server(family: Sequence[int], worker: int, names: Collection[str]) -
         del values["shm_bytes"]
         for zone, used in zones.bytes_by_zone(process).items():
             values[ZONE + zone], limits[ZONE + zone] = used, process.number(f"zones.{zone}.size")
-    return Look(values, limits), {ZONE + zone: why for zone, why in zones.meant_to_fill(process).items()}
+    return Look(values, limits), process
 
 
 def gauge_of(name: str) -> str:

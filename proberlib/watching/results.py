@@ -16,8 +16,6 @@ from proberlib.watching.readings import gauge_of
 
 # Flat must rule out at least a leak of one of these on every request.
 COUNTED = ("connections_used", "fds", "timers", "heap_chunks")
-# A master's first reload changes its gauges once.
-_RELOADS_TO_JUDGE = 3
 _PLOTTED = 32
 _STATES: tuple[State, ...] = get_args(State)
 
@@ -77,7 +75,7 @@ class WatchReport(Report):
     """The command that could find the line."""
 
 
-def conclude(trial: Trial, rows: Sequence[GaugeRow], reloads: int, meant_to_fill: Collection[str]) -> None:
+def conclude(trial: Trial, rows: Sequence[GaugeRow], meant_to_fill: Collection[str]) -> None:
     """Fills in the trial's series, findings and doubt."""
     judged = [row for row in rows if row.key.gauge not in meant_to_fill]
     for row in rows:
@@ -92,7 +90,7 @@ def conclude(trial: Trial, rows: Sequence[GaugeRow], reloads: int, meant_to_fill
     counted = [row for row in judged if row.key.process == "worker" and row.key.gauge in COUNTED]
     trial.quiet_ops = min((row.worst.trend.ops for row in counted), default=0)
     trial.rules_out_one_in = min((row.rules_out_one_in for row in counted), default=trial.ops)
-    trial.doubt = trial.doubt or _doubt(trial, judged, reloads)
+    trial.doubt = trial.doubt or _doubt(trial, judged)
 
 
 def _finding(trial: Trial, row: GaugeRow) -> Finding:
@@ -101,6 +99,7 @@ def _finding(trial: Trial, row: GaugeRow) -> Finding:
     per_op = sum(one.trend.growth / one.trend.ops for one in row.alike if one.trend.ops)
     return replace(
         finding,
+        unit="reload" if row.key.process == "master" else trial.unit,
         per_op=round(per_op, 6),
         ops=trend.ops,
         per_second=round(row.per_second, 6),
@@ -109,10 +108,10 @@ def _finding(trial: Trial, row: GaugeRow) -> Finding:
     )
 
 
-def _doubt(trial: Trial, rows: Sequence[GaugeRow], reloads: int) -> str | None:
+def _doubt(trial: Trial, rows: Sequence[GaugeRow]) -> str | None:
     by_state: Mapping[State, list[str]] = defaultdict(list)
     for row in rows:
-        if row.key.process == "worker" or reloads >= _RELOADS_TO_JUDGE:
+        if row.key.process == "worker":
             by_state[row.state].append(" ".join(row.key))
     if all(row.state == "unknown" for row in rows if row.key.process == "worker" and row.worst.is_of_one_process):
         return f"no worker was read {floors.MIN_POINTS} times; watch for longer, or lower --every"

@@ -10,20 +10,22 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from contextlib import closing, suppress
 
-from proberlib.errors import ProberError, UsageError
+from proberlib.errors import GaugeUnavailable, ProberError, UsageError
 from proberlib.hunting.findings import Key
+from proberlib.hunting.incidents import Incident, full_zones
 from proberlib.hunting.results import Trial
 from proberlib.hunting.trial import as_findings
 from proberlib.probe import activity, cycle, gauges, procfs, running
 from proberlib.probe.gauges import FOREIGN_ALLOCATOR, Unavailable
 from proberlib.probe.memory import Memory, Unreadable
+from proberlib.probe.readers import zones
 from proberlib.probe.sections import denial
-from proberlib.probe.snapshot import Detail
+from proberlib.probe.snapshot import Detail, ProcessSnapshot, Snapshot
 from proberlib.waiting import pause
 from proberlib.watching import floors, readings, results
 from proberlib.watching.family import Family
 from proberlib.watching.followed import Course, Followed
-from proberlib.watching.readings import IN_HEAP, MARGINS, RESIDENT
+from proberlib.watching.readings import IN_HEAP, MARGINS, RESIDENT, ZONE
 from proberlib.watching.results import GaugeRow, WatchReport
 
 EVERY_SECONDS = 0.25
@@ -33,6 +35,8 @@ _SHARE_OF_A_CORE = 0.1
 _LOOKS_BETWEEN_REVIEWS, _LOOKS_BETWEEN_TABLES = 16, 4
 # For each gauge, so many courses of departed workers are kept: those that matter most.
 _MOST_DEPARTED = 64
+# A zone is full if every allocation from it has failed for so many looks.
+_LOOKS_OF_FAILURE = 3
 
 
 def watch(
@@ -69,18 +73,22 @@ class Watch:
         self._remarks: list[str] = []
         self._first_served: int | None = None
         self._began = time.monotonic()
+        self._has_exited = False
+        self._last_of_server = Snapshot([])
+        self._full_zones: list[Incident] = []
         try:
             self._family.update(0)
-            self._hunt = self._hunt_command()
-            self._names = self._choose_gauges(ignore)
         except procfs.Gone:
             raise ProberError(f"nginx (pid {self._family.master}) has just exited") from None
+        self._hunt = self._hunt_command()
+        self._names = self._choose_gauges(ignore)
 
     def _choose_gauges(self, ignore: Collection[str]) -> list[str]:
         left_out = {*ignore, RESIDENT}
-        for worker in self._family.workers[:1]:
-            heap = readings.read(worker, ["heap_chunks"], "numbers").get("rough_heap_chunks")
-            if isinstance(heap, Unavailable) and not readings.is_torn(heap) and heap.reason != denial(worker):
+        # The master has the workers' allocator, and does not come and go.
+        with suppress(procfs.Gone):
+            heap = readings.read(master := self._family.master, ["heap_chunks"], "numbers").get("rough_heap_chunks")
+            if isinstance(heap, Unavailable) and not readings.is_torn(heap) and heap.reason != denial(master):
                 # Such an allocator maps and keeps memory as it sees fit.
                 instead = [*IN_HEAP, *["mapped_kb", "mapped_other_kb"] * (heap.reason == FOREIGN_ALLOCATOR)]
                 why = f"{heap.reason}, so resident anonymous memory ({RESIDENT}) is watched instead"
@@ -92,7 +100,7 @@ class Watch:
 
     def _hunt_command(self) -> str | None:
         for pid in self._family.roles:
-            with suppress(PermissionError, Unreadable), closing(Memory(pid)) as memory:
+            with suppress(procfs.Gone, OSError, Unreadable), closing(Memory(pid)) as memory:
                 binary = os.readlink(f"/proc/{pid}/exe").removesuffix(" (deleted)")
                 words = ["proberlib", "hunt", activity.conf_file(memory, cycle.locate(memory)), "--nginx", binary]
                 self._remarks += ["Its paths are those within the server's container."] * bool(memory.root)
@@ -111,7 +119,7 @@ class Watch:
             while (began := time.monotonic()) < end:
                 computed = time.thread_time()
                 if not self._look():
-                    self._remarks.append(f"The master exited after {began - self._began:.0f} s.")
+                    self._has_exited = True
                     break
                 share = min(0.5, _SHARE_OF_A_CORE * max(1, len(self._family.workers)))
                 wait = every or min(longest, max(EVERY_SECONDS, (time.thread_time() - computed) / share))
@@ -143,11 +151,33 @@ class Watch:
             with suppress(procfs.Gone):
                 shared, names = self._shared, self._of_scope("server")
                 shared.pid, shared.family = worker, list(family.roles)
-                look, filling = readings.look_at_server(shared.family, worker, names)
-                self._meant_to_fill |= filling
+                look, process = readings.look_at_server(shared.family, worker, names)
+                self._look_at_zones(process)
                 load = sum(followed.latest.load for followed in self._followed.values())
                 shared.add(look._replace(load=load), seconds, self._trial.ops)
         return True
+
+    def _look_at_zones(self, process: ProcessSnapshot) -> None:
+        self._meant_to_fill |= {ZONE + zone: why for zone, why in zones.meant_to_fill(process).items()}
+        before, self._last_of_server = self._last_of_server, Snapshot([process])
+        with suppress(GaugeUnavailable):
+            full = full_zones(before, self._last_of_server)
+            self._full_zones = [*self._full_zones[-_LOOKS_OF_FAILURE:], full] if full else []
+
+    def _incidents(self, seconds: float) -> list[Incident]:
+        found = list(self._family.incidents(seconds))
+        for followed in () if self._has_exited else self._followed.values():
+            found += followed.incidents(seconds)
+        return found + self._full_zones[-1:] * (len(self._full_zones) >= _LOOKS_OF_FAILURE)
+
+    def _doubt_of_the_end(self, seconds: float) -> str | None:
+        """What earlier workers did says nothing of those that serve now."""
+        looks = [followed.looks for followed in self._followed.values() if followed.role == "worker"]
+        if self._has_exited or not looks:
+            return f"the master {'exited' if self._has_exited else 'had no worker left'} after {seconds:.0f} s"
+        if min(looks) < floors.MIN_POINTS <= self._shared.looks:
+            return "a worker was started too near the end to be judged; watch for longer"
+        return None
 
     def _of_scope(self, *scopes: str) -> list[str]:
         return [name for name in self._names if (gauge := gauges.find(name)) and gauge.scope in scopes]
@@ -164,7 +194,7 @@ class Watch:
             self._switches[pid] = status.switches if is_whole else -1
         # One that has just died reads as empty.
         procfs.status(pid)
-        followed.add(look, seconds, self._trial.ops)
+        followed.add(look, seconds, self._family.reloads if is_master else self._trial.ops)
 
     def _count_requests(self) -> None:
         for worker in self._family.workers[:1]:
@@ -203,9 +233,10 @@ class Watch:
         if unread:
             trial.doubt = f"some gauges could not be read: {next(iter(unread.values()))}; or do without them (--ignore)"
         rows, remarks = self._rows(is_final=is_final), list(self._remarks)
-        results.conclude(trial, rows, family.reloads, self._meant_to_fill)
+        trial.doubt = trial.doubt or self._doubt_of_the_end(seconds)
+        results.conclude(trial, rows, self._meant_to_fill)
         if is_final:
-            trial.findings += as_findings(trial, list(family.incidents(seconds)))
+            trial.findings += as_findings(trial, self._incidents(seconds))
             remarks += family.notes()
         filling = [row for row in rows if row.key.gauge in self._meant_to_fill and row.state != "flat"]
         remarks += [f"Not judged: {row.key.gauge}: {self._meant_to_fill[row.key.gauge]}." for row in filling]

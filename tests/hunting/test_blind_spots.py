@@ -83,3 +83,13 @@ def test_a_rule_and_the_slope_check_take_the_newer_gauges(serve, run_scenario):
     rule = "name a\nsend GET / HTTP/1.0\\r\\n\\r\\n\ndelta temp_files == 0\n"
     done = run_scenario({"a.rule": rule, "nginx.conf": support.conf("leak temp_file;")}, "--load", support.LEAKY)
     assert (done.red, "delta temp_files: 0 -> 1" in done.stdout) == ([1], True), done
+
+
+def test_lua_with_pending_timers_can_be_read(serve):
+    server = with_lua(serve, "ngx.timer.at(100, function() end) ngx.say('x')")
+    readings = []
+    for _ in range(30):
+        for _ in range(30):
+            server.get()
+        readings.append(server.snapshot("lua_bytes")["lua_bytes"])
+    assert readings == sorted(set(readings))

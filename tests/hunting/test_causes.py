@@ -112,3 +112,9 @@ def test_a_crash_or_a_hang_is_called_one(hunt_leak, tmp_path, kind, flags):
     assert done.stdout.endswith(f"verdict: {kind}\n")
     assert f"<title>proberlib hunt: {kind}" in (tmp_path / "r.html").read_text()
     assert [cause["kind"] for cause in done.report["causes"]] == ([] if flags else [kind])
+
+
+def test_a_leak_does_not_inherit_the_id_of_one_that_was_fixed_in_the_same_function():
+    first, second = (seen(own("lookup", line)._replace(line_in_function=line - 80)) for line in (88, 95))
+    moved = seen(own("lookup", 195)._replace(line_in_function=15))
+    assert group([first, second])[1].id == group([second])[0].id == group([moved])[0].id != group([first])[0].id

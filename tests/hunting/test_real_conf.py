@@ -77,6 +77,19 @@ def test_a_conf_in_which_nothing_is_served_is_inconclusive(hunt_http):
     assert (done.returncode, "no location was exercised" in done.stdout) == (2, True), done.stdout
 
 
+def test_a_name_that_is_only_redirected_does_not_hide_the_locations(hunt_http):
+    canonical = "server_name a.example www.a.example; if ($host = a.example) { return 301 //www.a.example; }"
+    done = hunt_http(f"server {{ listen 80; {canonical} location /api/ {{ leak malloc; }} }}", *LOAD)
+    assert done.gauges == ["heap_chunks"], done.stdout
+
+
+def test_a_server_that_only_redirects_does_not_vouch_for_the_rest(hunt_http):
+    servers = "server { listen 80; return 301 /; } server { listen 81; location / { deny all; } }"
+    done = hunt_http(servers)
+    assert (done.returncode, "only redirects were exercised" in done.stdout) == (2, True), done.stdout
+    assert hunt_http(servers, "--expect-status", "301").returncode == 0
+
+
 def test_it_runs_beside_whatever_holds_the_port_and_reaches_no_real_upstream(hunt_http):
     with socket.create_server(("127.0.0.1", 0)) as live:
         live.setblocking(False)

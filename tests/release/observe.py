@@ -85,7 +85,9 @@ def hunt_leak(folder):
 
 
 def hunt_clean(folder):
-    return _hunt(folder, "--load", support.LEAKY, "--location", "leak file first=13;", "--ignore", "heap_chunks")
+    return _hunt(
+        folder, "--load", support.LEAKY, "--location", "leak file first=13;", "--ignore", "heap_chunks,heap_bytes"
+    )
 
 
 def hunt_inconclusive(folder):

@@ -67,13 +67,13 @@ def test_only_the_emfile_line_is_excused(run):
     assert "planted alert" in done.stdout.partition("the error log has alert")[2]
 
 
-@pytest.mark.parametrize(("leak", "red"), [("none", []), ("cycle size=1", [1]), ("malloc size=8k", [2])])
+@pytest.mark.parametrize(("leak", "red"), [("none", []), ("cycle size=1", [1, 3]), ("malloc size=8k", [2, 3])])
 def test_rss_slope(run, leak, red):
     done = run("rss-slope", *LOAD, "--location", f"leak {leak};")
-    assert (done.returncode, done.red) == (len(red), red), done
+    assert (done.returncode, done.red) == (int(bool(red)), red), done
 
 
 def test_rss_is_skipped_visibly_when_sanitized_and_the_pool_still_checked(run):
     done = run("rss-slope", *LOAD, "--location", "leak cycle; leak malloc size=8k;", env={"PROBER_SANITIZED": "1"})
-    assert done.red == [1]
+    assert done.red == [1, 3]
     assert "ok 2 - private dirty memory grows by at most 4 kB a request # SKIP" in done.stdout

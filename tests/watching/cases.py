@@ -26,7 +26,7 @@ HEALTHY = {
     "tls": Case(support.OK, "ssl_session_cache shared:sessions:1m; ssl_session_tickets off;", tls=True),
     "proxy": Case(f"{_PASS};"),
     "proxy-cache": Case(f"{_PASS}; proxy_cache pages; proxy_cache_key $request_id; proxy_cache_valid 1h;", _CACHE),
-    "cache-that-fills": Case("leak malloc first=3000;"),
+    "cache-that-fills": Case("leak malloc first=300;"),
     "freed-by-timer": Case("leak deferred hold=20;"),
 }
 

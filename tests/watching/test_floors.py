@@ -133,3 +133,19 @@ def test_a_day_fits_in_a_bounded_history_that_keeps_the_floor():
     assert all(point.value == point.seconds // 1000 and point.load == 0 for point in history.points)
     trend = judge(history.points, Margin(4, 2))
     assert (trend.state, round(trend.per_second, 4)) == ("growing", 0.001)
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ([9, 5, 6, 7, 8], "growing"),
+        ([5, 6, 7, 8], "flat"),
+        ([5, 6, 7, 8, 9, 9], "growing"),
+        ([5, 6, 7, 8, 9, 10, 9, 9], "flat"),
+        ([5, 6, 7, 6, 7, 6, 7, 6, 7], "flat"),
+        ([5], "flat"),
+    ],
+)
+def test_a_master_is_judged_from_reload_to_reload(values, expected):
+    points = [Moment(2 * n + late, n, 0, value + 50 * late) for n, value in enumerate(values) for late in (0, 1)]
+    assert [floors.judge_master(points, slack).state for slack in (0, 3)] == [expected, "flat"]

@@ -1,5 +1,6 @@
 """`proberlib watch` on real servers under `ab`, which run without our tunables."""
 
+import itertools
 import json
 import os
 import re
@@ -19,6 +20,7 @@ import proberlib
 from proberlib.probe import procfs
 from proberlib.probe.memory import Memory
 from proberlib.waiting import wait_until
+from proberlib.watching.watch import Watch
 from tests import support
 from tests.watching.cases import HEALTHY, Case, busy, start
 
@@ -30,10 +32,11 @@ def watched(server, seconds=SECONDS, **options):
     return proberlib.watch(server.pid, seconds, check=False, **options)
 
 
-def convicted(server, **options):
+def convicted(server, gauge=None, **options):
     """On a crowded machine a short watch may see too little, and then says to watch for longer."""
     for seconds in SECONDS, 2 * SECONDS, 4 * SECONDS:
-        if (report := watched(server, seconds, **options)).findings:
+        report = watched(server, seconds, **options)
+        if any(gauge in (None, finding.gauge) for finding in report.findings):
             break
     return report
 
@@ -66,7 +69,11 @@ def repeating(action):
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_busy_healthy_server_raises_no_alarm(tmp_path, tls, name):
     with start(HEALTHY[name], tmp_path, tls) as server, busy(server, HEALTHY[name]):
-        report = watched(server)
+        for seconds in SECONDS, 2 * SECONDS, 4 * SECONDS:
+            report = watched(server, seconds)
+            # Only a watch that saw too little is repeated, never one that raised an alarm.
+            if report.findings or "unknown" not in (states(report)["fds"], states(report)["heap_chunks"]):
+                break
     assert (report.findings, report.not_measured) == ([], {})
     assert states(report)["fds"] != "unknown" != states(report)["heap_chunks"]
 
@@ -132,7 +139,7 @@ def test_the_command_its_reports_and_the_hunt_that_it_suggests(tmp_path):
 def test_contents_are_shown_on_request(tmp_path):
     case = Case("leak malloc;", keep_alive=True)
     with start(case, tmp_path) as server, busy(server, case):
-        assert 'the blocks hold: "secret-' in found(convicted(server, show_contents=True))["heap_chunks"]
+        assert 'the blocks hold: "secret-' in found(convicted(server, "heap_chunks", show_contents=True))["heap_chunks"]
 
 
 def test_it_only_reads(tmp_path):
@@ -181,8 +188,47 @@ def test_a_crash_is_reported_and_a_reload_is_none(tmp_path):
         assert (report.findings, report.reloads > 1, report.verdict) == ([], True, "inconclusive")
         with repeating(server.get):
             report = watched(server, 1)
-    assert re.fullmatch(r"\d+ workers? died of SIGSEGV", found(report)["crashes"])
+    assert re.fullmatch(r"at least \d+ workers? died of SIGSEGV", found(report)["crashes"])
     assert report.word_for() == "crash"
+
+
+def test_workers_that_die_all_the_time_do_not_end_the_watch(tmp_path):
+    case = Case("leak crash every=50;", workers=2)
+    with start(case, tmp_path) as server, busy(server, case):
+        assert {watched(server, 0.3).word_for() for _ in range(5)} == {"crash"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "evidence"), [("slab size=2000", 'zone "z" is full'), ("connection", "connections_used of process")]
+)
+def test_what_has_run_out_is_not_flat(tmp_path, kind, evidence):
+    with start(Case(f"leak {kind};", "leaky_zone z 64k;"), tmp_path) as server:
+        for _ in range(1030):
+            server.get()
+        with repeating(server.get):
+            assert evidence in found(watched(server))["exhaustion"]
+
+
+def test_a_worker_that_hangs(tmp_path):
+    with start(Case("leak spin;", workers=2), tmp_path) as server, server.connect() as client:
+        client.sendall(b"GET / HTTP/1.0\r\n\r\n")
+        report = watched(server, 5.6)
+        os.kill(int(re.search(r"worker (\d+)", found(report)["hangs"])[1]), signal.SIGKILL)
+    assert (report.word_for(), len(report.findings)) == ("hang", 1)
+
+
+def test_an_earlier_worker_does_not_vouch_for_one_that_has_just_started(tmp_path):
+    with start(HEALTHY["keepalive"], tmp_path) as server, busy(server, HEALTHY["keepalive"]):
+        watch, tables = Watch(server.pid, (), "inventory"), itertools.count()
+
+        def reload_then_stop(_):
+            if (number := next(tables)) == 8:
+                server.reload()
+            elif number == 10:
+                raise KeyboardInterrupt
+
+        report = watch.run(None, 0.02, reload_then_stop)
+    assert (report.verdict, "too near the end" in report.doubts[0]) == ("inconclusive", True)
 
 
 def test_a_leak_in_the_master_at_each_reload(tmp_path):
@@ -236,7 +282,7 @@ def test_the_end_of_the_server_ends_the_watch(tmp_path):
         (stopper := threading.Timer(0.5, server.stop)).start()
         report = proberlib.watch(pid, 100, check=False)
         stopper.join()
-    assert (report.findings, report.remarks[0][:17]) == ([], "The master exited")
+    assert (report.verdict, "the master exited" in report.doubts[0]) == ("inconclusive", True)
 
 
 @needs_root

@@ -42,6 +42,9 @@ _RETIRE_SECONDS = 0.5
 _SILENCE_SECONDS = 0.05
 # One timer's handler may set the next, as when each upstream server is tried in turn.
 _TIMER_ROUNDS = 4
+# The tracer stops a master at each allocation, and OpenSSL makes many thousands for one certificate. A master that is
+# switched out this often in a second is still loading its conf, and gets more time. A spinning one is not.
+_TRACED_PACE, _SLOW_LOAD_ROUNDS = 500, 10
 # The failures that a cache gets to fill, at the default --settle.
 _HORIZON, _SHORT_HORIZON = 32, 8
 
@@ -234,6 +237,11 @@ class Faults(Operation):
             return procfs.read(pid, "comm") == procfs.read(self.target.master(), "comm")
         return False
 
+    def _master_switches(self) -> int:
+        with suppress(procfs.Gone):
+            return procfs.status(self.target.master()).switches
+        return 0
+
     def check(self, seconds: float | None = None) -> None:
         """Raises Damaged unless every process comes to rest, alive and with no lock."""
         seconds = self.patience if seconds is None else seconds
@@ -243,7 +251,13 @@ class Faults(Operation):
             busy[:] = self._busy()
             return bool(self._halts.deaths) or not busy
 
-        wait_until(is_over, seconds, _POLL_SECONDS)
+        for _ in range(_SLOW_LOAD_ROUNDS if self.is_of_reload else 1):
+            switches = self._master_switches()
+            if (
+                wait_until(is_over, seconds, _POLL_SECONDS)
+                or self._master_switches() - switches < _TRACED_PACE * seconds
+            ):
+                break
         for death in self._halts.deaths:
             process = "master" if death.in_master else "worker"
             ending = f"died of {death.signal}" if death.signal else "exited"

@@ -101,7 +101,10 @@ class LuaHeap:
         """The address and length of the FFI's table of types, which is never collected."""
         for word in self.words(machine.state, _STATE_WORDS):
             if word % 8 == 0 and len(found := self.words(word, 4)) == 4 and found[3] == machine.state:
-                return found[0], found[1] & 0xFFFFFFFF
+                # A coroutine also refers to the machine, so the table itself must be there.
+                count, room = found[1] & 0xFFFFFFFF, found[1] >> 32
+                if 0 < count <= room and self.read(found[0] + _C_TYPE * count - 1, 1):
+                    return found[0], count
         return 0, 0
 
 
