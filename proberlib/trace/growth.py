@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -39,14 +39,14 @@ class Accumulation(NamedTuple):
 class _Total(NamedTuple):
     size: int
     moves: Counter[str]
+    largest: int
 
 
-def _total(takings: Iterable[Taking]) -> _Total:
-    size, moves = 0, Counter[str]()
+def _total(takings: Sequence[Taking]) -> _Total:
+    sizes, moves = [taking.size or 0 for taking in takings], Counter[str]()
     for taking in takings:
-        size += taking.size or 0
         moves.update(taking.moves)
-    return _Total(size, moves)
+    return _Total(sum(sizes), moves, max(sizes, default=0))
 
 
 def _period(gains: list[int]) -> int | None:
@@ -87,7 +87,8 @@ class Holdings:
         period = _period([by_op[op] for op in range(first, last)])
         end = last - (last - first) % (period or 1)
         counted = [taking for taking in takings if taking.op < end]
-        return Accumulation(site, takings, end - first, len(counted), *_total(counted), len(by_op), period)
+        size, moves, _ = _total(counted)
+        return Accumulation(site, takings, end - first, len(counted), size, moves, len(by_op), period)
 
     def _swelling(self, site: Site, takings: list[Taking], ops: int) -> Accumulation | None:
         """The site gives back what it took, but takes more each time, as for a buffer that is reallocated."""
@@ -96,6 +97,9 @@ class Holdings:
         totals = [self._totals.get(n, {}).get(site) for n in times]
         early, middle, late = totals
         if not (early and middle and late and early.size < middle.size < late.size):
+            return None
+        # A full cache also seems to grow, while entries that were seen replace those from before the tracing.
+        if late.largest <= early.largest:
             return None
         rates = {
             (b.size - a.size) / (m - n) for (n, a), (m, b) in pairwise(zip(times, (early, middle, late), strict=True))

@@ -51,6 +51,11 @@ def test_an_accepted_cause_hides_no_other(hunt_leak, known, other, function):
     assert hunt_leak(f"leak {known};", *QUICK, *accept).returncode == 0
 
 
+def test_an_accepted_cause_does_not_hide_a_buffer_that_doubles(hunt_leak):
+    done = hunt_leak("leak malloc size=40; leak doubling;", "--op", "get", "--accept", "leaky_plant_malloc")
+    assert (done.returncode, "heap_bytes" in done.gauges) == (1, True), done.stdout
+
+
 def test_a_finding_without_a_stack_cannot_be_accepted(hunt_leak):
     done = hunt_leak("leak malloc;", *QUICK, "--accept", "*", "--no-trace")
     assert (done.returncode, done.report["causes"], done.gauges) == (1, [], ["heap_chunks"])

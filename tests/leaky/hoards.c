@@ -40,6 +40,25 @@ leaky_plant_realloc(leaky_rule_t *rule, ngx_http_request_t *r)
 }
 
 static void
+leaky_plant_doubling(leaky_rule_t *rule, ngx_http_request_t *r)
+{
+    size_t   room = 16;
+    u_char  *block;
+
+    while (room < rule->used + rule->size) {
+        room *= 2;
+    }
+
+    block = leaky_afford(2 * rule->size) ? realloc(rule->held, room) : NULL;
+
+    if (block) {
+        ngx_memset(block + rule->used, 'd', rule->size);
+        rule->held = block;
+        rule->used += rule->size;
+    }
+}
+
+static void
 leaky_carve(leaky_rule_t *rule, void *(*take_block)(size_t size))
 {
     size_t  block_size = ngx_max(LEAKY_ARENA_BLOCK, rule->size);
@@ -89,6 +108,7 @@ leaky_plant_memalign(leaky_rule_t *rule, ngx_http_request_t *r)
 
 LEAKY_KIND(pool, leaky_plant_pool, .default_size = 16);
 LEAKY_KIND(realloc, leaky_plant_realloc, .default_size = 1);
+LEAKY_KIND(doubling, leaky_plant_doubling, .default_size = 8);
 LEAKY_KIND(arena, leaky_plant_arena, .default_size = 256);
 LEAKY_KIND(mapped_arena, leaky_plant_mapped_arena, .default_size = 256);
 LEAKY_KIND(memalign, leaky_plant_memalign, .default_size = 100);
