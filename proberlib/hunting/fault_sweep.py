@@ -144,23 +144,29 @@ class FaultSweep:
             trial.doubt = f"{trial.unexercised}; send a request that reaches it ({cure})"
         return sites
 
+    def _is_answered(self) -> bool:
+        try:
+            self._faults.send_unharmed()
+        except Damaged as error:
+            if error.damage.incident != "unanswered":
+                raise
+            return False
+        return True
+
     def _watch_for_sites(self) -> list[FaultSite]:
         faults, finder = self._faults, SiteFinder(in_master=self._is_of_reload)
         # Until it is known how many get no answer, any number may.
         faults.usually_unanswered = 1 << 30
         with self._traced(finder):
-            try:
-                faults.send_unharmed()
-            except Damaged as error:
-                if error.damage.incident != "unanswered":
-                    raise
-                if not self._is_of_reload:
-                    raise GiveUp(
-                        "it gets no answer even when nothing fails; for a slow handler, raise PROBER_PROBE_TIMEOUT"
-                    ) from None
+            # OpenSSL sets itself up in a worker's first handshake, which under the tracer may outlast the client.
+            if self._is_answered() or (faults.traffic.endpoint.tls and self._is_answered()):
+                faults.usually_unanswered = faults.statuses[NO_STATUS]
+            elif self._is_of_reload:
                 faults.usually_unanswered = None
             else:
-                faults.usually_unanswered = faults.statuses[NO_STATUS]
+                raise GiveUp(
+                    "it gets no answer even when nothing fails; for a slow handler, raise PROBER_PROBE_TIMEOUT"
+                )
             first, finder.sites = finder.sites, {}
             began = time.monotonic()
             for _ in range(1 if self._is_of_reload else _ROUNDS - 1):
