@@ -92,7 +92,7 @@ class LeakSearch:
 
         schedule = operation.schedule(len(self._server.snapshot(["pid"]).workers))
         self._fewest = _FEWEST_RELOADS if schedule.replaces_workers else _FEWEST_REQUESTS
-        self._thorough = schedule.quiet
+        self._thorough, self._heap_bytes_noise = schedule.quiet, schedule.heap_bytes_noise
         self._most = max(self._thorough, *(finding.ops for finding in findings))
         self._amid_crashes = "crashes" in all_gauges
         if "exhaustion" in all_gauges:
@@ -125,7 +125,11 @@ class LeakSearch:
         if self._ops < min(self._ops_needed(growths), self._most):
             return short
         # Bytes that grew with no new blocks may be a buffer that doubles, and did not happen to just now.
-        if self._operation.options.accept and [finding.gauge for finding in short] == ["heap_bytes"]:
+        if (
+            self._operation.options.accept
+            and [finding.gauge for finding in short] == ["heap_bytes"]
+            and self._unexplained(short[0], growths) * short[0].ops > self._heap_bytes_noise
+        ):
             return short
         after = self._sampler.take(self._ops, before, self._operation.latency, patient=False)
 

@@ -99,7 +99,7 @@ class Holdings:
         if not (early and middle and late and early.size < middle.size < late.size):
             return None
         # A full cache also seems to grow, while entries that were seen replace those from before the tracing.
-        if late.largest <= early.largest:
+        if late.largest <= early.largest and len({taking.op for taking in takings}) > 2:
             return None
         rates = {
             (b.size - a.size) / (m - n) for (n, a), (m, b) in pairwise(zip(times, (early, middle, late), strict=True))

@@ -70,7 +70,10 @@ class Halts(Watcher):
 def _in_common(stacks: Sequence[tuple[Place, ...]]) -> tuple[Place, ...]:
     """The frames that all share, up to the function within which they part."""
     shared: list[Place] = []
-    for places in zip(*map(reversed, stacks), strict=False):
+    # A look that lands in a linker's stub cannot be unwound, and would share nothing with the others.
+    outermost = max(stacks, key=len, default=())[-1:]
+    whole = [stack for stack in stacks if stack[-1:] == outermost]
+    for places in zip(*map(reversed, whole), strict=False):
         if len({(place.object, function_of(place)) for place in places}) == 1:
             shared.append(min(places))
         if len(set(places)) > 1:
