@@ -17,10 +17,12 @@ import errno
 import os
 import signal
 import sys
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from proberlib.cli import flags
+from proberlib.cli.edge import INTERRUPTIONS
 from proberlib.errors import UsageError
 from proberlib.process import inherited
 from proberlib.process.bounded import fit_limits
@@ -63,9 +65,11 @@ def _run_command(argv: list[str], env: dict[str, str], bounds: Limits, output: P
         try:
             _say(supervisor.mechanism_note)
             others = [fd for fd in descriptors if fd > 2]
-            job = supervisor.start(
-                argv, phase="command", env=env, stdin=stdin, stdout=stdout, stderr=stderr, pass_fds=others
-            )
+            # A job that is interrupted as it starts is swept, but would be missing from the outcome.
+            with _interruptions_held():
+                job = supervisor.start(
+                    argv, phase="command", env=env, stdin=stdin, stdout=stdout, stderr=stderr, pass_fds=others
+                )
             returncode = job.wait()
         except CannotStart as error:
             returncode, reason = _NOT_FOUND if error.errno == errno.ENOENT else _CANNOT_RUN, str(error)
@@ -90,6 +94,15 @@ def _run_command(argv: list[str], env: dict[str, str], bounds: Limits, output: P
     if outcome.status == "timeout":
         return _TIMED_OUT
     return ERROR_STATUS if returncode is None else 128 - returncode if returncode < 0 else returncode
+
+
+@contextmanager
+def _interruptions_held() -> Iterator[None]:
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, INTERRUPTIONS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
 def _say(line: str | None) -> None:

@@ -12,6 +12,8 @@ from typing import Any, NoReturn
 
 from proberlib.errors import CheckFailed, ProberError, UsageError
 
+INTERRUPTIONS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
 
 class Interrupted(KeyboardInterrupt):
     def __init__(self, signum: int) -> None:
@@ -60,7 +62,7 @@ def _take_over(name: str, descriptor: int) -> _Output:
 def run_command(program: str, command: Callable[[], int], *, error_status: int, usage_status: int) -> int:
     stdout = _take_over("stdout", 1)
     _take_over("stderr", 2)
-    for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for signum in INTERRUPTIONS:
         # A signal that the caller ignores, as nohup does, stays ignored.
         if signal.getsignal(signum) != signal.SIG_IGN:
             signal.signal(signum, _interrupt)
