@@ -36,8 +36,9 @@ def convict(
     ops = last.ops - first.ops
     findings = []
     for key in sorted(keys, key=lambda key: (GAUGES.index(key.gauge), key.process)):
-        # New workers are forked from the master, leak and all.
-        if reloads and key.process == "worker" and Key("master", key.gauge) in keys:
+        # New workers are forked from the master, with its leak and that leak's effects.
+        sources = (key.gauge, *_EFFECT_OF.get(key.gauge, ()))
+        if reloads and key.process == "worker" and any(Key("master", gauge) in keys for gauge in sources):
             continue
         suspects = Suspects(key.process, {k.gauge for k in keys if k.process == key.process}, first, last)
         if (thorough and key.gauge != "arena_kb") or not suspects.is_effect(key.gauge):

@@ -4,7 +4,10 @@ import pytest
 
 from proberlib.hunting import wording
 from proberlib.hunting.causes import Traced, group
-from proberlib.hunting.findings import Finding
+from proberlib.hunting.findings import Finding, Key
+from proberlib.hunting.results import Trial
+from proberlib.hunting.sampler import Sample
+from proberlib.hunting.suspects import convict
 from proberlib.trace.stack import Frame, Halt, Leak
 
 
@@ -118,3 +121,11 @@ def test_a_leak_does_not_inherit_the_id_of_one_that_was_fixed_in_the_same_functi
     first, second = (seen(own("lookup", line)._replace(line_in_function=line - 80)) for line in (88, 95))
     moved = seen(own("lookup", 195)._replace(line_in_function=15))
     assert group([first, second])[1].id == group([second])[0].id == group([moved])[0].id != group([first])[0].id
+
+
+def test_what_a_new_worker_inherits_is_no_finding_of_its_own(serve):
+    keys = [Key("master", "heap_chunks"), Key("worker", "heap_chunks"), Key("worker", "heap_bytes")]
+    snapshot = serve().snapshot()
+    first, last = (Sample(ops, snapshot, dict.fromkeys(keys, (ops,))) for ops in (1, 11))
+    findings = convict(Trial("reload"), keys, first, last, reloads=True, thorough=True)
+    assert [(finding.process, finding.gauge) for finding in findings] == [("master", "heap_chunks")]
