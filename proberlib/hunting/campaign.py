@@ -157,9 +157,6 @@ def examine(operation: Operation, familiar: Collection[Key] = ()) -> Trial:
                 trial.traced = explain(operation, trial.findings)
             except Untraceable as reason:
                 trial.untraced = str(reason)
-            else:
-                if not trial.traced and any(finding.gauge == "heap_bytes" for finding in trial.findings):
-                    trial.untraced = "no block grew often enough under the tracer, as when a buffer grows by doubling"
     return trial
 
 

@@ -42,7 +42,10 @@ def explain(operation: Operation, findings: Sequence[Finding]) -> list[Traced]:
                 # On a young server Lua is not yet compiled, and an arena soon takes a block.
                 with _afresh(operation, must=gauge == "lua_bytes") as again:
                     traced += search(again or operation, finding)
-        return traced + (_crash(operation, by_gauge["crashes"]) if "crashes" in by_gauge else [])
+        traced += _crash(operation, by_gauge["crashes"]) if "crashes" in by_gauge else []
+    if not traced and "heap_bytes" in by_gauge:
+        raise Untraceable("no block grew often enough under the tracer, as when a buffer grows by doubling")
+    return traced
 
 
 @contextmanager
