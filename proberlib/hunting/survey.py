@@ -15,7 +15,7 @@ from proberlib.hunting.incidents import stuck_workers
 from proberlib.probe import procfs
 from proberlib.server.boot import OwnServer, boot
 from proberlib.server.spec import ServerSpec
-from proberlib.traffic.client import ask
+from proberlib.traffic.dial import ask
 from proberlib.traffic.request import NO_STATUS, Request
 from proberlib.waiting import wait_until
 

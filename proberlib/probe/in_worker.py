@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from proberlib.probe import document, gauges
 from proberlib.probe.gauges import Unavailable
 from proberlib.probe.snapshot import Detail, NoSnapshot, OutsideSource, ProcessSnapshot, Snapshot
-from proberlib.traffic.client import fetch
 from proberlib.traffic.connection import Endpoint
+from proberlib.traffic.dial import fetch
 from proberlib.traffic.request import Response
 
 _NEEDS_RUNNER = "it is read from outside nginx, which needs `proberlib run` or `proberlib.Server.start`"

@@ -20,8 +20,8 @@ from proberlib.rules.snapshots import StrictProbeSource, paths_of, pids_of
 from proberlib.rules.wire import Wire, failing_as
 from proberlib.server.error_log import LogCursor
 from proberlib.text import printable
-from proberlib.traffic.client import fetch
 from proberlib.traffic.connection import Endpoint
+from proberlib.traffic.dial import fetch
 from proberlib.traffic.held import HeldConnections
 
 

@@ -12,7 +12,7 @@ from proberlib.errors import CheckFailed, ProberError
 from proberlib.probe.snapshot import Snapshot
 from proberlib.server.target import LOOPBACK, Target
 from proberlib.settings import Settings
-from proberlib.traffic.client import ask
+from proberlib.traffic.dial import ask
 from proberlib.traffic.request import Request, Response, encoded
 
 if TYPE_CHECKING:

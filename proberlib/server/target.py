@@ -11,8 +11,8 @@ from proberlib.probe.in_worker import ProbeSource
 from proberlib.probe.link import RunnerLink
 from proberlib.probe.snapshot import Detail, NoSnapshot, OutsideSource, Snapshot
 from proberlib.settings import Settings
-from proberlib.traffic.client import fetch
 from proberlib.traffic.connection import Endpoint
+from proberlib.traffic.dial import fetch
 from proberlib.traffic.request import Response
 
 LOOPBACK = "127.0.0.1"

@@ -9,12 +9,12 @@ from itertools import accumulate, pairwise
 
 from proberlib.suites.block import Block, Skip, Value, as_number
 from proberlib.suites.layout import stream_ports
-from proberlib.traffic.exchange import SESSION_STATUS, Exchange, Expected, Piece
-from proberlib.traffic.request import NO_STATUS
+from proberlib.traffic.exchange import Exchange, Expected, Piece
+from proberlib.traffic.request import NO_STATUS, SESSION_STATUS
+from proberlib.traffic.request_head import pipelined_heads
 
 ANY_STATUS = frozenset([NO_STATUS, *range(100, 1000)])
 _COMMENTS = re.compile(rb"(?:\s*#[^\n]*\n)*\s*")
-_REQUEST_LINE = re.compile(rb"^([A-Z]+) \S+ HTTP/1\.[01]\r?$", re.MULTILINE)
 
 
 def exchanges(block: Block) -> list[Exchange]:
@@ -55,10 +55,10 @@ def _exchange(block: Block, pieces: Sequence[Piece], *replies: Expected) -> Exch
 
 def _raw(block: Block) -> Exchange:
     delay = block.number("raw_request_middle_delay")
-    pieces = [
-        _piece(block, "raw_request", value, delay * bool(n)) for n, value in enumerate(block.values("raw_request"))
-    ]
-    first, *pipelined = map(bytes.decode, _REQUEST_LINE.findall(b"".join(piece.data for piece in pieces)) or [b"GET"])
+    pieces: list[Piece] = []
+    for value in block.values("raw_request"):
+        pieces.append(_piece(block, "raw_request", value, delay if pieces else 0.0))
+    first, *pipelined = (head.request.method for head in pipelined_heads(b"".join(piece.data for piece in pieces)))
     later = (Expected(ANY_STATUS, method) for method in pipelined)
     return _exchange(block, pieces, Expected(_statuses(block, 0), first), *later)
 
@@ -73,9 +73,8 @@ def _pipelined(block: Block) -> Exchange:
 
 
 def _session(block: Block, port: int) -> Exchange:
-    must_answer = (block.text("stream_response").strip() or block.has("stream_response_like")) and not block.has(
-        "abort"
-    )
+    has_answer = block.text("stream_response").strip() or block.has("stream_response_like")
+    must_answer = has_answer and not block.has("abort")
     statuses = frozenset([SESSION_STATUS] if must_answer else [SESSION_STATUS, NO_STATUS])
     exchange = _exchange(block, [Piece(block.text("stream_request"))], Expected(statuses))
     return exchange._replace(stream_port=port)
@@ -95,7 +94,8 @@ def _request(block: Block, index: int, value: Value, connection: bytes) -> tuple
     line, _, body = written[start:].partition(b"\n")
     if not (words := line.split()):
         raise Skip("its request is empty")
-    method, url, version = [*words, *[b"/", b"HTTP/1.1"][len(words) - 1 :]][:3]
+    defaults = [b"GET", b"/", b"HTTP/1.1"]
+    method, url, version = words[:3] + defaults[len(words) :]
 
     headers = _headers(block, index)
     if body and not re.search(rb"(?im)^(content-length:|transfer-encoding:.*chunked)", headers):

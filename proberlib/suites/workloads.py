@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,6 +18,7 @@ from proberlib.suites.stage import Stage
 from proberlib.traffic.connection import Endpoint
 from proberlib.traffic.exchange import Exchange
 from proberlib.traffic.request import NO_STATUS, Request
+from proberlib.traffic.request_head import split_head
 
 _CLOSED = 444
 _BAD_GATEWAY = 502
@@ -75,21 +74,10 @@ def workloads(block: Block, heading: Heading) -> list[Workload]:
 
 
 def _as_request(exchange: Exchange) -> Request:
-    data = exchange.data
     if exchange.stream_port:
-        return Request(body=data)
-    head, *rest = re.split(rb"\r?\n\r?\n", data.lstrip(), maxsplit=1)
-    line, *fields = os.fsdecode(head).split("\n")
-    method, path = [*line.split(), "", ""][:2]
-    headers = [(name, value.strip()) for name, _, value in (field.partition(":") for field in fields)]
-    whole = Request(path, method, tuple(headers), raw=data)
-    length = whole.header("Content-Length") or ""
-    body = b"".join(rest)[: int(length) if re.fullmatch("[0-9]{1,12}", length) else 0]
-    return whole._replace(headers=_without(headers, _ADDED_BY_CLIENTS), body=body, host=whole.header("Host"))
-
-
-def _without(headers: Sequence[tuple[str, str]], names: Sequence[str]) -> tuple[tuple[str, str], ...]:
-    return tuple((name, value) for name, value in headers if name.lower() not in names)
+        return Request(body=exchange.data)
+    head, rest = split_head(exchange.data)
+    return head.request.without(*_ADDED_BY_CLIENTS)._replace(body=rest[: head.content_length or 0], raw=exchange.data)
 
 
 def _can_send(shape: Shape, request: Request) -> bool:

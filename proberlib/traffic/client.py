@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Literal
 
-from proberlib.traffic.connection import Endpoint, reset
+from proberlib.traffic.connection import reset
 from proberlib.traffic.http1 import ResponseParser
-from proberlib.traffic.reading import Reader, read_response, read_together
-from proberlib.traffic.request import NO_STATUS, Request, Response
+from proberlib.traffic.reading import Reader, Until, read_response, read_together
+from proberlib.traffic.request import NO_STATUS, SESSION_STATUS, Request, Response
 
 # nginx logs a request and frees it just after it answers. A request that it never finalizes costs this much.
 CLOSE_SECONDS = 0.2
-# What nginx's $status says of a stream session that went well.
-_SESSION_SERVED = 200
 
 Cut = Literal["head", "body"]
 
@@ -67,6 +65,12 @@ class Client(ABC):
         with unless_broken():
             self.sock.sendall(data)
 
+    def half_close(self) -> None:
+        """Tell the server that nothing more will be sent. Its replies can still be read."""
+        # The shutdown of a TLS socket would also drop its TLS layer.
+        with suppress(OSError):
+            socket.socket.shutdown(self.sock, socket.SHUT_WR)
+
     def close(self) -> None:
         self.sock.close()
 
@@ -86,7 +90,9 @@ def unless_broken() -> Iterator[None]:
 
 
 class Http1Client(Client):
-    parser = ResponseParser()
+    def __init__(self, sock: socket.socket, timeout: float, host: str | None) -> None:
+        super().__init__(sock, timeout, host)
+        self.parser = ResponseParser()
 
     def encode(self, request: Request, keep_alive: bool) -> bytes:
         return request._replace(host=request.host or self.host).http1(keep_alive=keep_alive)
@@ -101,6 +107,12 @@ class Http1Client(Client):
             end = max(1, body_start - 4)
         self._rest = data[end:]
         self.write(data[:end])
+
+    def expect_reply(self, method: str) -> None:
+        """Begin the reply to a request that went out through `write`. It may have come with the reply before it."""
+        early = self.parser.surplus
+        self.parser = ResponseParser(method)
+        self.parser.feed(early)
 
     def receive(self, patience: float | None = None) -> Response:
         with unless_broken():
@@ -145,39 +157,22 @@ class StreamClient(Http1Client):
     @property
     def status(self) -> int:
         response = self.response
-        return _SESSION_SERVED if response.raw and response.status == NO_STATUS else response.status
+        return SESSION_STATUS if response.raw and response.status == NO_STATUS else response.status
 
     def await_close(self) -> None:
         # A session lasts until one side ends it.
-        with suppress(OSError):
-            socket.socket.shutdown(self.sock, socket.SHUT_WR)
+        self.half_close()
         super().await_close()
 
 
-def open_client(endpoint: Endpoint, timeout: float, host: str | None = None, *, source: str | None = None) -> Client:
-    """`host` is the SNI and the default Host, in place of the endpoint's server name. Raises OSError."""
-    host = host or endpoint.server_name
-    is_http2 = endpoint.protocol == "http2"
-    sock = endpoint._replace(server_name=host).connect(timeout, source=source, offer_http2=is_http2)
-    # One of the servers behind a listener may have HTTP/2 off.
-    if is_http2 and hasattr(sock, "selected_alpn_protocol"):
-        is_http2 = sock.selected_alpn_protocol() == "h2"
-    if is_http2:
-        from proberlib.traffic.http2 import Http2Client
+def receive_together(clients: Sequence[Http1Client], patience: float, *, until_close: bool = False) -> None:
+    """Read the next response of each client. They all wait at the same time, so silence costs `patience` only once.
 
-        return Http2Client(sock, timeout, host, "https" if endpoint.tls else "http")
-    return (StreamClient if endpoint.protocol == "stream" else Http1Client)(sock, timeout, host)
-
-
-def ask(endpoint: Endpoint, request: Request, timeout: float, *, source: str | None = None) -> Response:
-    """One request on a connection of its own. Raises OSError if the server cannot be reached or falls silent."""
-    with closing(open_client(endpoint, timeout, request.host, source=source)) as client:
-        client.send(request)
-        client.receive()
-        client.await_close()
-        return client.response
-
-
-def fetch(endpoint: Endpoint, path: str, timeout: float, *, source: str | None = None) -> Response:
-    """A plain GET, over HTTP/1.1 if the listener takes that."""
-    return ask(endpoint.preferring("http1"), Request.checked(path), timeout, source=source)
+    Raises TimeoutError if one fell silent, after the others have been read.
+    """
+    until: Until = "close" if until_close else "end"
+    readers = [Reader(client.sock, patience, client.parser, until=until) for client in clients]
+    read_together(readers)
+    for reader in readers:
+        if isinstance(reader.error, TimeoutError):
+            raise reader.error

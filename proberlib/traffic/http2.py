@@ -84,8 +84,8 @@ class Http2Client(Client):
         return self._last.response
 
     def await_close(self) -> None:
+        self.half_close()
         with suppress(OSError):
-            socket.socket.shutdown(self.sock, socket.SHUT_WR)
             self.read_until(lambda: False, CLOSE_SECONDS)
 
     def fields(self, request: Request) -> Fields:

@@ -15,6 +15,8 @@ from proberlib.traffic.request import Response
 # A response that keeps trickling in gets this many timeouts in all.
 TIMEOUTS_PER_RESPONSE = 8
 
+Until = Literal["end", "framed end", "close"]
+
 
 class ReadPace(NamedTuple):
     """Read at most `size` bytes at a time, and wait `ms` after each read that came back full."""
@@ -41,13 +43,13 @@ class Reader:
         timeout: float,
         parser: ResponseParser,
         *,
-        until: Literal["end", "framed end", "close"] = "end",
+        until: Until = "end",
         pace: ReadPace = FULL_SPEED,
         most_bytes: int | None = None,
     ) -> None:
         self.sock = sock
         self.parser = parser
-        self.done = False
+        self.done = parser.complete and until != "close"
         self.error: OSError | None = None
         self.closed_after: float | None = None
         self._timeout = timeout

@@ -14,6 +14,8 @@ from proberlib.traffic.connection import DEFAULT_HOST
 NO_STATUS = -1
 # nginx's name for a client that left before any answer.
 CLIENT_LEFT = 499
+# What nginx's $status says of a stream session that went well.
+SESSION_STATUS = 200
 MAX_RESPONSE_BYTES = 8 << 20
 NUMBER = "@N@"
 TOKEN = r"[!#$%&'*+.^_`|~0-9A-Za-z-]+"
@@ -69,9 +71,18 @@ class Request(NamedTuple):
         return next((value for field, value in self.headers if field.lower() == name.lower()), None)
 
     @property
+    def is_chunked(self) -> bool:
+        return "chunked" in (self.header("Transfer-Encoding") or "").lower()
+
+    @property
     def content(self) -> bytes:
         """The body without chunked framing."""
-        return _whole_chunks(self.body) if "chunked" in (self.header("Transfer-Encoding") or "").lower() else self.body
+        return _whole_chunks(self.body) if self.is_chunked else self.body
+
+    def without(self, *names: str) -> Request:
+        """Without these headers, whatever their case."""
+        dropped = {name.lower() for name in names}
+        return self._replace(headers=tuple(field for field in self.headers if field[0].lower() not in dropped))
 
     def with_default(self, name: str, value: str) -> Request:
         """With this header, unless the request has its own."""

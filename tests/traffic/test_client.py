@@ -6,8 +6,9 @@ from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 
-from proberlib.traffic.client import ask, fetch, open_client
+from proberlib.traffic.client import Http1Client, receive_together
 from proberlib.traffic.connection import Endpoint
+from proberlib.traffic.dial import ask, fetch, open_client
 from proberlib.traffic.request import Request
 
 SIZED = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n"
@@ -59,3 +60,25 @@ def test_a_single_request_and_a_hunt_agree(reply, closes, status, body, keeps_al
 def test_the_reply_to_head_has_no_body():
     with answering(SIZED, closes=False, clients=1) as endpoint:
         assert ask(endpoint, Request(method="HEAD"), 5).raw == SIZED
+
+
+def test_pipelined_replies_that_arrive_in_one_read_are_told_apart():
+    replies = SIZED + b"HTTP/1.1 404 Not Found\r\nContent-Length: 2\r\n\r\nno"
+    with answering(replies, closes=False, clients=1) as endpoint, closing(open_client(endpoint, 5)) as client:
+        client.write(b"two requests")
+        for method, status in (("HEAD", 200), ("GET", 404)):
+            client.expect_reply(method)
+            receive_together([client], 5)
+            assert client.status == status
+
+
+def test_a_silent_connection_does_not_cost_the_others_their_replies():
+    (silent, silent_peer), (served, served_peer) = socket.socketpair(), socket.socketpair()
+    with silent, silent_peer, served, served_peer:
+        served_peer.sendall(SIZED + b"ok")
+        clients = [Http1Client(sock, 5, None) for sock in (silent, served)]
+        for client in clients:
+            client.expect_reply("GET")
+        with pytest.raises(TimeoutError):
+            receive_together(clients, 0.01)
+        assert [client.status for client in clients] == [-1, 200]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import time
 from collections import Counter
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from proberlib.errors import ProberError
@@ -15,9 +16,10 @@ from proberlib.hunting.results import Trial
 from proberlib.hunting.schedule import Schedule
 from proberlib.server.error_log import LogCursor
 from proberlib.server.target import Target
+from proberlib.traffic.client import Http1Client, receive_together
 from proberlib.traffic.exchange import Exchange, Expected
-from proberlib.traffic.held import HeldConnections
-from proberlib.traffic.request import NO_STATUS
+from proberlib.traffic.request import NO_STATUS, SESSION_STATUS
+from proberlib.waiting import pause
 
 _WIDEST = 64
 _LEAST_HELD = 6
@@ -78,22 +80,50 @@ class Replay(RequestOperation):
             self._unexpected.update((place, status) for status in wrong)
 
     def _statuses_of(self, exchange: Exchange, count: int) -> list[list[int]]:
+        """For each of the exchange's replies, the status on each of `count` connections."""
         endpoint = self.endpoint.preferring("http1")
         if exchange.stream_port:
             endpoint = endpoint._replace(port=exchange.stream_port)
-        patience = max(exchange.timeout * self.target.scale, self.target.timeout) + count * self.latency
-        with HeldConnections(endpoint, self.target.timeout) as held:
+        timeout = self.target.timeout
+        with ExitStack() as opened:
             try:
-                for _ in range(count):
-                    held.open()
+                socks = [opened.enter_context(endpoint.connect(timeout)) for _ in range(count)]
             except ConnectionError:
                 # The server has died, which the trial learns from the log.
                 return [[NO_STATUS] * count for _ in exchange.replies]
-            exchange.send(held.sockets, self.await_workers)
+            clients = [Http1Client(sock, timeout, None) for sock in socks]
+            self._send(exchange, clients)
             if count > 1 and not self._overlapping:
                 self.await_workers()
                 self._most_open = max(self._most_open, self.open_descriptors())
-            return exchange.receive(held.sockets, exchange.timeout if exchange.may_give_up else patience)
+            return [self._receive(exchange, reply, clients) for reply in exchange.replies]
+
+    def _send(self, exchange: Exchange, clients: list[Http1Client]) -> None:
+        for index, piece in enumerate(exchange.pieces):
+            if index:
+                # nginx must have read the last piece, or it would get both in one read.
+                self.await_workers()
+            if piece.delay:
+                pause(piece.delay)
+            for client in clients:
+                client.write(piece.data)
+        if exchange.half_closes:
+            for client in clients:
+                client.half_close()
+
+    def _receive(self, exchange: Exchange, reply: Expected, clients: list[Http1Client]) -> list[int]:
+        for client in clients:
+            client.expect_reply(reply.method)
+        is_session = bool(exchange.stream_port)
+        if exchange.may_give_up:
+            with suppress(TimeoutError):
+                receive_together(clients, exchange.timeout, until_close=is_session)
+        else:
+            patience = max(exchange.timeout * self.target.scale, self.target.timeout) + len(clients) * self.latency
+            receive_together(clients, patience, until_close=is_session)
+        if is_session:
+            return [SESSION_STATUS if client.response.raw else NO_STATUS for client in clients]
+        return [client.status for client in clients]
 
     def _require_services(self) -> None:
         if not any(exchange.may_miss_upstream for exchange in self._exchanges):

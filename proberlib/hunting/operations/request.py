@@ -18,8 +18,9 @@ from proberlib.probe import procfs
 from proberlib.probe.snapshot import ProcessSnapshot
 from proberlib.server.error_log import LogCursor
 from proberlib.server.target import Target
-from proberlib.traffic.client import Client, open_client, unless_broken
+from proberlib.traffic.client import Client, unless_broken
 from proberlib.traffic.connection import Protocol
+from proberlib.traffic.dial import open_client
 from proberlib.traffic.request import NO_STATUS, Request
 from proberlib.waiting import wait_until
 
