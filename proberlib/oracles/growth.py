@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from proberlib.errors import CheckFailed, GaugeUnavailable
-from proberlib.probe.gauges import FOREIGN_ALLOCATOR, WATCHED, Unavailable
+from proberlib.probe.gauges import WATCHED, Unavailable, UnavailableKind
 from proberlib.probe.snapshot import Snapshot
 
 LEFT_TO_THE_ALLOCATOR = "that allocator maps and keeps memory as it sees fit"
@@ -33,8 +33,9 @@ def growth(before: Snapshot, after: Snapshot, gauge: str) -> Growth:
 def left_to_the_allocator(snapshot: Snapshot) -> tuple[str, ...]:
     """The gauges that can be read, but follow the whims of a malloc whose heap cannot."""
     heap = snapshot["heap_chunks"]
-    is_foreign = isinstance(heap, Unavailable) and heap.reason == FOREIGN_ALLOCATOR
-    return ("mapped_kb", "mapped_other_kb") if is_foreign else ()
+    if isinstance(heap, Unavailable) and heap.kind is UnavailableKind.FOREIGN_ALLOCATOR:
+        return ("mapped_kb", "mapped_other_kb")
+    return ()
 
 
 def unreadable(snapshot: Snapshot) -> dict[str, str]:

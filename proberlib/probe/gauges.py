@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from enum import Enum
 from importlib import import_module
 from types import ModuleType
 from typing import Literal, NamedTuple, NoReturn
@@ -10,13 +11,26 @@ from typing import Literal, NamedTuple, NoReturn
 from proberlib.errors import GaugeUnavailable
 
 
+class UnavailableKind(Enum):
+    """Why a gauge could not be read, for code that must tell the cases apart. People read the `reason`."""
+
+    DENIED = "denied"
+    """The kernel does not let us read the process."""
+    FOREIGN_ALLOCATOR = "foreign allocator"
+    """nginx does not allocate from glibc's heap."""
+    UNKNOWN_LAYOUT = "unknown layout"
+    """The memory failed our checks: this build has another layout, or the process changed it while we read."""
+    OTHER = "other"
+
+
 class Unavailable:
     """A gauge that could not be read. It refuses to be a number, since -1 minus -1 would read as clean."""
 
-    __slots__ = ("reason",)
+    __slots__ = ("kind", "reason")
 
-    def __init__(self, reason: str) -> None:
+    def __init__(self, reason: str, kind: UnavailableKind = UnavailableKind.OTHER) -> None:
         self.reason = reason
+        self.kind = kind
 
     def __repr__(self) -> str:
         return f"Unavailable({self.reason!r})"
@@ -140,8 +154,13 @@ def find(name: str) -> Gauge | None:
 
 def spelled_out(names: Iterable[str]) -> list[str]:
     """The paths to ask a source for."""
-    every = [gauge.path for gauge in WATCHED.values()]
-    return list(dict.fromkeys(path for name in names for path in (every if name == EVERY else [name])))
+    paths = []
+    for name in names:
+        if name == EVERY:
+            paths += [gauge.path for gauge in WATCHED.values()]
+        else:
+            paths.append(name)
+    return list(dict.fromkeys(paths))
 
 
 def is_outside_only(name: str) -> bool:
@@ -152,7 +171,9 @@ def is_outside_only(name: str) -> bool:
 def is_summed(path: str) -> bool:
     """Whether each worker has its own. A module's own keys do, unless they describe its shared zone."""
     gauge = find(path)
-    return gauge.summed and gauge.scope != "server" if gauge else not path.startswith("zone.")
+    if gauge is None:
+        return not path.startswith("zone.")
+    return gauge.summed and gauge.scope != "server"
 
 
 def sections_of(names: Iterable[str] | None) -> set[str]:

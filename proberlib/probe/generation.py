@@ -10,7 +10,7 @@ from proberlib.errors import ProberError
 from proberlib.probe import procfs
 from proberlib.probe.gauges import Unavailable
 from proberlib.probe.memory import Memory, Unreadable
-from proberlib.probe.sections import denial
+from proberlib.probe.sections import unavailable
 
 # The cycle alternates between two addresses, so looking only on demand would miss pairs of reloads.
 # A master sleeps 100 ms in each reload, so looking this often misses none.
@@ -59,9 +59,7 @@ class GenerationCounter:
             cycles = self._observe(master)
             with closing(Memory(pid)) as memory:
                 cycle = memory.word(self._pointers[master])
-        except PermissionError:
-            return Unavailable(denial(pid))
-        except Unreadable as error:
-            return Unavailable(str(error))
+        except (PermissionError, Unreadable) as error:
+            return unavailable(error, pid)
         matches = [number for number, address in enumerate(cycles, 1) if address == cycle]
         return matches[-1] if matches else Unavailable("the worker's cycle was never seen in its master")

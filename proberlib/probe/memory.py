@@ -11,6 +11,7 @@ from functools import cached_property
 from itertools import chain
 
 from proberlib.probe import procfs, symbols
+from proberlib.probe.gauges import UnavailableKind
 
 PAGE_SIZE = os.sysconf("SC_PAGE_SIZE")
 # Far above any real list, and low enough that a corrupt one ends in seconds.
@@ -42,10 +43,19 @@ _PRINTABLE_RUN = re.compile(rb"[ -~]{6,}")
 class Unreadable(Exception):
     """Why some gauges have no value."""
 
+    def __init__(self, reason: str, kind: UnavailableKind = UnavailableKind.OTHER) -> None:
+        super().__init__(reason)
+        self.kind = kind
+
+
+class UnknownLayout(Unreadable):
+    def __init__(self, expected: str) -> None:
+        super().__init__(f"{UNKNOWN_LAYOUT} (expected {expected})", UnavailableKind.UNKNOWN_LAYOUT)
+
 
 def require(invariant: bool, description: str) -> None:
     if not invariant:
-        raise Unreadable(f"{UNKNOWN_LAYOUT} (expected {description})")
+        raise UnknownLayout(description)
 
 
 def printable_runs(data: bytes) -> list[str]:

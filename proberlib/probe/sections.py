@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeVar, cast
 
 from proberlib.probe import cycle, gauges, procfs
-from proberlib.probe.gauges import Unavailable, Value
+from proberlib.probe.gauges import Unavailable, UnavailableKind, Value
 from proberlib.probe.memory import Memory, Unreadable
 from proberlib.probe.snapshot import Detail, Item, ProcessSnapshot, Role
 
@@ -41,6 +41,13 @@ def denial(pid: int) -> str:
         f"the kernel refuses access to process {pid} (kernel.yama.ptrace_scope, or it changed its user); "
         "let `proberlib run` start nginx, or run as root"
     )
+
+
+def unavailable(error: PermissionError | Unreadable, pid: int) -> Unavailable:
+    """The value of a gauge whose reading in `pid` raised this error."""
+    if isinstance(error, PermissionError):
+        return Unavailable(denial(pid), UnavailableKind.DENIED)
+    return Unavailable(str(error), error.kind)
 
 
 class Process:
@@ -100,7 +107,7 @@ class Process:
             reading: Reading = gauges.reader_of(section).read(self)
             return reading
         except (PermissionError, Unreadable) as error:
-            missing = Unavailable(denial(self.pid) if isinstance(error, PermissionError) else str(error))
+            missing = unavailable(error, self.pid)
             return Reading({gauge.path: missing for gauge in members})
 
     def _role(self) -> Role:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, cast
 
 from proberlib.errors import GaugeUnavailable, ProberError
 from proberlib.probe import gauges
-from proberlib.probe.gauges import Unavailable, Value
+from proberlib.probe.gauges import Unavailable, UnavailableKind, Value
 
 if TYPE_CHECKING:
     from proberlib.probe.saved import Difference
@@ -129,7 +129,7 @@ def to_json(snapshot: Snapshot) -> list[Any]:
             "pid": process.pid,
             "role": process.role,
             "gauges": {
-                path: {"unavailable": value.reason} if isinstance(value, Unavailable) else value
+                path: {"reason": value.reason, "kind": value.kind.value} if isinstance(value, Unavailable) else value
                 for path, value in process.values.items()
             },
             "inventory": [[*item, count] for item, count in process.inventory.items()],
@@ -144,7 +144,7 @@ def from_json(processes: list[Any]) -> Snapshot:
             process["pid"],
             process["role"],
             {
-                path: Unavailable(value["unavailable"]) if isinstance(value, dict) else value
+                path: Unavailable(value["reason"], UnavailableKind(value["kind"])) if isinstance(value, dict) else value
                 for path, value in process["gauges"].items()
             },
             {Item(*item): count for *item, count in process["inventory"]},

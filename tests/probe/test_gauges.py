@@ -1,10 +1,12 @@
+import json
 import operator
 
 import pytest
 
 import proberlib
 from proberlib.probe import document
-from proberlib.probe.snapshot import NoSnapshot, Snapshot
+from proberlib.probe.gauges import UnavailableKind
+from proberlib.probe.snapshot import NoSnapshot, ProcessSnapshot, Snapshot, from_json, to_json
 
 OPERATORS = [
     operator.eq,
@@ -30,6 +32,12 @@ def test_unavailable_refuses_arithmetic_and_comparison_from_either_side(operatio
 def test_unavailable_is_not_truth_or_a_number(convert):
     with pytest.raises(AssertionError):
         convert(proberlib.Unavailable("because"))
+
+
+def test_the_kind_of_an_unavailable_gauge_survives_the_runners_socket():
+    sent = Snapshot([ProcessSnapshot(7, "worker", {"fds": proberlib.Unavailable("because", UnavailableKind.DENIED)})])
+    received = from_json(json.loads(json.dumps(to_json(sent))))["fds"]
+    assert (received.reason, received.kind) == ("because", UnavailableKind.DENIED)
 
 
 def test_the_sentinel_becomes_unavailable_and_back():

@@ -7,6 +7,7 @@ import pytest
 
 import proberlib
 from proberlib.probe import document, gauges, procfs
+from proberlib.probe.gauges import UnavailableKind
 from proberlib.waiting import wait_until
 from tests import support
 
@@ -189,6 +190,7 @@ def test_without_the_tunables_the_heap_is_unavailable_with_the_cure(serve):
 def test_under_jemalloc_only_the_heap_is_unavailable(serve):
     snapshot = serve(env={"LD_PRELOAD": str(support.LIBRARIES / "libjemalloc.so.2")}).snapshot()
     assert "jemalloc" in snapshot["heap_bytes"].reason
+    assert snapshot["heap_bytes"].kind is UnavailableKind.FOREIGN_ALLOCATOR
     assert (snapshot["timers"], snapshot["connections_used"]) == (0, 2)
 
 

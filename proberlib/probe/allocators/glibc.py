@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from proberlib.probe import procfs
 from proberlib.probe.allocators.blocks import ALIGNED, LARGE, SMALLEST_POOL, Blocks
-from proberlib.probe.gauges import FOREIGN_ALLOCATOR
+from proberlib.probe.gauges import UnavailableKind
 from proberlib.probe.memory import PAGE_SIZE, Memory, Unreadable, require
 from proberlib.probe.spans import Span
 
@@ -88,7 +88,10 @@ def live_blocks(memory: Memory, cycle_pool: int) -> Blocks:
 def _extent(memory: Memory, cycle_pool: int) -> Span:
     heap = [mapping for mapping in memory.mappings if mapping.path == "[heap]"]
     if not heap or not heap[0].start <= cycle_pool < heap[-1].end:
-        raise Unreadable(FOREIGN_ALLOCATOR)
+        raise Unreadable(
+            "nginx does not allocate from glibc's heap (jemalloc and valgrind bring their own)",
+            UnavailableKind.FOREIGN_ALLOCATOR,
+        )
     break_address = memory.glibc_global("__curbrk")
     if break_address is None:
         raise Unreadable("nginx does not run on glibc, or its libc was replaced on disk after it started")

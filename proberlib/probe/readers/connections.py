@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from proberlib.probe import cycle
 from proberlib.probe.evidence import Kind, counted, handler_in_words
-from proberlib.probe.memory import MAX_NODES, UNKNOWN_LAYOUT, Memory, Unreadable, require
+from proberlib.probe.memory import MAX_NODES, Memory, UnknownLayout, Unreadable, require
 from proberlib.probe.sections import Process, Reading
 from proberlib.probe.snapshot import Detail, Item
 
@@ -49,7 +49,7 @@ def _strides(memory: Memory, located: cycle.Cycle) -> tuple[int, int]:
         step = words[stride + 1] - located.read_events
         if 0 < step < 1024 and step == words[stride + 2] - located.write_events:
             return stride, step
-    raise Unreadable(f"{UNKNOWN_LAYOUT} (expected a second connection slot)")
+    raise UnknownLayout("a second connection slot")
 
 
 def _describe(memory: Memory, data: int, read_event: int, detail: Detail) -> Item:

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 
 from proberlib.probe import procfs, sockets
 from proberlib.probe.evidence import Change, Kind, counted, without_numbers
-from proberlib.probe.gauges import Unavailable
-from proberlib.probe.sections import Process, Reading, denial
+from proberlib.probe.sections import Process, Reading, unavailable
 from proberlib.probe.snapshot import Item, ProcessSnapshot
 
 _KIND_BY_PREFIX = {"socket:": "socket", "/": "file", "anon_inode:": "anon", "": "other"}
@@ -20,9 +19,9 @@ def read(process: Process) -> Reading:
     paths = {kind: f"fds_by_kind.{kind}" for kind in _KIND_BY_PREFIX.values()}
     try:
         targets = procfs.descriptor_targets(process.pid)
-    except PermissionError:
+    except PermissionError as error:
         # Root may list the descriptors of a process whose links it may not follow.
-        denied = dict.fromkeys(paths.values(), Unavailable(denial(process.pid)))
+        denied = dict.fromkeys(paths.values(), unavailable(error, process.pid))
         return Reading({"fds": len(procfs.descriptors(process.pid)), **denied})
     kinds = Counter(next(k for prefix, k in _KIND_BY_PREFIX.items() if t.startswith(prefix)) for t in targets)
     values = {"fds": len(targets), **{path: kinds[kind] for kind, path in paths.items()}}

@@ -9,9 +9,9 @@ from proberlib.probe import cycle
 from proberlib.probe.allocators import asan, glibc
 from proberlib.probe.allocators.blocks import Blocks
 from proberlib.probe.evidence import Change, Kind, counted
-from proberlib.probe.gauges import Unavailable, Value
+from proberlib.probe.gauges import Value
 from proberlib.probe.memory import Memory, Unreadable, printable_runs
-from proberlib.probe.sections import Process, Reading
+from proberlib.probe.sections import Process, Reading, unavailable
 from proberlib.probe.snapshot import Item
 
 _MALLOC_STEP = 16
@@ -25,7 +25,7 @@ def read(process: Process) -> Reading:
         if not asan.is_loaded(memory.mappings):
             glibc.require_tunables(memory)
     except Unreadable as error:
-        inexact = Unavailable(str(error))
+        inexact = unavailable(error, process.pid)
     items: Counter[Item] = Counter()
     if process.detail != "numbers":
         items.update({Item("heap", str(size)): count for size, count in blocks.sizes.items()})

@@ -53,7 +53,7 @@ def read(process: Process) -> Reading:
         try:
             slab = _read_slab(memory, address, size)
         except Unreadable as error:
-            in_use = Unavailable(f'zone "{name}": {error}')
+            in_use = Unavailable(f'zone "{name}": {error}', error.kind)
             accounting = (in_use,) * len(_SLAB_KEYS)
         else:
             accounting = slab.accounting if slab else (Unavailable(_NO_SLAB),) * len(_SLAB_KEYS)
