@@ -103,6 +103,19 @@ leaky_plant_deaf(leaky_rule_t *rule, ngx_http_request_t *r)
     }
 }
 
+/* The first finalize frees the request. nginx makes the second with what we return, when our frame is gone. */
+ngx_int_t
+leaky_finalize_twice_handler(ngx_http_request_t *r)
+{
+    ngx_str_t                  type = ngx_string("text/plain");
+    ngx_http_complex_value_t   body = { .value = ngx_string("ok\n") };
+    ngx_int_t                  rc = ngx_http_send_response(r, NGX_HTTP_OK, &type, &body);
+
+    setrlimit(RLIMIT_CORE, &(struct rlimit) { 0, 0 });
+    ngx_http_finalize_request(r, rc);
+    return rc;
+}
+
 LEAKY_KIND(crash, leaky_plant_crash);
 LEAKY_KIND(use_after_free, leaky_plant_use_after_free);
 LEAKY_KIND(alert, leaky_plant_alert);

@@ -88,6 +88,7 @@ void leaky_start_timer(ngx_event_t *ev, ngx_event_handler_pt handler, ngx_msec_t
 /* failures.c */
 void leaky_arm_faults(ngx_http_request_t *r);
 ngx_flag_t leaky_fault_is_due(void);
+ngx_int_t leaky_finalize_twice_handler(ngx_http_request_t *r);
 
 /* lifecycle.c */
 extern ngx_uint_t  leaky_generation;

@@ -18,6 +18,13 @@ leaky_probe(ngx_conf_t *cf, ngx_command_t *cmd, void *conf)
 }
 
 static char *
+leaky_finalize_twice(ngx_conf_t *cf, ngx_command_t *cmd, void *conf)
+{
+    leaky_set_handler(cf, leaky_finalize_twice_handler);
+    return NGX_CONF_OK;
+}
+
+static char *
 leaky_leak(ngx_conf_t *cf, ngx_command_t *cmd, void *conf)
 {
     leaky_loc_conf_t  *location = conf;
@@ -139,6 +146,9 @@ static ngx_command_t  leaky_commands[] = {
 
     { ngx_string("leaky_probe"), NGX_HTTP_LOC_CONF|NGX_CONF_NOARGS,
       leaky_probe, NGX_HTTP_LOC_CONF_OFFSET, 0, NULL },
+
+    { ngx_string("leaky_finalize_twice"), NGX_HTTP_LOC_CONF|NGX_CONF_NOARGS,
+      leaky_finalize_twice, NGX_HTTP_LOC_CONF_OFFSET, 0, NULL },
 
     { ngx_string("leaky_websocket"), NGX_HTTP_LOC_CONF|NGX_CONF_TAKE1,
       leaky_websocket, NGX_HTTP_LOC_CONF_OFFSET, 0, NULL },
