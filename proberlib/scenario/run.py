@@ -39,8 +39,7 @@ def _find_spec(settings: Settings) -> ServerSpec | ProberError:
     except ProberError as error:
         return error
     try:
-        # A conf with no @LOAD@ may load PROBER_MODULE by a line of its own.
-        return replace(spec, adds_load=bool(settings.load), patience=Patience(settings.scale))
+        return replace(spec, patience=Patience(settings.scale))
     except UsageError as error:
         return error
 

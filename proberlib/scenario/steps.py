@@ -74,7 +74,8 @@ class Steps:
         port = shell.settings.port or self._cleanup.enter_context(lease_ports())
 
         shell = variables.for_env(shell, settings, found, port)
-        verbs = Verbs(self._supervisor, found, shell, self._kit, self._transcript)
+        # A conf with no @LOAD@ may load PROBER_MODULE by a line of its own, so only --load is forced on it.
+        verbs = Verbs(self._supervisor, found, shell, self._kit, self._transcript, must_load=bool(settings.load))
         # Once more, for a server that a helper was still booting when the run was cut short.
         self._cleanup.callback(verbs.stop_all)
         self._cleanup.callback(RunnerService(str(self._kit.socket), verbs.table()).close)

@@ -6,8 +6,8 @@ import logging
 import os
 import resource
 import signal
-from collections.abc import Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -37,31 +37,43 @@ _NO_WORKERS = "nginx's workers cannot start"
 _log = logging.getLogger(__name__)
 
 
-def boot(spec: ServerSpec, supervisor: Supervisor | None = None) -> OwnServer:
-    """Return once the workers wait for clients. A scenario passes its own supervisor, whose limits then apply."""
-    modules = ", ".join(map(str, spec.modules)) or "none"
-    _log.debug("booting %s %s; modules: %s", spec.nginx.flavor, spec.nginx.version, modules)
+def boot(spec: ServerSpec) -> OwnServer:
+    """Write the spec's conf into a new prefix, and return once the workers wait for clients."""
     with ExitStack() as resources:
         port = spec.port or resources.enter_context(lease_ports())
-        supervisor = supervisor or resources.enter_context(Supervisor())
-        prefix = spec.prefix or make_prefix(supervisor)
+        supervisor = resources.enter_context(Supervisor())
+        prefix = make_prefix(supervisor)
         if spec.furnish:
             spec.furnish(prefix)
         backends = resources.enter_context(closing(Backends(spec.backend)))
-        if spec.prefix:
-            copies = configure.complete_conf(spec, prefix)
-        else:
-            copies = configure.write_conf(spec, prefix, port, ports_from(port, resources), backends)
-        _log.debug("its conf is %s, and its port %d", prefix / CONF, port)
-
-        try:
+        copies = configure.write_conf(spec, prefix, port, ports_from(port, resources), backends)
+        with _explained_by(copies):
             server = _start(spec, supervisor, copies, port, resources)
-        except ProberError as error:
-            raise type(error)((spec.written or copies).explain(str(error))) from None
         server.backends = backends
-        _log.debug("master %d is ready on %s", server.master(), server.endpoint)
         server.resources.enter_context(resources.pop_all())
         return server
+
+
+def boot_in(prefix: Path, port: int, spec: ServerSpec, supervisor: Supervisor, written: Copies | None) -> OwnServer:
+    """Boot the conf that a scenario has put into `prefix`, under the scenario's own limits. The prefix stays.
+
+    `written` leads from nginx's messages back to the template, if the conf came from one.
+    """
+    with ExitStack() as resources:
+        copies = configure.complete_conf(spec, prefix)
+        with _explained_by(written or copies):
+            # Its conf may have only stream listeners, since its driver brings the client.
+            server = _start(spec, supervisor, copies, port, resources, Endpoint(LOOPBACK, port))
+        server.resources.enter_context(resources.pop_all())
+        return server
+
+
+@contextmanager
+def _explained_by(copies: Copies) -> Iterator[None]:
+    try:
+        yield
+    except ProberError as error:
+        raise type(error)(copies.explain(str(error))) from None
 
 
 def make_prefix(supervisor: Supervisor, parent: Path | None = None) -> Path:
@@ -74,8 +86,17 @@ def make_prefix(supervisor: Supervisor, parent: Path | None = None) -> Path:
     return prefix
 
 
-def _start(spec: ServerSpec, supervisor: Supervisor, copies: Copies, port: int, resources: ExitStack) -> OwnServer:
+def _start(
+    spec: ServerSpec,
+    supervisor: Supervisor,
+    copies: Copies,
+    port: int,
+    resources: ExitStack,
+    endpoint: Endpoint | None = None,
+) -> OwnServer:
     nginx, prefix, logs = spec.nginx, copies.prefix, copies.prefix / "logs"
+    _log.debug("booting %s %s; modules: %s", nginx.flavor, nginx.version, ", ".join(map(str, spec.modules)) or "none")
+    _log.debug("its conf is %s, and its port %d", prefix / CONF, port)
     command = [nginx.path, "-p", prefix, "-c", CONF]
     # Before it has read the conf, nginx logs to its built-in path. The option came with 1.19.5.
     if nginx.configured.get("error-log-path", "stderr") != "stderr" and nginx.is_at_least(1, 19, 5):
@@ -86,8 +107,7 @@ def _start(spec: ServerSpec, supervisor: Supervisor, copies: Copies, port: int, 
         test = context.start(supervisor, [*command, "-t"], "config test", stdout=file.fileno(), stderr=file.fileno())
     _check_conf_test(test, logs / "conftest", spec.patience.scale)
     facts = configure.read_facts(spec, copies.conf, prefix, port)
-    # A scenario's conf may have only stream listeners, since its driver brings the client.
-    endpoint = Endpoint(LOOPBACK, port) if spec.prefix else facts.endpoint
+    endpoint = endpoint or facts.endpoint
     if endpoint is None:
         where = spec.conf_file or "the conf"
         cure = "add `listen 127.0.0.1:@PORT@;` to a server block"
@@ -105,6 +125,7 @@ def _start(spec: ServerSpec, supervisor: Supervisor, copies: Copies, port: int, 
     # Under valgrind the real limit is valgrind's own.
     if not facts.has_master and facts.descriptor_limit and not spec.wrapper:
         _limit_descriptors(server.master(), facts.descriptor_limit)
+    _log.debug("master %d is ready on %s", server.master(), server.endpoint)
     return server
 
 

@@ -31,11 +31,6 @@ class ConfFacts(NamedTuple):
     """What `worker_rlimit_nofile` says."""
 
 
-def load_text(spec: ServerSpec) -> str:
-    """What @LOAD@ becomes."""
-    return load_directives(spec.modules) if spec.load_text is None else spec.load_text
-
-
 def has_place_for(setting: str, conf_file: str | os.PathLike[str]) -> bool:
     """Whether the conf has the placeholder for "location" or for "http"."""
     return f"@PROBER_{setting.upper()}@" in placeholders_in(Path(conf_file))
@@ -52,28 +47,22 @@ def write_conf(spec: ServerSpec, prefix: Path, port: int, ports: Iterator[int], 
         partial(_fit_workers, spec.nginx),
         _shrink_session_cache,
     ]
-    # This one placeholder stays until the conf is parsed, since its value depends on where it stands.
-    values = _placeholders(spec, port, BACKEND_PORT)
+    values = placeholders_for(spec, port)
     configured = {**spec.nginx.configured, "conf-path": str(spec.nginx.own_conf())}
     return prepare.prepare(
         spec.conf_file, prefix, values, configured, edits, text=spec.conf_text, is_real=spec.is_real_conf
     )
 
 
-def write_scenario_conf(spec: ServerSpec, template: Path, prefix: Path, port: int) -> Copies:
-    """It only gets its placeholders and missing paths filled in."""
-    values = _placeholders(spec, port, str(spec.backend_port or ""))
-    return prepare.prepare_scenario(template, prefix, values, spec.nginx.configured, must_load=spec.adds_load)
-
-
-def _placeholders(spec: ServerSpec, port: int, backend_port: str) -> Placeholders:
+def placeholders_for(spec: ServerSpec, port: int) -> Placeholders:
     return Placeholders(
         port,
-        objs=spec.objs or (spec.modules[0] if spec.modules else spec.nginx.path).parent,
-        load=load_text(spec),
+        objs=(spec.modules[0] if spec.modules else spec.nginx.path).parent,
+        load=load_directives(spec.modules),
         probe=spec.probe if spec.has_probe else STUB_DIRECTIVES,
         probe_zone=spec.probe_zone,
-        backend_port=backend_port,
+        # This one placeholder stays until the conf is parsed, since its value depends on where it stands.
+        backend_port=BACKEND_PORT,
         location=spec.location,
         http=spec.http,
     )

@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from proberlib.conf.copies import Copies
 from proberlib.conf.prepare import Edit
 from proberlib.probe.document import STUB_DIRECTIVES
 from proberlib.process.supervisor import Job, Supervisor
@@ -65,6 +64,8 @@ class ServerSpec:
     # Its conf. With neither a file nor a text, `location` and `http` fill a minimal one.
     conf_file: Path | None = None
     conf_text: str | None = None
+    port: int | None = None
+    """What @PORT@ becomes, for a conf that spells it out elsewhere. By default, a free one is leased."""
     location: str = ""
     http: str = ""
     probe: str = ""
@@ -80,20 +81,6 @@ class ServerSpec:
     """Each changes the conf's tree, before the paths that it writes are moved into the prefix."""
     furnish: Callable[[Path], None] | None = None
     """Puts files into each new prefix, before the conf is read."""
-
-    # Only a scenario sets these, since its scripts prepare the prefix and may change any placeholder.
-    prefix: Path | None = None
-    """A folder that already holds the conf to boot, from `write_scenario_conf`. It is not deleted."""
-    written: Copies | None = None
-    """What `write_scenario_conf` returned, which leads from nginx's messages back to the template."""
-    port: int | None = None
-    backend_port: int | None = None
-    objs: Path | None = None
-    """What @BUILD_OBJS@ becomes, in place of the modules' folder."""
-    load_text: str | None = None
-    """What @LOAD@ becomes, in place of a directive for each of `modules`."""
-    adds_load: bool = True
-    """Whether a conf without @LOAD@ gets the modules all the same."""
 
     @classmethod
     def from_settings(cls, settings: Settings, conf_file: str | os.PathLike[str] | None = None) -> ServerSpec:

@@ -7,12 +7,12 @@ import shutil
 import sys
 from pathlib import Path
 
+from proberlib.conf.placeholders import load_directives
 from proberlib.probe.document import STUB_DIRECTIVES
 from proberlib.scenario.compat.kit import LIB, Kit
 from proberlib.scenario.compat.shell import Shell
 from proberlib.server import instruments
 from proberlib.server.binary import DEFAULT_FLAVOR, DEFAULT_VERSION, program_name, source_build
-from proberlib.server.configure import load_text
 from proberlib.server.spec import Context, ServerSpec
 from proberlib.settings import Settings
 
@@ -102,7 +102,7 @@ def for_env(shell: Shell, settings: Settings, spec: ServerSpec, port: int) -> Sh
         PROBER_RESOLVED_PORT=str(port),
         PROBER_SERVER_BIN=str(binary),
         PROBER_MODULE_PATH=str(spec.probe_module or next(iter(spec.modules), "")),
-        PROBER_LOAD=load_text(spec),
+        PROBER_LOAD=load_directives(spec.modules),
     )
 
 

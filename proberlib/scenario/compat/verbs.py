@@ -8,6 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from proberlib.conf.copies import Copies
+from proberlib.conf.prepare import prepare_scenario
 from proberlib.errors import ProberError
 from proberlib.probe import procfs
 from proberlib.probe.snapshot import Detail, to_json
@@ -19,7 +21,7 @@ from proberlib.scenario.compat.shell import Shell
 from proberlib.scenario.transcript import Transcript
 from proberlib.server import configure
 from proberlib.server.binary import nginx_at
-from proberlib.server.boot import OwnServer, boot, make_prefix
+from proberlib.server.boot import OwnServer, boot_in, make_prefix
 from proberlib.server.logs import Gate, valgrind_gate
 from proberlib.server.spec import ServerSpec
 from proberlib.server.target import Patience
@@ -31,12 +33,22 @@ class Verbs:
     """A verb that changes a shell returns the variables to assign in it."""
 
     def __init__(
-        self, supervisor: Supervisor, spec: ServerSpec, shell: Shell, kit: Kit, transcript: Transcript
+        self,
+        supervisor: Supervisor,
+        spec: ServerSpec,
+        shell: Shell,
+        kit: Kit,
+        transcript: Transcript,
+        *,
+        must_load: bool,
     ) -> None:
+        """With `must_load`, a conf without @LOAD@ gets the modules all the same."""
         self._supervisor = supervisor
         self._kit = kit
         self._spec = spec
         self._transcript = transcript
+        self._must_load = must_load
+        self._written: Copies | None = None
         self._servers: list[OwnServer] = []
         self.shell = shell
         """The runner's shell. It takes on what `env` sets, but nothing that a driver sets."""
@@ -57,11 +69,6 @@ class Verbs:
             http=settings.http,
             probe=settings.probe,
             probe_zone=settings.probe_zone,
-            backend_port=settings.backend_port,
-            prefix=shell.prefix,
-            port=shell.port,
-            objs=Path(settings.resolved_build, "objs"),
-            load_text=settings.load_text,
         )
 
     def make_prefix(self, shell: Shell) -> dict[str, str]:
@@ -75,14 +82,20 @@ class Verbs:
     def render_conf(self, shell: Shell, source: Path) -> None:
         if not (shell.prefix / "conf").is_dir() or not (shell.prefix / "logs").is_dir():
             raise ProberError(f"PROBER_PREFIX is used as it is, so {shell.prefix} must hold conf/ and logs/")
-        written = configure.write_scenario_conf(self.spec_for(shell), source, shell.prefix, shell.port)
-        self._spec = replace(self._spec, written=written)
+        spec, settings = self.spec_for(shell), shell.settings
+        values = replace(
+            configure.placeholders_for(spec, shell.port),
+            objs=Path(settings.resolved_build, "objs"),
+            load=settings.load_text,
+            backend_port=str(settings.backend_port or ""),
+        )
+        self._written = prepare_scenario(source, shell.prefix, values, spec.nginx.configured, must_load=self._must_load)
 
     def boot(self, shell: Shell) -> dict[str, str]:
         # Each handle has a thread that counts reloads, and a driver may restart nginx hundreds of times.
         for ended in [server for server in self._servers if not procfs.is_alive(server.master())]:
             ended.close()
-        server = boot(self.spec_for(shell), self._supervisor)
+        server = boot_in(shell.prefix, shell.port, self.spec_for(shell), self._supervisor, self._written)
         self._servers.append(server)
         return {"PROBER_SERVER_PID": str(server.master())}
 
