@@ -29,7 +29,8 @@ from proberlib.process.bounded import fit_limits
 from proberlib.process.limits import Limits
 from proberlib.process.outcome import Outcome, write_outcomes
 from proberlib.process.supervisor import CannotStart, RunEnded, Supervisor
-from proberlib.scenario.output import claim_output
+from proberlib.report.files import refuse_foreign
+from proberlib.scenario.output import OUTCOMES, claim_output
 from proberlib.settings import Settings
 
 ERROR_STATUS = 125
@@ -55,8 +56,9 @@ def run(args: argparse.Namespace) -> int:
 
 def _run_command(argv: list[str], env: dict[str, str], bounds: Limits, output: Path | None) -> int:
     if output:
+        refuse_foreign(output / OUTCOMES, "outcomes")
         # Now, so that a folder which cannot be written costs no run.
-        write_outcomes(output / "outcomes.json", [])
+        write_outcomes(output / OUTCOMES, [])
     descriptors = inherited.descriptors()
     stdin, stdout, stderr = (fd if fd in descriptors else None for fd in range(3))
     on_terminal = inherited.on_terminal()
@@ -88,7 +90,7 @@ def _run_command(argv: list[str], env: dict[str, str], bounds: Limits, output: P
     outcome = Outcome.of(os.path.basename(argv[0]), returncode, supervisor.close(), reason=reason)
     _say(outcome.line())
     if output:
-        write_outcomes(output / "outcomes.json", [outcome])
+        write_outcomes(output / OUTCOMES, [outcome])
     if interruption:
         raise interruption
     if outcome.status == "timeout":

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import argparse
 import importlib
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from proberlib.errors import UsageError
 from proberlib.hunting.results import Report
 from proberlib.report import blocks, hunt_text
-from proberlib.report.files import write_reports
+from proberlib.report.files import claim_reports, write_reports
 from proberlib.suites.results import SuiteReport
 
 NO_VERDICT = 2
@@ -34,21 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser, *formats: str) -> None:
 
 
 class Reports:
-    """Make it before the work, so that a bad path costs no hunt. `inputs` are files that must not be overwritten."""
+    """Make it before the work, so that a bad path costs no hunt. SARIF blames the first of `inputs` by default."""
 
     def __init__(self, args: argparse.Namespace, inputs: Sequence[str] = ()) -> None:
         self._paths = {name: Path(path) for name in _FORMATS if (path := getattr(args, name, None)) is not None}
         self._inputs = inputs
         self._prints_tap = getattr(args, "tap", False)
-        taken = {Path(name).resolve() for name in inputs}
-        for path in self._paths.values():
-            if path.resolve() in taken:
-                raise UsageError(f"the report would overwrite {path}")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-                raise UsageError(f"cannot write a report to {path}")
-            if path.is_file() or not path.exists():
-                taken.add(path.resolve())
+        claim_reports(self._paths)
 
     def deliver(self, report: Report) -> int:
         if self._prints_tap and isinstance(report, SuiteReport):

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from proberlib.cli import earlier_reports
 from proberlib.cli.edge import run_command
 from proberlib.errors import UsageError
 
@@ -63,6 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not words or words[0] not in COMMANDS:
         return run_command("proberlib", lambda: _without_a_command(words), error_status=2, usage_status=2)
 
+    earlier_reports.withdraw(words[0], words[1:])
     module = importlib.import_module(f"proberlib.cli.{words[0]}")
     parser = _Parser(
         prog=f"proberlib {words[0]}",

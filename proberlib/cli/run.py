@@ -18,11 +18,12 @@ from functools import partial
 from proberlib.cli import flags
 from proberlib.cli.rerun import rerun_command
 from proberlib.process.outcome import write_outcomes
+from proberlib.report.files import refuse_foreign
 from proberlib.report.progress import Progress
 from proberlib.report.suite import SuiteReporter, remark
 from proberlib.scenario.compat.variables import fixes_port_or_prefix
 from proberlib.scenario.directory import discover, passed_over, select
-from proberlib.scenario.output import claim_output
+from proberlib.scenario.output import OUTCOMES, claim_output
 from proberlib.scenario.result import Result, SkipPolicy
 from proberlib.scenario.run import ScenarioRun, output_folder
 from proberlib.scenario.suite import run_suite
@@ -73,6 +74,7 @@ def run(args: argparse.Namespace) -> int:
             report.add(result)
 
     with claim_output(output_folder(settings), remark) as output:
+        refuse_foreign(output / OUTCOMES, "outcomes")
         report.begin(len(scenarios))
         try:
             with progress:
@@ -81,6 +83,6 @@ def run(args: argparse.Namespace) -> int:
             report.cut_short()
             raise
         report.end()
-        write_outcomes(output / "outcomes.json", [result.outcome for result in report.results])
+        write_outcomes(output / OUTCOMES, [result.outcome for result in report.results])
     drivers_own = args.driver_status and not is_suite and report.results[0].outcome.exit_code
     return drivers_own or int(report.failed)

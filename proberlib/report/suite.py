@@ -9,7 +9,7 @@ from pathlib import Path
 from proberlib import tap
 from proberlib.process.outcome import summarize
 from proberlib.report import junit
-from proberlib.report.files import write_reports
+from proberlib.report.files import claim_reports, is_stored, write_reports
 from proberlib.scenario.result import Result, SkipPolicy
 from proberlib.text import one_line
 
@@ -34,8 +34,11 @@ class SuiteReporter:
         self._is_suite = is_suite
 
     def begin(self, planned: int) -> None:
-        # Now, so that a bad path is found before the work, and a killed run leaves no earlier run's green file.
-        self._write_junit("the run did not finish")
+        if self._junit_path:
+            claim_reports({"junit": self._junit_path})
+            # If this run is killed, the file tells CI so. A pipe takes only one report, which must be the last.
+            if is_stored(self._junit_path) or not self._junit_path.exists():
+                self._write_junit("the run did not finish")
         if self._is_suite and planned:
             tap.emit(tap.plan(planned))
 

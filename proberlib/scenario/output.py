@@ -12,6 +12,9 @@ from pathlib import Path
 
 from proberlib.errors import UsageError
 
+DEFAULT_OUTPUT = Path("prober.out")
+OUTCOMES = "outcomes.json"
+_CURE = "name another with --output or PROBER_OUTPUT"
 _MAX_STEM_BYTES = 255 - len(".error.log")
 
 
@@ -30,12 +33,22 @@ def claim_output(wanted: Path, say: Callable[[str], object]) -> Iterator[Path]:
         os.close(lock)
 
 
+def is_in_use(folder: Path) -> bool:
+    lock = _lock(folder)
+    if lock is not None:
+        os.close(lock)
+    return lock is None
+
+
 def _lock(folder: Path) -> int | None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(folder, os.O_RDONLY)
     except OSError as error:
-        raise UsageError(f"cannot write to the output folder {folder}: {error.strerror}") from None
+        raise UsageError(f"cannot write to the output folder {folder}: {error.strerror}; {_CURE}") from None
+    if not os.access(folder, os.W_OK):
+        os.close(descriptor)
+        raise UsageError(f"cannot write to the output folder {folder}; {_CURE}")
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -14,7 +14,7 @@ from proberlib.process.outcome import Ending, Outcome
 from proberlib.process.supervisor import Supervisor
 from proberlib.scenario.compat.variables import build_warnings
 from proberlib.scenario.directory import Scenario
-from proberlib.scenario.output import ScenarioFiles
+from proberlib.scenario.output import DEFAULT_OUTPUT, ScenarioFiles
 from proberlib.scenario.result import Result
 from proberlib.scenario.steps import Exit, Steps
 from proberlib.scenario.transcript import Transcript
@@ -26,7 +26,7 @@ _ENDINGS = {"timeout": "the time limit ran out", "memory": "the memory limit was
 
 
 def output_folder(settings: Settings) -> Path:
-    return settings.output or Path("prober.out")
+    return settings.output or DEFAULT_OUTPUT
 
 
 def _find_spec(settings: Settings) -> ServerSpec | ProberError:

@@ -11,6 +11,7 @@ from typing import Protocol
 
 from proberlib.errors import ProberError
 from proberlib.process.outcome import Outcome, write_outcomes
+from proberlib.scenario.output import OUTCOMES
 from proberlib.scenario.result import Result
 from proberlib.scenario.run import ScenarioRun
 
@@ -33,7 +34,7 @@ def run_suite(
     recording = threading.Lock()
 
     def record() -> None:
-        write_outcomes(output / "outcomes.json", [outcomes[index] for index in sorted(outcomes)])
+        write_outcomes(output / OUTCOMES, [outcomes[index] for index in sorted(outcomes)])
 
     def execute(index: int) -> Result:
         watcher.started(runs[index].scenario.name)
