@@ -1,21 +1,40 @@
 """Reads the TAP on a driver's stdout as it arrives, for what the exit status does not say.
 
-Drivers print loose TAP: a plan may come late or not at all, and a child's TAP is indented or prefixed.
+Drivers print loose TAP: a plan may come late or not at all, and a child's TAP is indented or prefixed. A child
+whose TAP is neither, such as a plain `./prober FILE`, brings a plan of its own, and numbers its tests from 1 again.
+
+Some drivers of the shell harness plan a test for `./prober FILE | sed 's/^/# prober: /'` and print no line for it.
+Such a nested run takes the next test number once all its cases have passed. If the driver then prints that number
+itself, the two are one test.
 """
 
 from __future__ import annotations
 
 import re
+from collections import deque
+from dataclasses import dataclass, field
 
 NO_REASON = "no reason given"
 # The output can be endless, so only this much of it is kept.
 _MAX_LINE_BYTES = 64 << 10
 _MAX_SKIPS = 1000
 _MAX_QUOTED = 200
+_MAX_NUMBERS = 100_000
+_MAX_OPEN_PLANS = 20
 
-_TAP_LINE = re.compile(rb"\n((?:1\.\.|Bail out!|[ \t]*(?:not )?ok\b)[^\r\n]*)")
+_NESTED_PREFIX = "# prober: "
+_TAP_LINE = re.compile(rb"\n((?:1\.\.|Bail out!|# prober: |[ \t]*(?:not )?ok\b)[^\r\n]*)")
 _PLAN = re.compile(r"1\.\.([0-9]{1,18})\s*(?:#\s*(?:skip\S*)?\s*(.*))?", re.IGNORECASE)
+_NUMBER = re.compile(r"(?:not )?ok\s+([0-9]{1,18})(?!\S)")
 _DIRECTIVE = re.compile(r"(?<!\\)#\s*(skip|todo)\S*\s*(.*)", re.IGNORECASE)
+
+
+@dataclass
+class _Child:
+    """A program that printed its plan among the driver's lines, and still has tests to print."""
+
+    tests_left: int
+    numbers: set[int] = field(default_factory=set)
 
 
 class DriverTap:
@@ -30,6 +49,11 @@ class DriverTap:
         self._has_test_line = False
         self._first_failure: str | None = None
         self._unfinished = b""
+        self._own_numbers: set[int] = set()
+        self._children: deque[_Child] = deque(maxlen=_MAX_OPEN_PLANS)
+        self._nested_cases_left = 0
+        self._nested_numbers: set[int] = set()
+        """The test numbers that nested runs took, and that the driver has not printed."""
 
     def feed(self, data: bytes) -> None:
         """A line counts once it has ended."""
@@ -41,24 +65,67 @@ class DriverTap:
     def _read(self, line: str) -> None:
         if line.startswith("Bail out!"):
             self.bailed_out = True
-            self._first_failure = self._first_failure or line
+            self._fail(line)
+        elif line.startswith(_NESTED_PREFIX):
+            self._read_nested(line.removeprefix(_NESTED_PREFIX))
         elif not line.startswith("1.."):
             self._read_test(line)
         elif plan := _PLAN.fullmatch(line):
-            if self._is_empty and int(plan[1]) == 0:
-                self.skip_reason = plan[2] or NO_REASON
-            # A driver that runs `prober` twice prints two plans.
-            self._planned = (self._planned or 0) + int(plan[1])
+            self._read_plan(int(plan[1]), plan[2])
+
+    def _read_plan(self, count: int, comment: str | None) -> None:
+        if self._is_empty and count == 0:
+            self.skip_reason = comment or NO_REASON
+        if count and (self._planned or self._ran):
+            self._children.append(_Child(count))
+        self._planned = (self._planned or 0) + count
 
     def _read_test(self, line: str) -> None:
         self._has_test_line = True
-        self._ran += not line[0].isspace()
-        directive = _DIRECTIVE.search(line)
-        word, reason = (directive[1].lower(), directive[2]) if directive else (None, None)
-        if line.startswith("not ok") and word != "todo":
-            self._first_failure = self._first_failure or line
+        if _is_failure(line):
+            self._fail(line)
+        if not line[0].isspace():
+            self._count(line)
+        word, reason = _directive(line)
         if word == "skip" and line.lstrip().startswith("ok") and len(self.skipped_checks) < _MAX_SKIPS:
             self.skipped_checks.append(reason or NO_REASON)
+
+    def _count(self, line: str) -> None:
+        self._ran += 1
+        numbers = self._own_numbers
+        if self._children:
+            child = self._children[-1]
+            numbers = child.numbers
+            child.tests_left -= 1
+            if not child.tests_left:
+                self._children.pop()
+
+        numbered = _NUMBER.match(line)
+        if not numbered:
+            self._nested_numbers.discard(self._ran)
+            return
+        number = int(numbered[1])
+        self._nested_numbers.discard(number)
+        if number in numbers:
+            self._first_failure = self._first_failure or f"printed test number {number} twice"
+        if len(numbers) < _MAX_NUMBERS:
+            numbers.add(number)
+
+    def _read_nested(self, line: str) -> None:
+        """A nested run that fails or stops early takes no number. Whether that is wrong is for the plan to say."""
+        if plan := _PLAN.fullmatch(line):
+            self._nested_cases_left = int(plan[1])
+        elif re.match(r"(not )?ok\b", line) and not _is_failure(line):
+            self._nested_cases_left -= 1
+            if self._nested_cases_left == 0 and len(self._nested_numbers) < _MAX_NUMBERS:
+                self._nested_numbers.add(self._ran_with_nested + 1)
+
+    def _fail(self, line: str) -> None:
+        self._first_failure = self._first_failure or f"printed `{line[:_MAX_QUOTED]}`"
+
+    @property
+    def _ran_with_nested(self) -> int:
+        return self._ran + len(self._nested_numbers)
 
     @property
     def _is_empty(self) -> bool:
@@ -68,9 +135,9 @@ class DriverTap:
     def failure(self) -> str | None:
         """Why this TAP is no pass, worded to follow "it"."""
         if self._first_failure:
-            return f"printed `{self._first_failure[:_MAX_QUOTED]}`"
-        if self._planned and self._ran < self._planned:
-            return f"ran {self._ran} of the {self._planned} tests that it planned"
+            return self._first_failure
+        if self._planned and self._ran_with_nested < self._planned:
+            return f"ran {self._ran_with_nested} of the {self._planned} tests that it planned"
         return None
 
     @property
@@ -81,8 +148,18 @@ class DriverTap:
     @property
     def doubts(self) -> list[str]:
         """What is odd about a pass, but does not contradict it."""
-        if not self._has_test_line:
+        if not (self._has_test_line or self._nested_numbers):
             return ["the driver exited 0 without printing a test line"]
         if self._planned is not None and self._ran > self._planned:
             return [f"the driver planned {self._planned} tests but ran {self._ran}"]
         return []
+
+
+def _directive(line: str) -> tuple[str, str]:
+    """`skip` or `todo`, and the reason. Both are empty if the test line has no directive."""
+    found = _DIRECTIVE.search(line)
+    return (found[1].lower(), found[2]) if found else ("", "")
+
+
+def _is_failure(line: str) -> bool:
+    return line.startswith("not ok") and _directive(line)[0] != "todo"

@@ -2,6 +2,8 @@ import pytest
 
 from proberlib.scenario.driver_tap import NO_REASON, DriverTap
 
+NESTED = "# prober: 1..2|# prober: ok 1 - a|# prober: # a note|# prober: not ok 2 # TODO"
+
 
 def read(text):
     """Gives the same answer however the pipe cuts the text."""
@@ -26,6 +28,17 @@ def read(text):
         "1..1|not okay|1..9 bottles|ok 1",
         "ok 1|1..0 # SKIP a child's|1..1",
         "    ok 1",
+        "1..3|ok 1|ok 3|ok 2",
+        "1..4|ok|ok|ok 3a|ok 3b",
+        "1..3|ok 1|1..2|ok 1|ok 2|ok 2|ok 3",
+        "1..2|1..1|ok 1|ok 1|ok 2",
+        "1..2|ok 1|1..2|ok 1|1..1|ok 1|ok 2|ok 2",
+        "ok 1|ok 2|1..2|ok 1|1..1",
+        f"1..1|{NESTED}",
+        f"1..2|ok 1|{NESTED}",
+        f"1..1|ok 1|{NESTED}",
+        f"1..4|ok 1|{NESTED}|{NESTED}|ok 4",
+        "1..1|# prober: 1..1|# prober: not ok 1|ok 1 - it failed, as it should",
     ],
 )
 def test_loose_tap_is_a_pass(text):
@@ -41,6 +54,19 @@ def test_loose_tap_is_a_pass(text):
         ("1..1", "ran 0 of the 1 tests that it planned"),
         ("1..2|ok 1|    ok 2|okay", "ran 1 of the 2 tests that it planned"),
         ("1..2|ok 1|1..1|ok 1", "ran 2 of the 3 tests that it planned"),
+        ("1..2|ok 1|ok 1", "printed test number 1 twice"),
+        ("1..2|ok 1|ok 2|ok 2 - again|not ok 3", "printed test number 2 twice"),
+        ("ok 1|not ok 1 # TODO|1..2", "printed test number 1 twice"),
+        ("1..1|ok 1|1..2|ok 1|ok 1", "printed test number 1 twice"),
+        ("1..2|ok 1|1..1|ok 1|ok 1", "printed test number 1 twice"),
+        ("1..2|ok 1|1..0|ok 1", "printed test number 1 twice"),
+        ("1..2|ok 1|not ok 1", "printed `not ok 1`"),
+        (f"1..3|ok 1|{NESTED}", "ran 2 of the 3 tests that it planned"),
+        (f"1..3|ok 1|{NESTED}|ok 2", "ran 2 of the 3 tests that it planned"),
+        (f"1..3|ok|{NESTED}|ok", "ran 2 of the 3 tests that it planned"),
+        ("1..2|ok 1|# prober: 1..2|# prober: ok 1|# prober: okay", "ran 1 of the 2 tests that it planned"),
+        ("1..2|ok 1|# prober: 1..1|# prober: not ok 1", "ran 1 of the 2 tests that it planned"),
+        ("1..2|ok 1|# prober: ok 1|# prober: 1..0", "ran 1 of the 2 tests that it planned"),
         ("1..3|not ok 1 - a|not ok 2|Bail out!", "printed `not ok 1 - a`"),
         (r"not ok 1 - a \# TODO", r"printed `not ok 1 - a \# TODO`"),
         ("not ok 1 # SKIP", "printed `not ok 1 # SKIP`"),
