@@ -1,44 +1,42 @@
 """Looks at the public surface. Run on the release, it made `recorded/`; the tests run it on today's code."""
 
-import inspect
 import json
 import re
+import threading
 from pathlib import Path
 
 import proberlib
 from tests import support
+from tests.users import skip_without_namespaces
 
 RECORDED = Path(__file__).with_name("recorded")
-COMMANDS = [*(f"proberlib {name}" for name in ("run", "hunt", "snapshot", "bound", "doctor")), "proberlib", "prober"]
+COMMANDS = [f"proberlib {name}" for name in ("run", "hunt", "watch", "snapshot", "bound", "doctor")]
+COMMANDS += ["prober", "prober_fakesrv"]
 ZONE = "limit_req_zone $binary_remote_addr zone=z:64k rate=1r/s;"
 QUICK_HUNT = ("--ops", "20", "--settle", "40")
+PRODUCTION_CONF = """\
+events {}
+http {
+    server {
+        listen 127.0.0.1:8080;
+        location /leaks { leak file; }
+        location /hidden { internal; }
+    }
+}
+"""
+SUITE = "use Test::Nginx::Socket 'no_plan';\nrun_tests();\n__DATA__\n" + "".join(
+    f"\n=== {name}\n--- config\nlocation /t {{ {config} }}\n--- request\nGET /t\n{more}"
+    for name, config, more in [
+        ("healthy", "return 200;", ""),
+        ("leaks", "leak file;", ""),
+        ("answers otherwise", "return 404;", ""),
+        ("left out", "return 200;", "--- SKIP\n"),
+    ]
+)
 
 
 def recorded(name):
     return json.loads((RECORDED / name).read_text())
-
-
-def parameters(function):
-    def describe(parameter):
-        default = {} if parameter.default is parameter.empty else {"default": parameter.default}
-        return {"name": parameter.name, "kind": parameter.kind.name, **default}
-
-    listed = [describe(parameter) for parameter in inspect.signature(function).parameters.values()]
-    return json.loads(json.dumps(listed, default=lambda value: "a function" if callable(value) else repr(value)))
-
-
-def callables():
-    """Each public function, constructor and method, by its dotted name."""
-    found = {}
-    for name in proberlib.__all__:
-        thing = getattr(proberlib, name)
-        # A Server comes from `start` or `current`, and ProberError takes whatever Exception takes.
-        if name not in ("Server", "ProberError"):
-            found[name] = thing
-        if inspect.isclass(thing) and not issubclass(thing, Exception):
-            methods = inspect.getmembers(thing, inspect.isroutine)
-            found |= {f"{name}.{method}": function for method, function in methods if not method.startswith("_")}
-    return found
 
 
 def flags(command):
@@ -75,23 +73,84 @@ def outcomes(folder):
     return json.loads((folder / "prober.out" / "outcomes.json").read_text())
 
 
-def _hunt(folder, *flags):
-    support.command("proberlib", "hunt", *flags, *QUICK_HUNT, "--op", "get", "--json", "hunt.json", cwd=folder)
-    return json.loads((folder / "hunt.json").read_text())
+def frozen_module(folder):
+    """Builds frozen.c against the headers that were configured for the leaky module."""
+    source = support.DEBS / "usr" / "share" / "nginx" / "src"
+    includes = [source / "objs", support.DEBS / "usr" / "include"]
+    includes += [source / "src" / name for name in ("core", "event", "event/quic", "os/unix", "http", "http/modules")]
+    includes += [source / "src" / "http" / name for name in ("v2", "v3")]
+    module = folder / "ngx_http_frozen_module.so"
+    compiler = ("/usr/bin/env", "gcc", "-shared", "-fPIC", "-g", "-O0", *(f"-I{path}" for path in includes))
+    support.command(*compiler, "-o", module, "frozen.c", cwd=Path(__file__).parent, check=True)
+    return module
+
+
+def hunt(folder, *flags, op="get"):
+    """The exit status and the report."""
+    done = support.command("proberlib", "hunt", *flags, *QUICK_HUNT, "--op", op, "--json", "hunt.json", cwd=folder)
+    assert (folder / "hunt.json").exists(), done.stdout + done.stderr
+    return done.returncode, json.loads((folder / "hunt.json").read_text())
+
+
+def hunt_frozen(folder, path, *flags, op="get"):
+    return hunt(folder, "--load", frozen_module(folder), "--location", "frozen;", "--path", path, *flags, op=op)
 
 
 def hunt_leak(folder):
-    return _hunt(folder, "--load", support.LEAKY, "--location", "leak file;")
+    return hunt_frozen(folder, "/leak")[1]
+
+
+def hunt_faults(folder):
+    return hunt_frozen(folder, "/error", op="faults")[1]
+
+
+def hunt_crash(folder):
+    return hunt_frozen(folder, "/crash")[1]
 
 
 def hunt_clean(folder):
-    return _hunt(
-        folder, "--load", support.LEAKY, "--location", "leak file first=13;", "--ignore", "heap_chunks,heap_bytes"
-    )
+    settles = ("--location", "leak file first=13;", "--ignore", "heap_chunks,heap_bytes")
+    return hunt(folder, "--load", support.LEAKY, *settles)[1]
 
 
 def hunt_inconclusive(folder):
-    return _hunt(folder, "--location", "return 404;")
+    return hunt(folder, "--location", "return 404;")[1]
+
+
+def hunt_production_conf(folder):
+    skip_without_namespaces()
+    (folder / "nginx.conf").write_text(PRODUCTION_CONF)
+    return hunt(folder, "nginx.conf", "--load", support.LEAKY)[1]
+
+
+def hunt_suite(folder):
+    skip_without_namespaces()
+    (folder / "t").mkdir()
+    (folder / "t" / "a.t").write_text(SUITE)
+    support.command("proberlib", "hunt", "t", "--load", support.LEAKY, *QUICK_HUNT, "--json", "hunt.json", cwd=folder)
+    return json.loads((folder / "hunt.json").read_text())
+
+
+def watch(folder):
+    support.skip_if_modules_cannot_load(support.LEAKY)
+    is_over = threading.Event()
+
+    def send_requests():
+        for _ in range(900):
+            if is_over.wait(0.02):
+                return
+            server.get("/")
+
+    with proberlib.Server.start(location="leak file;", load=[support.LEAKY]) as server:
+        client = threading.Thread(target=send_requests)
+        client.start()
+        try:
+            timing = ("--for", "3", "--every", "0.02")
+            support.command("proberlib", "watch", server.pid, *timing, "--json", "watch.json", cwd=folder)
+        finally:
+            is_over.set()
+            client.join()
+    return json.loads((folder / "watch.json").read_text())
 
 
 def snapshot(_folder):
@@ -104,6 +163,11 @@ DOCUMENTS = {
     "hunt-leak.json": hunt_leak,
     "hunt-clean.json": hunt_clean,
     "hunt-inconclusive.json": hunt_inconclusive,
+    "hunt-faults.json": hunt_faults,
+    "hunt-crash.json": hunt_crash,
+    "hunt-production-conf.json": hunt_production_conf,
+    "hunt-suite.json": hunt_suite,
+    "watch.json": watch,
     "snapshot.json": snapshot,
     "probe.json": probe_document,
 }

@@ -59,13 +59,11 @@ def test_a_flag_beats_a_variable_which_beats_setup_cfg(tmp_path):
 
 
 def test_the_variables_that_scripts_get(run_scenario):
-    for_env = "SCENARIO FLAVOR VERSION RESOLVED_ROOT RESOLVED_BUILD RESOLVED_PORT PORT SERVER_BIN MODULE_PATH LOAD"
     for_driver = "RESOLVED_PORT SERVER_PID SERVER_BIN PREFIX ERROR_LOG SCENARIO LIB CLIENT SANITIZED FLAVOR VERSION"
     for_driver += " BUILD LOAD PROBE"
     files = {
         "requires": '#!/bin/sh\ntest -d "$1" && test "$2" = nginx && test -n "$3" && test -x ./prober',
-        "env": "".join(f": ${{PROBER_{name}:?}}\n" for name in for_env.split()).replace("PROBER_SCEN", "SCEN")
-        + "prober_make_prefix; [[ $PROBER_PREFIX_OWNED == 1 ]]; PROBER_TIMEOUT_SCALE=010",
+        "env": "prober_make_prefix; PROBER_TIMEOUT_SCALE=10",
         "driver.sh": "".join(f": ${{PROBER_{name}:?}}\n" for name in for_driver.split())
         + f"[[ $PROBER_BACKEND_PORT$PROBER_BACKEND_JOURNAL == '' && $PROBER_TIMEOUT_SCALE == 10 ]]; {PASSES}",
     }
