@@ -26,9 +26,9 @@ install_command() {
 
 # take_lock FILE: held until this process ends, however it ends.
 take_lock() {
-    local fd
-    mkdir -p -- "${1%/*}" || die "cannot write to ${1%/*}"
-    exec {fd}>>"$1" || die "cannot write to ${1%/*}"
+    local fd cure="copy the checkout to a folder that you can write to, and run it there"
+    { mkdir -p -- "${1%/*}" && : >>"$1"; } 2>/dev/null || die "cannot write to ${1%/*}; $cure"
+    exec {fd}>>"$1"
     flock --nonblock "$fd" && return
     say "waiting for another run to finish"
     flock "$fd"

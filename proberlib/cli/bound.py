@@ -17,12 +17,11 @@ import errno
 import os
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from proberlib.cli import flags
-from proberlib.cli.edge import INTERRUPTIONS
+from proberlib.cli.edge import interruptions_held
 from proberlib.errors import UsageError
 from proberlib.process import inherited
 from proberlib.process.bounded import fit_limits
@@ -33,8 +32,7 @@ from proberlib.report.files import refuse_foreign
 from proberlib.scenario.output import OUTCOMES, claim_output
 from proberlib.settings import Settings
 
-ERROR_STATUS = 125
-_TIMED_OUT, _CANNOT_RUN, _NOT_FOUND = 124, 126, 127
+_TIMED_OUT, _OWN_ERROR, _CANNOT_RUN, _NOT_FOUND = 124, 125, 126, 127
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -68,7 +66,7 @@ def _run_command(argv: list[str], env: dict[str, str], bounds: Limits, output: P
             _say(supervisor.mechanism_note)
             others = [fd for fd in descriptors if fd > 2]
             # A job that is interrupted as it starts is swept, but would be missing from the outcome.
-            with _interruptions_held():
+            with interruptions_held():
                 job = supervisor.start(
                     argv, phase="command", env=env, stdin=stdin, stdout=stdout, stderr=stderr, pass_fds=others
                 )
@@ -95,16 +93,9 @@ def _run_command(argv: list[str], env: dict[str, str], bounds: Limits, output: P
         raise interruption
     if outcome.status == "timeout":
         return _TIMED_OUT
-    return ERROR_STATUS if returncode is None else 128 - returncode if returncode < 0 else returncode
-
-
-@contextmanager
-def _interruptions_held() -> Iterator[None]:
-    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, INTERRUPTIONS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+    if returncode is None:
+        return _OWN_ERROR
+    return 128 - returncode if returncode < 0 else returncode
 
 
 def _say(line: str | None) -> None:

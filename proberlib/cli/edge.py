@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import os
 import select
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from proberlib.errors import CheckFailed, ProberError, UsageError
+from proberlib.text import one_line
 
 INTERRUPTIONS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -22,6 +25,16 @@ class Interrupted(KeyboardInterrupt):
 
 def _interrupt(signum: int, _: object) -> NoReturn:
     raise Interrupted(signum)
+
+
+@contextmanager
+def interruptions_held() -> Iterator[None]:
+    """A signal that comes during the block takes effect at its end."""
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, INTERRUPTIONS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
 class _Output(io.FileIO):
@@ -54,12 +67,17 @@ def _take_over(name: str, descriptor: int) -> _Output:
     output = _Output(descriptor, "w", closefd=False)
     # A caller that put its own stream there keeps it.
     if stream is getattr(sys, f"__{name}__"):
-        encoding, errors = (stream.encoding, stream.errors) if stream else ("utf-8", "replace")
+        encoding = stream.encoding if stream else "utf-8"
+        # No name may be unprintable. On a UTF-8 stdout, a file name in another encoding comes out as its own bytes.
+        errors = "surrogateescape" if (name, encoding) == ("stdout", "utf-8") else "backslashreplace"
         setattr(sys, name, io.TextIOWrapper(io.BufferedWriter(output), encoding, errors, line_buffering=True))
     return output
 
 
-def run_command(program: str, command: Callable[[], int], *, error_status: int, usage_status: int) -> int:
+def run_command(
+    program: str, command: Callable[[], int], *, error_status: int, usage_status: int, verbose: bool = False
+) -> int:
+    """With `verbose`, a bug of ours also prints its traceback."""
     stdout = _take_over("stdout", 1)
     _take_over("stderr", 2)
     for signum in INTERRUPTIONS:
@@ -76,11 +94,28 @@ def run_command(program: str, command: Callable[[], int], *, error_status: int, 
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
     except (ProberError, CheckFailed, OSError) as error:
-        print(f"{program}: {error}", file=sys.stderr)
+        cure = "; raise the limit with `ulimit -n 1024`" if getattr(error, "errno", None) == errno.EMFILE else ""
+        print(f"{program}: {error}{cure}", file=sys.stderr)
         return usage_status if isinstance(error, UsageError) else error_status
     except Interrupted as interruption:
         return 128 + interruption.signum
+    except Exception as error:
+        # Python would exit with 1, which several commands use for a verdict.
+        if verbose:
+            sys.excepthook(type(error), error, error.__traceback__)
+        print(f"{program}: {_describe_bug(error)}", file=sys.stderr)
+        return error_status
     return status
+
+
+def _describe_bug(error: Exception) -> str:
+    where, entry = "", error.__traceback__
+    while entry:
+        module = entry.tb_frame.f_globals.get("__name__", "")
+        if module.startswith("proberlib."):
+            where = f" in {module}, line {entry.tb_lineno}"
+        entry = entry.tb_next
+    return f"internal error{where}: {type(error).__name__}: {one_line(str(error))[:300]}"
 
 
 def _status_of(command: Callable[[], int]) -> int:

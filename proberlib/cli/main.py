@@ -8,11 +8,10 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from proberlib.cli import earlier_reports
-from proberlib.cli.edge import run_command
+from proberlib.cli.edge import interruptions_held, run_command
 from proberlib.errors import UsageError
 
-# Each is a module here with `add_arguments`, `run` and `ERROR_STATUS`, imported only when it is chosen.
+# Each is a module here with `add_arguments` and `run`, imported only when it is chosen.
 COMMANDS = {
     "run": "run scenarios and print TAP",
     "hunt": "find and name leaks, with no scenario",
@@ -21,6 +20,9 @@ COMMANDS = {
     "bound": "run any command with a time and memory limit, and sweep up after it",
     "doctor": "say what this host can measure and enforce",
 }
+# The exit status for an error, where it is not 2. It must be known even if the command's module cannot be imported.
+_ERROR_STATUS = {"bound": 125, "doctor": 1}
+_BOOT_SERVERS = ("run", "hunt")
 _VERBOSE = ("-v", "--verbose")
 
 
@@ -57,17 +59,23 @@ def _show_log() -> None:
     logging.getLogger("proberlib").setLevel(logging.DEBUG)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
-    if words[1:] and words[0] in _VERBOSE:
-        words[:2] = words[1], words[0]
-    if not words or words[0] not in COMMANDS:
-        return run_command("proberlib", lambda: _without_a_command(words), error_status=2, usage_status=2)
+def _parse(parser: argparse.ArgumentParser, name: str, words: Sequence[str]) -> argparse.Namespace:
+    args, left_over = parser.parse_known_args(words)
+    if not left_over:
+        return args
+    # Files may stand on both sides of a flag, as in `hunt a.t --ops 20 b.t`. The command of `bound` may not.
+    return parser.parse_args(words) if name == "bound" else parser.parse_intermixed_args(words)
 
-    earlier_reports.withdraw(words[0], words[1:])
-    module = importlib.import_module(f"proberlib.cli.{words[0]}")
+
+def _run(name: str, words: Sequence[str]) -> int:
+    # An interruption in the middle of an import can be lost, or turn into another error.
+    with interruptions_held():
+        from proberlib.cli import earlier_reports, temp_folder
+
+        earlier_reports.withdraw(name, words)
+        module = importlib.import_module(f"proberlib.cli.{name}")
     parser = _Parser(
-        prog=f"proberlib {words[0]}",
+        prog=f"proberlib {name}",
         description=module.__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         # An abbreviation that works today would break when a later release adds a similar flag.
@@ -75,11 +83,24 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument(*_VERBOSE, action="store_true", help="log each step, command and wait on stderr")
     module.add_arguments(parser)
+    args = _parse(parser, name, words)
+    if args.verbose:
+        _show_log()
+    if name in _BOOT_SERVERS:
+        return temp_folder.run_with_room(parser.prog, lambda: int(module.run(args)))
+    return int(module.run(args))
 
-    def run() -> int:
-        args = parser.parse_args(words[1:])
-        if args.verbose:
-            _show_log()
-        return int(module.run(args))
 
-    return run_command(parser.prog, run, error_status=module.ERROR_STATUS, usage_status=module.ERROR_STATUS)
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words[1:] and words[0] in _VERBOSE:
+        words[:2] = words[1], words[0]
+    if not words or words[0] not in COMMANDS:
+        return run_command("proberlib", lambda: _without_a_command(words), error_status=2, usage_status=2)
+
+    name, *rest = words
+    status = _ERROR_STATUS.get(name, 2)
+    verbose = any(word in _VERBOSE for word in rest)
+    return run_command(
+        f"proberlib {name}", lambda: _run(name, rest), error_status=status, usage_status=status, verbose=verbose
+    )

@@ -107,4 +107,7 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return run_command("prober", lambda: _run(_parser().parse_args(argv)), error_status=2, usage_status=2)
+    words = sys.argv[1:] if argv is None else argv
+    return run_command(
+        "prober", lambda: _run(_parser().parse_args(words)), error_status=2, usage_status=2, verbose="-v" in words
+    )

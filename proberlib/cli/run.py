@@ -29,7 +29,6 @@ from proberlib.scenario.run import ScenarioRun, output_folder
 from proberlib.scenario.suite import run_suite
 from proberlib.settings import Settings
 
-ERROR_STATUS = 2
 _MAX_JOBS = 128
 
 

@@ -17,8 +17,6 @@ from pathlib import Path
 from proberlib.probe import running, saved
 from proberlib.report import snapshot as report
 
-ERROR_STATUS = 2
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("pid", metavar="PID")
