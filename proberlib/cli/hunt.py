@@ -23,13 +23,16 @@ from proberlib.cli import flags, hunt_reports, hunt_suite, request_flags
 from proberlib.cli.helper import integer
 from proberlib.cli.rerun import hunt_command
 from proberlib.errors import UsageError
-from proberlib.hunting import real_conf, schedule
+from proberlib.hunting import schedule
 from proberlib.hunting.campaign import Campaign
 from proberlib.hunting.exploration import explore
 from proberlib.hunting.operations import OPERATIONS, choose
 from proberlib.hunting.options import MAX_SECONDS, HuntOptions
+from proberlib.hunting.workload import Workload
 from proberlib.parsing import parse_seconds
+from proberlib.process.confinement import Confinement
 from proberlib.report.progress import Progress
+from proberlib.server import hunted
 from proberlib.server.spec import ServerSpec
 from proberlib.settings import Settings
 from proberlib.upstream.script import PROTOCOLS
@@ -101,7 +104,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="let a known cause pass, by its id, owner or function (a glob); repeatable",
     )
     add("--no-trace", action="store_true", help="do not look for the stack of what was found")
-    add("--allow-unisolated", action="store_true", help="go on even where the kernel gives no private network")
+
+    add = parser.add_argument_group(
+        "confinement", "The server can change nothing outside a temporary folder."
+    ).add_argument
+    add(
+        "--allow-write", metavar="DIR", action="append", default=[], help="let it really change this folder; repeatable"
+    )
+    add("--allow-unisolated", action="store_true", help="go on even where the kernel cannot confine it")
     hunt_suite.add_arguments(parser)
     hunt_reports.add_arguments(parser, "json", "html", "junit", "sarif")
 
@@ -110,17 +120,37 @@ def _items(lists: list[str]) -> list[str]:
     return [item.strip() for text in lists for item in text.split(",")]
 
 
-def _campaign(args: argparse.Namespace, settings: Settings) -> Campaign:
+def _campaign(args: argparse.Namespace, settings: Settings, confinement: Confinement) -> Campaign:
     if not (args.conf or settings.location or settings.http or settings.load or settings.module):
         raise UsageError("nothing to hunt in: give a CONF, or --load and --location")
     spec = ServerSpec.from_settings(settings, args.conf)
     given, options = request_flags.workloads(args), _options(args, settings, schedule.QUIET_OPS)
-    if args.conf and real_conf.is_real(args.conf):
-        spec = real_conf.confined(spec, allow_unisolated=options.allow_unisolated)
+    spec = hunted.confined(spec, confinement)
+    given = _sendable(given, spec, args.method)
     if args.show_diff:
-        real_conf.show_diff(Campaign(spec, given, _items(args.op), options).spec, print)
+        hunted.show_diff(Campaign(spec, given, _items(args.op), options).spec, print)
     workloads, coverage, width = explore(spec, given, options.expect_status, derives=not request_flags.are_given(args))
     return Campaign(spec, workloads, _items(args.op), options, coverage=coverage, width=width)
+
+
+def _sendable(given: list[Workload], spec: ServerSpec, asked_method: str | None) -> list[Workload]:
+    """Without the logged requests that could do harm. A method that the user asked for is sent or refused."""
+    kept, left_out = [], set()
+    for workload in given:
+        methods = {request.method for request in workload.requests or [workload.shaped()]}
+        is_logged = workload.seen is not None and asked_method is None
+        if is_logged and not all(hunted.is_harmless(spec, method) for method in methods):
+            left_out |= methods
+            continue
+        for method in methods:
+            hunted.check_method(spec, method)
+        kept.append(workload)
+    if left_out:
+        note = f"{', '.join(sorted(left_out)[:9])} left out, which could change real data; send one with --request"
+        if not kept:
+            raise UsageError(f"the access log has no request to send; {note}")
+        print(f"proberlib hunt: {note}", file=sys.stderr)
+    return kept
 
 
 def _options(args: argparse.Namespace, settings: Settings, default_ops: int) -> HuntOptions:
@@ -136,7 +166,6 @@ def _options(args: argparse.Namespace, settings: Settings, default_ops: int) -> 
         show_contents=args.show_contents,
         accept=settings.accept,
         no_trace=args.no_trace,
-        allow_unisolated=args.allow_unisolated,
         fail_in=args.fail_in,
         fail_at=args.fail_at,
         command=hunt_command(again),
@@ -145,11 +174,14 @@ def _options(args: argparse.Namespace, settings: Settings, default_ops: int) -> 
 
 def run(args: argparse.Namespace) -> int:
     settings = Settings.resolve(vars(args))
+    confinement = Confinement.of(args.allow_write, allow_unisolated=args.allow_unisolated)
     if hunt_suite.is_asked_for(args):
-        return hunt_suite.run(args, settings, _items(args.op), _options(args, settings, schedule.BLOCK_OPS))
+        return hunt_suite.run(
+            args, settings, _items(args.op), _options(args, settings, schedule.BLOCK_OPS), confinement
+        )
     inputs = [args.conf, *request_flags.files(args), *args.load, None if args.backend in PROTOCOLS else args.backend]
     reports = hunt_reports.Reports(args, [str(name) for name in inputs if name])
-    campaign = _campaign(args, settings)
+    campaign = _campaign(args, settings, confinement)
     if not (args.conf or settings.location):
         print("proberlib hunt: with no --location, requests reach only a plain `return 200`", file=sys.stderr)
 

@@ -11,6 +11,7 @@ from proberlib.cli import hunt_reports
 from proberlib.cli.rerun import hunt_command
 from proberlib.errors import UsageError
 from proberlib.hunting.options import HuntOptions
+from proberlib.process.confinement import Confinement
 from proberlib.report.progress import Progress
 from proberlib.settings import Settings
 from proberlib.suites import outline
@@ -45,7 +46,9 @@ def is_asked_for(args: argparse.Namespace) -> bool:
     return is_suite
 
 
-def run(args: argparse.Namespace, settings: Settings, operations: list[str], options: HuntOptions) -> int:
+def run(
+    args: argparse.Namespace, settings: Settings, operations: list[str], options: HuntOptions, confinement: Confinement
+) -> int:
     from proberlib.suites.pool import Pool, brief_for
     from proberlib.suites.results import SuiteReport
 
@@ -54,8 +57,8 @@ def run(args: argparse.Namespace, settings: Settings, operations: list[str], opt
     reports = hunt_reports.Reports(args, [*files, *args.load])
     if settings.shard:
         headings = headings[settings.shard[0] - 1 :: settings.shard[1]]
-    brief = brief_for(settings, operations, options)
-    with closing(Pool(brief, files, settings.jobs)) as pool, _Counter(len(headings)) as progress:
+    brief = brief_for(settings, operations, options, confinement)
+    with closing(Pool(brief, settings.jobs)) as pool, _Counter(len(headings)) as progress:
         hunted = pool.hunt(headings, progress.started, progress.finished)
     return reports.deliver(SuiteReport.of(hunted, options, hunt_command(vars(args) | {"conf": None}), operations))
 

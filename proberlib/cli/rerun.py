@@ -30,7 +30,7 @@ _HUNT_FLAGS = (
         "settle",
         "max_seconds",
     ),
-    *("ignore", "accept", "no_trace", "timeout", "max_memory", "allow_unisolated"),
+    *("ignore", "accept", "no_trace", "timeout", "max_memory", "allow_write", "allow_unisolated"),
 )
 
 

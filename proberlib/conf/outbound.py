@@ -1,10 +1,10 @@
-"""Points everything that a conf would connect to at stand-ins on loopback, and finds what cannot be redirected."""
+"""Points everything that a conf would connect to at stand-ins on loopback."""
 
 from __future__ import annotations
 
 import ipaddress
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 
 from proberlib.conf.listeners import LOOPBACK
@@ -23,19 +23,6 @@ _SPOKEN = {
 # After one of these, what follows in a URL is no longer part of its host.
 _HOST_END = re.compile(r"[/?]|\$\{?(?:request_uri|uri|document_uri)\b")
 _TURNED_OFF = ("ssl_stapling", "ssl_ocsp", "proxy_ssl_verify", "uwsgi_ssl_verify", "grpc_ssl_verify", "quic_bpf")
-
-# These run code or programs, or connect to a host that is named elsewhere.
-_FREE_TO_CONNECT = re.compile(
-    r".*_by_\w+|js_(import|include)|perl(_set|_require)?|mruby_.*|passenger_enabled|auth_pam|ldap_server"
-    r"|modsecurity_rules\w*"
-    r"|exec(_\w+)?|push|pull|otel_exporter|zone_sync_server|acme_\w+|mgmt|upsync|nchan_redis_(url|server)"
-)
-_ADDRESS = re.compile(r"://|unix:|\d\.\d+\.\d+\.\d+:\d")
-# An address in one of these is only text.
-_NEVER_CONNECT = re.compile(
-    r"listen|location|server_name|return|rewrite|if|set|error_page|valid_referers|log_format|echo|allow|deny"
-    r"|set_real_ip_from|\w*(header|headers|trailer|_param|_redirect|_filter|_key|_cookie_\w+)"
-)
 
 
 def redirect(conf: Conf, stand_in: StandIn) -> None:
@@ -69,16 +56,6 @@ def is_pass(directive: Directive) -> bool:
     """Some modules' `*_pass` names a location, or is a switch."""
     is_target = directive.first not in ("", "on", "off") and not directive.first.startswith(("/", "@"))
     return directive.name.endswith("_pass") and is_target
-
-
-def ways_out(conf: Conf) -> Iterator[Directive]:
-    """The directives that may still reach another host after `redirect`."""
-    for directive in conf.walk():
-        is_redirected = is_pass(directive) or directive.name in ("server", "resolver", "auth_http")
-        if is_redirected or directive.name.endswith("_log") or _NEVER_CONNECT.fullmatch(directive.name):
-            continue
-        if _FREE_TO_CONNECT.fullmatch(directive.name) or any(map(_ADDRESS.search, directive.arguments)):
-            yield directive
 
 
 class _Section:

@@ -98,6 +98,13 @@ def move_written_paths(conf: Conf, prefix: Path) -> None:
             directive.replace(*map(mover.follow_socket, directive.arguments), why=WHY)
 
 
+def give_to_workers(path: Path, conf: Conf) -> None:
+    """Only root's workers run as another user. If there is no such user, nginx says so."""
+    if os.geteuid() == 0 and (user := conf.value("user")):
+        with suppress(LookupError):
+            shutil.chown(path, user)
+
+
 def _kind_of(directive: Directive) -> _Kind | None:
     by_ending = (kind for ending, kind in _BY_ENDING.items() if directive.name.endswith(ending))
     return _BY_NAME.get(directive.name) or next(by_ending, None)
@@ -107,7 +114,7 @@ class _Mover:
     def __init__(self, conf: Conf, prefix: Path) -> None:
         self.sockets: dict[str, Path] = {}
         self._prefix = prefix
-        self._user = conf.value("user")
+        self._conf = conf
         self._varying: dict[str, int] = {}
 
     def move(self, written: str, kind: _Kind) -> str:
@@ -136,12 +143,12 @@ class _Mover:
 
     def _make(self, folder: Path, by_workers: bool) -> None:
         # If this fails, nginx says why, and names the directive.
-        with suppress(OSError, LookupError):
+        with suppress(OSError):
             for missing in [path for path in (folder, *folder.parents) if not path.exists()][::-1]:
                 missing.mkdir()
                 missing.chmod(0o755)
-            if by_workers and self._user and os.geteuid() == 0 and folder.is_relative_to(self._prefix / MOVED):
-                shutil.chown(folder, self._user)
+            if by_workers and folder.is_relative_to(self._prefix / MOVED):
+                give_to_workers(folder, self._conf)
 
     def move_socket(self, written: str) -> str:
         if written.startswith("@") or (written.startswith("/") and self._is_inside(Path(written))):

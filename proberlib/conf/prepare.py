@@ -38,8 +38,8 @@ def prepare(
     *,
     text: str | None = None,
     is_real: bool = False,
-) -> Copies:
-    """Write a conf that writes nothing outside `prefix`. Without a template, it is `text` or a minimal one."""
+) -> Conf:
+    """A conf whose logs, caches and the like lie in `prefix`. Without a template, it is `text` or a minimal one."""
     filler = Filler(values, prefix)
     if template and is_real:
         conf = production.read_real_conf(template, filler, configured)
@@ -60,7 +60,7 @@ def prepare(
     module_paths.move_built_in_paths(conf, prefix, configured)
     module_paths.move_modsecurity_paths(conf, prefix)
     additions.add_error_log(conf, prefix)
-    return Copies(conf, prefix, all_files=is_real)
+    return conf
 
 
 def prepare_scenario(

@@ -142,9 +142,7 @@ class _Explorer:
         else:
             found = []
             for block in blocks:
-                if harm := obstacles.harm(block, shape.for_path("/").method):
-                    self._note([block], harm)
-                elif obstacles.takes_requests(block, self._is_real) and (aimed := self._aim_at(block, doors, shape)):
+                if obstacles.takes_requests(block, self._is_real) and (aimed := self._aim_at(block, doors, shape)):
                     found.append(aimed)
             # A server that answers before it chooses a location still runs code.
             if not found and self._locate(doors[0], shape.for_path("/")).landing is None:

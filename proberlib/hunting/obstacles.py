@@ -12,7 +12,6 @@ from proberlib.conf.tree import Conf, Directive
 from proberlib.hunting.findings import ConfPlace
 
 _PROBE = ("=", "/__probe")
-_READING = ("GET", "HEAD", "POST", "OPTIONS", "PROPFIND")
 _UDP = {"quic", "udp"}
 
 
@@ -68,13 +67,6 @@ def in_conf(block: Directive, is_real_conf: bool) -> str | None:
         return "it asks for a password, which --header 'Authorization: Basic ...' can give"
     if (verify := block.effective("ssl_verify_client")) and verify.first == "on":
         return "it asks for a client certificate"
-    return None
-
-
-def harm(block: Directive, method: str) -> str | None:
-    """The user asked for the method, but not for these paths, which are those of real files."""
-    if method not in _READING and _is_set(block, "dav_methods"):
-        return f"a {method} could change your files there, so it goes only to a --path that you name"
     return None
 
 

@@ -45,7 +45,6 @@ class HuntOptions:
     show_contents: bool = False
     accept: Collection[str] = ()
     no_trace: bool = False
-    allow_unisolated: bool = False
     fail_in: Collection[str] = ()
     fail_at: str | None = None
     claim_site: SiteClaims | None = None

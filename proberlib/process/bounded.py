@@ -16,6 +16,7 @@ from proberlib.errors import ProberError
 from proberlib.parsing import parse_size
 from proberlib.process.limits import Limits
 from proberlib.process.outcome import Outcome
+from proberlib.process.sandbox.plan import Plan
 from proberlib.process.supervisor import RunEnded, Supervisor, command_words
 from proberlib.process.tail import Tail
 from proberlib.settings import Settings
@@ -52,9 +53,25 @@ def run_bounded(
     stderr is captured. A command that fails, times out or runs out of memory is a result, not an exception.
     Raises ProberError if the command cannot start or the limit cannot be enforced.
     """
-    words = command_words(argv)
     size = parse_size(max_memory) if isinstance(max_memory, str) else max_memory
-    limits = fit_limits(Limits(timeout, size, memory_mechanism), words, os.environ if env is None else env, cwd)
+    limits = Limits(timeout, size, memory_mechanism)
+    return run_within(limits, argv, env=env, cwd=cwd, stdin=stdin, stdout=stdout, stderr=stderr)
+
+
+def run_within(
+    limits: Limits,
+    argv: Sequence[str | Path],
+    *,
+    env: Mapping[str, str] | None = None,
+    cwd: str | Path | None = None,
+    stdin: Stream = None,
+    stdout: Stream = None,
+    stderr: Stream = None,
+    plan: Plan | None = None,
+) -> Completed:
+    """As `run_bounded`, which is the public form. `plan` confines the command."""
+    words = command_words(argv)
+    limits = fit_limits(limits, words, os.environ if env is None else env, cwd)
     with ExitStack() as stack:
         out, err = (stack.enter_context(Tail()) if stream is None else None for stream in (stdout, stderr))
         supervisor = stack.enter_context(Supervisor(limits))
@@ -67,6 +84,7 @@ def run_bounded(
                 stdin=_descriptor(stdin),
                 stdout=out.descriptor if out else _descriptor(stdout),
                 stderr=err.descriptor if err else _descriptor(stderr),
+                plan=plan,
             ).wait()
         except RunEnded:
             returncode = None

@@ -20,6 +20,7 @@ from proberlib.process.channel import ABORT, ASK, FOLDER, MAX_DESCRIPTORS, START
 from proberlib.process.job import Job
 from proberlib.process.limits import Limits
 from proberlib.process.outcome import Ending, MemoryReport, Reaped
+from proberlib.process.sandbox.plan import Plan
 from proberlib.text import printable
 
 __all__ = ["CannotStart", "Job", "RunEnded", "Supervisor", "command_words"]
@@ -151,8 +152,12 @@ class Supervisor:
         rlimits: Mapping[int, tuple[int, int]] | None = None,
         umask: int | None = None,
         pass_fds: Sequence[int] = (),
+        plan: Plan | None = None,
     ) -> Job:
-        """A stream left at None is /dev/null; `pass_fds` keep their numbers. Raises CannotStart, RunEnded."""
+        """A stream left at None is /dev/null; `pass_fds` keep their numbers. `plan` confines the command.
+
+        Raises CannotStart, RunEnded.
+        """
         command = _encode_command(argv, os.environ if env is None else env)
         _log.debug("%s: %s", phase, printable(shlex.join(command_words(argv))))
         streams = {0: stdin, 1: stdout, 2: stderr, **{descriptor: descriptor for descriptor in pass_fds}}
@@ -171,8 +176,11 @@ class Supervisor:
         with ExitStack() as undo:
             undo.callback(keeper.socket.close)
             limits = {int(which): tuple(pair) for which, pair in (rlimits or {}).items()}
+            command["plan"] = vars(plan) if plan else None
             keeper.send(**command, targets=list(streams), rlimits=limits, umask=umask, group=self._group)
             answer = keeper.receive()
+            if "unconfined" in answer:
+                raise ProberError(f"cannot confine {argv[0]}: {answer['unconfined']}")
             if "errno" in answer:
                 raise CannotStart(f"run {argv[0]}", answer["errno"])
             if "pid" not in answer:

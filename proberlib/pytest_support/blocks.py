@@ -15,6 +15,7 @@ from proberlib.errors import ProberError
 from proberlib.hunting.options import HuntOptions
 from proberlib.hunting.schedule import BLOCK_OPS
 from proberlib.parsing import parse_list
+from proberlib.process.confinement import Confinement
 from proberlib.pytest_support import settings
 from proberlib.report import blocks, hunt_text
 from proberlib.settings import Settings
@@ -38,26 +39,24 @@ class BlockPlugin:
             options = HuntOptions(
                 BLOCK_OPS,
                 accept=resolved.accept,
-                allow_unisolated=bool(chosen["allow_unisolated"]),
                 command=hunt_command(self._flags | {"op": ()}),
             )
-            self._brief = brief_for(resolved, self._operations, options)
+            confinement = Confinement(allow_unisolated=bool(chosen["allow_unisolated"]))
+            self._brief = brief_for(resolved, self._operations, options, confinement)
         except ProberError as error:
             raise pytest.UsageError(f"proberlib: {error}") from None
         self._started_in = config.invocation_params.dir
-        self._files: list[str] = []
         self._pool: Pool | None = None
         self._outcomes: Counter[str] = Counter()
 
     def hunt(self, heading: Heading) -> SuiteReport:
-        self._pool = self._pool or Pool(self._brief, self._files, jobs=1)
+        self._pool = self._pool or Pool(self._brief, jobs=1)
         hunted = self._pool.hunt([heading])
         return SuiteReport.of(hunted, self._brief.options, hunt_command(self._flags), self._operations)
 
     def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> BlockFile | None:
         if file_path.suffix != ".t":
             return None
-        self._files.append(str(file_path))
         headings = read_headings(str(file_path))
         place = os.path.relpath(file_path, self._started_in)
         return BlockFile.from_parent(

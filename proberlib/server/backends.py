@@ -43,6 +43,13 @@ class Backends:
             self.running[protocol] = self._resources.enter_context(closing(Backend(script)))
         return self.running[protocol].port
 
+    def ports(self) -> list[int]:
+        """Of all that were started."""
+        ports = [backend.port for backend in self.running.values()]
+        if self._datagram_port:
+            ports.append(self._datagram_port)
+        return ports
+
     def fill_placeholder(self, conf: Conf) -> None:
         """Unless one was chosen, each @BACKEND_PORT@ gets a server for the protocol that is spoken there."""
         for use in conf.everything():

@@ -21,12 +21,13 @@ from proberlib.probe import procfs, sockets
 from proberlib.probe.generation import GenerationCounter
 from proberlib.probe.outside import SETTLE_SECONDS, OutsideReader
 from proberlib.process.supervisor import Job, Supervisor
-from proberlib.server import configure, instruments
+from proberlib.server import boot_errors, configure, instruments
 from proberlib.server.backends import Backends
 from proberlib.server.configure import ConfFacts
+from proberlib.server.confining import confined_context
 from proberlib.server.logs import LogTail, read_lines
 from proberlib.server.ports import lease_ports, ports_from
-from proberlib.server.spec import ServerSpec
+from proberlib.server.spec import Context, ServerSpec
 from proberlib.server.target import LOOPBACK, Target
 from proberlib.traffic.connection import Endpoint
 from proberlib.waiting import wait_until
@@ -42,13 +43,16 @@ def boot(spec: ServerSpec) -> OwnServer:
     with ExitStack() as resources:
         port = spec.port or resources.enter_context(lease_ports())
         supervisor = resources.enter_context(Supervisor())
-        prefix = make_prefix(supervisor)
+        prefix = make_prefix(supervisor, is_private=spec.confinement is not None)
         if spec.furnish:
             spec.furnish(prefix)
         backends = resources.enter_context(closing(Backends(spec.backend)))
         copies = configure.write_conf(spec, prefix, port, ports_from(port, resources), backends)
+        context = spec.context
+        if spec.confinement:
+            context = confined_context(context, spec.confinement, copies, backends.ports())
         with _explained_by(copies):
-            server = _start(spec, supervisor, copies, port, resources)
+            server = _start(spec, context, supervisor, copies, port, resources)
         server.backends = backends
         server.resources.enter_context(resources.pop_all())
         return server
@@ -63,7 +67,7 @@ def boot_in(prefix: Path, port: int, spec: ServerSpec, supervisor: Supervisor, w
         copies = configure.complete_conf(spec, prefix)
         with _explained_by(written or copies):
             # Its conf may have only stream listeners, since its driver brings the client.
-            server = _start(spec, supervisor, copies, port, resources, Endpoint(LOOPBACK, port))
+            server = _start(spec, spec.context, supervisor, copies, port, resources, Endpoint(LOOPBACK, port))
         server.resources.enter_context(resources.pop_all())
         return server
 
@@ -73,14 +77,16 @@ def _explained_by(copies: Copies) -> Iterator[None]:
     try:
         yield
     except ProberError as error:
-        raise type(error)(copies.explain(str(error))) from None
+        error.args = (copies.explain(str(error)),)
+        raise
 
 
-def make_prefix(supervisor: Supervisor, parent: Path | None = None) -> Path:
+def make_prefix(supervisor: Supervisor, parent: Path | None = None, *, is_private: bool = False) -> Path:
     """A folder for one nginx to run in, which is deleted however the run ends."""
     prefix = supervisor.make_folder("prober", parent)
-    # Workers under a `user` of the conf's own must reach their files, but need not list them.
-    prefix.chmod(0o711)
+    if not is_private:
+        # The user's program may rewrite the conf with any `user`, whose workers must then reach their files.
+        prefix.chmod(0o711)
     (prefix / "logs").mkdir()
     (prefix / "conf").mkdir()
     return prefix
@@ -88,6 +94,7 @@ def make_prefix(supervisor: Supervisor, parent: Path | None = None) -> Path:
 
 def _start(
     spec: ServerSpec,
+    context: Context,
     supervisor: Supervisor,
     copies: Copies,
     port: int,
@@ -101,7 +108,7 @@ def _start(
     # Before it has read the conf, nginx logs to its built-in path. The option came with 1.19.5.
     if nginx.configured.get("error-log-path", "stderr") != "stderr" and nginx.is_at_least(1, 19, 5):
         command += ["-e", ERROR_LOG]
-    context = replace(spec.context, env=instruments.server_variables(spec.context.env, spec.modules, spec.tunables))
+    context = replace(context, env=instruments.server_variables(context.env, spec.modules, spec.tunables))
 
     with (logs / "conftest").open("wb") as file:
         test = context.start(supervisor, [*command, "-t"], "config test", stdout=file.fileno(), stderr=file.fileno())
@@ -139,9 +146,8 @@ def _check_conf_test(job: Job, output: Path, scale: int) -> None:
     status = job.wait(_BOOT_SECONDS * scale)
     job.sweep()
     if status != 0:
-        said = "\n".join(dict.fromkeys(read_lines(output)))
         how = "rejected the conf" if status and status > 0 else "crashed or hung while testing the conf"
-        raise ProberError(f"nginx {how}\n{said}".rstrip())
+        raise boot_errors.failure(f"nginx {how}", read_lines(output))
 
 
 class OwnServer(Target):
@@ -225,9 +231,9 @@ class OwnServer(Target):
             raise self._boot_failure(_NO_WORKERS, log)
         return False
 
-    def _boot_failure(self, headline: str, log: LogTail) -> ProberError:
+    def _boot_failure(self, headline: str, log: LogTail) -> boot_errors.BootFailed:
         said = list(dict.fromkeys(read_lines(self.folder / "logs" / "server.err"))) or list(log.matching(""))
-        return ProberError("\n".join([headline, *said[-10:]]))
+        return boot_errors.failure(headline, said[-10:])
 
     def terminate(self, pid: int) -> None:
         """Send SIGTERM to `pid` and to a daemon's masters, and wait for them to be gone."""

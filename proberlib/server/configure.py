@@ -15,6 +15,7 @@ from proberlib.conf.placeholders import BACKEND_PORT, Placeholders, load_directi
 from proberlib.conf.reader import read_conf
 from proberlib.conf.tree import Conf
 from proberlib.probe.document import STUB_DIRECTIVES
+from proberlib.server import confining
 from proberlib.server.backends import Backends
 from proberlib.server.binary import Nginx, program_name
 from proberlib.server.spec import ServerSpec
@@ -38,10 +39,12 @@ def has_place_for(setting: str, conf_file: str | os.PathLike[str]) -> bool:
 
 def write_conf(spec: ServerSpec, prefix: Path, port: int, ports: Iterator[int], backends: Backends) -> Copies:
     """Starts those of `backends` that the conf needs. A real conf's listeners take `ports`."""
-    edits: list[prepare.Edit] = [
-        *([partial(production.move_listeners, ports=ports)] if spec.is_real_conf else []),
-        *spec.edits,
-        *([partial(outbound.redirect, stand_in=backends.port)] if spec.redirects_outbound else []),
+    edits = list(spec.edits)
+    if spec.is_real_conf:
+        edits.insert(0, partial(production.move_listeners, ports=ports))
+    if spec.redirects_outbound:
+        edits.append(partial(outbound.redirect, stand_in=backends.port))
+    edits += [
         backends.fill_placeholder,
         backends.require_chosen_in_use,
         partial(_fit_workers, spec.nginx),
@@ -49,9 +52,12 @@ def write_conf(spec: ServerSpec, prefix: Path, port: int, ports: Iterator[int], 
     ]
     values = placeholders_for(spec, port)
     configured = {**spec.nginx.configured, "conf-path": str(spec.nginx.own_conf())}
-    return prepare.prepare(
+    conf = prepare.prepare(
         spec.conf_file, prefix, values, configured, edits, text=spec.conf_text, is_real=spec.is_real_conf
     )
+    if spec.confinement:
+        confining.fit_conf(spec.confinement, prefix, conf)
+    return Copies(conf, prefix, all_files=spec.is_real_conf)
 
 
 def placeholders_for(spec: ServerSpec, port: int) -> Placeholders:

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from proberlib.conf.prepare import Edit
 from proberlib.probe.document import STUB_DIRECTIVES
+from proberlib.process.confinement import Confinement
+from proberlib.process.sandbox.plan import Plan
 from proberlib.process.supervisor import Job, Supervisor
 from proberlib.server import instruments
 from proberlib.server.binary import Nginx, file_holds, find_modules, find_nginx
@@ -26,6 +28,8 @@ class Context:
     cwd: str | Path
     rlimits: Mapping[int, tuple[int, int]] = field(default_factory=dict)
     umask: int | None = None
+    plan: Plan | None = None
+    """What confines them."""
 
     def start(self, supervisor: Supervisor, argv: Sequence[object], phase: str, **streams: int) -> Job:
         stdin, stdout, stderr = map(streams.get, ("stdin", "stdout", "stderr"))
@@ -39,6 +43,7 @@ class Context:
             stderr=stderr,
             rlimits=self.rlimits,
             umask=self.umask,
+            plan=self.plan,
         )
 
 
@@ -60,6 +65,8 @@ class ServerSpec:
     wrapper: Sequence[str] = ()
     """A valgrind command."""
     patience: Patience = field(default_factory=Patience)
+    confinement: Confinement | None = None
+    """Every server of the `hunt` command has one. See `hunted.confined`."""
 
     # Its conf. With neither a file nor a text, `location` and `http` fill a minimal one.
     conf_file: Path | None = None

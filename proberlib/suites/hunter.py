@@ -16,7 +16,9 @@ from proberlib.hunting.operations import OPERATIONS
 from proberlib.hunting.operations.replay import NoService
 from proberlib.hunting.options import HuntOptions
 from proberlib.hunting.results import NotRun, Trial
+from proberlib.process.confinement import Confinement
 from proberlib.process.limits import Limits
+from proberlib.server.boot_errors import BootFailed, UnknownHost, UnknownName
 from proberlib.server.spec import ServerSpec
 from proberlib.suites import workloads
 from proberlib.suites.block import Skip
@@ -26,11 +28,8 @@ from proberlib.suites.results import Hunted
 from proberlib.suites.stage import Stage, project_of
 
 _PROGRAM_SECONDS = 20
-_UNKNOWN = re.compile(r'unknown (directive "[^"]*"|"[^"]*" variable)')
-_NO_HOST = re.compile(r'host not found in [^"]*"[^"]*"')
-_WHERE = re.compile(
-    r" in \S*nginx\.conf:\d+|^nginx: configuration file .*|^nginx: |^\d{4}/\S+ \S+ | \d+#\d+:", re.MULTILINE
-)
+_WHERE = re.compile(r" in \S*nginx\.conf:\d+")
+ANY_PROGRAM = "a suite is a program, which may change any file and reach any host"
 _MAX_REASON = 400
 _log = logging.getLogger(__name__)
 
@@ -45,15 +44,13 @@ class Brief:
     options: HuntOptions
     limits: Limits
     """Of one block, with its Perl program."""
-    protected: Sequence[Path] = ()
-    """The user's folders, which are read-only to a worker."""
-    writable: Sequence[Path] = ()
-    """Ours, which may lie within those."""
+    confinement: Confinement
+    """Each worker seals it, and adds its own folder."""
 
 
 class Hunter:
-    def __init__(self, brief: Brief, folder: Path, port: int, *, is_isolated: bool) -> None:
-        self._brief, self._folder, self._port, self._is_isolated = brief, folder, port, is_isolated
+    def __init__(self, brief: Brief, folder: Path, port: int, confinement: Confinement) -> None:
+        self._brief, self._folder, self._port, self._confinement = brief, folder, port, confinement
         self._stages: dict[Path, Stage] = {}
         self._programs: dict[Path, Program] = {}
         """Only the latest, since blocks come in the order of their files."""
@@ -65,6 +62,12 @@ class Hunter:
             hunted = self._hunt(heading)
         except Skip as reason:
             hunted = Hunted(heading, skipped=str(reason))
+        except UnknownName as error:
+            hunted = Hunted(heading, skipped=f"it needs a module that is not loaded (--load): {error.gist}")
+        except UnknownHost as error:
+            hunted = Hunted(heading, skipped=f"it needs a host that is not there: {error.gist}")
+        except BootFailed as error:
+            hunted = self._failure(heading, error.gist)
         except ProberError as error:
             hunted = self._failure(heading, str(error))
         except Exception as error:
@@ -75,12 +78,13 @@ class Hunter:
     def _hunt(self, heading: Heading) -> Hunted:
         if heading.fault:
             raise Skip(heading.fault)
+        self._confinement.require_enforced(ANY_PROGRAM)
         file = Path(os.path.abspath(heading.file))
         stage = self._stage_for(file)
         block = self._program(file, stage).block_at(heading.line)
         block.require_huntable(self._brief.spec.nginx)
         campaign = Campaign(
-            workloads.server_spec(block, self._brief.spec, stage, is_isolated=self._is_isolated),
+            workloads.server_spec(block, self._brief.spec, stage, self._confinement),
             workloads.workloads(block, heading),
             self._brief.operations or ["request"],
             replace(self._brief.options, command=f"{self._brief.options.command} {heading.argument}"),
@@ -113,14 +117,10 @@ class Hunter:
             seconds = min(_PROGRAM_SECONDS * spec.patience.scale, (limits.timeout or float("inf")) / 2)
             limits = Limits(seconds, limits.max_memory and limits.max_memory // 2)
             environment = {**spec.context.env, "TEST_NGINX_BINARY": str(spec.nginx.path), "TMPDIR": str(self._folder)}
-            self._programs = {file: Program(file, stage, self._port, environment, limits)}
+            self._programs = {file: Program(file, stage, self._port, environment, limits, self._confinement.plan())}
         return self._programs[file]
 
     def _failure(self, heading: Heading, said: str) -> Hunted:
-        if unknown := _UNKNOWN.search(said):
-            return Hunted(heading, skipped=f"it needs a module that is not loaded (--load): {unknown[0]}")
-        if host := _NO_HOST.search(said):
-            return Hunted(heading, skipped=f"it needs a host that is not there: {host[0]}")
         # Without our own paths and lines, blocks that fail alike are listed together.
         for project, stage in self._stages.items():
             said = said.replace(str(stage.root), os.path.relpath(project))

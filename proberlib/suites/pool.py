@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from multiprocessing.connection import wait
 
-from proberlib.errors import ProberError
 from proberlib.hunting import operations
 from proberlib.hunting.options import HuntOptions, SiteClaims
+from proberlib.process.confinement import Confinement
 from proberlib.process.limits import Limits
 from proberlib.process.supervisor import Supervisor
 from proberlib.server.spec import ServerSpec
 from proberlib.settings import Settings
-from proberlib.suites.hunter import Brief
+from proberlib.suites.hunter import ANY_PROGRAM, Brief
 from proberlib.suites.outline import Heading
 from proberlib.suites.program import find_perl
 from proberlib.suites.results import Hunted
-from proberlib.suites.stage import folders_to_protect
 from proberlib.suites.worker import Worker
 
 MAX_MEMORY = 2 << 30
@@ -30,7 +29,7 @@ _MOST_WAITING = 16
 _POLL_SECONDS = 0.1
 
 
-def brief_for(settings: Settings, named: Sequence[str], options: HuntOptions) -> Brief:
+def brief_for(settings: Settings, named: Sequence[str], options: HuntOptions, confinement: Confinement) -> Brief:
     """Test::Nginx's own variables name the binary and the modules, where our settings do not. Raises ProberError."""
     find_perl(settings.environment)
     operations.choose(named)
@@ -44,23 +43,23 @@ def brief_for(settings: Settings, named: Sequence[str], options: HuntOptions) ->
         instrumented=spec.sanitized or bool(spec.wrapper),
         measures_peak=False,
     )
-    return Brief(spec, named, options, limits)
+    return Brief(spec, named, options, limits, confinement)
 
 
 class Pool:
-    """`jobs` blocks compute at a time; by default, one for each core. `files` are those that they may come from."""
+    """`jobs` blocks compute at a time; by default, one for each core."""
 
-    def __init__(self, brief: Brief, files: Iterable[str], jobs: int | None = None) -> None:
+    def __init__(self, brief: Brief, jobs: int | None = None) -> None:
         self._jobs = jobs or len(os.sched_getaffinity(0))
         self._most_workers = self._jobs + _MOST_WAITING
         self._workers: list[Worker] = []
         self._shared = ExitStack()
         try:
-            self._brief = replace(brief, protected=folders_to_protect(files))
+            self._brief = brief
             if "faults" in operations.choose(brief.operations):
                 folder = self._shared.enter_context(Supervisor()).make_folder("prober")
                 options = replace(brief.options, claim_site=SiteClaims(folder))
-                self._brief = replace(self._brief, options=options, writable=[folder])
+                self._brief = replace(self._brief, options=options)
             self._workers.append(Worker(self._brief))
             self._check_isolation()
         except BaseException:
@@ -68,15 +67,11 @@ class Pool:
             raise
 
     def _check_isolation(self) -> None:
-        if not (why_not := self._workers[0].why_unisolated()):
-            return
-        if not self._brief.options.allow_unisolated:
-            raise ProberError(
-                f"a suite may name any host, and cannot be given a private network here ({why_not}); "
-                "to run it on this machine's network all the same, pass --allow-unisolated"
-            )
-        # Blocks listen on ports of their own choosing, so on a shared network they take turns.
-        self._most_workers = 1
+        is_private = self._workers[0].has_private_network()
+        replace(self._brief.confinement, is_sealed=True, has_private_network=is_private).require_enforced(ANY_PROGRAM)
+        if not is_private:
+            # Blocks listen on ports of their own choosing, so on a shared network they take turns.
+            self._most_workers = 1
 
     def hunt(
         self,

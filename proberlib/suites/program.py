@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from proberlib.errors import ProberError, UsageError
-from proberlib.process.bounded import Completed, run_bounded
+from proberlib.process.bounded import Completed, run_within
 from proberlib.process.limits import Limits
+from proberlib.process.sandbox.plan import Plan
 from proberlib.suites.block import Block, Skip, Value
 from proberlib.suites.stage import Stage
 from proberlib.text import read_up_to
@@ -31,8 +32,11 @@ def find_perl(environment: Mapping[str, str]) -> str:
 class Program:
     """One run of one file. Whatever goes wrong with it becomes the reason to skip the blocks that it cost."""
 
-    def __init__(self, file: Path, stage: Stage, port: int, environment: Mapping[str, str], limits: Limits) -> None:
+    def __init__(
+        self, file: Path, stage: Stage, port: int, environment: Mapping[str, str], limits: Limits, plan: Plan
+    ) -> None:
         self._stage = stage
+        self._plan = plan
         self._environment = {
             "TEST_NGINX_HTML_DIR": str(stage.server_root / "html"),
             **environment,
@@ -55,13 +59,12 @@ class Program:
         options = [*(f"-I{folder}" for folder in folders), "-MProber::StandIns"]
         # A sanitizer that is preloaded for nginx would fail Perl for what Perl does not free.
         environment = {name: value for name, value in self._environment.items() if name != "LD_PRELOAD"}
-        return run_bounded(
+        return run_within(
+            Limits(limits.timeout, limits.max_memory, "watchdog"),
             [find_perl(environment), *options, "--", self._stage.path_of(file)],
-            timeout=limits.timeout,
-            max_memory=limits.max_memory,
-            memory_mechanism="watchdog",
             env={**environment, "STAND_IN_OUTPUT": str(output)},
             cwd=self._stage.root,
+            plan=self._plan,
         )
 
     def _failure(self, done: Completed, limits: Limits) -> str:

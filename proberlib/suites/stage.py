@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import shutil
 from collections import deque
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,14 +22,6 @@ def project_of(file: Path) -> Path:
         if folder.name == "t":
             return folder.parent
     return Path.cwd() if file.is_relative_to(Path.cwd()) and Path.cwd() != _ROOT else file.parent
-
-
-def folders_to_protect(files: Iterable[str]) -> list[Path]:
-    """The projects of these tests. A stage only links to their large files, and a test may know an absolute path."""
-    projects = {project_of(Path(os.path.abspath(file))) for file in files}
-    # In a container the tests may be at /t. Anywhere, `t` may be a link or a mount.
-    folders = {folder.resolve() for project in projects for folder in (project, project / "t") if folder.is_dir()}
-    return sorted(folders - {_ROOT})
 
 
 class Stage:

@@ -13,7 +13,6 @@ from multiprocessing.connection import Connection
 
 from proberlib.errors import ProberError
 from proberlib.probe import procfs
-from proberlib.process.isolation import isolate
 from proberlib.process.supervisor import Supervisor
 from proberlib.server.ports import lease_ports
 from proberlib.suites.hunter import Brief, Hunter
@@ -40,8 +39,6 @@ class Worker:
         with ExitStack() as resources:
             self._supervisor = resources.enter_context(Supervisor(replace(brief.limits, timeout=None)))
             folder = self._supervisor.make_folder("prober")
-            # Workers under a `user` of the block's own must reach their files.
-            folder.chmod(0o711)
             ours, theirs = socket.socketpair()
             self.connection = resources.enter_context(Connection(ours.detach()))
             with theirs:
@@ -58,14 +55,14 @@ class Worker:
             self._send((brief, folder, logging.getLogger("proberlib").level))
             self._resources = resources.pop_all()
 
-    def why_unisolated(self) -> str | None:
+    def has_private_network(self) -> bool:
         """Ask before the first block. It waits for the process to start."""
         self._send(None)
         try:
-            reason: str | None = self.connection.recv()
+            answer: bool = self.connection.recv()
         except (EOFError, OSError):
             raise ProberError("a process to hunt blocks in did not start; is --max-memory too low?") from None
-        return reason
+        return answer
 
     def give(self, heading: Heading) -> None:
         self.heading, self._began, self._is_waiting = heading, time.monotonic(), False
@@ -128,16 +125,11 @@ def serve(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
     with Connection(descriptor) as caller, ExitStack() as resources, suppress(EOFError, ConnectionError):
         brief, folder, log_level = caller.recv()
-        why_not = isolate(*brief.protected, writable=(folder, *brief.writable))
+        confinement = replace(brief.confinement, own=[folder]).sealed()
         logging.basicConfig(format="# %(process)d %(module)s: %(message)s")
         logging.getLogger("proberlib").setLevel(log_level)
-        port = resources.enter_context(lease_ports()) if why_not else _USUAL_PORT
-        hunter = Hunter(brief, folder, port, is_isolated=not why_not)
+        port = _USUAL_PORT if confinement.has_private_network else resources.enter_context(lease_ports())
+        hunter = Hunter(brief, folder, port, confinement)
         while True:
             heading = caller.recv()
-            if heading is None:
-                caller.send(why_not)
-            elif why_not and not brief.options.allow_unisolated:
-                caller.send(Hunted(heading, doubt=f"it could not be given a private network: {why_not}"))
-            else:
-                caller.send(hunter.hunt(heading))
+            caller.send(confinement.has_private_network if heading is None else hunter.hunt(heading))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from proberlib.conf.tree import Conf
 from proberlib.hunting.workload import Shape, Workload
+from proberlib.process.confinement import Confinement
 from proberlib.server.spec import Context, ServerSpec
 from proberlib.server.target import LOOPBACK
 from proberlib.suites import layout
@@ -27,7 +28,7 @@ _MEANT_TO_FAIL = re.compile(r"(?i)refused|bad gateway|connect\\?\(\\?\).{0,60} f
 _ADDED_BY_CLIENTS = ("host", "connection", "content-length", "transfer-encoding")
 
 
-def server_spec(block: Block, base: ServerSpec, stage: Stage, *, is_isolated: bool) -> ServerSpec:
+def server_spec(block: Block, base: ServerSpec, stage: Stage, confinement: Confinement) -> ServerSpec:
     """Raises Skip."""
     files = layout.user_files(block)
 
@@ -38,14 +39,18 @@ def server_spec(block: Block, base: ServerSpec, stage: Stage, *, is_isolated: bo
 
     named = [stage.root / name for name in block.environment.get("TEST_NGINX_LOAD_MODULES", "").split()]
     loaded = {module.name for module in base.modules}
+    edits = list(base.edits)
+    if not confinement.has_private_network:
+        edits.append(_listen_on_loopback)
     return replace(
         base,
+        confinement=confinement,
         modules=[*(module for module in named if module.name not in loaded), *base.modules],
         context=Context(block.environment, stage.root),
         conf_text=layout.conf_text(block),
         port=block.port,
         furnish=furnish,
-        edits=[*base.edits, *([] if is_isolated else [_listen_on_loopback])],
+        edits=edits,
     )
 
 

@@ -18,8 +18,6 @@ from proberlib.traffic.request import Request
 
 MOST_REQUESTS = 100
 MOST_BYTES = 64 << 20
-# Any other method may change files, as DAV's do.
-_SAFE_METHODS = ("GET", "HEAD", "OPTIONS", "POST")
 _MAX_LINE_BYTES = 64 << 10
 _REQUEST_LINE = re.compile(r'(?:^|["\s=])([A-Z][A-Z_-]*) (?:https?://([^/\s]+))?(/\S*) HTTP/\d')
 # Debian's `vhost_combined` and its like begin with the host, before the client's address.
@@ -35,7 +33,6 @@ class Logged(NamedTuple):
 def read_access_log(path: Path) -> Logged:
     """Up to MOST_REQUESTS different requests: one of each kind first, the commonest kinds first."""
     seen: Counter[Request] = Counter()
-    unsafe: Counter[str] = Counter()
     unread = size = 0
     for line in _lines(path):
         if (size := size + len(line)) > MOST_BYTES:
@@ -43,22 +40,20 @@ def read_access_log(path: Path) -> Logged:
         request = _request_in(line.decode(errors="surrogateescape").strip("\ufeff \t\r\n"))
         if request is None:
             unread += bool(line.strip())
-        elif request.method in _SAFE_METHODS:
-            seen[request] += 1
         else:
-            unsafe[request.method] += 1
+            seen[request] += 1
 
-    notes = {
-        f"only its first {MOST_BYTES >> 20} MiB were read": size > MOST_BYTES,
-        f"{unread} of its lines hold no request": unread,
-        f"{', '.join(sorted(unsafe)[:9])} left out, which could change files; send one with --request": unsafe,
-        f"{MOST_REQUESTS} of its {len(seen)} different requests were chosen": len(seen) > MOST_REQUESTS,
-    }
+    notes = []
+    if size > MOST_BYTES:
+        notes.append(f"only its first {MOST_BYTES >> 20} MiB were read")
+    if unread:
+        notes.append(f"{unread} of its lines hold no request")
+    if len(seen) > MOST_REQUESTS:
+        notes.append(f"{MOST_REQUESTS} of its {len(seen)} different requests were chosen")
     if not seen:
-        hint = "" if unsafe else '; a line needs "$request", as in the combined format, and the file must be UTF-8'
-        reasons = "".join(f"; {note}" for note, applies in notes.items() if applies)
-        raise UsageError(f"{path} has no request to send{reasons}{hint}")
-    return Logged(_varied(seen)[:MOST_REQUESTS], [f"{path}: {note}" for note, applies in notes.items() if applies])
+        hint = 'a line needs "$request", as in the combined format, and the file must be UTF-8'
+        raise UsageError("; ".join([f"{path} has no request to send", *notes, hint]))
+    return Logged(_varied(seen)[:MOST_REQUESTS], [f"{path}: {note}" for note in notes])
 
 
 def _lines(path: Path) -> Iterator[bytes]:

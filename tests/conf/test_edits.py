@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from proberlib.conf import additions
-from proberlib.conf.copies import CONF, edited_text
+from proberlib.conf.copies import CONF, Copies, edited_text
 from proberlib.conf.placeholders import Filler, Placeholders
 from proberlib.conf.prepare import complete_again, prepare, prepare_scenario
 from proberlib.conf.reader import read_conf
@@ -132,7 +132,7 @@ def test_only_the_included_files_that_change_are_copied(tmp_path, prefix):
         "a": "server { include b; } server { include b; }",
         "b": "listen @PORT@;",
     }
-    prepare(write_files(tmp_path, files), prefix, VALUES, PACKAGED)
+    Copies(prepare(write_files(tmp_path, files), prefix, VALUES, PACKAGED), prefix)
     written = read_conf(prefix / CONF)
     assert [include.first for include in written.walk("include")] == [
         f"{tmp_path}/same/*",

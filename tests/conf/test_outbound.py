@@ -1,6 +1,6 @@
 import pytest
 
-from proberlib.conf import outbound
+from proberlib.conf import hazards, outbound
 from tests.conf.confs import parsed
 
 PORTS = {"http": 1, "fastcgi": 2, "memcached": 3, "echo": 4, "udp": 5, "uwsgi": 6}
@@ -9,7 +9,7 @@ PORTS = {"http": 1, "fastcgi": 2, "memcached": 3, "echo": 4, "udp": 5, "uwsgi": 
 def redirected(text):
     conf = parsed(text)
     outbound.redirect(conf, PORTS.get)
-    assert list(outbound.ways_out(conf)) == []
+    assert list(hazards.ways_out(conf)) == []
     return [" ".join([d.name, *d.arguments]).replace("127.0.0.1", "") for d in conf.walk() if d.body is None]
 
 
@@ -57,4 +57,4 @@ def test_an_upstream_block_is_kept_and_its_servers_move():
     "text", ["access_by_lua_file a.lua;", "js_import a.js;", "foo_server 192.0.2.1:1;", "foo_url redis://a.example;"]
 )
 def test_scripts_and_unknown_addresses_are_ways_out(text):
-    assert [way.name for way in outbound.ways_out(parsed(f"http {{ gzip on; {text} }}"))] == text.split()[:1]
+    assert [way.name for way in hazards.ways_out(parsed(f"http {{ gzip on; {text} }}"))] == text.split()[:1]

@@ -6,7 +6,6 @@ import socket
 import pytest
 
 from tests import support
-from tests.users import WITHOUT_NAMESPACES, skip_without_namespaces
 
 QUICK = ("--op", "get", "--ops", "20", "--settle", "60")
 SHOP = support.ROOT / "tests" / "confs" / "shop"
@@ -102,35 +101,6 @@ def test_it_runs_beside_whatever_holds_the_port_and_reaches_no_real_upstream(hun
             live.accept()
 
 
-@pytest.mark.parametrize("isolated", [True, False])
-def test_lua_cannot_reach_out_or_else_is_refused(tmp_path, isolated):
-    skip_without_namespaces()
-    with socket.create_server(("127.0.0.1", 0)) as outside:
-        outside.setblocking(False)
-        code = f'ngx.say(ngx.socket.tcp():connect("127.0.0.1", {outside.getsockname()[1]}))'
-        server = f"server {{ listen 80;\nlocation / {{ content_by_lua_block {{ {code} }} }} }}"
-        (tmp_path / "a.conf").write_text(f"events {{}} http {{ {support.LUA['http']} {server} }}")
-        load = [word for module in support.LUA["load"] for word in ("--load", module)]
-        command = ["/usr/bin/env", *([] if isolated else WITHOUT_NAMESPACES), support.SCRIPTS / "proberlib", "hunt"]
-        done = support.command(
-            *command, "a.conf", *load, "--op", "get", "--ops", "20", env=support.LUA["env"], cwd=tmp_path
-        )
-        with pytest.raises(BlockingIOError):
-            outside.accept()
-    assert done.returncode == (0 if isolated else 2), done
-    assert ("a.conf:2: content_by_lua_block" in done.stderr and "--allow-unisolated" in done.stderr) != isolated
-
-
-def test_dav_is_not_asked_to_change_the_users_files(hunt_http, tmp_path):
-    (tmp_path / "site").mkdir()
-    (tmp_path / "site" / "a.txt").write_text("mine")
-    server = f"server {{ listen 80; location / {{ root {tmp_path}/site; dav_methods PUT DELETE; }} }}"
-    for flags in (("--op", "get,post,abort", "--ops", "20"), ("--method", "DELETE")):
-        done = hunt_http(server, *flags)
-        assert (tmp_path / "site" / "a.txt").read_text() == "mine"
-    assert "could change your files" in done.stdout
-
-
 def test_an_error_names_the_users_file_and_line(hunt, tmp_path):
     conf = shutil.copytree(SHOP, tmp_path / "shop") / "sites" / "shop.conf"
     conf.write_text(conf.read_text().replace("expires", "expirez"))
@@ -168,8 +138,5 @@ def test_requests_come_from_an_access_log(hunt_http, hunt, tmp_path):
     assert hunt_http(server, *LOAD).returncode == 0
     done = hunt_http(server, *LOAD, "--from-log", "access.log")
     assert [finding["path"] for finding in done.report["findings"]] == ["/search?q=a"], done.stdout
-    assert ("DELETE left out" in done.stderr, covered(done)["80", "/z"]) == (
-        True,
-        "none of the given requests goes there",
-    )
+    assert covered(done)["80", "/z"] == "none of the given requests goes there"
     assert hunt("--location", "return 404;", *QUICK, "--from-log", "access.log").returncode == 2

@@ -1,4 +1,3 @@
-import os
 import socket
 import sys
 
@@ -14,7 +13,7 @@ def reaches(family, address):
         return sock.connect_ex(address) == 0
 
 def reached():
-    return reaches(socket.AF_INET, ("127.0.0.1", int(sys.argv[1]))), reaches(socket.AF_UNIX, sys.argv[2])
+    return reaches(socket.AF_INET, ("127.0.0.1", int(sys.argv[1]))), reaches(socket.AF_UNIX, "\\0" + sys.argv[2])
 
 uid, before, reason = os.geteuid(), reached(), isolate()
 with socket.create_server(("127.0.0.1", 0)) as own:
@@ -24,11 +23,9 @@ with socket.create_server(("127.0.0.1", 0)) as own:
 
 def run_beside_two_servers(python, folder):
     with socket.create_server(("127.0.0.1", 0)) as tcp, socket.socket(socket.AF_UNIX) as unix:
-        unix.bind(path := f"{folder}/a socket")
-        os.chmod(path, 0o777)
+        unix.bind(f"\0{folder}")
         unix.listen()
-        done = support.command("/usr/bin/env", *python, "-c", PROGRAM, tcp.getsockname()[1], path, cwd=folder)
-        assert (folder / "a socket").is_socket()
+        done = support.command("/usr/bin/env", *python, "-c", PROGRAM, tcp.getsockname()[1], folder, cwd=folder)
     return done.stdout + done.stderr
 
 

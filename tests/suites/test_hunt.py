@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import pytest
 
 from tests import support
-from tests.users import WITHOUT_NAMESPACES, skip_without_namespaces
+from tests.users import skip_without_namespaces
 
 pytestmark = support.needs("perl")
 PLAIN = "use Test::Nginx::Socket 'no_plan';\nrun_tests();"
@@ -214,10 +214,6 @@ def test_a_suite_reaches_no_other_server_and_writes_nothing_into_its_project(wri
         with pytest.raises(BlockingIOError):
             outside.accept()
     assert [found for found in project.rglob("*") if found.is_file()] == [path]
-    refused = support.command(
-        "/usr/bin/env", *WITHOUT_NAMESPACES, support.SCRIPTS / "proberlib", "hunt", "t", cwd=project
-    )
-    assert (refused.returncode, "--allow-unisolated" in refused.stderr) == (2, True), refused
 
 
 def test_a_fault_sweep_tries_each_site_once_in_all_the_blocks(write, hunt):

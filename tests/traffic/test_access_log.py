@@ -55,11 +55,8 @@ def test_a_rare_kind_of_request_is_not_crowded_out_by_a_common_one(read):
 
 def test_what_is_left_out_is_said(read):
     requests, notes = read("\n".join(map(combined, ["DELETE /a HTTP/1.1", r"\x16\x03\x01", "GET / HTTP/1.0"])))
-    assert requests == [("GET", None, "/")]
-    assert [note.partition(": ")[2] for note in notes] == [
-        "1 of its lines hold no request",
-        "DELETE left out, which could change files; send one with --request",
-    ]
+    assert requests == [("DELETE", None, "/a"), ("GET", None, "/")]
+    assert [note.partition(": ")[2] for note in notes] == ["1 of its lines hold no request"]
 
 
 def test_only_the_start_of_a_huge_log_is_read(read, monkeypatch):

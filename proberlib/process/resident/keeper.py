@@ -6,7 +6,7 @@ import os
 
 from proberlib.process.channel import Channel, readable
 from proberlib.process.resident import tree
-from proberlib.process.resident.spawn import spawn
+from proberlib.process.resident.spawn import CannotConfine, spawn
 from proberlib.process.resident.sweep import Sweep
 from proberlib.process.resident.wakeup import Wakeup
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def keep(
-    caller: Channel, descriptors: list[int], confine: Callable[[], None], grace: float, stop: int, hurry: int
+    caller: Channel, descriptors: list[int], limit_memory: Callable[[], None], grace: float, stop: int, hurry: int
 ) -> None:
     """Run the job that `caller` asks for, until it is gone or the caller or the pipe `stop` hangs up."""
     wakeup = Wakeup()
@@ -26,7 +26,10 @@ def keep(
     if not request:
         return
     try:
-        command = spawn(request, descriptors, confine)
+        command = spawn(request, descriptors, limit_memory)
+    except CannotConfine as error:
+        caller.send(unconfined=str(error))
+        return
     except OSError as error:
         caller.send(errno=error.errno)
         return

@@ -14,16 +14,29 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any, NoReturn
 
+    from proberlib.process.sandbox.box import Box
 
-def spawn(request: dict[str, Any], descriptors: list[int], confine: Callable[[], None]) -> int:
-    """`descriptors` are the working directory and one for each of the request's targets. Raises OSError."""
+
+class CannotConfine(Exception):
+    """The command was not run, since its sandbox could not be set up."""
+
+
+def spawn(request: dict[str, Any], descriptors: list[int], limit_memory: Callable[[], None]) -> int:
+    """`descriptors` are the working directory and one for each of the request's targets.
+
+    Raises OSError or CannotConfine.
+    """
+    box = _box_for(request)
+    # The child writes an errno to this pipe, or the reason why it cannot be confined.
     reader, writer = os.pipe()
     pid = os.fork()
     if not pid:
         try:
             above = max(request["targets"]) + 1
             writer = fcntl.fcntl(writer, fcntl.F_DUPFD_CLOEXEC, above)
-            _prepare(request, descriptors, above, confine)
+            _prepare(request, descriptors, above, limit_memory, box)
+        except CannotConfine as error:
+            os.write(writer, str(error).encode(errors="replace"))
         except OSError as error:
             os.write(writer, b"%d" % (error.errno or errno.EINVAL))
         except BaseException as error:
@@ -31,15 +44,30 @@ def spawn(request: dict[str, Any], descriptors: list[int], confine: Callable[[],
         finally:
             os._exit(127)
     os.close(writer)
-    failure = os.read(reader, 16)
+    failure = os.read(reader, 1000)
     os.close(reader)
     if failure:
         os.waitpid(pid, 0)
-        raise OSError(int(failure), os.strerror(int(failure)))
+        if failure.isdigit():
+            raise OSError(int(failure), os.strerror(int(failure)))
+        raise CannotConfine(failure.decode(errors="replace"))
+    if box:
+        box.start_referee()
     return pid
 
 
-def _prepare(request: dict[str, Any], descriptors: list[int], above: int, confine: Callable[[], None]) -> None:
+def _box_for(request: dict[str, Any]) -> Box | None:
+    if request["plan"] is None:
+        return None
+    from proberlib.process.sandbox.box import Box
+    from proberlib.process.sandbox.plan import Plan
+
+    return Box(Plan(**request["plan"]))
+
+
+def _prepare(
+    request: dict[str, Any], descriptors: list[int], above: int, limit_memory: Callable[[], None], box: Box | None
+) -> None:
     for signum in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
         if signal.getsignal(signum) != signal.SIG_DFL:
             signal.signal(signum, signal.SIG_DFL)
@@ -56,7 +84,12 @@ def _prepare(request: dict[str, Any], descriptors: list[int], above: int, confin
     for which, (soft, hard) in request["rlimits"].items():
         if which != resource.RLIMIT_NOFILE:
             _replay_limit(which, soft, hard)
-    confine()
+    limit_memory()
+    if box:
+        try:
+            box.enter()
+        except OSError as error:
+            raise CannotConfine(error) from None
     for source, target in zip(sources, request["targets"], strict=True):
         os.dup2(source, target)
     if resource.RLIMIT_NOFILE in request["rlimits"]:

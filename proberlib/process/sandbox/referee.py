@@ -1,0 +1,154 @@
+"""Allows or refuses the system calls at which the seccomp filter stops. It is a thread of the job's keeper.
+
+A filter sees only numbers, so it cannot tell one path or address from another. The referee reads them from the caller's
+memory while the caller waits. A second thread of the caller could change them just afterwards, so this guards against
+accidents, and not against code that is written to escape.
+"""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+import select
+import struct
+
+from proberlib.process.light import socket
+from proberlib.process.sandbox.plan import Plan, is_within
+from proberlib.process.sandbox.system_calls import NUMBERS
+
+SIGNAL_CALLS = ("kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo")
+SOCKET_CALLS = ("connect", "sendto", "sendmsg", "sendmmsg")
+_BY_PATH = (
+    *("chmod", "chown", "lchown", "utime", "utimes", "truncate"),
+    *("setxattr", "lsetxattr", "removexattr", "lremovexattr"),
+)
+_BY_DESCRIPTOR = ("fchmod", "fchown", "fsetxattr", "fremovexattr")
+_BY_BOTH = (
+    "fchmodat",
+    "fchmodat2",
+    "fchownat",
+    "futimesat",
+    "utimensat",
+    "setxattrat",
+    "removexattrat",
+    "file_setattr",
+)
+FILE_CALLS = (*_BY_PATH, *_BY_DESCRIPTOR, *_BY_BOTH)
+
+_NAMES = {number: name for name, number in NUMBERS.items()}
+_RECEIVE, _SEND, _CONTINUE = 0xC0502100, 0xC0182101, 1
+_QUESTION = struct.Struct("QI4xi12x6Q")
+_ANSWER = struct.Struct("QqiI")
+_AT_FDCWD = -100
+_MMSGHDR_BYTES, _MOST_MESSAGES, _MAX_PATH, _MAX_ADDRESS = 64, 1024, 4096, 128
+_IPV4_IN_IPV6 = bytes(10) + b"\xff\xff"
+
+
+def serve(listener: int, plan: Plan) -> None:
+    """Until no process of the job is left."""
+    poller = select.poll()
+    poller.register(listener, select.POLLIN)
+    while poller.poll()[0][1] & select.POLLIN:
+        question = bytearray(_QUESTION.size)
+        try:
+            fcntl.ioctl(listener, _RECEIVE, question)
+            identity, pid, number, *arguments = _QUESTION.unpack(question)
+            error = _Call(plan, pid, _NAMES[number], arguments).error()
+            fcntl.ioctl(listener, _SEND, _ANSWER.pack(identity, 0, -error, 0 if error else _CONTINUE))
+        except (FileNotFoundError, InterruptedError):
+            # A signal took the caller out of its call.
+            continue
+
+
+class _Call:
+    def __init__(self, plan: Plan, pid: int, name: str, arguments: list[int]) -> None:
+        self._plan = plan
+        self._pid = pid
+        self._name = name
+        self._arguments = arguments
+
+    def error(self) -> int:
+        """0 if it may go on. What cannot be read is refused."""
+        try:
+            if self._name in SIGNAL_CALLS:
+                return 0 if self._may_signal() else errno.EPERM
+            if self._name in SOCKET_CALLS:
+                return next(filter(None, map(self._error_for_address, self._addresses())), 0)
+            return 0 if is_within(self._file(), [*self._plan.own, *self._plan.opened]) else errno.EACCES
+        except (OSError, ValueError, OverflowError, struct.error):
+            return errno.EACCES
+
+    def _may_signal(self) -> bool:
+        target = _as_int(self._arguments[0])
+        if target == 0 or (self._name == "kill" and _as_int(self._arguments[1]) == 0):
+            return True
+        # A negative number names a process group, by the pid of its leader.
+        pid = abs(target)
+        while pid > 1:
+            try:
+                with open(f"/proc/{pid}/stat", "rb") as file:
+                    pid = int(file.read().rpartition(b")")[2].split()[1])
+            except (FileNotFoundError, ProcessLookupError):
+                # If the target itself is gone, the kernel will say so.
+                return pid == target
+            if pid == os.getpid():
+                return True
+        return False
+
+    def _addresses(self) -> list[bytes]:
+        if self._name == "connect":
+            places = [self._arguments[1:3]]
+        elif self._name == "sendto":
+            places = [self._arguments[4:6]]
+        else:
+            count = 1 if self._name == "sendmsg" else min(_as_int(self._arguments[2]), _MOST_MESSAGES)
+            headers = [self._read(self._arguments[1] + n * _MMSGHDR_BYTES, 12) for n in range(count)]
+            places = [list(struct.unpack("QI", header)) for header in headers]
+        return [self._read(start, min(_as_int(size), _MAX_ADDRESS)) for start, size in places if start and size]
+
+    def _error_for_address(self, address: bytes) -> int:
+        (family,) = struct.unpack_from("H", address)
+        if family == socket.AF_UNIX and address[2:3] != b"\0":
+            path = self._resolved(_AT_FDCWD, address[2:].partition(b"\0")[0])
+            return 0 if is_within(path, self._plan.own) else errno.EACCES
+        # All else, abstract unix sockets included, stays within a private network.
+        if self._plan.addresses is None or family == socket.AF_NETLINK:
+            return 0
+        if family == socket.AF_UNSPEC and self._name == "connect":
+            return 0
+        hosts = {socket.AF_INET: address[4:8], socket.AF_INET6: address[8:24].removeprefix(_IPV4_IN_IPV6)}
+        if (hosts.get(family), int.from_bytes(address[2:4], "big")) in self._plan.addresses:
+            return 0
+        # A private network would give the same answer.
+        return errno.ECONNREFUSED
+
+    def _file(self) -> bytes:
+        first, second = self._arguments[:2]
+        if self._name in _BY_PATH:
+            return self._resolved(_AT_FDCWD, self._text(first))
+        if self._name in _BY_BOTH and second:
+            return self._resolved(_as_int(first), self._text(second))
+        return self._resolved(_as_int(first), b"")
+
+    def _resolved(self, folder: int, path: bytes) -> bytes:
+        process = b"/proc/%d/" % self._pid
+        start = b"cwd" if folder == _AT_FDCWD else b"fd/%d" % folder
+        if path.startswith(b"/proc/self/"):
+            path = process + path.removeprefix(b"/proc/self/")
+        return os.path.realpath(os.path.join(process, start, path))
+
+    def _text(self, start: int) -> bytes:
+        return self._read(start, _MAX_PATH).partition(b"\0")[0]
+
+    def _read(self, start: int, size: int) -> bytes:
+        memory = os.open(f"/proc/{self._pid}/mem", os.O_RDONLY)
+        try:
+            return os.pread(memory, size, start)
+        finally:
+            os.close(memory)
+
+
+def _as_int(register: int) -> int:
+    """A C `int` fills only the lower half of its register."""
+    return (register + (1 << 31)) % (1 << 32) - (1 << 31)

@@ -1,0 +1,41 @@
+"""Why nginx did not boot. Its output is parsed here alone, so that callers can branch on the type of the error."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+from proberlib.errors import ProberError
+
+_UNKNOWN_NAME = re.compile(r'unknown (directive "[^"]*"|"[^"]*" variable)')
+_UNKNOWN_HOST = re.compile(r'host not found in [^"]*"[^"]*"')
+# The time, the pid and the place in the conf, and the line that only says that the test failed.
+_PARTICULARS = re.compile(r" in \S*nginx\.conf:\d+|^nginx: configuration file .*|^nginx: |^\d{4}/\S+ \S+ | \d+#\d+:")
+
+
+class BootFailed(ProberError):
+    """`gist` is one line that is the same for all confs which fail alike. By default it is the message."""
+
+    def __init__(self, message: str, gist: str = "") -> None:
+        super().__init__(message)
+        self.gist = gist or message
+
+
+class UnknownName(BootFailed):
+    """The conf uses a directive or a variable that no loaded module defines."""
+
+
+class UnknownHost(BootFailed):
+    """The conf names a host that cannot be resolved."""
+
+
+def failure(headline: str, output: Iterable[str]) -> BootFailed:
+    lines = list(dict.fromkeys(output))
+    message = "\n".join([headline, *lines]).rstrip()
+    if name := _UNKNOWN_NAME.search(message):
+        return UnknownName(message, name[0])
+    if host := _UNKNOWN_HOST.search(message):
+        return UnknownHost(message, host[0])
+    details = dict.fromkeys(_PARTICULARS.sub("", line).strip() for line in lines)
+    said = " ".join(filter(None, details))
+    return BootFailed(message, f"{headline}: {said}" if said else headline)

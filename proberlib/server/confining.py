@@ -1,0 +1,87 @@
+"""The steps of one boot that fit a conf and its prefix to the confinement."""
+
+from __future__ import annotations
+
+import os
+import pwd
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from ipaddress import ip_address
+from pathlib import Path
+
+from proberlib.conf import dav, hazards
+from proberlib.conf.copies import Copies
+from proberlib.conf.listeners import LOOPBACK, listeners
+from proberlib.conf.tree import Conf, Directive
+from proberlib.process import kernel
+from proberlib.process.confinement import Address, Confinement, layerable, refusal
+from proberlib.process.folders import let_enter
+from proberlib.server.spec import Context
+
+_MOST_SHOWN = 5
+
+
+def fit_conf(confinement: Confinement, prefix: Path, conf: Conf) -> None:
+    """The last edit of a conf. Raises ProberError if it could do harm that this kernel cannot prevent."""
+    if not confinement.allow_unisolated:
+        if confinement.is_sealed and not confinement.guards_sockets:
+            _refuse_any(hazards.ways_out(conf), "the conf can reach other hosts in ways that cannot be redirected")
+        if not confinement.guards_files:
+            _refuse_any(hazards.ways_to_write(conf, prefix), "the conf can change your files")
+    dav.name_default_root(conf)
+    dav.copy_folders(conf, prefix, partial(_needs_copy, confinement))
+    if confinement.referees_sockets:
+        for directive in conf.children("timer_resolution"):
+            directive.remove(why="its signal would make a connection fail while the confinement checks it")
+
+
+def _refuse_any(directives: Iterable[Directive], danger: str) -> None:
+    lines = [f"{directive.where}: {directive.name}" for directive in directives]
+    if len(lines) > _MOST_SHOWN:
+        lines[_MOST_SHOWN:] = [f"and {len(lines) - _MOST_SHOWN} more"]
+    if lines:
+        raise refusal(danger, lines)
+
+
+def _needs_copy(confinement: Confinement, folder: Path) -> bool:
+    """A layer costs nothing, however large the folder is, so a copy is made only where a layer would not do."""
+    if confinement.is_writable(folder):
+        return False
+    if not (os.path.isdir(folder) and layerable([folder.parent]) and kernel.layers_can_lose_folders()):
+        return True
+    # Through a layer, an ordinary user can change only files that have that user's own ids.
+    status = folder.stat()
+    return os.geteuid() != 0 and (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid())
+
+
+def confined_context(
+    context: Context, confinement: Confinement, copies: Copies, upstream_ports: Iterable[int]
+) -> Context:
+    """Also opens our private folders to the workers, if they run as another user."""
+    conf, prefix = copies.conf, copies.prefix
+    confinement = replace(confinement, own=[prefix, *confinement.own])
+    # If there is no such user, nginx says so.
+    with suppress(KeyError):
+        workers = pwd.getpwnam(conf.value("user") or "")
+        if os.geteuid() == 0 and workers.pw_uid != 0:
+            for folder in confinement.own:
+                let_enter(folder, workers.pw_uid, workers.pw_gid)
+    scratch = prefix / ".tmp"
+    scratch.mkdir()
+    scratch.chmod(0o1777)
+    # A request may remove a DAV root itself, so the layer goes on the folder around it.
+    layers = [*(folder.parent for folder in dav.folders(conf, prefix).values()), *hazards.named_folders(conf, prefix)]
+    addresses = [*_listening_addresses(conf), *((ip_address(LOOPBACK), port) for port in upstream_ports)]
+    plan = confinement.plan(layers, addresses, hazards.named_sockets(conf))
+    return replace(context, env={**context.env, "TMPDIR": str(scratch)}, plan=plan)
+
+
+def _listening_addresses(conf: Conf) -> Iterator[Address]:
+    for listener in listeners(conf):
+        host = LOOPBACK if listener.address == "localhost" else listener.address
+        # Any other name is not ours.
+        with suppress(ValueError):
+            if listener.port:
+                yield ip_address(host), listener.port

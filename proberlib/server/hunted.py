@@ -1,0 +1,60 @@
+"""Turns a spec into that of a hunted server, which the kernel confines at every boot."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from proberlib.conf import copies, production
+from proberlib.conf.placeholders import PORT, placeholders_in
+from proberlib.conf.prepare import Edit
+from proberlib.conf.tree import Conf
+from proberlib.process.confinement import Confinement, refusal
+from proberlib.server.boot import boot
+from proberlib.server.spec import ServerSpec
+
+_READING_METHODS = ("GET", "HEAD", "OPTIONS", "POST", "PROPFIND")
+
+
+def confined(spec: ServerSpec, confinement: Confinement) -> ServerSpec:
+    """A real conf moves this process into a private network, so call this before it has a thread or a socket."""
+    # A conf with @PORT@ is a template for tests, and keeps its listeners and upstreams.
+    if spec.conf_file is None or PORT in placeholders_in(spec.conf_file):
+        return replace(spec, confinement=confinement)
+    edits: list[Edit] = [
+        partial(production.find_modules, folders=spec.nginx.module_folders()),
+        production.replace_certificates,
+        production.fit_processes,
+    ]
+    if spec.nginx.is_at_least(1, 17, 6):
+        edits.append(production.lift_rate_limits)
+    return replace(
+        spec, confinement=confinement.sealed(), edits=[*edits, *spec.edits], is_real_conf=True, redirects_outbound=True
+    )
+
+
+def is_harmless(spec: ServerSpec, method: str) -> bool:
+    """Whether a hunt may send this method unasked. A template would pass it on to a real upstream."""
+    if method in _READING_METHODS:
+        return True
+    return spec.confinement is not None and spec.confinement.guards_files and spec.confinement.guards_sockets
+
+
+def check_method(spec: ServerSpec, method: str) -> None:
+    """For a method that the user asked for. Raises ProberError if nothing would keep it from the user's files."""
+    confinement = spec.confinement
+    if confinement is None or method in _READING_METHODS:
+        return
+    if not (confinement.guards_files or confinement.allow_unisolated):
+        raise refusal(f"a {method} request could change your files")
+
+
+def show_diff(spec: ServerSpec, show: Callable[[str], object]) -> None:
+    """Also if nginx then rejects the conf, which is when the diff is needed most."""
+    confs: list[Conf] = []
+    try:
+        boot(replace(spec, edits=[*spec.edits, confs.append])).close()
+    finally:
+        for conf in confs:
+            show(copies.diff(conf))
