@@ -36,6 +36,7 @@ LEAKS = {
     "own-pool": Case("leak pool;", gauge="pool_bytes", evidence="which outlives requests"),
     "realloc-byte": Case("leak realloc;", gauge="heap_bytes", evidence="as when a buffer keeps growing"),
     "arena": Case("leak arena;", gauge="arena_kb", evidence="written in large heap blocks"),
+    "arena-from-end": Case("leak arena from=end;", gauge="arena_kb", evidence="written in large heap blocks"),
     "mapped-file": Case("leak mapped_file path=/etc/passwd;", gauge="mapped_other_kb", evidence="from /etc/passwd"),
     "child": Case("leak child every=50;", gauge="child_processes", evidence="processes named"),
     "temp-file": Case("leak temp_file;", gauge="temp_files", evidence="files left behind"),
@@ -71,6 +72,7 @@ HEALTHY = {
     "cache-of-500": Case("leak malloc first=500;"),
     "freed-by-timer": Case("leak deferred;"),
     "memory-twins": Case("leak pool keep=300; leak realloc keep=300; leak arena keep=300; leak none on=period;"),
+    "arena-twins": Case("leak arena from=end keep=300; leak arena from=both keep=300;"),
     "system-twins": Case(
         "leak mapped_file path=/etc/passwd keep=1; leak child every=50 keep=1; leak temp_file keep=1;"
     ),

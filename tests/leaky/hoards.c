@@ -58,6 +58,21 @@ leaky_plant_doubling(leaky_rule_t *rule, ngx_http_request_t *r)
     }
 }
 
+static size_t
+leaky_next_piece(leaky_rule_t *rule, size_t block_size)
+{
+    size_t  pieces = rule->used / rule->size;
+
+    switch (rule->from) {
+    case LEAKY_FROM_END:
+        return block_size - (pieces + 1) * rule->size;
+    case LEAKY_FROM_BOTH:
+        return pieces % 2 ? pieces / 2 * rule->size : block_size - (pieces / 2 + 1) * rule->size;
+    default:
+        return rule->used;
+    }
+}
+
 static void
 leaky_carve(leaky_rule_t *rule, void *(*take_block)(size_t size))
 {
@@ -73,7 +88,7 @@ leaky_carve(leaky_rule_t *rule, void *(*take_block)(size_t size))
     }
 
     if (rule->held) {
-        leaky_label((u_char *) rule->held + rule->used, rule->size, "piece-", rule->seen);
+        leaky_label((u_char *) rule->held + leaky_next_piece(rule, block_size), rule->size, "piece-", rule->seen);
         rule->used += rule->size;
     }
 }

@@ -19,6 +19,12 @@ typedef enum {
     LEAKY_ON_PERIOD
 } leaky_trigger_e;
 
+typedef enum {
+    LEAKY_FROM_START,
+    LEAKY_FROM_END,
+    LEAKY_FROM_BOTH
+} leaky_carving_e;
+
 typedef struct leaky_rule_s  leaky_rule_t;
 
 /* The request is NULL when there is none: at a configuration load, or as a connection closes. */
@@ -43,6 +49,7 @@ typedef struct {
 struct leaky_rule_s {
     const leaky_kind_t  *kind;
     leaky_trigger_e      on;
+    leaky_carving_e      from;          /* the end of its block at which an arena is carved */
     size_t               size;
     const char          *path;
     ngx_uint_t           every;

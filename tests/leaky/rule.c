@@ -35,6 +35,13 @@ static const char  *leaky_triggers[] = {
     NULL
 };
 
+static const char  *leaky_carvings[] = {
+    [LEAKY_FROM_START] = "start",
+    [LEAKY_FROM_END] = "end",
+    [LEAKY_FROM_BOTH] = "both",
+    NULL
+};
+
 ngx_flag_t
 leaky_is_kind(const leaky_rule_t *rule, const char *name)
 {
@@ -65,6 +72,18 @@ leaky_parse_number(ngx_str_t *value, ngx_int_t least, ngx_uint_t *number)
 }
 
 static ngx_flag_t
+leaky_parse_choice(ngx_str_t *value, const char **choices, unsigned *choice)
+{
+    for (*choice = 0; choices[*choice]; (*choice)++) {
+        if (ngx_strcmp(value->data, choices[*choice]) == 0) {
+            return 1;
+        }
+    }
+
+    return 0;
+}
+
+static ngx_flag_t
 leaky_parse_option(leaky_rule_t *rule, ngx_str_t *word)
 {
     ngx_str_t  value;
@@ -79,17 +98,9 @@ leaky_parse_option(leaky_rule_t *rule, ngx_str_t *word)
         return 1;
     }
 
-    if (leaky_has_key(word, "on=", &value)) {
-        for (rule->on = 0; leaky_triggers[rule->on]; rule->on++) {
-            if (ngx_strcmp(value.data, leaky_triggers[rule->on]) == 0) {
-                return 1;
-            }
-        }
-
-        return 0;
-    }
-
-    return (leaky_has_key(word, "every=", &value) && leaky_parse_number(&value, 1, &rule->every))
+    return (leaky_has_key(word, "on=", &value) && leaky_parse_choice(&value, leaky_triggers, &rule->on))
+           || (leaky_has_key(word, "from=", &value) && leaky_parse_choice(&value, leaky_carvings, &rule->from))
+           || (leaky_has_key(word, "every=", &value) && leaky_parse_number(&value, 1, &rule->every))
            || (leaky_has_key(word, "first=", &value) && leaky_parse_number(&value, 1, &rule->first))
            || (leaky_has_key(word, "keep=", &value) && leaky_parse_number(&value, 1, &rule->keep))
            || (leaky_has_key(word, "after=", &value) && leaky_parse_number(&value, 0, &rule->after))

@@ -69,7 +69,10 @@ def test_the_document_from_outside_has_the_modules_keys_in_their_order(serve):
         ("reserve", {"mapped_other_kb": 4}),
         ("temp_file", {"temp_files": 1}),
         ("mapped_arena size=4k", {"arena_kb": 4}),
+        ("mapped_arena size=4k from=end", {"arena_kb": 4}),
         ("arena size=4k", {"arena_kb": 4}),
+        ("arena size=4k from=end", {"arena_kb": 4}),
+        ("arena size=4k from=both", {"arena_kb": 4}),
         ("connection", {"connections_used": 1, "connections.free": -1}),
     ],
 )

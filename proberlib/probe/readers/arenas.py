@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from proberlib.probe import spans
@@ -15,8 +15,9 @@ from proberlib.probe.sections import Process, Reading
 from proberlib.probe.snapshot import Item
 from proberlib.probe.spans import Span
 
-# What a new block holds: zeros, or the fill of the MALLOC_PERTURB_ that proberlib sets.
-_FILLS = (b"\0", b"\x5a")
+_ZEROED = bytes(PAGE_SIZE)
+# malloc fills a new block with this byte under the MALLOC_PERTURB_ that proberlib sets.
+_PERTURBED = b"\x5a" * PAGE_SIZE
 _HUGE_PAGE = 2 << 20
 _PIECE = 1 << 20
 _MAX_GUARD = 64 << 10
@@ -29,10 +30,10 @@ def read(process: Process) -> Reading:
     written: Counter[Item] = Counter()
     for block in heap.live_blocks(process).large:
         if block.start not in log_buffers:
-            written[Item("arena", hex(block.start), "block")] = _written_kb(memory, block, _fill(memory, block))
+            written[Item("arena", hex(block.start), "block")] = _written_kb(memory, block, [_PERTURBED, _ZEROED])
     for run in spans.touched(process.pid, mappings.unmanaged(process, _allocated(memory.mappings))):
         # The kernel may supply a huge page at the first touch, so only the contents of a long run can tell.
-        size = run.size >> 10 if run.size < _HUGE_PAGE else _written_kb(memory, run, b"\0")
+        size = run.size >> 10 if run.size < _HUGE_PAGE else _written_kb(memory, run, [_ZEROED])
         written[Item("arena", hex(run.start), "mapping")] = size
     return Reading({"arena_kb": written.total()}, {} if process.detail == "numbers" else written)
 
@@ -54,19 +55,21 @@ def _allocated(all_mappings: list[Mapping]) -> Iterator[Mapping]:
             yield mapping
 
 
-def _fill(memory: Memory, block: Span) -> bytes:
-    # malloc's padding at the very end is never filled.
-    last = memory.read(block.end - 64, 1)
-    return last if last in _FILLS else b"\0"
+def _written_kb(memory: Memory, span: Span, blanks: Sequence[bytes]) -> int:
+    """`blanks` are what an unwritten page may hold. Only the first of them that occurs in the span counts.
 
-
-def _written_kb(memory: Memory, span: Span, fill: bytes) -> int:
-    blank, pages = fill * PAGE_SIZE, 0
-    end = span.end - span.size % PAGE_SIZE
+    So a page of zeros is written in a block that malloc filled, and unwritten in one from calloc. The whole span is
+    searched, since an allocator may start at either end of it.
+    """
+    pages = span.size // PAGE_SIZE
+    end = span.start + pages * PAGE_SIZE
+    counts = dict.fromkeys(blanks, 0)
     for start in range(span.start, end, _PIECE):
         data = memory.read(start, min(_PIECE, end - start))
-        pages += sum(not data.startswith(blank, offset) for offset in range(0, len(data), PAGE_SIZE))
-    return pages * PAGE_SIZE >> 10
+        for blank in blanks:
+            counts[blank] += sum(data.startswith(blank, offset) for offset in range(0, len(data), PAGE_SIZE))
+    unwritten = next((count for count in counts.values() if count), 0)
+    return (pages - unwritten) * PAGE_SIZE // 1024
 
 
 def _by_place(change: Change) -> Counter[Item]:
