@@ -153,14 +153,17 @@ def descriptors(pid: int) -> list[int]:
         raise Gone(pid) from None
 
 
+def descriptor_target(pid: int, descriptor: int) -> str:
+    """Such as a path or "socket:[INODE]". Empty if the descriptor is closed."""
+    try:
+        return os.readlink(f"/proc/{pid}/fd/{descriptor}")
+    except (FileNotFoundError, ProcessLookupError):
+        return ""
+
+
 def descriptor_targets(pid: int) -> list[str]:
-    targets = []
-    for descriptor in descriptors(pid):
-        try:
-            targets.append(os.readlink(f"/proc/{pid}/fd/{descriptor}"))
-        except (FileNotFoundError, ProcessLookupError):
-            continue
-    return targets
+    targets = (descriptor_target(pid, descriptor) for descriptor in descriptors(pid))
+    return [target for target in targets if target]
 
 
 def descriptor_limit(pid: int) -> int:

@@ -5,13 +5,17 @@ from __future__ import annotations
 import os
 import struct
 from bisect import bisect_right
+from collections.abc import Callable
 from functools import lru_cache
 from operator import itemgetter
+from typing import TypeVar
 
 from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 from elftools.elf.hash import ELFHashSection, GNUHashSection
 from elftools.elf.sections import SymbolTableSection
+
+T = TypeVar("T")
 
 _FUNCTION = 2
 
@@ -22,8 +26,13 @@ def first_address(elf: ELFFile) -> int:
     return lowest - lowest % os.sysconf("SC_PAGE_SIZE")
 
 
-def version(path: str) -> tuple[int, int, int]:
-    """Changes when the file is rebuilt, so it belongs in the key of any cache."""
+def cached_per_build(read: Callable[[str], T]) -> Callable[[str], T]:
+    """Cache what `read` makes of a file, until that file is rebuilt."""
+    cached = lru_cache(maxsize=64)(lambda path, _version: read(path))
+    return lambda path: cached(path, _version(path))
+
+
+def _version(path: str) -> tuple[int, int, int]:
     stat = os.stat(path)
     return stat.st_dev, stat.st_ino, stat.st_mtime_ns
 
@@ -33,7 +42,7 @@ _exports: dict[tuple[object, ...], dict[str, int]] = {}
 
 def exported(path: str, names: tuple[str, ...]) -> dict[str, int]:
     """The distance of each exported name from the file's lowest mapping. Absent names are left out."""
-    key = (version(path), names)
+    key = (_version(path), names)
     if key not in _exports:
         try:
             _exports[key] = _look_up(path, names)
@@ -56,15 +65,18 @@ def _look_up(path: str, names: tuple[str, ...]) -> dict[str, int]:
 def function_at(path: str, offset: int) -> str | None:
     """The function whose code holds `offset`. A static one has no name in a stripped file."""
     try:
-        functions = _functions(path, version(path))
+        functions = _functions(path)
     except (OSError, ELFError):
         return None
     index = bisect_right(functions, offset, key=itemgetter(0)) - 1
-    return functions[index][2].decode(errors="replace") if index >= 0 and offset < functions[index][1] else None
+    if index < 0:
+        return None
+    _, end, name = functions[index]
+    return name.decode(errors="replace") if offset < end else None
 
 
-@lru_cache(maxsize=32)
-def _functions(path: str, _: object) -> list[tuple[int, int, bytes]]:
+@cached_per_build
+def _functions(path: str) -> list[tuple[int, int, bytes]]:
     """The start, end and name of each, in order. Read in bulk: pyelftools takes a second over a large table."""
     with open(path, "rb") as file:
         elf = ELFFile(file)

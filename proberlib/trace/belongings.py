@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from proberlib.probe.memory import Unreadable
+from proberlib.probe.readers.timers import EVENT_TIMER_NODE
 from proberlib.trace.connections import CONNECTION, REQUEST
 from proberlib.trace.frames import function_of
 from proberlib.trace.growth import Accumulation
@@ -16,9 +17,8 @@ from proberlib.trace.ledger import Taking
 from proberlib.trace.memory_ledgers import HEAP_BLOCK
 from proberlib.trace.tracee import Tracee
 
-# Less than any ngx_connection_t, and past its pool and its TLS state.
+# Every ngx_connection_t is longer than this, and has its pool and its TLS state within it.
 _CONNECTION_BYTES = 160
-_EVENT_TIMER_NODE = 40
 _MAX_SCANNED = 1 << 16
 # These leave the closing of a file to the request's pool.
 _OPEN_FOR_A_REQUEST = {"ngx_open_cached_file", "ngx_create_temp_file"}
@@ -48,14 +48,18 @@ class _Reach:
         return ()
 
     def leads_to(self, root: Taking, part: Taking) -> bool:
-        reached, pending = {id(root)}, [root]
-        descriptors, timers = set[int](), set[int]()
+        reached = {id(root)}
+        pending = [root]
+        descriptors: set[int] = set()
+        timers: set[int] = set()
         while pending:
-            words = self._words(taking := pending.pop())
+            taking = pending.pop()
+            words = self._words(taking)
             if taking.size is None and words:
+                # It is a connection, which begins with its data, its two events and its descriptor.
                 _, read, write, descriptor = words[:4]
                 descriptors.add(descriptor & 0xFFFFFFFF)
-                timers |= {read + _EVENT_TIMER_NODE, write + _EVENT_TIMER_NODE}
+                timers |= {read + EVENT_TIMER_NODE, write + EVENT_TIMER_NODE}
             for holder in filter(None, map(self._holder_of, set(words))):
                 # Blocks that are chained to those of other operations are a list, and no part of one another.
                 if id(holder) not in reached and abs(holder.op - root.op) <= 1:
@@ -96,7 +100,7 @@ def fold(
 
 
 def _is_part(part: Accumulation, whole: Accumulation, reaches: dict[Tracee, _Reach], *, is_later: bool) -> bool:
-    if part.site[1:] == whole.site[1:]:
+    if part.site.in_master == whole.site.in_master and part.site.places == whole.site.places:
         # One call took both, as fopen takes a descriptor and a block.
         return is_later
     if whole.site.resource == HEAP_BLOCK:
@@ -105,7 +109,7 @@ def _is_part(part: Accumulation, whole: Accumulation, reaches: dict[Tracee, _Rea
             return False
     elif whole.site.resource not in (CONNECTION, REQUEST) or part.site.resource == REQUEST:
         return False
-    # Not the first or the last, which the start of the trace may have cut in two, or which may yet be given back.
+    # Skip the first, which the start of the trace may have cut in two, and the last, which may yet be given back.
     sample = part.takings[1:-1][:: max(1, len(part.takings) // _SAMPLE)] or part.takings[:1]
     return all(
         any(

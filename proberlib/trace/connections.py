@@ -6,13 +6,13 @@ import struct
 from functools import partial
 from typing import NamedTuple
 
+from proberlib.probe.readers.connections import REQUEST_WORDS
 from proberlib.trace.ledger import Ledger
 from proberlib.trace.tracee import OnReturn, Thread, Tracee
 from proberlib.trace.unwind import Place
 
 CONNECTION, REQUEST = "connection", "request"
 _PHASES = ("ngx_http_core_generic_phase", "ngx_http_core_rewrite_phase", "ngx_http_core_access_phase")
-_REQUEST_WORDS = 160
 # In ngx_http_request_t, counted in words from `main`, which in a main request points at the request itself.
 _CONTENT_HANDLER = 6
 # A new request's `count` of 1, and the 51 subrequests that it may still make.
@@ -50,21 +50,26 @@ class Connections(Ledger):
         return self.enter_at_result(self.taking(thread, CONNECTION, 0, {"connections_used": 1}))
 
     def _free(self, thread: Thread) -> None:
-        self.give_back(thread, thread.registers.rdi)
-        self._calls.pop((thread.process.pid, thread.registers.rdi), None)
+        self.give_back(thread, thread.registers.argument(0))
+        self._calls.pop((thread.process.pid, thread.registers.argument(0)), None)
 
     def _call_handler(self, thread: Thread, is_content: bool) -> None:
-        process, request = thread.process, thread.registers.rdi
-        data = process.memory.read(request, 8 * _REQUEST_WORDS)
-        words = struct.unpack(f"{_REQUEST_WORDS}Q", data)
+        process = thread.process
+        request = thread.registers.argument(0)
+        data = process.memory.read(request, 8 * REQUEST_WORDS)
+        words = struct.unpack(f"{REQUEST_WORDS}Q", data)
         taking = self.held[process.pid].get(words[1])
         if taking is None or request not in words:
             return
         main = words.index(request)
         if self._an_earlier_handler_kept_it(thread, (process.pid, taking.handle), self._references(data, 8 * main)):
             return
-        handler = (is_content and words[main + _CONTENT_HANDLER]) or process.memory.word(thread.registers.rsi + 8)
-        taking.resource, taking.trail = REQUEST, thread.trail()
+        handler = words[main + _CONTENT_HANDLER]
+        if not (is_content and handler):
+            # The phase's own handler is the second word of the second argument.
+            handler = process.memory.word(thread.registers.argument(1) + 8)
+        taking.resource = REQUEST
+        taking.trail = thread.trail()
         if holder := process.objects.at(handler):
             taking.trail.callee = (Place(holder, handler - holder.start),)
 
@@ -75,9 +80,10 @@ class Connections(Ledger):
 
     def _an_earlier_handler_kept_it(self, thread: Thread, key: tuple[int, int], references: int) -> bool:
         """A handler that adds a reference and lets the phases go on is to blame, and not the one that answers."""
-        now = _Call(thread.registers.rdi, thread.registers.rsp, references)
+        now = _Call(thread.registers.argument(0), thread.registers.sp, references)
         last = self._calls.get(key, now)
         # An internal redirect adds one too, but runs its phases deeper in the stack.
-        kept = last[:2] == now[:2] and references > last.references
+        is_same_run = last.request == now.request and last.stack_pointer == now.stack_pointer
+        kept = is_same_run and references > last.references
         self._calls[key] = now._replace(kept_a_reference=kept or (last.kept_a_reference and references > 1))
         return self._calls[key].kept_a_reference

@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import hashlib
 import os
-import re
 import struct
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -16,8 +15,7 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from proberlib.probe import procfs
-from proberlib.probe.memory import Unreadable
-from proberlib.trace import system_calls
+from proberlib.probe.memory import PAGE_SIZE, Unreadable
 from proberlib.trace.frames import describe, from_caller, function_of
 from proberlib.trace.ledger import Ledger, Taking
 from proberlib.trace.tracee import OnReturn, Thread, Tracee, Watcher
@@ -40,8 +38,6 @@ _LOADS_THE_CONF = "ngx_init_cycle"
 _NO_SITES_WITHIN = {"ngx_log_error_core", "ngx_init_modules", "ngx_worker_process_init", "ngx_worker_process_exit"}
 # What lies beyond these differs between a first worker and one that replaced another.
 _LOOPS = (_LOADS_THE_CONF, "ngx_process_events_and_timers")
-# glibc's __errno_location begins by loading errno's distance from the thread's base: mov DISTANCE(%rip), %rax.
-_LOADS_ERRNO_DISTANCE = re.compile(rb"(?:\xf3\x0f\x1e\xfa)?\x48\x8b\x05(....)", re.DOTALL)
 
 
 class FaultSite(NamedTuple):
@@ -66,9 +62,11 @@ class FaultSite(NamedTuple):
         return any(fnmatchcase(name, glob) for name in self._names() for glob in globs)
 
     def _names(self) -> Iterator[str]:
-        """The cheapest first."""
+        """Every name that a pattern may match. Those that need debug information come last, since they are slow."""
         for place in self.places:
-            yield from (place.object.name, "nginx") if place.object.is_executable else (place.object.name,)
+            yield place.object.name
+            if place.object.is_executable:
+                yield "nginx"
         for frame in describe(self.places):
             yield frame.function or ""
             yield from PurePath(frame.file or "").parts[-3:]
@@ -77,7 +75,7 @@ class FaultSite(NamedTuple):
 def _id(call: str, places: tuple[Place, ...]) -> str:
     """Allocators call one another. Their calls share an id, so only the outermost, which comes first, is a site."""
     own = list(takewhile(lambda place: function_of(place) not in _LOOPS, from_caller(places)))
-    # The way in which an event reached a module is a matter of timing.
+    # The frames beyond the module are left out, since they depend on the timing of events.
     depth = max((at + 1 for at, place in enumerate(own) if place.object.origin == "module"), default=len(own))
     kind = "allocation" if call in _IN_NGINX + _IN_MALLOC else call
     text = " ".join([kind, *(f"{place.object.name}+{place.offset:x}" for place in own[:depth])])
@@ -98,12 +96,13 @@ class SiteFinder(Watcher):
             process.hook_malloc({name: partial(self._allocating, call=name) for name in _IN_MALLOC})
 
     def _allocating(self, thread: Thread, call: str) -> None:
-        # To no size, realloc frees.
-        if call != "realloc" or thread.registers.rsi:
+        # A realloc to size 0 frees the block, and cannot fail.
+        if call != "realloc" or thread.registers.argument(1):
             self._add(call, errno.ENOMEM, thread.trail().places)
 
     def entering_system_call(self, thread: Thread) -> None:
-        if (call := system_calls.name(thread)) and (error := _fitting_error(thread, call)):
+        call = thread.registers.system_call()
+        if call and (error := _fitting_error(thread, call)):
             places = thread.trail().places
             # An allocator's own mmap is part of the allocation.
             if not any("alloc" in (function_of(place) or "") for place in places[: -len(from_caller(places))]):
@@ -123,13 +122,12 @@ def _fitting_error(thread: Thread, call: str) -> int | None:
     """None for a call that does not fail in practice, such as a write to an eventfd."""
     if call not in _READS + _WRITES:
         return _ERRORS.get(call)
-    try:
-        target = os.readlink(f"/proc/{thread.process.pid}/fd/{thread.registers.rdi & 0xFFFFFFFF}")
-    except OSError:
-        return None
+    target = thread.process.descriptor_target(thread.registers.system_call_argument(0) & 0xFFFFFFFF)
     if target.startswith("socket:"):
         return errno.ECONNRESET if call in _READS else errno.EPIPE
-    return (errno.EIO if call in _READS else errno.ENOSPC) if target.startswith("/") else None
+    if target.startswith("/"):
+        return errno.EIO if call in _READS else errno.ENOSPC
+    return None
 
 
 class Saboteur(Watcher):
@@ -156,17 +154,19 @@ class Saboteur(Watcher):
         return True
 
     def _allocating(self, thread: Thread, caller: Place) -> None:
-        # Most calls can be told from the site without unwinding: a library moves, but only by whole pages.
-        is_likely = self.is_armed and (thread.process.memory.word(thread.registers.rsp) - 1 - caller.offset) % 4096 == 0
-        if is_likely and self._is_due(thread):
+        if not self.is_armed:
+            return
+        # A library moves only by whole pages, so most other callers can be ruled out without unwinding.
+        memory = thread.process.memory
+        may_be_the_caller = (thread.registers.return_address(memory) - 1 - caller.offset) % PAGE_SIZE == 0
+        if may_be_the_caller and self._is_due(thread):
             _set_errno(thread, errno.ENOMEM)
-            thread.return_at_once(errno.ENOMEM if self._site.call == "posix_memalign" else 0)
+            thread.registers.return_at_once(memory, errno.ENOMEM if self._site.call == "posix_memalign" else 0)
 
     def entering_system_call(self, thread: Thread) -> None:
-        is_likely = self.is_armed and thread.process.is_master == self._in_master
-        if is_likely and system_calls.name(thread) == self._site.call and self._is_due(thread):
-            # The kernel skips a call numbered -1, and leaves the result as it is. The C library sets errno.
-            thread.registers.orig_rax, thread.registers.rax = -1, -self._site.error
+        is_wanted = self.is_armed and thread.process.is_master == self._in_master
+        if is_wanted and thread.registers.system_call() == self._site.call and self._is_due(thread):
+            thread.registers.fail_system_call(self._site.error)
             thread.store()
 
 
@@ -174,9 +174,8 @@ def _set_errno(thread: Thread, error: int) -> None:
     process = thread.process
     for library in [one for one in process.objects.by_path.values() if one.is_c_library]:
         for function in library.addresses("__errno_location").values():
-            if match := _LOADS_ERRNO_DISTANCE.match(process.memory.read(function, 16)):
-                distance = process.memory.word(function + match.end() + struct.unpack("i", match[1])[0])
-                process.breakpoints.write((thread.registers.fs_base + distance) % 2**64, struct.pack("i", error))
+            if address := thread.registers.errno_address(process.memory, function):
+                process.breakpoints.write(address, struct.pack("i", error))
 
 
 class Locks(Ledger):
@@ -188,9 +187,10 @@ class Locks(Ledger):
         accept_mutex = process.objects.nginx.addresses("ngx_accept_mutex").get("ngx_accept_mutex")
 
         def locking(thread: Thread) -> OnReturn | None:
-            if thread.registers.rdi == accept_mutex:
+            mutex = thread.registers.argument(0)
+            if mutex == accept_mutex:
                 return None
-            taking = self.taking(thread, "lock", process.memory.word(thread.registers.rdi), {})
+            taking = self.taking(thread, "lock", process.memory.word(mutex), {})
             return lambda _: self.enter(taking)
 
         process.hook_nginx(dict.fromkeys(("ngx_shmtx_lock", "ngx_shmtx_trylock"), locking))
@@ -199,9 +199,10 @@ class Locks(Ledger):
         pid = taking.process.pid
         with suppress(procfs.Gone, Unreadable):
             mark = procfs.rest_mark(pid)
-            return taking.process.memory.word(taking.handle) == pid and procfs.rest_mark(pid) == mark is not None
+            is_held = taking.process.memory.word(taking.handle) == pid
+            return is_held and mark is not None and procfs.rest_mark(pid) == mark
         return False
 
     def left_held(self) -> list[Taking]:
-        """From any thread."""
+        """This may be called from any thread."""
         return [one for held in list(self.held.values()) for one in list(held.values()) if self.is_still_held(one)]

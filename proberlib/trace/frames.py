@@ -63,8 +63,8 @@ def from_caller(places: tuple[Place, ...]) -> tuple[Place, ...]:
     called = None
     for index, place in enumerate(places):
         name = function_of(place) if place.object.is_executable else None
-        is_pools_own = name is None and called in ("ngx_alloc", "ngx_memalign") and _is_beside_palloc(place)
-        if not (place.object.has_malloc or is_pools_own or _GO_BETWEENS.fullmatch(name or "")):
+        grows_a_pool = name is None and called in ("ngx_alloc", "ngx_memalign") and _is_beside_palloc(place)
+        if not (place.object.has_malloc or grows_a_pool or _GO_BETWEENS.fullmatch(name or "")):
             return places[index:]
         called = name
     return places

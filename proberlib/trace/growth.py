@@ -4,27 +4,28 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 from proberlib.trace.frames import from_caller
 from proberlib.trace.ledger import Taking
 from proberlib.trace.unwind import Place
 
-# Stacks that agree this far are one site, so that recursion does not split a leak into many small ones.
+# Stacks that agree this far are one origin, so that recursion does not split a leak into many small ones.
 _DEPTH = 16
 
 
-class Site(NamedTuple):
+class Origin(NamedTuple):
+    """The stack at which a resource was taken."""
+
     resource: str
     in_master: bool
     places: tuple[Place, ...]
 
 
 class Accumulation(NamedTuple):
-    site: Site
+    site: Origin
     takings: list[Taking]
-    """All that is still held from the site, oldest first."""
+    """All that is still held from that origin, oldest first."""
     ops: int
     taken: int
     size: int
@@ -43,7 +44,8 @@ class _Total(NamedTuple):
 
 
 def _total(takings: Sequence[Taking]) -> _Total:
-    sizes, moves = [taking.size or 0 for taking in takings], Counter[str]()
+    sizes = [taking.size or 0 for taking in takings]
+    moves: Counter[str] = Counter()
     for taking in takings:
         moves.update(taking.moves)
     return _Total(sum(sizes), moves, max(sizes, default=0))
@@ -57,24 +59,23 @@ def _period(gains: list[int]) -> int | None:
 
 
 class Holdings:
-    """Of the operations after the `origin`th."""
+    """Follows what is held from each origin. It ignores the first operations, up to the number `origin`."""
 
     def __init__(self, origin: int = 0) -> None:
         self.origin = origin
-        self._totals: dict[int, dict[Site, _Total]] = {}
+        self._totals: dict[int, dict[Origin, _Total]] = {}
 
     def growths(self, survivors: Iterable[Taking], ops: int) -> list[Accumulation]:
-        sites: defaultdict[Site, list[Taking]] = defaultdict(list)
+        by_origin: defaultdict[Origin, list[Taking]] = defaultdict(list)
         for taking in sorted((one for one in survivors if one.op > self.origin), key=lambda one: one.op):
-            sites[Site(taking.resource, taking.process.is_master, from_caller(taking.trail.places)[:_DEPTH])] += [
-                taking
-            ]
-        self._totals[ops] = {site: _total(takings) for site, takings in sites.items()}
-        found = (self._piling(site, held, ops) or self._swelling(site, held, ops) for site, held in sites.items())
+            places = from_caller(taking.trail.places)[:_DEPTH]
+            by_origin[Origin(taking.resource, taking.process.is_master, places)].append(taking)
+        self._totals[ops] = {origin: _total(takings) for origin, takings in by_origin.items()}
+        found = (self._piling(at, held, ops) or self._swelling(at, held, ops) for at, held in by_origin.items())
         return [growth for growth in found if growth]
 
-    def _piling(self, site: Site, takings: list[Taking], ops: int) -> Accumulation | None:
-        """The site still holds something from each half of the run.
+    def _piling(self, origin: Origin, takings: list[Taking], ops: int) -> Accumulation | None:
+        """The origin still holds something from each half of the run.
 
         A warm-up or a cache that has filled holds nothing from the second half. What is balanced, or a cache that
         evicts, holds nothing from the first.
@@ -88,23 +89,20 @@ class Holdings:
         end = last - (last - first) % (period or 1)
         counted = [taking for taking in takings if taking.op < end]
         size, moves, _ = _total(counted)
-        return Accumulation(site, takings, end - first, len(counted), size, moves, len(by_op), period)
+        return Accumulation(origin, takings, end - first, len(counted), size, moves, len(by_op), period)
 
-    def _swelling(self, site: Site, takings: list[Taking], ops: int) -> Accumulation | None:
-        """The site gives back what it took, but takes more each time, as for a buffer that is reallocated."""
+    def _swelling(self, origin: Origin, takings: list[Taking], ops: int) -> Accumulation | None:
+        """The origin gives back what it took, but takes more each time, as for a buffer that is reallocated."""
         span = ops - self.origin
         times = [max((n for n in self._totals if n <= self.origin + span * i // 3), default=0) for i in (1, 2, 3)]
-        totals = [self._totals.get(n, {}).get(site) for n in times]
-        early, middle, late = totals
+        early, middle, late = (self._totals.get(n, {}).get(origin) for n in times)
         if not (early and middle and late and early.size < middle.size < late.size):
             return None
         # A full cache also seems to grow, while entries that were seen replace those from before the tracing.
         if late.largest <= early.largest and len({taking.op for taking in takings}) > 2:
             return None
-        rates = {
-            (b.size - a.size) / (m - n) for (n, a), (m, b) in pairwise(zip(times, (early, middle, late), strict=True))
-        }
+        first_rate = (middle.size - early.size) / (times[1] - times[0])
+        second_rate = (late.size - middle.size) / (times[2] - times[1])
+        period = 1 if first_rate == second_rate else None
         gained = late.size - early.size
-        return Accumulation(
-            site, takings, ops - times[0], 0, gained, late.moves - early.moves, 3, 1 if len(rates) == 1 else None
-        )
+        return Accumulation(origin, takings, ops - times[0], 0, gained, late.moves - early.moves, 3, period)

@@ -42,13 +42,13 @@ class Halts(Watcher):
             self._samples[pid].append(thread.trail().places)
         if signum not in _FATAL:
             return signum
-        # A sanitizer catches the fault, and then aborts.
+        # A sanitizer catches the first signal and then aborts, so an abort must not replace that signal.
         if signum != signal.SIGABRT or pid not in self._last_signal:
-            name, address = signal.Signals(signum).name, ptrace.fault_address(thread.tid)
+            name = signal.Signals(signum).name
+            address = ptrace.signal_address(thread.tid)
             self._last_signal[pid] = Death(thread.process.is_master, thread.trail().places, name, address)
-        is_caught = int(ptrace.status_field(thread.tid, "SigCgt"), 16) >> (signum - 1) & 1
-        # Unlike a limit, this prevents a core file even where the kernel pipes cores to a program.
-        return signum if is_caught else signal.SIGKILL
+        # SIGKILL prevents a core file even where the kernel pipes cores to a program, which a limit does not.
+        return signum if ptrace.has_signal(thread.tid, "SigCgt", signum) else signal.SIGKILL
 
     def exiting(self, thread: Thread, status: int) -> None:
         if thread.tid == thread.process.pid and status:
@@ -57,7 +57,7 @@ class Halts(Watcher):
             self.deaths.append(self._last_signal.pop(thread.tid, here))
 
     def where_stuck(self, pid: int, timeout: float) -> tuple[Place, ...]:
-        """From the thread that started the tracer. Several looks give the loop, where one gives a place within it."""
+        """Sample the stack several times, to find the function that loops. Do not call this from a watcher."""
         samples = self._samples[pid] = []
         with suppress(ProcessLookupError):
             for count in range(_SAMPLES):

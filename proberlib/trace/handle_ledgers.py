@@ -7,9 +7,7 @@ import os
 import socket
 import struct
 from collections.abc import Iterator
-from contextlib import suppress
 
-from proberlib.trace import system_calls
 from proberlib.trace.ledger import Ledger, Taking
 from proberlib.trace.tracee import Thread, Tracee
 
@@ -25,7 +23,7 @@ _RETURN_A_DESCRIPTOR = frozenset(
 
 
 class Descriptors(Ledger):
-    """At system calls, which no library can go around."""
+    """Descriptors are caught at system calls, since no library can go around those."""
 
     gauges = ("fds",)
 
@@ -37,24 +35,24 @@ class Descriptors(Ledger):
             self.enter(self.taking(thread, DESCRIPTOR, number, {"fds": 1}))
 
     def is_still_held(self, taking: Taking) -> bool:
-        try:
-            target = os.readlink(f"/proc/{taking.process.pid}/fd/{taking.handle}")
-        except OSError:
-            return False
-        taking.detail = (
-            target if target.startswith("/") else target.removeprefix("anon_inode:").split(":")[0].strip("[]")
-        )
-        return True
+        target = taking.process.descriptor_target(taking.handle)
+        if target.startswith("/"):
+            taking.detail = target
+        elif target:
+            taking.detail = target.removeprefix("anon_inode:").split(":")[0].strip("[]")
+        return bool(target)
 
 
 def _new_descriptors(thread: Thread) -> Iterator[int]:
-    registers, name, memory = thread.registers, system_calls.succeeded(thread), thread.process.memory
-    if name in _RETURN_A_DESCRIPTOR or (name == "fcntl" and registers.rsi in (fcntl.F_DUPFD, fcntl.F_DUPFD_CLOEXEC)):
-        yield registers.rax
+    name = thread.registers.successful_system_call()
+    argument = thread.registers.system_call_argument
+    memory = thread.process.memory
+    if name in _RETURN_A_DESCRIPTOR or (name == "fcntl" and argument(1) in (fcntl.F_DUPFD, fcntl.F_DUPFD_CLOEXEC)):
+        yield thread.registers.result
     elif name in ("pipe", "pipe2", "socketpair"):
-        yield from struct.unpack("2i", memory.read(registers.r10 if name == "socketpair" else registers.rdi, 8))
+        yield from struct.unpack("2i", memory.read(argument(3 if name == "socketpair" else 0), 8))
     elif name == "recvmsg":
-        *_, address, length = memory.words(registers.rsi, 6)
+        *_, address, length = memory.words(argument(1), 6)
         control = memory.read(address, length) if length else b""
         while len(control) >= 16:
             size, level, kind = struct.unpack_from("Qii", control)
@@ -64,29 +62,30 @@ def _new_descriptors(thread: Thread) -> Iterator[int]:
 
 
 class Files(Ledger):
-    """Those that a process made and has not removed, whether or not they are still open."""
+    """The files that a process made and has not removed, whether or not they are still open."""
 
     gauges = ("temp_files",)
 
     def __init__(self) -> None:
         super().__init__()
-        self._paths: dict[int, str] = {}
+        self._paths: list[str] = []
 
     def attach(self, process: Tracee) -> None:
         process.stops_at_system_calls = True
 
     def left_system_call(self, thread: Thread) -> None:
         registers = thread.registers
-        flags = {"open": registers.rsi, "openat": registers.rdx, "creat": os.O_CREAT}
-        if flags.get(system_calls.succeeded(thread) or "", 0) & os.O_CREAT:
-            with suppress(OSError):
-                path = os.readlink(f"/proc/{thread.process.pid}/fd/{registers.rax}")
-                self._paths[len(self._paths)] = path
-                self.enter(self.taking(thread, "file", len(self._paths) - 1, {"temp_files": 1}), key=path)
+        argument = registers.system_call_argument
+        flags = {"open": argument(1), "openat": argument(2), "creat": os.O_CREAT}
+        is_created = flags.get(registers.successful_system_call() or "", 0) & os.O_CREAT
+        if is_created and (path := thread.process.descriptor_target(registers.result)):
+            self.enter(self.taking(thread, "file", len(self._paths), {"temp_files": 1}), key=path)
+            self._paths.append(path)
 
     def is_still_held(self, taking: Taking) -> bool:
-        taking.detail = f"in {os.path.basename(os.path.dirname(self._paths[taking.handle]))}"
-        return os.path.exists(self._paths[taking.handle])
+        path = self._paths[taking.handle]
+        taking.detail = f"in {os.path.basename(os.path.dirname(path))}"
+        return os.path.exists(path)
 
 
 class PendingTimers(Ledger):
@@ -96,12 +95,13 @@ class PendingTimers(Ledger):
         tree = process.objects.nginx.addresses("ngx_event_timer_rbtree")["ngx_event_timer_rbtree"]
 
         def insert(thread: Thread) -> None:
-            if thread.registers.rdi == tree:
-                self.enter(self.taking(thread, "timer", thread.registers.rsi, {"timers": 1}))
+            if thread.registers.argument(0) == tree:
+                self.enter(self.taking(thread, "timer", thread.registers.argument(1), {"timers": 1}))
 
-        process.hook_nginx(
-            {"ngx_rbtree_insert": insert, "ngx_rbtree_delete": lambda one: self.give_back(one, one.registers.rsi)}
-        )
+        def delete(thread: Thread) -> None:
+            self.give_back(thread, thread.registers.argument(1))
+
+        process.hook_nginx({"ngx_rbtree_insert": insert, "ngx_rbtree_delete": delete})
 
 
 class Offspring(Ledger):

@@ -9,7 +9,6 @@ from typing import ClassVar
 
 from proberlib.trace.tracee import OnReturn, Thread, Tracee, Trail, Watcher
 
-# Each trail that waits to be unwound holds a copy of a stack.
 _MAX_WAITING = 2000
 
 
@@ -28,10 +27,10 @@ class Taking:
 
 
 class Ledger(Watcher):
-    """Of one kind of resource. A subclass says where that is taken and given back."""
+    """Keeps the takings of one kind of resource. A subclass says where that is taken and given back."""
 
     gauges: ClassVar[tuple[str, ...]]
-    """Those that this kind can move."""
+    """The gauges that this kind of resource can move."""
 
     def __init__(self) -> None:
         self.op = 1
@@ -48,6 +47,7 @@ class Ledger(Watcher):
         held = self.held[taking.process.pid]
         held[taking.handle if key is None else key] = taking
         if len(held) > _MAX_WAITING:
+            # Unwinding it now frees its copy of the stack.
             _ = taking.trail.places
 
     def enter_at_result(self, taking: Taking) -> OnReturn:

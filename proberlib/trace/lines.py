@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import zlib
 from collections.abc import Iterator
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,17 +28,23 @@ class Line(NamedTuple):
     line_in_function: int | None = None
 
 
-@lru_cache(maxsize=64)
-def _debug_file(path: str, _: object) -> str:
+def _section(elf: ELFFile, name: str) -> bytes:
+    section = elf.get_section_by_name(name)
+    return section.data() if section else b""
+
+
+@symbols.cached_per_build
+def _debug_file(path: str) -> str:
     with open(path, "rb") as file:
         elf = ELFFile(file)
         if elf.get_section_by_name(".debug_info"):
             return path
-        note, link = elf.get_section_by_name(".note.gnu.build-id"), elf.get_section_by_name(".gnu_debuglink")
-        build_id, linked = note.data()[16:].hex() if note else "", link.data() if link else b""
+        build_id = _section(elf, ".note.gnu.build-id")[16:].hex()
+        linked = _section(elf, ".gnu_debuglink")
     if build_id and (by_id := DEBUG_ROOT / ".build-id" / build_id[:2] / f"{build_id[2:]}.debug").is_file():
         return str(by_id)
-    folder, name = Path(path).parent, os.fsdecode(linked.partition(b"\0")[0])
+    folder = Path(path).parent
+    name = os.fsdecode(linked.partition(b"\0")[0])
     for candidate in (folder / name, folder / ".debug" / name, DEBUG_ROOT / folder.relative_to("/") / name):
         # A debug file left from an earlier build would name the wrong lines.
         if candidate.is_file() and zlib.crc32(candidate.read_bytes()).to_bytes(4, "little") == linked[-4:]:
@@ -50,7 +55,7 @@ def _debug_file(path: str, _: object) -> str:
 def debug_file(path: str) -> str:
     """The file with the object's DWARF and its full symbol table. Failing any other, the object itself."""
     try:
-        return _debug_file(path, symbols.version(path))
+        return _debug_file(path)
     except (OSError, ELFError):
         return path
 
@@ -63,22 +68,17 @@ def has_lines(path: str) -> bool:
 def lines_at(path: str, offset: int) -> list[Line]:
     """Innermost first: each inlined function, then the one that holds them. Empty without DWARF."""
     try:
-        return _dwarf(debug_file(path), symbols.version(path), path).lines_at(offset)
+        return _dwarf(path).lines_at(offset)
     except (OSError, *_BAD_DWARF):
         return []
 
 
-@lru_cache(maxsize=16)
-def _dwarf(debug_path: str, _: object, path: str) -> _Dwarf:
-    return _Dwarf(debug_path, path)
-
-
 class _Dwarf:
-    def __init__(self, debug_path: str, path: str) -> None:
+    def __init__(self, path: str) -> None:
         self._units: dict[int, _Unit] = {}
         with open(path, "rb") as file:
             self._first = symbols.first_address(ELFFile(file))
-        with open(debug_path, "rb") as file:
+        with open(debug_file(path), "rb") as file:
             elf = ELFFile(file)
             has_dwarf = elf.get_section_by_name(".debug_info")
             self._info: Any = has_dwarf and elf.get_dwarf_info(relocate_dwarf_sections=False, follow_links=False)
@@ -99,12 +99,17 @@ class _Dwarf:
         return next((unit for unit in self._info.iter_CUs() if _covers(unit.get_top_DIE(), address)), None)
 
 
+_dwarf = symbols.cached_per_build(_Dwarf)
+
+
 def _value(entry: Any, name: str, default: Any = None) -> Any:
     return entry.attributes[name].value if name in entry.attributes else default
 
 
 def _ranges(entry: Any) -> Iterator[range]:
-    if (low := _value(entry, "DW_AT_low_pc")) is not None and (high := entry.attributes.get("DW_AT_high_pc")):
+    low = _value(entry, "DW_AT_low_pc")
+    high = entry.attributes.get("DW_AT_high_pc")
+    if low is not None and high:
         yield range(low, high.value if high.form.startswith("DW_FORM_addr") else low + high.value)
     elif (offset := _value(entry, "DW_AT_ranges")) is not None:
         base = _value(entry.cu.get_top_DIE(), "DW_AT_low_pc", 0)
@@ -149,8 +154,9 @@ class _Unit:
         state = next((a for a, b in pairs if a.address <= address < b.address and not a.end_sequence), None)
         if state is None:
             return []
-        lines, file, line = [], state.file, state.line
-        for entry in reversed(list(self._enclosing(self._functions, address))) or ():
+        lines = []
+        file, line = state.file, state.line
+        for entry in reversed(list(self._enclosing(self._functions, address))):
             declared = _inherited(entry, "DW_AT_decl_line")
             within = line - declared if line and declared else None
             lines.append(self._line(_name(entry), file, line)._replace(line_in_function=within))
@@ -169,7 +175,7 @@ class _Unit:
         if file is None:
             return Line(function, None, None, None)
         # Since DWARF 5 both tables count from 0. Before, 0 stood for the folder of the build.
-        shift = self._program["version"] < 5
+        shift = 1 if self._program["version"] < 5 else 0
         entry = self._program["file_entry"][file - shift]
         folder = self._program["include_directory"][entry.dir_index - shift] if entry.dir_index else b""
         name = os.path.normpath(os.fsdecode(os.path.join(folder, entry.name)))

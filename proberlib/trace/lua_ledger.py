@@ -13,6 +13,7 @@ from proberlib.probe import procfs
 from proberlib.probe.allocators import luajit
 from proberlib.probe.allocators.lua_objects import ADDRESS, PROTOTYPE_SIZE, Census, LuaHeap
 from proberlib.probe.memory import Memory, Unreadable
+from proberlib.trace import x86_64 as cpu
 from proberlib.trace.ledger import Ledger, Taking
 from proberlib.trace.objects import Object
 from proberlib.trace.tracee import OnReturn, Thread, Tracee
@@ -41,18 +42,17 @@ class LuaObjects(Ledger):
 
     def _allocate(self, thread: Thread, machine: luajit.Machine) -> OnReturn | None:
         """A machine takes, resizes and frees memory through one function."""
-        registers, memory = thread.registers, thread.process.memory
-        self.give_back(thread, registers.rsi)
-        # Its caller keeps the running coroutine in one of these.
-        kept = (registers.rbx, registers.rbp, registers.r12, registers.r13, registers.r14, registers.r15)
-        lines = (
-            next(filter(None, (_lines_of(memory, machine, address) for address in kept)), ()) if registers.rcx else ()
-        )
-        if not lines:
+        old_block, size = thread.registers.argument(1), thread.registers.argument(3)
+        self.give_back(thread, old_block)
+        if not size:
             return None
-        taking = self.taking(thread, "Lua object", 0, {"lua_bytes": registers.rcx}, registers.rcx)
-        taking.trail.callee = lines
-        return self.enter_at_result(taking)
+        # The caller keeps the running coroutine in one of the registers that a call preserves.
+        for address in cpu.callee_saved(thread.registers):
+            if lines := _lines_of(thread.process.memory, machine, address):
+                taking = self.taking(thread, "Lua object", 0, {"lua_bytes": size}, size)
+                taking.trail.callee = lines
+                return self.enter_at_result(taking)
+        return None
 
     def survivors(self) -> Iterator[Taking]:
         """Garbage that has yet to be collected is not among them."""
@@ -80,16 +80,26 @@ def _lines_of(memory: Memory, machine: luajit.Machine, coroutine: int) -> tuple[
         if (kind, state) != (_COROUTINE_TYPE, machine.state):
             return ()
         pc = memory.word((c_frame & ~3) + _SAVED_PC)
-        for _ in range(_MAX_FRAMES if base > stack + 16 else 0):
-            function, link = memory.words(base - 16, 2)
-            if link & 7 != _VARARG:
-                lines += filter(None, [_line_at(memory, function & ADDRESS, pc)])
-                pc = link if not link & 3 else memory.word(base - 24) if link & 7 == _METAMETHOD else 0
-            # A call from Lua says in its instruction how far down the caller's frame is.
-            base -= link & ~7 if link & 3 else 8 * (memory.read(link - 3, 1)[0] + 2)
+        for _ in range(_MAX_FRAMES):
             if base <= stack + 16:
                 break
+            function, link = memory.words(base - 16, 2)
+            if link & 7 != _VARARG and (line := _line_at(memory, function & ADDRESS, pc)):
+                lines.append(line)
+            base, pc = _caller_of(memory, base, link, pc)
     return tuple([line for line in lines if _API not in line.object.path] or lines)
+
+
+def _caller_of(memory: Memory, base: int, link: int, pc: int) -> tuple[int, int]:
+    """The base of the caller's frame, and its pc if that is known."""
+    if not link & 3:
+        # The link of a call from Lua is the caller's pc. The call instruction says how far down its frame is.
+        return base - 8 * (memory.read(link - 3, 1)[0] + 2), link
+    if link & 7 == _METAMETHOD:
+        pc = memory.word(base - 24)
+    elif link & 7 != _VARARG:
+        pc = 0
+    return base - (link & ~7), pc
 
 
 def _line_at(memory: Memory, function: int, pc: int) -> Place | None:
@@ -103,7 +113,7 @@ def _line_at(memory: Memory, function: int, pc: int) -> Place | None:
     index = (pc - bytecode) // 4 - 2
     if not (table and 0 <= index < count - 1):
         return None
-    width = 1 if line_count < 1 << 8 else 2 if line_count < 1 << 16 else 4
+    width = next(size for size in (1, 2, 4) if line_count < 256**size)
     line = first_line + int.from_bytes(memory.read(table + width * index, width), "little")
     chunk = os.fsdecode(memory.string(name + 24, 256)).lstrip("@=")
     return Place(Object(chunk, 0, is_executable=False, is_script=True), line)

@@ -12,12 +12,12 @@ from operator import attrgetter
 from proberlib.probe import procfs
 from proberlib.probe.memory import PAGE_SIZE
 from proberlib.probe.symbols import function_at
-from proberlib.trace import system_calls
 from proberlib.trace.ledger import Ledger, Taking
 from proberlib.trace.objects import Object
 from proberlib.trace.tracee import OnReturn, Thread, Tracee
 
 HEAP_BLOCK, POOL_ALLOCATION = "heap block", "pool allocation"
+# The offset of `max` in ngx_pool_t, and the sizes of ngx_pool_large_t and ngx_pool_cleanup_t.
 _POOL_MAX = 32
 _LARGE_LINK, _CLEANUP = 16, 24
 
@@ -32,12 +32,12 @@ class HeapBlocks(Ledger):
     def attach(self, process: Tracee) -> None:
         process.hook_malloc(
             {
-                "malloc": lambda thread: self._allocate(thread, thread.registers.rdi),
-                "calloc": lambda thread: self._allocate(thread, thread.registers.rdi * thread.registers.rsi),
-                **dict.fromkeys(("memalign", "aligned_alloc"), lambda one: self._allocate(one, one.registers.rsi)),
+                "malloc": lambda thread: self._allocate(thread, thread.registers.argument(0)),
+                "calloc": self._allocate_array,
+                **dict.fromkeys(("memalign", "aligned_alloc"), self._allocate_aligned),
                 "posix_memalign": self._allocate_into,
                 "realloc": self._reallocate,
-                "free": lambda thread: self.give_back(thread, thread.registers.rdi),
+                "free": lambda thread: self.give_back(thread, thread.registers.argument(0)),
             }
         )
 
@@ -46,14 +46,26 @@ class HeapBlocks(Ledger):
         moves = {"heap_chunks": 1, "heap_bytes": max(32, _rounded(size + 8, 16))}
         return self.enter_at_result(self.taking(thread, HEAP_BLOCK, 0, moves, size))
 
+    def _allocate_array(self, thread: Thread) -> OnReturn:
+        return self._allocate(thread, thread.registers.argument(0) * thread.registers.argument(1))
+
+    def _allocate_aligned(self, thread: Thread) -> OnReturn:
+        return self._allocate(thread, thread.registers.argument(1))
+
     def _allocate_into(self, thread: Thread) -> OnReturn:
-        returned, pointer = self._allocate(thread, thread.registers.rdx), thread.registers.rdi
-        return lambda error: error & 0xFFFFFFFF or returned(thread.process.memory.word(pointer))
+        pointer = thread.registers.argument(0)
+        enter = self._allocate(thread, thread.registers.argument(2))
+
+        def returned(error: int) -> None:
+            if not error & 0xFFFFFFFF:
+                enter(thread.process.memory.word(pointer))
+
+        return returned
 
     def _reallocate(self, thread: Thread) -> OnReturn:
-        # At once, since another thread may be given the old address before this call returns.
-        old = self.held[thread.process.pid].pop(thread.registers.rdi, None)
-        size = thread.registers.rsi
+        # The old block is dropped now, since another thread may be given the old address before this call returns.
+        old = self.held[thread.process.pid].pop(thread.registers.argument(0), None)
+        size = thread.registers.argument(1)
         enter = self._allocate(thread, size)
 
         def returned(address: int) -> None:
@@ -81,14 +93,15 @@ class Pools(Ledger):
                 **dict.fromkeys(("ngx_palloc", "ngx_pcalloc", "ngx_pmemalign"), partial(self._allocate, alignment=8)),
                 "ngx_pnalloc": partial(self._allocate, alignment=1),
                 "ngx_pool_cleanup_add": self._add_cleanup,
-                "ngx_pfree": lambda thread: self.give_back(thread, thread.registers.rsi),
+                "ngx_pfree": lambda thread: self.give_back(thread, thread.registers.argument(1)),
                 **dict.fromkeys(("ngx_destroy_pool", "ngx_reset_pool"), self._empty),
             }
         )
 
     def _allocate(self, thread: Thread, alignment: int) -> OnReturn | None:
-        pool, size, memory = thread.registers.rdi, thread.registers.rsi, thread.process.memory
-        if _counts_for_itself(thread.process.objects.nginx, memory.word(thread.registers.rsp)):
+        pool, size = thread.registers.argument(0), thread.registers.argument(1)
+        memory = thread.process.memory
+        if _counts_for_itself(thread.process.objects.nginx, thread.registers.return_address(memory)):
             return None
         if size <= memory.word(pool + _POOL_MAX):
             self._enter(self.taking(thread, POOL_ALLOCATION, pool, {"used": _rounded(size, alignment)}, size), object())
@@ -97,15 +110,16 @@ class Pools(Ledger):
         return partial(self._enter, self.taking(thread, POOL_ALLOCATION, pool, {"large": 1, "used": _LARGE_LINK}, size))
 
     def _add_cleanup(self, thread: Thread) -> None:
-        moves = {"cleanup": 1, "used": _CLEANUP + _rounded(thread.registers.rsi, 8)}
-        self._enter(self.taking(thread, "cleanup handler", thread.registers.rdi, moves), object())
+        moves = {"cleanup": 1, "used": _CLEANUP + _rounded(thread.registers.argument(1), 8)}
+        self._enter(self.taking(thread, "cleanup handler", thread.registers.argument(0), moves), object())
 
     def _enter(self, taking: Taking, key: object) -> None:
         self.enter(taking, key)
         self._keys[taking.process.pid, taking.handle].append(key)
 
     def _empty(self, thread: Thread) -> None:
-        pool, held = thread.registers.rdi, self.held[thread.process.pid]
+        pool = thread.registers.argument(0)
+        held = self.held[thread.process.pid]
         for key in self._keys.pop((thread.process.pid, pool), ()):
             # The address of a large allocation that was freed may by now be another pool's.
             if key in held and held[key].handle == pool:
@@ -115,10 +129,12 @@ class Pools(Ledger):
         # Which pool is the cycle's is known only now: a reload fills the new one before it takes over.
         if not taking.detail:
             memory = taking.process.memory
-            is_cycles = taking.handle == memory.word(memory.word(self._cycle[taking.process.pid]) + 8)
-            taking.detail = "the cycle pool" if is_cycles else "a pool that lives on"
-            in_cycle = {f"cycle_{name}": amount for name, amount in taking.moves.items()}
-            taking.moves = in_cycle if is_cycles else {"pool_bytes": taking.moves["used"]}
+            if taking.handle == memory.word(memory.word(self._cycle[taking.process.pid]) + 8):
+                taking.detail = "the cycle pool"
+                taking.moves = {f"cycle_{name}": amount for name, amount in taking.moves.items()}
+            else:
+                taking.detail = "a pool that lives on"
+                taking.moves = {"pool_bytes": taking.moves["used"]}
         return True
 
 
@@ -137,13 +153,13 @@ class Zones(Ledger):
         process.hook_nginx({"ngx_slab_alloc_locked": self._allocate, "ngx_slab_free_locked": self._free})
 
     def _allocate(self, thread: Thread) -> OnReturn:
-        size = thread.registers.rsi
+        size = thread.registers.argument(1)
         slot = _rounded(size, PAGE_SIZE) if size > PAGE_SIZE // 2 else max(8, 1 << (size - 1).bit_length())
         return self.enter_at_result(self.taking(thread, "slab slot", 0, {"shm_bytes": slot}, size))
 
     def _free(self, thread: Thread) -> None:
         for held in self.held.values():
-            held.pop(thread.registers.rsi, None)
+            held.pop(thread.registers.argument(1), None)
 
     def ended(self, process: Tracee) -> None: ...
 
@@ -155,15 +171,18 @@ class Mappings(Ledger):
         process.stops_at_system_calls = True
 
     def left_system_call(self, thread: Thread) -> None:
-        registers, name = thread.registers, system_calls.succeeded(thread)
+        registers = thread.registers
+        name = registers.successful_system_call()
         if name in ("munmap", "mremap"):
-            start, held = registers.rdi, self.held[thread.process.pid]
+            start = registers.system_call_argument(0)
+            end = start + registers.system_call_argument(1)
+            held = self.held[thread.process.pid]
             # A mapping that was only trimmed, as to align it, is still there.
-            for address in [a for a, t in held.items() if start <= t.handle <= start + registers.rsi - (t.size or 0)]:
+            for address in [key for key, one in held.items() if start <= one.handle <= end - (one.size or 0)]:
                 del held[address]
         if name in ("mmap", "mremap"):
-            size = registers.rsi if name == "mmap" else registers.rdx
-            self.enter(self.taking(thread, "mapping", registers.rax, {}, size))
+            size = registers.system_call_argument(1 if name == "mmap" else 2)
+            self.enter(self.taking(thread, "mapping", registers.result, {}, size))
 
     def survivors(self) -> Iterator[Taking]:
         """Which gauge counts a mapping depends on its protection, which may have changed since it was made."""

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from proberlib.probe import procfs, symbols
-from proberlib.trace.stack import Origin
+from proberlib.trace.stack import ObjectKind
 
 _C_LIBRARY = ("libc.so", "libc-2.", "libpthread", "ld-musl", "ld-linux")
 _OTHER_ALLOCATORS = ("libasan", "libjemalloc", "libtcmalloc", "libmimalloc")
@@ -26,9 +26,11 @@ class Object(NamedTuple):
         return os.path.basename(self.path).removesuffix(" (deleted)")
 
     @property
-    def origin(self) -> Origin:
-        if self.is_executable or self.is_script:
-            return "nginx" if self.is_executable else "script"
+    def origin(self) -> ObjectKind:
+        if self.is_executable:
+            return "nginx"
+        if self.is_script:
+            return "script"
         return "module" if self.addresses("ngx_modules") else "library"
 
     @property
@@ -40,7 +42,7 @@ class Object(NamedTuple):
         return self.name.startswith(_C_LIBRARY + _OTHER_ALLOCATORS)
 
     def addresses(self, *names: str) -> dict[str, int]:
-        """Of those names that it exports. A file that was replaced on disk exports none."""
+        """The address of each of the names that it exports. A file that was replaced on disk exports none."""
         try:
             return {name: self.start + offset for name, offset in symbols.exported(self.path, names).items()}
         except OSError:

@@ -1,4 +1,4 @@
-"""The kernel's ptrace interface on x86-64. Every call about a thread must come from the thread that seized it."""
+"""The kernel's ptrace interface. Every call about a thread must come from the thread that seized it."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from functools import cache
 
 from proberlib.probe import procfs, symbols
 from proberlib.probe.sections import denial
+from proberlib.trace import x86_64 as cpu
 from proberlib.trace.stack import Untraceable
 
 # PyDLL keeps the interpreter's lock. These calls never block, and winning the lock back costs more than they do.
@@ -27,6 +28,8 @@ _WAIT_FLAGS = 0x40000000 | 0x20000000
 # Mark system-call stops; report forks, vforks, clones, execs and exits; kill the tracee if the tracer dies.
 _OPTIONS = 0x01 | 0x02 | 0x04 | 0x08 | 0x10 | 0x40 | 0x100000
 SYSTEM_CALL_STOP = signal.SIGTRAP | 0x80
+# NT_PRSTATUS, the set of registers that holds the general ones.
+GENERAL_REGISTERS = 1
 _SECCOMP = "a seccomp filter forbids ptrace; allow that call, in Docker with --cap-add SYS_PTRACE"
 _TRY_PTRACE = "import ctypes, resource as r; r.setrlimit(r.RLIMIT_CORE, (0, 0)); ctypes.CDLL(None).ptrace(7, 0, 0, 0)"
 
@@ -34,12 +37,12 @@ _TRY_PTRACE = "import ctypes, resource as r; r.setrlimit(r.RLIMIT_CORE, (0, 0));
 class Action(IntEnum):
     CONTINUE = 7
     STEP = 9
-    GET_REGISTERS = 12
-    SET_REGISTERS = 13
     DETACH = 17
     CONTINUE_TO_SYSTEM_CALL = 24
     GET_EVENT_MESSAGE = 0x4201
     GET_SIGNAL_INFO = 0x4202
+    GET_REGISTERS = 0x4204
+    SET_REGISTERS = 0x4205
     SEIZE = 0x4206
     INTERRUPT = 0x4207
     LISTEN = 0x4208
@@ -51,22 +54,11 @@ class Event(IntEnum):
     CLONE = 3
     EXEC = 4
     EXIT = 6
-    STOP = 128
 
 
-class Registers(ctypes.Structure):
-    _fields_ = tuple(
-        (name, ctypes.c_uint64)
-        for name in (
-            *("r15", "r14", "r13", "r12", "rbp", "rbx", "r11", "r10", "r9", "r8", "rax", "rcx", "rdx", "rsi", "rdi"),
-            *("orig_rax", "rip", "cs", "eflags", "rsp", "ss", "fs_base", "gs_base", "ds", "es", "fs", "gs"),
-        )
-    )
-
-
-def call(action: Action, tid: int, data: int = 0) -> None:
+def call(action: Action, tid: int, data: int = 0, address: int = 0) -> None:
     """Raises ProcessLookupError for a thread that was killed meanwhile."""
-    if _libc.ptrace(action, tid, None, data) == -1:
+    if _libc.ptrace(action, tid, address, data) == -1:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))
 
@@ -81,7 +73,7 @@ def event_message(tid: int) -> int:
     return message.value
 
 
-def fault_address(tid: int) -> int | None:
+def signal_address(tid: int) -> int | None:
     """The address whose use raised the signal at which the thread stopped. None if a process sent the signal."""
     info = ctypes.create_string_buffer(128)
     call(Action.GET_SIGNAL_INFO, tid, ctypes.addressof(info))
@@ -106,6 +98,11 @@ def status_field(tid: int | str, name: str) -> str:
         return next((line.partition(":")[2].strip() for line in file if line.startswith(f"{name}:")), "")
 
 
+def has_signal(tid: int, mask: str, signum: int) -> bool:
+    """Whether a mask in the thread's status, such as SigPnd (pending) or SigCgt (caught), holds the signal."""
+    return bool(int(status_field(tid, mask), 16) & (1 << (signum - 1)))
+
+
 def _why_refused(tid: int, error: OSError) -> str:
     if (tracer := status_field(tid, "TracerPid")) != "0":
         return f"a debugger ({status_field(tracer, 'Name')}, pid {tracer}) is already attached to nginx; detach it"
@@ -128,8 +125,8 @@ def _is_fatal_to_try() -> bool:
 
 
 def check_process(pid: int) -> None:
-    """Raises Untraceable for what is known to be so without trying."""
-    if (machine := os.uname().machine) != "x86_64":
+    """Raise Untraceable if we can tell, without attaching, that the process cannot be traced."""
+    if (machine := os.uname().machine) != cpu.MACHINE:
         raise Untraceable(f"the tracer knows only x86-64, and this machine is {machine}")
     if _is_fatal_to_try():
         raise Untraceable(_SECCOMP)

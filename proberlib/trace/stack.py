@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from proberlib.errors import ProberError
 
 # "module" is an object that load_module brought in; "script" is a line of Lua.
-Origin = Literal["nginx", "module", "library", "script"]
+ObjectKind = Literal["nginx", "module", "library", "script"]
 
 
 class Untraceable(ProberError):
@@ -25,7 +25,7 @@ class Frame(NamedTuple):
     line: int | None = None
     source: str | None = None
     """The absolute path that `file` had at the time of the build."""
-    origin: Origin = "library"
+    origin: ObjectKind = "library"
     line_in_function: int | None = None
     """Counted from the line that declares the function."""
 

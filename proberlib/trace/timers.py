@@ -17,7 +17,7 @@ _POLL_SECONDS = 0.0001
 
 
 class TimerTree:
-    """Of a worker that we started. Raises PermissionError or Unreadable if its memory cannot be changed."""
+    """The timers of a worker that we started. Raises PermissionError or Unreadable if its memory cannot be changed."""
 
     def __init__(self, pid: int) -> None:
         self._pid = pid
@@ -40,7 +40,7 @@ class TimerTree:
 
     @contextmanager
     def _held_between_events(self, timeout: float) -> Iterator[None]:
-        """A stopped worker cannot change the tree under us. Going on ends its wait for events, so it looks at it."""
+        """Stop the worker, so that it cannot change the tree. SIGCONT ends its wait, and it then runs what is due."""
 
         def is_held() -> bool:
             self._await_rest(timeout)

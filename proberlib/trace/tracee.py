@@ -6,18 +6,18 @@ import ctypes
 import struct
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from operator import attrgetter
 from typing import NamedTuple
 
+from proberlib.probe import procfs
 from proberlib.probe.memory import Memory, Unreadable
 from proberlib.trace import ptrace, unwind
+from proberlib.trace import x86_64 as cpu
 from proberlib.trace.breakpoints import Breakpoints
 from proberlib.trace.objects import Objects
-from proberlib.trace.ptrace import Action, Registers
+from proberlib.trace.ptrace import Action
 from proberlib.trace.unwind import Place
 
 _MAX_STACK_BYTES = 1 << 20
-_in_dwarf_order = attrgetter(*unwind.REGISTER_NAMES)
 
 # A hook runs as a function is entered. To learn the result, it returns what to call with it.
 OnReturn = Callable[[int], object]
@@ -57,6 +57,12 @@ class Tracee:
         self.memory.close()
         self.breakpoints.close()
 
+    def descriptor_target(self, descriptor: int) -> str:
+        """Empty if the descriptor is closed, or the process has made itself unreadable."""
+        with suppress(PermissionError):
+            return procfs.descriptor_target(self.pid, descriptor)
+        return ""
+
     def hook(self, address: int, hook: Hook) -> None:
         for trap in {address, self.breakpoints.return_trap} - self.breakpoints.originals.keys():
             self.breakpoints.plant(trap, self.memory)
@@ -86,21 +92,21 @@ class Thread:
     def __init__(self, tid: int, process: Tracee) -> None:
         self.tid = tid
         self.process = process
-        self.registers = Registers()
+        self.registers = cpu.Registers()
         self.diversions: list[Diversion] = []
         self._stack = range(0)
-        self._registers_address = ctypes.addressof(self.registers)
+        self._iovec = (ctypes.c_size_t * 2)(ctypes.addressof(self.registers), ctypes.sizeof(self.registers))
 
-    def load(self) -> Registers:
-        ptrace.call(Action.GET_REGISTERS, self.tid, self._registers_address)
+    def load(self) -> cpu.Registers:
+        ptrace.call(Action.GET_REGISTERS, self.tid, ctypes.addressof(self._iovec), ptrace.GENERAL_REGISTERS)
         return self.registers
 
     def store(self) -> None:
-        ptrace.call(Action.SET_REGISTERS, self.tid, self._registers_address)
+        ptrace.call(Action.SET_REGISTERS, self.tid, ctypes.addressof(self._iovec), ptrace.GENERAL_REGISTERS)
 
     def trail(self) -> Trail:
-        process, registers = self.process, _in_dwarf_order(self.registers)
-        bottom = self.registers.rsp
+        process = self.process
+        bottom = self.registers.sp
         if bottom not in self._stack and (mapping := process.objects.mapping_at(bottom)):
             self._stack = range(mapping.start, mapping.end)
         stack = b""
@@ -109,32 +115,28 @@ class Thread:
         for slot, original, _ in reversed(self.diversions):
             if slot >= bottom:
                 stack = stack[: slot - bottom] + struct.pack("Q", original) + stack[slot - bottom + 8 :]
-        return Trail(process.objects, registers, stack)
+        return Trail(process.objects, cpu.in_dwarf_order(self.registers), stack)
 
     def divert_return(self, on_return: OnReturn) -> None:
-        slot, breakpoints = self.registers.rsp, self.process.breakpoints
+        slot = self.registers.sp
+        breakpoints = self.process.breakpoints
         self.diversions.append(Diversion(slot, self.process.memory.word(slot), on_return))
         breakpoints.write(slot, struct.pack("Q", breakpoints.return_trap))
 
     def complete_return(self) -> None:
         # A longjmp or an exception may have left inner calls without a return.
-        while (diversion := self.diversions.pop()).slot != self.registers.rsp - 8:
-            pass
-        self.registers.rip = diversion.original
+        diversion = self.diversions.pop()
+        while diversion.slot != self.registers.sp - cpu.RETURN_ADDRESS_SIZE:
+            diversion = self.diversions.pop()
+        self.registers.pc = diversion.original
         with suppress(Unreadable):
-            diversion.on_return(self.registers.rax)
+            diversion.on_return(self.registers.result)
 
     def undo_diversions(self, breakpoints: Breakpoints) -> None:
-        """In its own process, or in a forked copy of it."""
+        """Put the return addresses back, in the thread's own process or in a forked copy of it."""
         for slot, original, _ in reversed(self.diversions):
-            if slot >= self.registers.rsp:
+            if slot >= self.registers.sp:
                 breakpoints.write(slot, struct.pack("Q", original))
-
-    def return_at_once(self, result: int) -> None:
-        """From a hook: leave the function without running it."""
-        self.registers.rax = result
-        self.registers.rip = self.process.memory.word(self.registers.rsp)
-        self.registers.rsp += 8
 
 
 class Watcher:

@@ -1,8 +1,25 @@
-"""Holds a server under ptrace, on a thread of its own, and tells watchers what its processes do."""
+"""Holds a server under ptrace, and tells watchers what its processes do.
+
+The tracer seizes the master and the workers from a thread of its own, because ptrace takes commands only from the
+thread that attached. That thread waits for a traced thread to stop, tells each `Watcher`, and resumes it. A watcher can
+ask for every system call, and can hook a function.
+
+To hook a function, we replace its first instruction with a trap. A thread that stops there runs the hooks, and then
+goes on in a copy of that instruction, which lies in the spare bytes after the object's code. So the trap stays in
+place for the other threads. If a hook wants the function's result, we also replace the return address on the stack
+with that of a second trap. This is called a diversion.
+
+Most watchers are ledgers. A ledger notes each resource that is taken, with a copy of the stack, and drops the note when
+the resource is given back. `growth` finds the origins whose notes pile up, and `unwind` and `frames` turn their
+stacks into names and lines. `halts` notes crashes and hangs, and `faults` makes a chosen call fail.
+
+A process that reaches a trap with no tracer dies. So a forked child has its traps and diversions removed before it
+runs, and on leaving we stop every thread, restore all code and return addresses, and only then detach. If this program
+dies while it is attached, the kernel kills the server.
+"""
 
 from __future__ import annotations
 
-import errno
 import os
 import signal
 import threading
@@ -19,16 +36,11 @@ from proberlib.trace.tracee import Thread, Tracee, Watcher
 
 # Wakes the tracer's thread from its wait. nginx neither blocks nor handles this signal, and by default it is ignored.
 DOORBELL = signal.SIGURG
-# The kernel puts this in rax while a system call has yet to run.
-_NOT_YET_RUN = -errno.ENOSYS % 2**64
 _GONE = (ProcessLookupError, FileNotFoundError, procfs.Gone)
 
 
 class Tracer:
-    """Traces from `__enter__` to `__exit__`, which leaves every process as it was.
-
-    The master is always held, to see it fork. If this program dies meanwhile, the kernel kills the server.
-    """
+    """Traces from `__enter__` to `__exit__`. The master is always held, so that we see it fork."""
 
     def __init__(
         self, master: int, workers: Sequence[int], watchers: Sequence[Watcher], *, watch_master: bool = False
@@ -36,7 +48,9 @@ class Tracer:
         """With no `workers`, the master's new children are let go. Without a master process, name it as a worker."""
         self.lock = threading.Lock()
         """Held while a watcher runs."""
-        self._master, self._workers, self._watchers = master, workers, watchers
+        self._master = master
+        self._workers = workers
+        self._watchers = watchers
         self._watch_master = watch_master
         self._processes: dict[int, Tracee] = {}
         self._threads: dict[int, Thread] = {}
@@ -46,7 +60,8 @@ class Tracer:
         """The first stop of a child may be reported before its parent's fork is."""
         self._held: dict[int, int] | None = None
         """While all threads are being stopped: those that are, with the signal that each is owed."""
-        self._attached, self._leaving = threading.Event(), False
+        self._attached = threading.Event()
+        self._leaving = False
         self._failure: BaseException | None = None
         self._runner = threading.Thread(target=self._run, name="proberlib-tracer", daemon=True)
 
@@ -106,7 +121,8 @@ class Tracer:
         for process in self._processes.values():
             with suppress(*_GONE):
                 self._introduce(process)
-        held, self._held = self._held or {}, None
+        held = self._held or {}
+        self._held = None
         for tid, signum in held.items():
             with suppress(ProcessLookupError):
                 self._resume(self._threads[tid], signum)
@@ -120,7 +136,8 @@ class Tracer:
             status = ptrace.wait(pid)[1]
             ptrace.call(Action.DETACH, pid, 0 if status >> 16 else os.WSTOPSIG(status))
             raise
-        self._processes[pid], self._threads[pid] = process, Thread(pid, process)
+        self._processes[pid] = process
+        self._threads[pid] = Thread(pid, process)
         for tid in {*map(int, os.listdir(f"/proc/{pid}/task"))} - {pid}:
             # A thread that was started since its process was seized is ours already, and will be announced.
             with suppress(ProcessLookupError, Untraceable):
@@ -128,7 +145,9 @@ class Tracer:
                 self._threads[tid] = Thread(tid, process)
 
     def _introduce(self, process: Tracee) -> None:
-        for watcher in self._watchers if self._watch_master or not process.is_master else ():
+        if process.is_master and not self._watch_master:
+            return
+        for watcher in self._watchers:
             watcher.attach(process)
 
     def _stop_all(self) -> None:
@@ -155,8 +174,8 @@ class Tracer:
             self._processes.popitem()[1].close()
 
     def _release(self, thread: Thread, signum: int) -> None:
-        registers, breakpoints = thread.load(), thread.process.breakpoints
-        while registers.rip == breakpoints.return_trap:
+        breakpoints = thread.process.breakpoints
+        while thread.load().pc == breakpoints.return_trap:
             thread.complete_return()
             thread.store()
         thread.undo_diversions(breakpoints)
@@ -175,7 +194,8 @@ class Tracer:
                 pass
             except BaseException as error:
                 # A thread that is left stopped would hang the server, and us with it.
-                self._failure, self._leaving = self._failure or error, True
+                self._failure = self._failure or error
+                self._leaving = True
                 with suppress(ProcessLookupError):
                     self._resume(thread)
 
@@ -183,28 +203,32 @@ class Tracer:
         if event:
             self._handle_event(thread, signum, event)
         elif signum == ptrace.SYSTEM_CALL_STOP:
-            entering = thread.load().rax == _NOT_YET_RUN
+            is_entering = thread.load().is_entering_system_call()
             for watcher in self._watchers:
                 with suppress(Unreadable):
-                    (watcher.entering_system_call if entering else watcher.left_system_call)(thread)
+                    if is_entering:
+                        watcher.entering_system_call(thread)
+                    else:
+                        watcher.left_system_call(thread)
             self._resume(thread)
-        elif thread.load().rip - 1 in thread.process.breakpoints.originals and signum == signal.SIGTRAP:
+        elif thread.load().trap_address() in thread.process.breakpoints.originals and signum == signal.SIGTRAP:
             self._handle_breakpoint(thread)
         else:
             self._handle_signal(thread, signum)
 
     def _handle_signal(self, thread: Thread, signum: int) -> None:
         for address, copy in thread.process.breakpoints.copies.items():
-            if thread.registers.rip == copy:
-                # Only for the watchers: a stack cannot be unwound from the copy of an instruction.
-                thread.registers.rip = address
+            if thread.registers.pc == copy:
+                # A stack cannot be unwound from the copy. The change is not stored, so only the watchers see it.
+                thread.registers.pc = address
         for watcher in self._watchers:
             signum = watcher.signalled(thread, signum)
         self._resume(thread, 0 if signum == DOORBELL else signum)
 
     def _handle_breakpoint(self, thread: Thread) -> None:
-        registers, breakpoints = thread.registers, thread.process.breakpoints
-        address = registers.rip = registers.rip - 1
+        registers = thread.registers
+        breakpoints = thread.process.breakpoints
+        address = registers.pc = registers.trap_address()
         try:
             if address == breakpoints.return_trap:
                 thread.complete_return()
@@ -213,13 +237,13 @@ class Tracer:
                     if on_return := hook(thread):
                         thread.divert_return(on_return)
                 # A call that was made to fail never happens, so it concerns no later hook.
-                if registers.rip != address:
+                if registers.pc != address:
                     break
         finally:
-            if registers.rip == address:
-                registers.rip = breakpoints.copies.get(address, address)
+            if registers.pc == address:
+                registers.pc = breakpoints.copies.get(address, address)
             thread.store()
-        if registers.rip == address != breakpoints.return_trap:
+        if registers.pc == address and address != breakpoints.return_trap:
             self._step_over(thread, address)
         else:
             self._resume(thread)
@@ -244,14 +268,15 @@ class Tracer:
             self._forget(thread)
             return
         elif event == Event.EXIT:
-            thread.load()
-            for watcher in self._watchers if thread.tid not in self._borrowers else ():
-                watcher.exiting(thread, ptrace.event_message(thread.tid))
+            if thread.tid not in self._borrowers:
+                thread.load()
+                for watcher in self._watchers:
+                    watcher.exiting(thread, ptrace.event_message(thread.tid))
         elif signum != signal.SIGTRAP and self._held is None:
             # It was stopped by job control, and must stay so until SIGCONT.
             ptrace.call(Action.LISTEN, thread.tid)
             return
-        elif self._held is not None and int(ptrace.status_field(thread.tid, "SigPnd"), 16) >> (signal.SIGTRAP - 1) & 1:
+        elif self._held is not None and ptrace.has_signal(thread.tid, "SigPnd", signal.SIGTRAP):
             # It hit a breakpoint just as it was interrupted. That signal would kill it once we have left.
             ptrace.call(Action.CONTINUE, thread.tid)
             return
@@ -289,10 +314,11 @@ class Tracer:
         self._resume(self._threads[pid])
 
     def _resume(self, thread: Thread, signum: int = 0) -> None:
-        # The parent of a vfork cannot stop until its child has gone on to exec.
-        if self._held is not None and thread.tid not in self._borrowers:
+        # The child of a vfork is never held, since its parent cannot stop until the child has gone on to exec.
+        is_borrower = thread.tid in self._borrowers
+        if self._held is not None and not is_borrower:
             self._held[thread.tid] = signum
-        elif thread.process.stops_at_system_calls and thread.tid not in self._borrowers:
+        elif thread.process.stops_at_system_calls and not is_borrower:
             ptrace.call(Action.CONTINUE_TO_SYSTEM_CALL, thread.tid, signum)
         else:
             ptrace.call(Action.CONTINUE, thread.tid, signum)
@@ -300,7 +326,8 @@ class Tracer:
     def _forget(self, thread: Thread) -> None:
         del self._threads[thread.tid]
         self._borrowers.discard(thread.tid)
-        (self._held or {}).pop(thread.tid, None)
+        if self._held:
+            self._held.pop(thread.tid, None)
         if process := self._processes.pop(thread.tid, None):
             for watcher in self._watchers:
                 watcher.ended(process)

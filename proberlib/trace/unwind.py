@@ -7,7 +7,6 @@ import struct
 from bisect import bisect_right
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from elftools.common.exceptions import DWARFError, ELFError
@@ -17,11 +16,9 @@ from elftools.dwarf.structs import DWARFStructs
 from elftools.elf.elffile import ELFFile
 
 from proberlib.probe import symbols
+from proberlib.trace import x86_64 as cpu
 from proberlib.trace.objects import Object, Objects
 
-# The registers in the order in which DWARF numbers them. The last stands for the return address.
-REGISTER_NAMES = ("rax", "rdx", "rcx", "rbx", "rsi", "rdi", "rbp", "rsp", *(f"r{n}" for n in range(8, 16)), "rip")
-_STACK_POINTER, _RETURN_ADDRESS = 7, 16
 _MAX_FRAMES = 96
 _STRUCTS = DWARFStructs(little_endian=True, dwarf_format=32, address_size=8)
 # The version and encodings that every linker gives .eh_frame_hdr: 32-bit offsets, sorted by address.
@@ -45,15 +42,17 @@ class _Row(NamedTuple):
 
 
 class _Rule(NamedTuple):
+    """Stands in for pyelftools' rules, both for a frame's address and for a saved register."""
+
     type: str = "OFFSET"
-    arg: int = -8
-    reg: int = _STACK_POINTER
-    offset: int = 8
+    arg: int = -cpu.RETURN_ADDRESS_SIZE
+    reg: int = cpu.DWARF_SP
+    offset: int = cpu.RETURN_ADDRESS_SIZE
     expr: None = None
 
 
 # At a function's first instruction, the return address is on top of the stack and nothing else has moved.
-_AT_ENTRY = _Row(_Rule(), ((_RETURN_ADDRESS, _Rule()),))
+_AT_ENTRY = _Row(_Rule(), ((cpu.DWARF_PC, _Rule()),))
 
 
 class _Table:
@@ -64,11 +63,13 @@ class _Table:
         self._starts: Sequence[int] = ()
         with open(path, "rb") as file:
             elf = ELFFile(file)
-            header, frames = elf.get_section_by_name(".eh_frame_hdr"), elf.get_section_by_name(".eh_frame")
-            if header is None or frames is None or not (index := header.data()).startswith(_USUAL_HEADER):
+            header = elf.get_section_by_name(".eh_frame_hdr")
+            frames = elf.get_section_by_name(".eh_frame")
+            if header is None or frames is None or not header.data().startswith(_USUAL_HEADER):
                 return
-            self._first, self._header = symbols.first_address(elf), header["sh_addr"]
-            pairs = memoryview(index)[12:].cast("i")
+            self._first = symbols.first_address(elf)
+            self._header = header["sh_addr"]
+            pairs = memoryview(header.data())[12:].cast("i")
             self._starts, self._entries = pairs[::2], pairs[1::2]
             data = frames.data()
             self._info = CallFrameInfo(io.BytesIO(data), len(data), frames["sh_addr"], _STRUCTS, for_eh_frame=True)
@@ -87,18 +88,16 @@ class _Table:
         if not 0 <= address - entry["initial_location"] < entry["address_range"]:
             return None
         row = [row for row in entry.get_decoded().table if row["pc"] <= address][-1]
-        saved = tuple((number, rule) for number, rule in row.items() if number in range(len(REGISTER_NAMES)))
+        saved = tuple((number, rule) for number, rule in row.items() if number in range(cpu.DWARF_PC + 1))
         return _Row(row["cfa"], saved, was_interrupted=b"S" in entry.cie["augmentation"])
 
 
-@lru_cache(maxsize=64)
-def _table(path: str, _: object) -> _Table:
-    return _Table(path)
+_table = symbols.cached_per_build(_Table)
 
 
 def _row_at(place: Place) -> _Row | None:
     try:
-        return _table(place.object.path, symbols.version(place.object.path)).row_at(place.offset)
+        return _table(place.object.path).row_at(place.offset)
     except (OSError, ELFError):
         return None
 
@@ -106,7 +105,7 @@ def _row_at(place: Place) -> _Row | None:
 class _Walk:
     def __init__(self, registers: Sequence[int], stack: bytes) -> None:
         self.registers = list(registers)
-        self._bottom = registers[_STACK_POINTER]
+        self._bottom = registers[cpu.DWARF_SP]
         self._stack = stack
 
     def _word(self, address: int) -> int:
@@ -130,7 +129,7 @@ class _Walk:
         """Raises LookupError where the stack cannot be followed."""
         rule = row.frame_address
         frame = self._evaluate(rule.expr) if rule.expr else self.registers[rule.reg] + rule.offset
-        caller = [*self.registers[:_RETURN_ADDRESS], 0]
+        caller = [*self.registers[: cpu.DWARF_PC], 0]
         for number, rule in row.saved:
             # In an epilogue, a register that was already popped lies below the part of the stack that was copied.
             if rule.type == "OFFSET" and frame + rule.arg >= self._bottom:
@@ -139,25 +138,33 @@ class _Walk:
                 caller[number] = self._word(self._evaluate(rule.arg))
             elif rule.type == "REGISTER":
                 caller[number] = self.registers[rule.arg]
-        caller[_STACK_POINTER] = frame
+        caller[cpu.DWARF_SP] = frame
         self.registers = caller
 
 
 def unwind(objects: Objects, registers: Sequence[int], stack: bytes) -> tuple[Place, ...]:
     """Innermost first. `stack` is a copy of the memory from the stack pointer up."""
-    walk, places, is_return = _Walk(registers, stack), list[Place](), False
+    walk = _Walk(registers, stack)
+    places: list[Place] = []
+    is_return = False
     with suppress(LookupError):
-        if objects.at(registers[_RETURN_ADDRESS]) is None:
+        if objects.at(registers[cpu.DWARF_PC]) is None:
             # A call through a bad pointer has no code of its own, but did push its return address.
             walk.to_caller(_AT_ENTRY)
             is_return = True
-        while len(places) < _MAX_FRAMES and (address := walk.registers[_RETURN_ADDRESS]):
-            # A return address may already belong to the next line, or even to the next function.
-            if (holder := objects.at(address - is_return)) is None:
+        while len(places) < _MAX_FRAMES and (address := walk.registers[cpu.DWARF_PC]):
+            if is_return:
+                # A return address may already belong to the next line, or even to the next function.
+                address -= 1
+            holder = objects.at(address)
+            if holder is None:
                 break
-            places.append(Place(holder, address - is_return - holder.start))
-            # glibc leaves its call that starts a thread undescribed, since the new thread has no caller.
-            if (row := _row_at(places[-1]) or (_AT_ENTRY if holder.is_c_library and not is_return else None)) is None:
+            places.append(Place(holder, address - holder.start))
+            row = _row_at(places[-1])
+            if row is None and holder.is_c_library and not is_return:
+                # glibc leaves its call that starts a thread undescribed, since the new thread has no caller.
+                row = _AT_ENTRY
+            if row is None:
                 break
             walk.to_caller(row)
             is_return = not row.was_interrupted

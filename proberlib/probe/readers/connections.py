@@ -13,7 +13,7 @@ from proberlib.probe.snapshot import Detail, Item
 
 EVENT_HANDLER = 16
 _MAX_CONNECTION_WORDS = 128
-_REQUEST_WORDS = 160
+REQUEST_WORDS = 160
 _REQUEST_LINE = re.compile(rb"([A-Z]+ [!-~]+) HTTP/\d\.\d")
 
 
@@ -66,7 +66,7 @@ def _request_line(memory: Memory, data: int) -> str:
     try:
         if memory.read(data, 4) != b"HTTP":
             return ""
-        for length, address in pairwise(memory.words(data, _REQUEST_WORDS)):
+        for length, address in pairwise(memory.words(data, REQUEST_WORDS)):
             if 14 <= length <= 8192 and _REQUEST_LINE.fullmatch(line := memory.string(address, length)):
                 return line[:200].decode()
     except Unreadable:

@@ -11,7 +11,7 @@ from proberlib.probe.readers.connections import EVENT_HANDLER
 from proberlib.probe.sections import Process, Reading
 from proberlib.probe.snapshot import Item
 
-_EVENT_TIMER_NODE = 40
+EVENT_TIMER_NODE = 40
 KINDS = {"timer": Kind(lambda item, n: f"{counted(n, 'timer')} with handler {handler_in_words(item.note)}")}
 
 
@@ -45,7 +45,7 @@ def read(process: Process) -> Reading:
     memory = process.memory
     nodes = timer_nodes(memory)
     listed = () if process.detail == "numbers" else nodes
-    handlers = Counter(memory.word(node - _EVENT_TIMER_NODE + EVENT_HANDLER) for node in listed)
+    handlers = Counter(memory.word(node - EVENT_TIMER_NODE + EVENT_HANDLER) for node in listed)
     items = Counter({Item("timer", "", memory.code_location(handler)): count for handler, count in handlers.items()})
     # A timer's key is the millisecond of the monotonic clock at which it is due.
     items.update(Item("due", str(math.ceil(memory.word(node) / 10) / 100)) for node in listed)

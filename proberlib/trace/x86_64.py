@@ -1,0 +1,141 @@
+"""All that the tracer knows of x86-64: registers, calling conventions, instructions and the numbers of system calls.
+
+No other file names a register or an opcode, so another architecture needs another file with the names of this one.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import re
+import struct
+from operator import attrgetter
+
+from proberlib.probe.memory import Memory
+
+MACHINE = "x86_64"
+TRAP = b"\xcc"
+LONGEST_INSTRUCTION = 16
+# A call pushes its return address, so on entry to a function that address is the word at the stack pointer.
+RETURN_ADDRESS_SIZE = 8
+
+# Our names for the registers, in the order in which DWARF numbers them. The last stands for the return address.
+_DWARF_ORDER = ("result", "rdx", "rcx", "rbx", "rsi", "rdi", "rbp", "sp", *(f"r{n}" for n in range(8, 16)), "pc")
+DWARF_SP, DWARF_PC = _DWARF_ORDER.index("sp"), _DWARF_ORDER.index("pc")
+in_dwarf_order = attrgetter(*_DWARF_ORDER)
+callee_saved = attrgetter("rbx", "rbp", "r12", "r13", "r14", "r15")
+_ARGUMENTS = ("rdi", "rsi", "rdx", "rcx", "r8", "r9")
+_SYSTEM_CALL_ARGUMENTS = ("rdi", "rsi", "rdx", "r10", "r8", "r9")
+
+_NUMBERS = """
+    read:0 write:1 open:2 stat:4 fstat:5 lstat:6 mmap:9 munmap:11 ioctl:16 pread:17 pwrite:18 readv:19 writev:20 pipe:22
+    mremap:25 shmat:30 dup:32 dup2:33 sendfile:40 socket:41 connect:42 accept:43 sendto:44 recvfrom:45 sendmsg:46
+    recvmsg:47 bind:49 listen:50 socketpair:53 fcntl:72 rename:82 mkdir:83 creat:85 epoll_create:213 getdents64:217
+    mq_open:240 inotify_init:253 openat:257 mkdirat:258 fstatat:262 signalfd:282 timerfd_create:283 eventfd:284
+    accept4:288 signalfd4:289 eventfd2:290 epoll_create1:291 dup3:292 pipe2:293 inotify_init1:294 preadv:295 pwritev:296
+    perf_event_open:298 fanotify_init:300 open_by_handle_at:304 memfd_create:319 userfaultfd:323 statx:332
+    io_uring_setup:425 pidfd_open:434 openat2:437 pidfd_getfd:438 memfd_secret:447
+"""
+_SYSTEM_CALLS = {int(number): name for name, number in re.findall(r"(\w+):(\d+)", _NUMBERS)}
+# A system call's result from here up is a negated errno.
+_FIRST_ERROR = 2**64 - 4095
+
+_JUMP = b"\xe9"
+# Functions begin with these whole instructions: endbr64, push, and mov of a constant.
+_WITHOUT_OPERAND = re.compile(rb"\xf3\x0f\x1e\xfa|\x41?[\x50-\x57]|\x41?[\xb8-\xbf]....", re.DOTALL)
+# Or they begin with arithmetic, test, mov or lea. A ModRM byte follows these opcodes, and after some a constant.
+_WITH_OPERAND = re.compile(rb"[\x40-\x4f]?([\x01\x03\x29\x2b\x31\x33\x39\x3b\x63\x80\x81\x83-\x85\x89\x8b\x8d])")
+_CONSTANT_SIZE = {b"\x80": 1, b"\x81": 4, b"\x83": 1}
+# glibc's __errno_location begins by loading errno's distance from the thread's base: mov DISTANCE(%rip), %rax.
+_LOADS_ERRNO_DISTANCE = re.compile(rb"(?:\xf3\x0f\x1e\xfa)?\x48\x8b\x05(....)", re.DOTALL)
+
+
+class Registers(ctypes.Structure):
+    """The kernel's user_regs_struct. Other files use only `pc` (rip), `sp` (rsp), `result` (rax) and the methods."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_uint64)
+        for name in (
+            *("r15", "r14", "r13", "r12", "rbp", "rbx", "r11", "r10", "r9", "r8", "result", "rcx", "rdx", "rsi", "rdi"),
+            *("orig_rax", "pc", "cs", "eflags", "sp", "ss", "fs_base", "gs_base", "ds", "es", "fs", "gs"),
+        )
+    )
+
+    def argument(self, index: int) -> int:
+        """Valid on entry to a function. The first has index 0."""
+        return int(getattr(self, _ARGUMENTS[index]))
+
+    def return_address(self, memory: Memory) -> int:
+        """Valid on entry to a function."""
+        return memory.word(self.sp)
+
+    def return_at_once(self, memory: Memory, result: int) -> None:
+        """On entry to a function, leave it without running it."""
+        self.result = result
+        self.pc = self.return_address(memory)
+        self.sp += RETURN_ADDRESS_SIZE
+
+    def trap_address(self) -> int:
+        """Where the trap is, if the thread has just run one."""
+        return int(self.pc) - len(TRAP)
+
+    def errno_address(self, memory: Memory, errno_location: int) -> int | None:
+        """This thread's errno, given the address of `__errno_location`. None if that is not glibc's."""
+        match = _LOADS_ERRNO_DISTANCE.match(memory.read(errno_location, 16))
+        if not match:
+            return None
+        distance = memory.word(errno_location + match.end() + struct.unpack("i", match[1])[0])
+        return int(self.fs_base + distance) % 2**64
+
+    def system_call(self) -> str | None:
+        """The name of the call that the thread is entering or leaving, if we know it."""
+        return _SYSTEM_CALLS.get(self.orig_rax)
+
+    def successful_system_call(self) -> str | None:
+        """The name of the call that the thread is leaving, unless that failed."""
+        return self.system_call() if self.result < _FIRST_ERROR else None
+
+    def system_call_argument(self, index: int) -> int:
+        return int(getattr(self, _SYSTEM_CALL_ARGUMENTS[index]))
+
+    def is_entering_system_call(self) -> bool:
+        """The kernel presets the result to ENOSYS until the call has run."""
+        return bool(self.result == -errno.ENOSYS % 2**64)
+
+    def fail_system_call(self, error: int) -> None:
+        """The kernel skips a call numbered -1, and leaves the result as it is. The C library then sets errno."""
+        self.orig_rax = -1
+        self.result = -error
+
+
+def detour(code: bytes, distance: int) -> bytes | None:
+    """Code to put `distance` bytes after `code`, which runs its first instruction and jumps back to its second.
+
+    None if we do not know that instruction.
+    """
+    instruction = _moved(code, distance)
+    if instruction is None:
+        return None
+    return instruction + _JUMP + struct.pack("i", -distance - len(_JUMP) - 4)
+
+
+def _moved(code: bytes, distance: int) -> bytes | None:
+    if match := _WITHOUT_OPERAND.match(code):
+        return match[0]
+    match = _WITH_OPERAND.match(code)
+    if not match:
+        return None
+    mode, base = code[match.end()] >> 6, code[match.end()] & 7
+    end = match.end() + 1
+    constant_size = _CONSTANT_SIZE.get(match[1], 0)
+    if (mode, base) == (0, 5):
+        # The operand's address is relative to the instruction, so it must be corrected.
+        relative = struct.unpack_from("i", code, end)[0] - distance
+        return code[:end] + struct.pack("i", relative) + code[end + 4 : end + 4 + constant_size]
+    displacement_size = (0, 1, 4, 0)[mode]
+    if mode != 3 and base == 4:
+        # An index byte follows. If that names no base register, a 4-byte displacement takes the base's place.
+        if mode == 0 and code[end] & 7 == 5:
+            displacement_size = 4
+        end += 1
+    return code[: end + displacement_size + constant_size]
