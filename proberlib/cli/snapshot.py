@@ -12,9 +12,9 @@ Exit status: 0, or 2 if PID is not a running nginx.
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
 
-from proberlib.probe import running, saved
+from proberlib.probe import running
+from proberlib.probe.snapshot import as_json, load
 from proberlib.report import snapshot as report
 
 
@@ -25,10 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    before = None if args.since is None else saved.load(Path(args.since))
+    before = None if args.since is None else load(args.since)
     now = running.snapshot(args.pid)
     if before is None:
-        print(saved.as_json(now) if args.json else report.as_table(now))
+        print(as_json(now) if args.json else report.as_table(now))
     else:
         print((report.changes_as_json if args.json else report.changes_as_table)(before, now))
     return 0

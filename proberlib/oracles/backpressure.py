@@ -1,4 +1,4 @@
-"""A client that asks and asks but never reads, until the worker's write blocks."""
+"""A client that keeps sending requests but never reads, until the worker's write blocks."""
 
 from __future__ import annotations
 

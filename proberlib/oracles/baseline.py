@@ -1,4 +1,4 @@
-"""Delta and fixed-origin baseline: gauges now, against the same gauges earlier."""
+"""Compares gauges now with the same gauges earlier: over one step, or against a fixed baseline."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def delta(before: Snapshot, after: Snapshot, gauge: str) -> int:
 
 
 class Baseline:
-    """A fixed origin, taken now. Checked again and again, it finds a drip that each delta is too short for.
+    """The gauges as they are now. Checking against it repeatedly finds a leak too slow for any one `delta` to show.
 
     It follows the workers, or with `master` the master. A change of workers fails it, unless `across_reloads`.
     The name "*" stands for every gauge that can be read, and `not_measured` then says which cannot, and why.
@@ -41,37 +41,44 @@ class Baseline:
         self._across_reloads = across_reloads
         if not master:
             await_short_timers(self._target.outside)
-        self._origin = self._look()
-        self.not_measured = unreadable(self._origin) if gauges.EVERY in names else {}
+        self._start = self._look()
+        self.not_measured = unreadable(self._start) if gauges.EVERY in names else {}
         if master:
             self.not_measured = {n: why for n, why in self.not_measured.items() if gauges.WATCHED[n].scope != "worker"}
-        self._changes(self._origin)
+        # This fails at once if a gauge cannot be read.
+        self._changes(self._start)
 
     def _changes(self, now: Snapshot) -> list[Growth]:
-        every = every_growth(self._origin, now) if gauges.EVERY in self._names else []
-        return [*(growth(self._origin, now, name) for name in self._names if name != gauges.EVERY), *every]
+        changes = [growth(self._start, now, name) for name in self._names if name != gauges.EVERY]
+        if gauges.EVERY in self._names:
+            changes += every_growth(self._start, now)
+        return changes
 
     def _look(self) -> Snapshot:
         snapshot = self._target.snapshot(gauges.spelled_out(self._names), "inventory")
         return snapshot.of_master() if self._master else snapshot
 
     def check(self, *, at_most: int = 0, exact: bool = False) -> dict[str, int]:
-        """Return each gauge's growth. Fail if one stays above `at_most` or, with `exact`, off the origin at all."""
-        now = self._origin
+        """Return each gauge's growth. Fail if one stays above `at_most` or, with `exact`, differs at all."""
+        now = self._start
 
         def offenders() -> list[Growth]:
-            return [one for one in self._changes(now) if (one.amount != 0 if exact else _leaked(one) > at_most)]
+            if exact:
+                return [change for change in self._changes(now) if change.amount != 0]
+            return [change for change in self._changes(now) if _leaked(change) > at_most]
 
         def given_back() -> bool:
             nonlocal now
             now = self._look()
             if not self._across_reloads:
-                require_same_workers(self._origin, now)
+                require_same_workers(self._start, now)
             return not offenders()
 
         if not wait_until(given_back, _GIVE_BACK_SECONDS * self._target.scale, interval=0.01):
-            want = "no change" if exact else f"at most +{at_most}" if at_most else "no growth"
-            named = evidence(self._origin, now, [change.gauge for change in offenders()])
+            want = f"at most +{at_most}" if at_most else "no growth"
+            if exact:
+                want = "no change"
+            named = evidence(self._start, now, [change.gauge for change in offenders()])
             raise CheckFailed("\n".join(f"{change}, want {want}" for change in offenders()), named)
         return {change.gauge: change.amount for change in self._changes(now)}
 

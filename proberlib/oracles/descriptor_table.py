@@ -18,7 +18,7 @@ MAX_HELD = 4096
 # A limit that the worker merely inherited counts as lowered up to here. The usual defaults start at 1024.
 _LOW_LIMIT = 512
 _OWN_SPARE = 4
-_MAX_KNOCKS = 256
+_MAX_EXTRA = 256
 _ACCEPT_SECONDS = 2.0
 
 
@@ -43,7 +43,7 @@ class DescriptorTables:
                 f"the descriptor limit is not low enough: it would take {self.missing()} connections, and at most "
                 f"{most} can be held; set `worker_rlimit_nofile 32;`"
             )
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(max(soft, ours + self.missing() + _MAX_KNOCKS), hard), hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(max(soft, ours + self.missing() + _MAX_EXTRA), hard), hard))
 
     def counts(self) -> dict[int, int]:
         """A descriptor at or above the limit, opened before it was lowered, takes no place in the table."""
@@ -53,10 +53,7 @@ class DescriptorTables:
         return sum(self.limits.values()) - sum(self.counts().values())
 
     def await_rest(self) -> None:
-        def at_rest() -> bool:
-            return all(procfs.rest_mark(pid) is not None for pid in self.limits)
-
-        wait_until(at_rest, _ACCEPT_SECONDS * self._target.scale, interval=0.0002)
+        wait_until(lambda: procfs.are_at_rest(self.limits), _ACCEPT_SECONDS * self._target.scale, interval=0.0002)
 
     def hold_one(self) -> None:
         # A first byte gets past `listen ... deferred`, and keeps nginx from reusing the slot as idle.
@@ -70,12 +67,14 @@ class DescriptorTables:
             if is_readable(self._held.sockets[-1]):
                 return False
         # The kernel may wake only a worker that is already full, so it can take extra connections to fill the others.
-        knocks = min(16 * len(self.limits) + self.missing(), _MAX_KNOCKS) if len(self.limits) > 1 else 0
+        extra = 0
+        if len(self.limits) > 1:
+            extra = min(16 * len(self.limits) + self.missing(), _MAX_EXTRA)
 
         def is_full() -> bool:
-            nonlocal knocks
-            if self.missing() and knocks and len(self._held.sockets) < MAX_HELD:
-                knocks -= 1
+            nonlocal extra
+            if self.missing() and extra and len(self._held.sockets) < MAX_HELD:
+                extra -= 1
                 with suppress(OSError):
                     self.hold_one()
             return not self.missing()

@@ -1,4 +1,4 @@
-"""The one subtraction under every oracle: how much a gauge grew between two snapshots."""
+"""How much a gauge grew between two snapshots. Every oracle measures with this."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def growth(before: Snapshot, after: Snapshot, gauge: str) -> Growth:
 
 
 def left_to_the_allocator(snapshot: Snapshot) -> tuple[str, ...]:
-    """The gauges that can be read, but follow the whims of a malloc whose heap cannot."""
+    """The gauges that mean nothing under another malloc than glibc's, which maps and unmaps memory at will."""
     heap = snapshot["heap_chunks"]
     if isinstance(heap, Unavailable) and heap.kind is UnavailableKind.FOREIGN_ALLOCATOR:
         return ("mapped_kb", "mapped_other_kb")

@@ -10,7 +10,7 @@ from proberlib.waiting import wait_until
 
 # Not scaled: a slow server's timers still follow the clock.
 _SHORT_SECONDS = 1.0
-# An old worker with no client left has only timers to wait for. It gets this long, or until those this near have run.
+# An old worker with no client left gets RETIRE_SECONDS to exit, after the timers due within LATE_TIMER_SECONDS.
 RETIRE_SECONDS, LATE_TIMER_SECONDS = 5, 25
 
 
@@ -24,7 +24,7 @@ def time_to_last_timer(workers: Sequence[ProcessSnapshot], within: float) -> flo
 
 
 def await_short_timers(outside: OutsideSource | None) -> None:
-    """What an earlier request's timer frees after an origin is taken would cancel a leak, or read as a change."""
+    """Call this before taking a baseline. What an earlier request's timer frees after that could hide a leak."""
     if outside is None:
         return
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from typing import NamedTuple
@@ -36,7 +37,7 @@ class Slope(NamedTuple):
         total = f"{self.growth:+}" if self.growth > 0 else str(self.growth)
         line = (
             f'slope: "{self.gauge}" {self.baseline} -> {self.last} over {self.ops} ops = {total} total '
-            f"(~{int(-(-self.growth // self.ops))}/op), "
+            f"(~{math.ceil(self.growth / self.ops)}/op), "
             f"{'within' if self.passed else 'want <='} {self.max_per_op}/op over {self.ops} ops"
         )
         return "\n".join([line, *(f"slope: {note}" for note in self.notes)])
@@ -46,7 +47,9 @@ def slope_check(
     server: Server, gauge: str, path: str = "/", *, warmup: int = 10, ops: int = 60, max_per_op: float | str = 0
 ) -> Slope:
     """GET `path` `warmup` times, then `ops` times, and fail if `gauge` grew by more than `max_per_op` each."""
-    bound = f"{max_per_op:.12f}".rstrip("0").rstrip(".") if isinstance(max_per_op, float) else str(max_per_op).strip()
+    bound = str(max_per_op).strip()
+    if isinstance(max_per_op, float):
+        bound = f"{max_per_op:.12f}".rstrip("0").rstrip(".")
     if not re.fullmatch(r"[-+]?([0-9]{1,30}(\.[0-9]{1,30})?|\.[0-9]{1,30})", bound):
         raise UsageError(f"the bound per operation must be a number such as 0, 4 or 0.5, not {max_per_op!r}")
     if not gauge or warmup < 0:
@@ -92,8 +95,6 @@ def _status_notes(path: str, statuses: Counter[int]) -> list[str]:
 
 def _direction_notes(name: str) -> list[str]:
     gauge = gauges.find(name)
-    return (
-        [f'"{name}" falls when it leaks, so this bound cannot see a leak; check "{gauge.rising}"']
-        if gauge and gauge.rising
-        else []
-    )
+    if gauge and gauge.rising:
+        return [f'"{name}" falls when it leaks, so this bound cannot see a leak; check "{gauge.rising}"']
+    return []

@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
 
 from proberlib.errors import CheckFailed, GaugeUnavailable
 from proberlib.oracles.growth import evidence, require_same_pids, require_same_workers
 from proberlib.probe import gauges, procfs
 from proberlib.probe.snapshot import NoSnapshot, Snapshot
 from proberlib.server.target import Target
-
-T = TypeVar("T")
 
 _CHECKPOINTS = 4
 # nginx lets another worker take over the accepting every 16 connections.
@@ -49,9 +45,9 @@ class Readings(ABC):
             raise CheckFailed(f"slope: probe unreadable {where}", [str(error)]) from None
         except GaugeUnavailable as error:
             line = f'slope: field "{self._name}" unavailable {where} (sentinel or absent)'
-            raise GaugeUnavailable(
-                line + ("" if sample else " -- cannot measure a slope over it"), [str(error)]
-            ) from None
+            if not sample:
+                line += " -- cannot measure a slope over it"
+            raise GaugeUnavailable(line, [str(error)]) from None
         except CheckFailed as error:
             raise CheckFailed(f"slope: {error.summary} {where}, so what it had leaked is lost") from None
 
@@ -134,9 +130,9 @@ class _ThroughProbe(Readings):
         pid = self._read()
         if sample == 0:
             self._master = _local_master(pid)
-            self._workers = self._local_workers() if self._master else {pid}
+            self._workers = _local_workers(self._master) if self._master else {pid}
         elif self._master and (pid not in self._workers or sample == self._ops):
-            require_same_pids(self._workers, self._local_workers())
+            require_same_pids(self._workers, _local_workers(self._master))
             # Another master's worker, during a binary upgrade.
             self._unheard |= {pid} - self._workers
         if sample in (0, self._ops):
@@ -155,34 +151,27 @@ class _ThroughProbe(Readings):
             require_same_pids(waiting, workers - waiting)
         self._unheard |= waiting
 
-    def _local_workers(self) -> set[int]:
-        workers = set()
-        for pid in _unless_gone(procfs.children, self._master or 0) or ():
-            if _unless_gone(procfs.role_by_title, pid) == "worker":
-                workers.add(pid)
-        return workers
-
     def totals(self) -> tuple[int, int]:
         if self._is_summed:
             return sum(self._first.values()), sum(self._last.values())
         return next(iter(self._first.values())), self._latest
 
     def notes(self) -> list[str]:
+        if not self._unheard or not self._is_summed:
+            return []
         unheard = ", ".join(map(str, sorted(self._unheard)))
-        return (
-            [f"worker {unheard} did not answer the probe at both ends and is not fully counted"]
-            if unheard and self._is_summed
-            else []
-        )
-
-
-def _unless_gone(read: Callable[[int], T], pid: int) -> T | None:
-    with suppress(procfs.Gone, PermissionError):
-        return read(pid)
-    return None
+        return [f"worker {unheard} did not answer the probe at both ends and is not fully counted"]
 
 
 def _local_master(worker: int) -> int | None:
     """None if the pid is not a worker here, as when nginx runs in a container."""
-    status = _unless_gone(procfs.status, worker)
-    return status.ppid if status and _unless_gone(procfs.role_by_title, worker) == "worker" else None
+    with suppress(procfs.Gone, PermissionError):
+        if procfs.role_by_title(worker) == "worker":
+            return procfs.status(worker).ppid
+    return None
+
+
+def _local_workers(master: int) -> set[int]:
+    with suppress(procfs.Gone, PermissionError):
+        return set(procfs.workers_of(master))
+    return set()

@@ -22,6 +22,7 @@ from proberlib.waiting import wait_until
 EMFILE_LINE = r"accept4?\(\) failed \(24: "
 _NO_SLOTS_LINE = "worker_connections are not enough"
 _OWN_EMFILE_LINE = r"^(?!.*accept4?\(\) failed).*Too many open files"
+_NOT_REACHED = "not reached: the worker was never out of descriptors"
 _WITNESS_SECONDS = 2
 # nginx tries to accept again after accept_mutex_delay, which is 500 ms unless the conf says otherwise.
 _RECOVERY_SECONDS = 5
@@ -89,10 +90,16 @@ class _Starvation:
         except OSError as error:
             raise CheckFailed(f"GET {path} on {target.endpoint} fails before any pressure: {error}") from None
 
-    def _reached(self, condition: object) -> DescriptorTables:
-        if self._tables is None or not condition:
-            raise CheckFailed("not reached: the worker was never out of descriptors")
+    def _limited_tables(self) -> DescriptorTables:
+        """Under `Tap.check` a step runs even if an earlier one has failed."""
+        if self._tables is None:
+            raise CheckFailed(_NOT_REACHED)
         return self._tables
+
+    def _full_tables(self) -> DescriptorTables:
+        if not self.result.log_line:
+            raise CheckFailed(_NOT_REACHED)
+        return self._limited_tables()
 
     def check_limit(self) -> str:
         self._before = self._target.snapshot(["connections.free", "fds"])
@@ -100,7 +107,7 @@ class _Starvation:
         master = procfs.status(pid).ppid
         workers = [worker.pid for worker in self._before.workers]
         if not self._target.outside:
-            workers = [child for child in procfs.children(master) if procfs.role_by_title(child) == "worker"] or workers
+            workers = procfs.workers_of(master) or workers
         self._log = LogCursor(self._target.log_path(pid))
         if not self._log.is_readable:
             raise CheckFailed("the error log, one of the two witnesses, cannot be read; set PROBER_ERROR_LOG")
@@ -110,7 +117,7 @@ class _Starvation:
         return f"limit {self.result.limit}, {tables.counts()[workers[0]]} open at rest"
 
     def exhaust(self) -> str:
-        tables = self._reached(True)
+        tables = self._limited_tables()
         self._earlier = self._held.open()
         self._earlier.sendall(build_request(self._path)[:1])
         tables.await_rest()
@@ -131,10 +138,10 @@ class _Starvation:
         return f"{self.result.held} connections held, {at_limit} open\n{parse_line(line).summary}"
 
     def check_slots(self) -> str:
-        tables = self._reached(True)
+        tables = self._limited_tables()
         if line := self._log.first(_NO_SLOTS_LINE):
             raise CheckFailed(f"this is slot exhaustion: raise worker_connections above {self.result.limit}", [line])
-        self._reached(self.result.log_line)
+        self._full_tables()
         if self._target.outside:
             free = min(w.number("connections.free") for w in self._target.snapshot(["connections.free"]).workers)
         else:
@@ -146,7 +153,7 @@ class _Starvation:
         return f"{free} slots free"
 
     def check_service(self) -> str:
-        tables = self._reached(self.result.log_line)
+        tables = self._full_tables()
         self._earlier.sendall(build_request(self._path, keep_alive=True)[1:])
         status = read_response(self._earlier, self._target.timeout).status
         # A handler that needs a descriptor of its own can do no better than to say so and answer with an error.
@@ -165,10 +172,12 @@ class _Starvation:
             raise CheckFailed(
                 "a new client was answered or dropped, though the worker should have no descriptor for it"
             )
-        return f"the earlier connection got {status}" + (", as its handler had no descriptor either" if excused else "")
+        if excused:
+            return f"the earlier connection got {status}, as its handler had no descriptor either"
+        return f"the earlier connection got {status}"
 
     def recover(self) -> str:
-        tables = self._reached(self.result.log_line)
+        tables = self._full_tables()
         timeout = _RECOVERY_SECONDS * self._target.scale
         released = time.monotonic()
         self._held.release()
@@ -178,6 +187,7 @@ class _Starvation:
             statuses.append(self._answer(self._spared.open(handshake=False), timeout, fresh=True))
         except TimeoutError:
             raise CheckFailed(f"the worker did not recover: no answer {timeout} s after the release") from None
+        # This raises Gone if a worker has died.
         tables.counts()
         if set(statuses) != {self._usual_status}:
             raise CheckFailed(f"after the release clients got status {statuses}, not {self._usual_status} as before")

@@ -33,7 +33,7 @@ def wait_for_generation(target: Target, was: int, streak: int, timeout: float) -
     ever_seen = lacks_field = False
 
     def confirmed() -> bool:
-        nonlocal run, ever_seen, lacks_field
+        nonlocal ever_seen, lacks_field
         lacks_field = False
         # Reads that add to the streak follow one another without a pause.
         with suppress(NoSnapshot):
@@ -44,10 +44,16 @@ def wait_for_generation(target: Target, was: int, streak: int, timeout: float) -
                     lacks_field = True
                     break
                 ever_seen = True
-                run = [] if generation <= was else [*run, generation] if run[-1:] == [generation] else [generation]
-                if len(run) in (0, streak):
+                if generation not in run:
+                    run.clear()
+                if generation <= was:
+                    break
+                run.append(generation)
+                if len(run) == streak:
                     break
         return len(run) == streak
 
     found = wait_until(confirmed, timeout * target.scale, interval=0.005)
-    return run[0] if found else None, ever_seen or not lacks_field
+    if found:
+        return run[0], True
+    return None, ever_seen or not lacks_field

@@ -4,31 +4,32 @@ from __future__ import annotations
 
 import os
 import signal
-import struct
 from collections import Counter
 
 from proberlib.probe.cycle import Cycle
 from proberlib.probe.memory import MAX_NODES, Memory, require
 
-# In ngx_event_t: which 32-bit word holds its flags, and two of their bits.
-_FLAGS_WORD, _TIMER_SET, _CLOSED = 2, 11, 16
+# In ngx_event_t: which 32-bit word holds its flags, and two of those flags.
+_FLAGS_WORD, _TIMER_SET, _CLOSED = 2, 1 << 11, 1 << 16
 # More than nginx's table of 1024 processes takes in any build.
 _PROCESS_TABLE_BYTES = 1024 * 48
 
 
 def counts_requests(memory: Memory) -> bool:
-    """Only a build with stub_status does."""
+    """Only a build with stub_status counts requests."""
     return "ngx_stat_requests" in memory.nginx
 
 
 def served(memory: Memory) -> int:
     """By the whole server: requests or stream sessions if it `counts_requests`, and otherwise connections."""
-    names = ("ngx_stat_requests", "ngx_stat_accepted") if counts_requests(memory) else ("ngx_connection_counter",)
+    names = ["ngx_connection_counter"]
+    if counts_requests(memory):
+        names = ["ngx_stat_requests", "ngx_stat_accepted"]
     return max(memory.word(memory.word(memory.nginx[name])) for name in names)
 
 
 def clock(memory: Memory) -> int:
-    """A worker sets it each time that it comes round its event loop."""
+    """nginx's cached time, which a worker updates on each turn of its event loop."""
     return memory.word(memory.nginx["ngx_current_msec"])
 
 
@@ -40,7 +41,7 @@ def connections_with_timers(memory: Memory, cycle: Cycle, event_size: int) -> in
         events = memory.read(start, event_size * cycle.connection_count)
         # Of an event that was never used, nothing but `closed` is initialized.
         kinds = Counter(memoryview(events).cast("I")[_FLAGS_WORD :: event_size // 4].tolist())
-        count += sum(times for flags, times in kinds.items() if flags >> _TIMER_SET & 1 and not flags >> _CLOSED & 1)
+        count += sum(times for flags, times in kinds.items() if flags & _TIMER_SET and not flags & _CLOSED)
     return count
 
 
@@ -53,11 +54,15 @@ def status_address(master: Memory, own_pid: int) -> int | None:
 
 def bad_ending(master: Memory, address: int) -> str | None:
     """Such as "died of SIGSEGV". None for a worker that left in good order."""
-    status = struct.unpack("i", master.read(address, 4))[0]
+    status = master.integer(address)
     if os.WIFSIGNALED(status):
-        names = {member.value: member.name for member in signal.Signals}
-        return f"died of {names.get(os.WTERMSIG(status), f'signal {os.WTERMSIG(status)}')}"
+        return f"died of {signal_name(os.WTERMSIG(status))}"
     return f"exited with status {os.WEXITSTATUS(status)}" if status else None
+
+
+def signal_name(signum: int) -> str:
+    """Most real-time signals have no name."""
+    return {member.value: member.name for member in signal.Signals}.get(signum, f"signal {signum}")
 
 
 def conf_file(memory: Memory, cycle: Cycle) -> str:

@@ -51,5 +51,8 @@ def render(process: ProcessSnapshot) -> str:
                 continue
             value = SENTINEL
         group, _, leaf = gauge.path.rpartition(".")
-        (document.setdefault(group, {}) if group else document)[leaf] = value
+        if group:
+            document.setdefault(group, {})[leaf] = value
+        else:
+            document[leaf] = value
     return json.dumps(document, separators=(",", ":"), ensure_ascii=False)

@@ -60,7 +60,9 @@ def left_behind(
     leftovers = []
     for section in sorted(gauges.sections_of(names)):
         for name, kind in _kinds_of(section).items():
-            change = Change(before[:1], after[:1]) if kind.shared else Change(before, after)
+            change = Change(before, after)
+            if kind.shared:
+                change = Change(before[:1], after[:1])
             items = kind.leftovers(change) if kind.leftovers else change.gained(name)
             leftovers += [Leftover(*entry) for entry in items.most_common()]
     return leftovers
@@ -70,9 +72,10 @@ def in_words(facts: Iterable[Leftover | str]) -> list[str]:
     """A line for each, with long runs of one kind cut short. A string is a quotation, and stays as it is."""
     lines: list[str] = []
     for name, run in groupby(facts, lambda fact: fact.item.kind if isinstance(fact, Leftover) else None):
-        group = list(run)
-        leftovers = [fact for fact in group if isinstance(fact, Leftover)]
-        lines += map(str, group) if name is None else _lines(_all_kinds()[name], leftovers)
+        if name is None:
+            lines += map(str, run)
+        else:
+            lines += _lines(_all_kinds()[name], [fact for fact in run if isinstance(fact, Leftover)])
     return [printable(line) for line in lines]
 
 
@@ -93,7 +96,9 @@ def _held(processes: Sequence[ProcessSnapshot], kind: str) -> Counter[Item]:
 
 
 def _kinds_of(section: str) -> dict[str, Kind]:
-    return {} if section == gauges.COUNTED_BY_RUNNER else getattr(gauges.reader_of(section), "KINDS", {})
+    if section == gauges.COUNTED_BY_RUNNER:
+        return {}
+    return getattr(gauges.reader_of(section), "KINDS", {})
 
 
 @cache
@@ -102,8 +107,10 @@ def _all_kinds() -> dict[str, Kind]:
     return {**kinds, "amount": Kind(lambda item, number: gauges.WATCHED[item.label].amount.format(number))}
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
+def counted(count: int, noun: str, plural: str = "") -> str:
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count} {plural or noun + 's'}"
 
 
 def without_numbers(path: str) -> str:

@@ -34,11 +34,10 @@ class GenerationCounter:
         self._thread.join()
 
     def _watch(self) -> None:
-        while True:
+        while not self._closed.is_set():
             with suppress(procfs.Gone, OSError, Unreadable, ProberError):
                 self._observe(self._master())
-            if self._closed.wait(_POLL_SECONDS):
-                return
+            self._closed.wait(_POLL_SECONDS)
 
     def _observe(self, master: int) -> list[int]:
         with self._lock, closing(Memory(master)) as memory:
@@ -49,7 +48,7 @@ class GenerationCounter:
                 self._pointers[master] = memory.nginx["ngx_cycle"]
             cycles = self._cycles.setdefault(master, [])
             cycle = memory.word(self._pointers[master])
-            if cycles[-1:] != [cycle]:
+            if not cycles or cycles[-1] != cycle:
                 cycles.append(cycle)
             return list(cycles)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from proberlib.probe import document, gauges
@@ -58,10 +59,8 @@ class ProbeSource:
         wanted = [gauge.path for gauge in gauges.OUTSIDE_ONLY] if names is None else names
         extra = [name for name in wanted if gauges.is_outside_only(name) and name not in answer.values]
         if self._outside is None:
-            return Snapshot(
-                [answer._replace(values={**answer.values, **dict.fromkeys(extra, Unavailable(_NEEDS_RUNNER))})]
-            )
-        if extra or detail != "numbers":
+            answer = answer._replace(values={**answer.values, **dict.fromkeys(extra, Unavailable(_NEEDS_RUNNER))})
+        elif extra or detail != "numbers":
             seen = _find(self._outside.snapshot(names, detail, answer.pid), answer.pid)
             values = {**answer.values, **{name: seen.get(name) for name in extra}}
             answer = answer._replace(values=values, inventory=seen.inventory)
@@ -74,11 +73,8 @@ class ProbeSource:
             return response.raw
         snapshot = self._outside.snapshot([gauge.path for gauge in gauges.CLASSIC], worker=answer.pid)
         body = document.render(_find(snapshot, answer.pid)).encode()
-        head = [
-            b"Content-Length: %d" % len(body) if line.lower().startswith(b"content-length:") else line
-            for line in (response.head or b"").split(b"\r\n")
-        ]
-        return b"\r\n".join([*head, b"", body])
+        head = re.sub(rb"(?im)^content-length:[^\r]*", b"Content-Length: %d" % len(body), response.head or b"")
+        return head + b"\r\n\r\n" + body
 
 
 def _find(snapshot: Snapshot, pid: int) -> ProcessSnapshot:

@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from proberlib.errors import ProberError
-from proberlib.probe.snapshot import Detail, NoSnapshot, Snapshot, from_json
+from proberlib.probe.gauges import Unavailable, UnavailableKind
+from proberlib.probe.snapshot import Detail, Item, NoSnapshot, ProcessSnapshot, Snapshot
 from proberlib.settings import Settings
 
 
@@ -41,11 +42,35 @@ class RunnerLink:
                     reply = json.loads(stream.readline())
         except (OSError, ValueError) as error:
             raise NoSnapshot(f"the runner named by PROBER_SOCKET does not answer: {error}") from None
-        if "error" in reply:
-            raise (NoSnapshot if verb == "snapshot" else ProberError)(reply["error"])
-        return reply["result"]
+        if "error" not in reply:
+            return reply["result"]
+        if verb == "snapshot":
+            raise NoSnapshot(reply["error"])
+        raise ProberError(reply["error"])
 
     def snapshot(
         self, names: Sequence[str] | None = None, detail: Detail = "numbers", worker: int | None = None
     ) -> Snapshot:
         return from_json(self.call("snapshot", names=names, detail=detail, worker=worker))
+
+
+def to_json(snapshot: Snapshot) -> list[Any]:
+    """What the runner sends. Unlike a saved snapshot, it has the inventories, and its form may change."""
+    processes = []
+    for pid, role, values, inventory in snapshot.processes:
+        sent: dict[str, object] = dict(values)
+        for path, value in values.items():
+            if isinstance(value, Unavailable):
+                sent[path] = {"reason": value.reason, "kind": value.kind.value}
+        processes.append([pid, role, sent, list(inventory.items())])
+    return processes
+
+
+def from_json(received: list[Any]) -> Snapshot:
+    processes = []
+    for pid, role, values, inventory in received:
+        for path, value in values.items():
+            if isinstance(value, dict):
+                values[path] = Unavailable(value["reason"], UnavailableKind(value["kind"]))
+        processes.append(ProcessSnapshot(pid, role, values, {Item(*item): count for item, count in inventory}))
+    return Snapshot(processes)

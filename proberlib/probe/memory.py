@@ -149,8 +149,9 @@ class Memory:
 
     def _exported(self, path: str) -> dict[str, int]:
         with procfs.noticing_exit(self.pid):
-            is_there = path.endswith("/exe") or os.path.isfile(path)
-            return symbols.exported(path, _GLOBALS + _OPTIONAL) if is_there else {}
+            if not path.endswith("/exe") and not os.path.isfile(path):
+                return {}
+            return symbols.exported(path, _GLOBALS + _OPTIONAL)
 
     def _other_programs(self) -> Iterator[tuple[str, str]]:
         code = sorted({m.path for m in self.mappings if "x" in m.permissions} & self.file_starts.keys())
@@ -168,8 +169,9 @@ class Memory:
     def global_in(self, library: str, name: str) -> int | None:
         """`library` is a path in `file_starts`."""
         path = self.root + library
-        offset = symbols.exported(path, (name,)).get(name) if os.path.isfile(path) else None
-        return None if offset is None else self.file_starts[library] + offset
+        if os.path.isfile(path) and (offsets := symbols.exported(path, (name,))):
+            return self.file_starts[library] + offsets[name]
+        return None
 
     def glibc_global(self, name: str) -> int | None:
         libraries = [path for path in self.file_starts if os.path.basename(path).startswith(("libc.so.6", "libc-2."))]

@@ -1,4 +1,8 @@
-"""Snapshots of a whole nginx, read from outside while each process sleeps between events."""
+"""Snapshots of a whole nginx, read from outside while each process sleeps between events.
+
+We never stop a process. We note its count of context switches (its rest mark) before and after reading it, and read it
+again if that count has moved. If the mark is still that of an earlier snapshot, the earlier readings are used again.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +38,9 @@ def master_of(pid: int) -> int:
     if Process(pid, "numbers").read(()).role == "master":
         return pid
     parent = procfs.status(pid).ppid
-    return parent if parent and _name(parent) == _name(pid) else pid
+    if parent and _name(parent) == _name(pid):
+        return parent
+    return pid
 
 
 def members_of(master: int) -> list[int]:
@@ -42,7 +48,8 @@ def members_of(master: int) -> list[int]:
     members = []
     for child in procfs.children(master):
         with suppress(procfs.Gone):
-            members += [child] * (_name(child) == _name(master))
+            if _name(child) == _name(master):
+                members.append(child)
     return members
 
 
@@ -82,11 +89,12 @@ class OutsideReader:
                     master = master_of(worker)
                 masters = dict.fromkeys([master, *self._all_masters()])
                 families = [self._read_family(pid, sections, detail) for pid in masters]
-                return Snapshot(process for family in families for process in family) if all(families) else None
+                if all(families):
+                    return Snapshot(process for family in families for process in family)
             except procfs.Gone:
                 if not procfs.is_alive(master):
                     raise NoSnapshot(f"nginx (pid {master}) is not running") from None
-                return None
+            return None
 
         snapshot = wait_until(attempt, self._settle_seconds, _RETRY_SECONDS)
         if snapshot is None:
@@ -99,11 +107,14 @@ class OutsideReader:
         own_sections = sections - _SERVER_SECTIONS
         # The master first: once it rests, it has replaced any worker whose death it was told of.
         processes = [self._read_settled(master, [master], own_sections, detail, deadline)]
-        children = procfs.children(master) if processes[0].role == "master" else None
-        for child in members_of(master) if children else ():
-            process = self._read_settled(child, [child], own_sections, detail, deadline)
-            # A binary upgrade's new master is another server.
-            processes += [process] if process.role != "master" else []
+        has_master = processes[0].role == "master"
+        children = procfs.children(master)
+        if has_master:
+            for child in members_of(master):
+                process = self._read_settled(child, [child], own_sections, detail, deadline)
+                # A binary upgrade's new master is another server.
+                if process.role != "master":
+                    processes.append(process)
 
         workers = [process.pid for process in processes if process.role == "worker"]
         shared = ProcessSnapshot(master, "master", {})
@@ -112,17 +123,18 @@ class OutsideReader:
             # Any worker may write to a zone, so all of them must rest at once.
             shared = self._read_settled(workers[0], workers, sections - own_sections, detail, deadline, family)
         processes = [self._complete(process, master, sections, shared) for process in processes]
-        return processes if children is None or children == procfs.children(master) else []
+        if has_master and children != procfs.children(master):
+            return []
+        return processes
 
     def _complete(
         self, process: ProcessSnapshot, master: int, sections: set[str], shared: ProcessSnapshot
     ) -> ProcessSnapshot:
         values: dict[str, Value] = {**process.values, **shared.values}
         if gauges.COUNTED_BY_RUNNER in sections:
-            counter = self._generations
-            values["config_generation"] = (
-                counter.generation_of(process.pid, master) if counter else Unavailable(_UNCOUNTED)
-            )
+            values["config_generation"] = Unavailable(_UNCOUNTED)
+            if self._generations:
+                values["config_generation"] = self._generations.generation_of(process.pid, master)
         return process._replace(values=values, inventory={**process.inventory, **shared.inventory})
 
     def _read_settled(
@@ -142,7 +154,8 @@ class OutsideReader:
             if None in before:
                 return None
             last_mark, known = self._readings.get((pid, detail), (None, {}))
-            known = dict(known) if at_rest == [pid] and before == [last_mark] else {}
+            has_slept_since = at_rest == [pid] and before == [last_mark]
+            known = dict(known) if has_slept_since else {}
             process = Process(pid, detail, family=family).read(sections, known)
             after = [procfs.rest_mark(other) for other in at_rest]
             if before == after:
@@ -161,7 +174,7 @@ class OutsideReader:
         return process or Process(pid, detail, busy, family).read(sections)
 
     def _remember(self, process: ProcessSnapshot, detail: Detail, mark: int | None, read: dict[str, Reading]) -> None:
-        """A process that has not run since, as a master seldom has, need not be read again."""
+        """Keep the readings for as long as the process sleeps. A master sleeps nearly always."""
         if len(self._readings) >= _MAX_REMEMBERED:
             self._readings.clear()
         # The mark tells only of the main thread.

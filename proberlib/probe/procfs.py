@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -29,7 +29,7 @@ def noticing_exit(pid: int) -> Iterator[None]:
     try:
         yield
     except (FileNotFoundError, ProcessLookupError):
-        # Its program is the first thing that an ending process lets go of.
+        # The link to its executable vanishes first when a process exits.
         if not os.path.exists(f"/proc/{pid}/exe"):
             raise Gone(pid) from None
         raise
@@ -59,7 +59,7 @@ class Status(NamedTuple):
     @property
     def awaits_signals(self) -> bool:
         """An nginx master blocks SIGHUP at all times, except while it sleeps with nothing left to do."""
-        return self.state == "S" and not self.pending and not self.blocked >> (signal.SIGHUP - 1) & 1
+        return self.state == "S" and not self.pending and not self.blocked & (1 << (signal.SIGHUP - 1))
 
 
 def status(pid: int) -> Status:
@@ -78,10 +78,16 @@ def status(pid: int) -> Status:
     )
 
 
+def status_field(pid: int, name: str) -> str:
+    """One line of /proc/PID/status, without its name. Empty if the kernel has no such line."""
+    text = "\n" + read(pid, "status").decode(errors="replace")
+    return text.partition(f"\n{name}:")[2].partition("\n")[0].strip()
+
+
 def own_pid(pid: int) -> int:
-    """The pid that the process knows itself by, which in a container is another."""
-    line = read(pid, "status").partition(b"\nNSpid:")[2].partition(b"\n")[0]
-    return int(line.split()[-1]) if line else pid
+    """The pid that the process knows itself by. In a container, that differs from the one that we see."""
+    pids = status_field(pid, "NSpid").split()
+    return int(pids[-1]) if pids else pid
 
 
 def anonymous_kb(pid: int) -> int:
@@ -106,6 +112,10 @@ def rest_mark(pid: int) -> int | None:
     return now.switches if now.state == "S" and is_in_event_wait(pid) else None
 
 
+def are_at_rest(pids: Iterable[int]) -> bool:
+    return all(rest_mark(pid) is not None for pid in pids)
+
+
 def is_in_event_wait(pid: int) -> bool:
     """Whether a process that sleeps or is stopped does so in its wait for events or signals."""
     try:
@@ -122,7 +132,7 @@ def children(pid: int, thread: int | None = None) -> list[int]:
     except Gone:
         if thread not in (None, pid):
             return []
-        # The file also lacks on a kernel built without CONFIG_PROC_CHILDREN.
+        # The file is also missing on a kernel built without CONFIG_PROC_CHILDREN.
         import psutil
 
         try:
@@ -144,6 +154,16 @@ def role_by_title(pid: int) -> Role | None:
     if title.startswith(b"worker process"):
         return "retiring" if b"is shutting down" in title else "worker"
     return "helper" if title.startswith((b"cache ", b"privileged agent")) else None
+
+
+def workers_of(master: int) -> list[int]:
+    """The children whose title says that they are workers, and not shutting down."""
+    workers = []
+    for child in children(master):
+        with suppress(Gone, PermissionError):
+            if role_by_title(child) == "worker":
+                workers.append(child)
+    return workers
 
 
 def descriptors(pid: int) -> list[int]:

@@ -26,16 +26,13 @@ def pid_from(given: Pid) -> int:
         text = read_up_to(Path(text), 1 << 20).decode(errors="replace").strip()
         if not text.isdecimal():
             raise UsageError(f"{given} holds no pid; is nginx running?")
-    # nginx may well be process 1, but only to those in its own container.
-    if not (len(text) < 11 and 2 - (text == "1" and _is_an_nginx(1)) <= int(text) < 2**31):
+    # Inside its own container, nginx may be process 1.
+    lowest = 1 if text == "1" and procfs.role_by_title(1) else 2
+    if len(text) > 10 or not lowest <= int(text) < 2**31:
         raise UsageError(
             f"refusing pid {text[:40]}: it must be 2 or more, and for a container the one that the host sees"
         )
     return int(text)
-
-
-def _is_an_nginx(pid: int) -> bool:
-    return procfs.role_by_title(pid) is not None
 
 
 def find_master(pid: int) -> int:

@@ -24,13 +24,13 @@ class Reading(NamedTuple):
 
     values: Mapping[str, Value]
     items: Iterable[Item] | Mapping[Item, int] = ()
-    """Empty unless an inventory was asked for."""
+    """They are dropped unless an inventory was asked for, so a reader need not list them if that is costly."""
 
 
 def denial(pid: int) -> str:
     """Why the kernel keeps us out of `pid`, and the cure."""
     try:
-        owner = int(procfs.read(pid, "status").partition(b"\nUid:")[2].split()[1])
+        owner = int(procfs.status_field(pid, "Uid").split()[1])
     except PermissionError:
         return f"/proc hides process {pid}; run as its user"
     if owner != os.geteuid():
@@ -94,10 +94,13 @@ class Process:
             values: dict[str, Value] = {}
             inventory: Counter[Item] = Counter()
             for section, members in gauges.SECTIONS.items():
-                if section in sections and section != gauges.COUNTED_BY_RUNNER:
-                    reading = known[section] = known.get(section) or self._read_section(section, members, role)
-                    values.update(reading.values)
-                    inventory.update(reading.items)
+                if section not in sections or section == gauges.COUNTED_BY_RUNNER:
+                    continue
+                if section not in known:
+                    known[section] = self._read_section(section, members, role)
+                values.update(known[section].values)
+                if self.detail != "numbers":
+                    inventory.update(known[section].items)
             return ProcessSnapshot(self.pid, role, values, inventory)
 
     def _read_section(self, section: str, members: Sequence[gauges.Gauge], role: Role) -> Reading:

@@ -1,17 +1,18 @@
-"""The state of one nginx at one moment, whichever source it came from."""
+"""The state of one nginx at one moment, whichever source it came from, and its form as a file that users keep."""
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, cast
+from typing import Literal, NamedTuple, Protocol, cast
 
-from proberlib.errors import GaugeUnavailable, ProberError
+from proberlib.errors import GaugeUnavailable, ProberError, UsageError
 from proberlib.probe import gauges
-from proberlib.probe.gauges import Unavailable, UnavailableKind, Value
+from proberlib.probe.gauges import Unavailable, Value
+from proberlib.text import read_up_to
 
-if TYPE_CHECKING:
-    from proberlib.probe.saved import Difference
+_MAX_FILE_BYTES = 16 << 20
 
 Role = Literal["master", "worker", "retiring", "helper"]
 # How much is listed beside the numbers: nothing, what each counted thing is, or also the text that it holds.
@@ -56,6 +57,15 @@ class ProcessSnapshot(NamedTuple):
         return cast(int, value)
 
 
+class Difference(NamedTuple):
+    pid: int
+    role: str
+    gauge: str
+    before: int
+    after: int
+    amount: int
+
+
 class Snapshot:
     """`snapshot["fds"]` is the sum over all workers, or `Unavailable`; `.workers` and `.master` give each."""
 
@@ -85,18 +95,25 @@ class Snapshot:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it as `proberlib snapshot --json` does."""
-        from proberlib.probe import saved
-
         with open(path, "w") as file:
-            print(saved.as_json(self), file=file)
+            print(as_json(self), file=file)
 
     def since(self, earlier: Snapshot | str | os.PathLike[str]) -> list[Difference]:
         """Each number that has changed since another snapshot or a saved one, in the processes that both hold."""
-        from pathlib import Path
-
-        from proberlib.probe import saved
-
-        return saved.differences(earlier if isinstance(earlier, Snapshot) else saved.load(Path(earlier)), self)
+        if not isinstance(earlier, Snapshot):
+            earlier = load(earlier)
+        found: dict[tuple[int, str], Difference] = {}
+        for old, new in pairs(earlier, self):
+            for path, now in new.values.items():
+                then, gauge = old.values.get(path), gauges.find(path)
+                if type(then) is not int or type(now) is not int or then == now:
+                    continue
+                if gauge and gauge.scope == "server":
+                    # Every process holds the same value, which is given once.
+                    found.setdefault((0, path), Difference(new.pid, "server", path, then, now, now - then))
+                else:
+                    found[new.pid, path] = Difference(new.pid, new.role, path, then, now, now - then)
+        return list(found.values())
 
     def of_master(self) -> Snapshot:
         """The master alone, in the place of the workers, so that whatever judges them can judge it."""
@@ -123,31 +140,52 @@ class OutsideSource(Protocol):
         """As a Source, for every process. `worker` picks that worker's master when there are several."""
 
 
-def to_json(snapshot: Snapshot) -> list[Any]:
-    return [
-        {
-            "pid": process.pid,
-            "role": process.role,
-            "gauges": {
-                path: {"reason": value.reason, "kind": value.kind.value} if isinstance(value, Unavailable) else value
-                for path, value in process.values.items()
-            },
-            "inventory": [[*item, count] for item, count in process.inventory.items()],
-        }
-        for process in snapshot.processes
-    ]
+def paths(snapshot: Snapshot) -> list[str]:
+    known = [gauge.path for gauge in gauges.ALL]
+    return list(dict.fromkeys([*known, *(path for process in snapshot.processes for path in process.values)]))
 
 
-def from_json(processes: list[Any]) -> Snapshot:
-    return Snapshot(
-        ProcessSnapshot(
-            process["pid"],
-            process["role"],
+def as_json(snapshot: Snapshot) -> str:
+    processes = []
+    for process in snapshot.processes:
+        values = {path: process.get(path) for path in paths(snapshot)}
+        processes.append(
             {
-                path: Unavailable(value["reason"], UnavailableKind(value["kind"])) if isinstance(value, dict) else value
-                for path, value in process["gauges"].items()
-            },
-            {Item(*item): count for *item, count in process["inventory"]},
+                "pid": process.pid,
+                "role": process.role,
+                "gauges": {path: value for path, value in values.items() if not isinstance(value, Unavailable)},
+                "unavailable": {path: value.reason for path, value in values.items() if isinstance(value, Unavailable)},
+            }
         )
-        for process in processes
-    )
+    return json.dumps({"version": 1, "processes": processes}, indent=1)
+
+
+def load(path: str | os.PathLike[str]) -> Snapshot:
+    # The shell helpers use this file, and start faster without pathlib.
+    from pathlib import Path
+
+    data = read_up_to(Path(path), _MAX_FILE_BYTES)
+    try:
+        document = json.loads(data)
+        if document["version"] != 1:
+            raise UsageError(f"{path} has a format that this release does not know; upgrade proberlib")
+        return Snapshot(
+            ProcessSnapshot(
+                int(process["pid"]),
+                process["role"],
+                {**process["gauges"], **{name: Unavailable(str(why)) for name, why in process["unavailable"].items()}},
+            )
+            for process in document["processes"]
+        )
+    except UsageError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):
+        raise UsageError(f"{path} is not the output of `proberlib snapshot PID --json`") from None
+
+
+def pairs(before: Snapshot, after: Snapshot) -> list[tuple[ProcessSnapshot, ProcessSnapshot]]:
+    """The processes that are in both. A new worker starts from its own values, so it is compared with no other."""
+    earlier = {process.pid: process for process in before.processes}
+    if not (found := [(earlier[process.pid], process) for process in after.processes if process.pid in earlier]):
+        raise UsageError("the two snapshots have no process in common: they are of two servers, or nginx was restarted")
+    return found

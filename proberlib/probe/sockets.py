@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import select
 import socket
@@ -56,8 +55,8 @@ def awaiting_room(pid: int) -> set[str]:
     """The link targets of the sockets for which the process has asked epoll when it can write again."""
     targets = set()
     for descriptor in procfs.descriptors(pid):
-        with suppress(FileNotFoundError, procfs.Gone):
-            if os.readlink(f"/proc/{pid}/fd/{descriptor}") == "anon_inode:[eventpoll]":
+        with suppress(procfs.Gone):
+            if procfs.descriptor_target(pid, descriptor) == "anon_inode:[eventpoll]":
                 watched = re.findall(rb"events: *(\w+) .* ino:(\w+)", procfs.read(pid, f"fdinfo/{descriptor}"))
                 targets |= {f"socket:[{int(ino, 16)}]" for events, ino in watched if int(events, 16) & select.EPOLLOUT}
     return targets

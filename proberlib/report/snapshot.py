@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import json
 
-from proberlib.probe import saved
 from proberlib.probe.gauges import Unavailable, Value
-from proberlib.probe.snapshot import ProcessSnapshot, Snapshot
+from proberlib.probe.snapshot import ProcessSnapshot, Snapshot, pairs, paths
 from proberlib.report.table import table
 from proberlib.text import one_line
 
@@ -22,7 +21,7 @@ def as_table(snapshot: Snapshot) -> str:
         return f"unavailable[{reasons.index(value.reason) + 1}]"
 
     rows = [["gauge", *(process.role for process in snapshot.processes)]]
-    rows += [[path, *(cell(process.get(path)) for process in snapshot.processes)] for path in saved.paths(snapshot)]
+    rows += [[path, *(cell(process.get(path)) for process in snapshot.processes)] for path in paths(snapshot)]
     return "\n".join([*table(rows), "", *(f"[{number}] {reason}" for number, reason in enumerate(reasons, 1))]).rstrip()
 
 
@@ -34,8 +33,10 @@ def _only_in(snapshot: Snapshot, other: Snapshot) -> list[ProcessSnapshot]:
 def _not_compared(before: Snapshot, after: Snapshot) -> dict[str, str]:
     """The workers' gauges that either snapshot lacks, though they could have been read."""
     reasons = {}
-    for pair in saved.pairs(before, after):
-        for path in saved.paths(after) if pair[1].role != "master" else ():
+    for pair in pairs(before, after):
+        if pair[1].role == "master":
+            continue
+        for path in paths(after):
             missing = [value for process in pair if isinstance(value := process.values.get(path), Unavailable)]
             if missing and path != "config_generation" and not path.startswith("zone."):
                 reasons[path] = missing[-1].reason
@@ -51,11 +52,12 @@ def changes_as_table(before: Snapshot, after: Snapshot) -> str:
             f"{one.after}",
             f"{one.amount:+}",
         ]
-        for one in saved.differences(before, after)
+        for one in after.since(before)
     ]
     lines = table([["process", "gauge", "before", "after", "change"], *rows]) if rows else ["No gauge has changed."]
     for word, processes in ("Gone", _only_in(before, after)), ("New", _only_in(after, before)):
-        lines += [f"{word}: {', '.join(f'{one.role} {one.pid}' for one in processes)}."] * bool(processes)
+        if processes:
+            lines.append(f"{word}: {', '.join(f'{one.role} {one.pid}' for one in processes)}.")
     by_reason: dict[str, list[str]] = {}
     for path, reason in _not_compared(before, after).items():
         by_reason.setdefault(reason, []).append(path)
@@ -66,7 +68,7 @@ def changes_as_table(before: Snapshot, after: Snapshot) -> str:
 def changes_as_json(before: Snapshot, after: Snapshot) -> str:
     document = {
         "version": 1,
-        "changes": [difference._asdict() for difference in saved.differences(before, after)],
+        "changes": [difference._asdict() for difference in after.since(before)],
         "gone": [process.pid for process in _only_in(before, after)],
         "new": [process.pid for process in _only_in(after, before)],
         "not_compared": _not_compared(before, after),

@@ -36,9 +36,10 @@ class _Reach:
         self._connections = {one.handle: one for one in mine if one.resource in (CONNECTION, REQUEST)}
 
     def _holder_of(self, address: int) -> Taking | None:
-        block = self._blocks[bisect_right(self._starts, address) - 1] if self._blocks else None
-        if block and block.handle <= address < block.handle + max(block.size or 0, 1):
-            return block
+        if index := bisect_right(self._starts, address):
+            block = self._blocks[index - 1]
+            if address < block.handle + (block.size or 1):
+                return block
         return self._connections.get(address)
 
     def _words(self, taking: Taking) -> tuple[int, ...]:
@@ -85,11 +86,13 @@ def fold(
     """
     reaches = {process: _Reach(process, everything) for process in {taking.process for taking in everything}}
     whole_of: dict[int, int] = {}
-    for index, whole in sorted(enumerate(growths), key=lambda pair: pair[1].site.resource != REQUEST):
-        if index not in whole_of:
-            for other, part in enumerate(growths):
-                if other not in (index, *whole_of) and _is_part(part, whole, reaches, is_later=other > index):
-                    whole_of[other] = index
+    requests_first = sorted(enumerate(growths), key=lambda pair: pair[1].site.resource != REQUEST)
+    for index, whole in requests_first:
+        if index in whole_of:
+            continue
+        for other, part in enumerate(growths):
+            if other != index and other not in whole_of and _is_part(part, whole, reaches, is_later=other > index):
+                whole_of[other] = index
 
     parts: defaultdict[int, list[Accumulation]] = defaultdict(list)
     for index, growth in enumerate(growths):
@@ -104,7 +107,7 @@ def _is_part(part: Accumulation, whole: Accumulation, reaches: dict[Tracee, _Rea
         # One call took both, as fopen takes a descriptor and a block.
         return is_later
     if whole.site.resource == HEAP_BLOCK:
-        # A rarer leak, or another owner's, is never hidden.
+        # A leak that is rarer than the block's, or has another owner, is reported by itself.
         if len(part.takings) < len(whole.takings) or _module(part) != _module(whole) or not whole.taken:
             return False
     elif whole.site.resource not in (CONNECTION, REQUEST) or part.site.resource == REQUEST:

@@ -35,7 +35,7 @@ _ERRORS = {
 }
 _LOADS_THE_CONF = "ngx_init_cycle"
 # nginx ignores a failure to log, and by design it exits if a module fails to initialize.
-_NO_SITES_WITHIN = {"ngx_log_error_core", "ngx_init_modules", "ngx_worker_process_init", "ngx_worker_process_exit"}
+_NEVER_FAILED_WITHIN = {"ngx_log_error_core", "ngx_init_modules", "ngx_worker_process_init", "ngx_worker_process_exit"}
 # What lies beyond these differs between a first worker and one that replaced another.
 _LOOPS = (_LOADS_THE_CONF, "ngx_process_events_and_timers")
 
@@ -73,7 +73,7 @@ class FaultSite(NamedTuple):
 
 
 def _id(call: str, places: tuple[Place, ...]) -> str:
-    """Allocators call one another. Their calls share an id, so only the outermost, which comes first, is a site."""
+    """Allocators call one another. Such calls share an id, and only the first, which is the outermost, is kept."""
     own = list(takewhile(lambda place: function_of(place) not in _LOOPS, from_caller(places)))
     # The frames beyond the module are left out, since they depend on the timing of events.
     depth = max((at + 1 for at, place in enumerate(own) if place.object.origin == "module"), default=len(own))
@@ -110,7 +110,9 @@ class SiteFinder(Watcher):
 
     def _add(self, call: str, error: int, places: tuple[Place, ...]) -> None:
         functions = set(map(function_of, places))
-        if len(places) < 2 or functions & _NO_SITES_WITHIN or (self._in_master and _LOADS_THE_CONF not in functions):
+        if len(places) < 2 or functions & _NEVER_FAILED_WITHIN:
+            return
+        if self._in_master and _LOADS_THE_CONF not in functions:
             return
         # The dynamic loader ends a process that it cannot serve, which no caller can prevent.
         if not any(place.object.name.startswith("ld-linux") for place in places):
@@ -131,7 +133,7 @@ def _fitting_error(thread: Thread, call: str) -> int | None:
 
 
 class Saboteur(Watcher):
-    """Fails the next call at its site, once each time that it is armed. It must come before any ledger."""
+    """Fails the next call at its call site, once each time that it is armed. It must come before any ledger."""
 
     def __init__(self, site: FaultSite, *, in_master: bool) -> None:
         self.is_armed = False

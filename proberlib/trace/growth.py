@@ -1,4 +1,4 @@
-"""Tells, among all that is still held, what grows with the operations. It only computes."""
+"""Finds the origins whose holdings grow with the number of operations. It reads nothing from a process."""
 
 from __future__ import annotations
 

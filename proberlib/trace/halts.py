@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from proberlib.probe.activity import signal_name
 from proberlib.trace import ptrace
 from proberlib.trace.frames import describe, function_of
 from proberlib.trace.stack import Halt
@@ -44,15 +45,16 @@ class Halts(Watcher):
             return signum
         # A sanitizer catches the first signal and then aborts, so an abort must not replace that signal.
         if signum != signal.SIGABRT or pid not in self._last_signal:
-            name = signal.Signals(signum).name
             address = ptrace.signal_address(thread.tid)
-            self._last_signal[pid] = Death(thread.process.is_master, thread.trail().places, name, address)
+            self._last_signal[pid] = Death(
+                thread.process.is_master, thread.trail().places, signal_name(signum), address
+            )
         # SIGKILL prevents a core file even where the kernel pipes cores to a program, which a limit does not.
         return signum if ptrace.has_signal(thread.tid, "SigCgt", signum) else signal.SIGKILL
 
     def exiting(self, thread: Thread, status: int) -> None:
         if thread.tid == thread.process.pid and status:
-            name = signal.Signals(os.WTERMSIG(status)).name if os.WIFSIGNALED(status) else None
+            name = signal_name(os.WTERMSIG(status)) if os.WIFSIGNALED(status) else None
             here = Death(thread.process.is_master, thread.trail().places, name)
             self.deaths.append(self._last_signal.pop(thread.tid, here))
 
@@ -70,7 +72,7 @@ class Halts(Watcher):
 def _in_common(stacks: Sequence[tuple[Place, ...]]) -> tuple[Place, ...]:
     """The frames that all share, up to the function within which they part."""
     shared: list[Place] = []
-    # A look that lands in a linker's stub cannot be unwound, and would share nothing with the others.
+    # A sample that lands in a linker's stub cannot be unwound, and would share nothing with the others.
     outermost = max(stacks, key=len, default=())[-1:]
     whole = [stack for stack in stacks if stack[-1:] == outermost]
     for places in zip(*map(reversed, whole), strict=False):

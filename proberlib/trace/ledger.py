@@ -67,7 +67,7 @@ class Ledger(Watcher):
         self.held.pop(process.pid, None)
 
     def is_still_held(self, taking: Taking) -> bool:
-        """For a kind whose end is easier to look up than to catch."""
+        """A ledger that does not watch for the giving back looks it up here instead."""
         return True
 
     def survivors(self) -> Iterator[Taking]:

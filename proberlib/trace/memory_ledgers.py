@@ -84,6 +84,7 @@ class Pools(Ledger):
     def __init__(self) -> None:
         super().__init__()
         self._keys: defaultdict[tuple[int, int], list[object]] = defaultdict(list)
+        """By pid and pool, the keys in `held` of all that was allocated from that pool."""
         self._cycle: dict[int, int] = {}
 
     def attach(self, process: Tracee) -> None:
@@ -126,7 +127,7 @@ class Pools(Ledger):
                 del held[key]
 
     def is_still_held(self, taking: Taking) -> bool:
-        # Which pool is the cycle's is known only now: a reload fills the new one before it takes over.
+        # Only now do we know whether its pool is the cycle's, since a reload fills the new pool before using it.
         if not taking.detail:
             memory = taking.process.memory
             if taking.handle == memory.word(memory.word(self._cycle[taking.process.pid]) + 8):
@@ -154,7 +155,10 @@ class Zones(Ledger):
 
     def _allocate(self, thread: Thread) -> OnReturn:
         size = thread.registers.argument(1)
-        slot = _rounded(size, PAGE_SIZE) if size > PAGE_SIZE // 2 else max(8, 1 << (size - 1).bit_length())
+        # The slab allocator rounds up to a power of two, and from half a page on to whole pages.
+        slot = max(8, 1 << (size - 1).bit_length())
+        if size > PAGE_SIZE // 2:
+            slot = _rounded(size, PAGE_SIZE)
         return self.enter_at_result(self.taking(thread, "slab slot", 0, {"shm_bytes": slot}, size))
 
     def _free(self, thread: Thread) -> None:

@@ -67,11 +67,12 @@ class Objects:
         return self.by_path[self._executable]
 
     def mapping_at(self, address: int) -> procfs.Mapping | None:
-        if not (found := self._known_mapping_at(address)):
-            # A process that has died, or made itself undumpable, keeps the mappings that were last seen.
-            with suppress(procfs.Gone, PermissionError):
-                self._read()
-        return found or self._known_mapping_at(address)
+        if found := self._known_mapping_at(address):
+            return found
+        # A process that has died, or made itself undumpable, keeps the mappings that were last seen.
+        with suppress(procfs.Gone, PermissionError):
+            self._read()
+        return self._known_mapping_at(address)
 
     def _known_mapping_at(self, address: int) -> procfs.Mapping | None:
         mapping = self._mappings[bisect_right(self._starts, address) - 1]

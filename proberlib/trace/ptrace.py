@@ -93,19 +93,15 @@ def seize(tid: int) -> None:
         raise Untraceable(_why_refused(tid, error)) from None
 
 
-def status_field(tid: int | str, name: str) -> str:
-    with open(f"/proc/{tid}/status", errors="replace") as file:
-        return next((line.partition(":")[2].strip() for line in file if line.startswith(f"{name}:")), "")
-
-
 def has_signal(tid: int, mask: str, signum: int) -> bool:
     """Whether a mask in the thread's status, such as SigPnd (pending) or SigCgt (caught), holds the signal."""
-    return bool(int(status_field(tid, mask), 16) & (1 << (signum - 1)))
+    return bool(int(procfs.status_field(tid, mask), 16) & (1 << (signum - 1)))
 
 
 def _why_refused(tid: int, error: OSError) -> str:
-    if (tracer := status_field(tid, "TracerPid")) != "0":
-        return f"a debugger ({status_field(tracer, 'Name')}, pid {tracer}) is already attached to nginx; detach it"
+    if tracer := int(procfs.status_field(tid, "TracerPid")):
+        name = procfs.status_field(tracer, "Name")
+        return f"a debugger ({name}, pid {tracer}) is already attached to nginx; detach it"
     try:
         os.close(os.open(f"/proc/{tid}/mem", os.O_RDONLY))
     except PermissionError:
@@ -115,7 +111,7 @@ def _why_refused(tid: int, error: OSError) -> str:
 
 
 def _has_seccomp() -> bool:
-    return status_field("thread-self", "Seccomp") not in ("", "0")
+    return procfs.status_field(os.getpid(), "Seccomp") not in ("", "0")
 
 
 @cache
@@ -130,11 +126,11 @@ def check_process(pid: int) -> None:
         raise Untraceable(f"the tracer knows only x86-64, and this machine is {machine}")
     if _is_fatal_to_try():
         raise Untraceable(_SECCOMP)
-    with suppress(PermissionError, FileNotFoundError):
+    with suppress(PermissionError, FileNotFoundError, procfs.Gone):
         executable = os.readlink(f"/proc/{pid}/exe")
         if executable.endswith(("-amd64-linux", "/valgrind")):
             raise Untraceable("nginx runs under valgrind, which never executes its code in place")
         if not (os.path.isfile(executable) and symbols.exported(executable, ("ngx_cycle",))):
             raise Untraceable(f"{executable} is not an nginx that exports its symbols, or was replaced on disk")
-        if "shstk" in status_field(pid, "x86_Thread_features"):
+        if cpu.has_shadow_stack(pid):
             raise Untraceable("nginx runs with a shadow stack, which forbids the tracer's changes to return addresses")

@@ -59,7 +59,7 @@ class TimerTree:
             self._signal(signal.SIGCONT)
 
     def _await_rest(self, timeout: float) -> None:
-        if not wait_until(lambda: procfs.rest_mark(self._pid) is not None, timeout, _POLL_SECONDS):
+        if not wait_until(lambda: procfs.are_at_rest([self._pid]), timeout, _POLL_SECONDS):
             raise TimeoutError(f"worker {self._pid} does not return to its event loop")
 
     def _signal(self, signum: int) -> None:

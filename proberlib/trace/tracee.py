@@ -118,7 +118,7 @@ class Thread:
         return Trail(process.objects, cpu.in_dwarf_order(self.registers), stack)
 
     def divert_return(self, on_return: OnReturn) -> None:
-        slot = self.registers.sp
+        slot = self.registers.return_slot()
         breakpoints = self.process.breakpoints
         self.diversions.append(Diversion(slot, self.process.memory.word(slot), on_return))
         breakpoints.write(slot, struct.pack("Q", breakpoints.return_trap))
@@ -126,7 +126,7 @@ class Thread:
     def complete_return(self) -> None:
         # A longjmp or an exception may have left inner calls without a return.
         diversion = self.diversions.pop()
-        while diversion.slot != self.registers.sp - cpu.RETURN_ADDRESS_SIZE:
+        while not self.registers.has_returned_through(diversion.slot):
             diversion = self.diversions.pop()
         self.registers.pc = diversion.original
         with suppress(Unreadable):

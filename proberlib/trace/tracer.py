@@ -90,7 +90,7 @@ class Tracer:
     def is_at_rest(self) -> bool:
         """Whether every process waits for events."""
         with suppress(procfs.Gone):
-            return all(procfs.rest_mark(pid) is not None for pid in list(self._processes))
+            return procfs.are_at_rest(list(self._processes))
         return False
 
     def _run(self) -> None:
@@ -132,9 +132,11 @@ class Tracer:
         try:
             process = Tracee(pid, is_master=pid == self._master and pid not in self._workers)
         except BaseException:
+            # Only a stopped process can be detached. If it stopped for a signal, it must still get that signal.
             ptrace.call(Action.INTERRUPT, pid)
             status = ptrace.wait(pid)[1]
-            ptrace.call(Action.DETACH, pid, 0 if status >> 16 else os.WSTOPSIG(status))
+            is_event = status >> 16
+            ptrace.call(Action.DETACH, pid, 0 if is_event else os.WSTOPSIG(status))
             raise
         self._processes[pid] = process
         self._threads[pid] = Thread(pid, process)

@@ -1,4 +1,8 @@
-"""Walks a stack by each object's .eh_frame, since distributions build without frame pointers."""
+"""Walks a stack by each object's .eh_frame, since distributions build without frame pointers.
+
+For every instruction, that table has a row which says how to compute the frame's address from the registers, and where
+in the frame the caller's registers were saved. Applying one row after another leads from a function to its callers.
+"""
 
 from __future__ import annotations
 
@@ -41,18 +45,7 @@ class _Row(NamedTuple):
     """The caller was stopped by a signal, so its address is that of an instruction yet to run."""
 
 
-class _Rule(NamedTuple):
-    """Stands in for pyelftools' rules, both for a frame's address and for a saved register."""
-
-    type: str = "OFFSET"
-    arg: int = -cpu.RETURN_ADDRESS_SIZE
-    reg: int = cpu.DWARF_SP
-    offset: int = cpu.RETURN_ADDRESS_SIZE
-    expr: None = None
-
-
-# At a function's first instruction, the return address is on top of the stack and nothing else has moved.
-_AT_ENTRY = _Row(_Rule(), ((cpu.DWARF_PC, _Rule()),))
+_AT_ENTRY = _Row(cpu.FRAME_AT_ENTRY, cpu.SAVED_AT_ENTRY)
 
 
 class _Table:
@@ -78,7 +71,8 @@ class _Table:
         if offset not in self._rows:
             self._rows[offset] = None
             with suppress(DWARFError, ELFError):
-                self._rows[offset] = self._parse(offset + self._first) if self._starts else None
+                if self._starts:
+                    self._rows[offset] = self._parse(offset + self._first)
         return self._rows[offset]
 
     def _parse(self, address: int) -> _Row | None:

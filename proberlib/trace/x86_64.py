@@ -1,6 +1,7 @@
 """All that the tracer knows of x86-64: registers, calling conventions, instructions and the numbers of system calls.
 
 No other file names a register or an opcode, so another architecture needs another file with the names of this one.
+One assumption reaches beyond it: a `tracee.Diversion` takes the return address to be in memory on entry to a function.
 """
 
 from __future__ import annotations
@@ -11,17 +12,22 @@ import re
 import struct
 from operator import attrgetter
 
+from elftools.dwarf.callframe import CFARule, RegisterRule
+
+from proberlib.probe import procfs
 from proberlib.probe.memory import Memory
 
 MACHINE = "x86_64"
 TRAP = b"\xcc"
 LONGEST_INSTRUCTION = 16
-# A call pushes its return address, so on entry to a function that address is the word at the stack pointer.
-RETURN_ADDRESS_SIZE = 8
+_RETURN_ADDRESS_SIZE = 8
 
 # Our names for the registers, in the order in which DWARF numbers them. The last stands for the return address.
 _DWARF_ORDER = ("result", "rdx", "rcx", "rbx", "rsi", "rdi", "rbp", "sp", *(f"r{n}" for n in range(8, 16)), "pc")
 DWARF_SP, DWARF_PC = _DWARF_ORDER.index("sp"), _DWARF_ORDER.index("pc")
+# DWARF's rules on entry to a function: its frame begins just above the return address, which the call has pushed.
+FRAME_AT_ENTRY = CFARule(reg=DWARF_SP, offset=_RETURN_ADDRESS_SIZE)
+SAVED_AT_ENTRY = ((DWARF_PC, RegisterRule(RegisterRule.OFFSET, -_RETURN_ADDRESS_SIZE)),)
 in_dwarf_order = attrgetter(*_DWARF_ORDER)
 callee_saved = attrgetter("rbx", "rbp", "r12", "r13", "r14", "r15")
 _ARGUMENTS = ("rdi", "rsi", "rdx", "rcx", "r8", "r9")
@@ -65,15 +71,21 @@ class Registers(ctypes.Structure):
         """Valid on entry to a function. The first has index 0."""
         return int(getattr(self, _ARGUMENTS[index]))
 
+    def return_slot(self) -> int:
+        """On entry to a function, where its return address is kept."""
+        return int(self.sp)
+
+    def has_returned_through(self, slot: int) -> bool:
+        return bool(self.sp == slot + _RETURN_ADDRESS_SIZE)
+
     def return_address(self, memory: Memory) -> int:
-        """Valid on entry to a function."""
-        return memory.word(self.sp)
+        return memory.word(self.return_slot())
 
     def return_at_once(self, memory: Memory, result: int) -> None:
         """On entry to a function, leave it without running it."""
         self.result = result
         self.pc = self.return_address(memory)
-        self.sp += RETURN_ADDRESS_SIZE
+        self.sp += _RETURN_ADDRESS_SIZE
 
     def trap_address(self) -> int:
         """Where the trap is, if the thread has just run one."""
@@ -106,6 +118,10 @@ class Registers(ctypes.Structure):
         """The kernel skips a call numbered -1, and leaves the result as it is. The C library then sets errno."""
         self.orig_rax = -1
         self.result = -error
+
+
+def has_shadow_stack(pid: int) -> bool:
+    return "shstk" in procfs.status_field(pid, "x86_Thread_features")
 
 
 def detour(code: bytes, distance: int) -> bytes | None:

@@ -6,7 +6,8 @@ import pytest
 import proberlib
 from proberlib.probe import document
 from proberlib.probe.gauges import UnavailableKind
-from proberlib.probe.snapshot import NoSnapshot, ProcessSnapshot, Snapshot, from_json, to_json
+from proberlib.probe.link import from_json, to_json
+from proberlib.probe.snapshot import NoSnapshot, ProcessSnapshot, Snapshot
 
 OPERATORS = [
     operator.eq,

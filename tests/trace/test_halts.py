@@ -1,5 +1,11 @@
+import os
+import signal
+
 import pytest
 
+from proberlib.trace.halts import Halts
+from proberlib.trace.tracer import Tracer
+from proberlib.waiting import wait_until
 from tests.trace.conftest import line_of, only_cause
 
 
@@ -24,3 +30,12 @@ def test_a_signal_that_the_worker_raised_has_no_address(trace):
 def test_a_hang_names_the_function_that_never_returns(trace, kind):
     cause = only_cause(trace(f"leak {kind};", env={"PROBER_PROBE_TIMEOUT": "0.5"}))
     assert (cause.kind, cause.source_line.function) == ("hang", f"leaky_plant_{kind}")
+
+
+def test_a_death_by_a_signal_with_no_name_is_noted(serve):
+    server, halts, signum = serve(), Halts(), signal.SIGRTMIN + 3
+    worker = server.snapshot("pid")["pid"]
+    with Tracer(server.pid, [worker], [halts]):
+        os.kill(worker, signum)
+        assert wait_until(lambda: halts.deaths, 10)
+    assert [death.signal for death in halts.deaths] == [f"signal {signum}"]

@@ -87,7 +87,7 @@ def test_beside_a_debugger_the_server_is_left_as_it_was(serve):
 
 
 def is_traced(pid):
-    return ptrace.status_field(pid, "TracerPid") != "0"
+    return procfs.status_field(pid, "TracerPid") != "0"
 
 
 def test_an_operation_that_raises_only_while_traced_keeps_its_verdict(serve):
@@ -106,7 +106,7 @@ def test_an_operation_that_raises_only_while_traced_keeps_its_verdict(serve):
 
 STALLS_WHILE_TRACED = """
 import proberlib, signal, sys
-from proberlib.trace.ptrace import status_field
+from proberlib.probe.procfs import status_field
 
 # A shell starts a background job with this signal ignored.
 signal.signal(signal.SIGINT, signal.default_int_handler)

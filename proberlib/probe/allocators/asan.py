@@ -42,7 +42,10 @@ def survey(memory: Memory) -> HeapLayout:
     for mapping in private_anonymous(memory):
         if not SHADOW.start <= mapping.start < SHADOW.end:
             for run in _usable_runs(memory, mapping):
-                (found.blocks if _is_block(memory, run, mapping) else found.unmanaged).append(run)
+                if _is_block(memory, run, mapping):
+                    found.blocks.append(run)
+                else:
+                    found.unmanaged.append(run)
     return found
 
 
@@ -51,7 +54,8 @@ def _usable_runs(memory: Memory, mapping: Span) -> Iterator[Span]:
     for run in _USABLE_RUN.finditer(shadow.translate(_USABLE)):
         # A value from 1 to 7 says that only so many of the 8 bytes belong to the block.
         last = shadow[run.end() - 1]
-        yield Span(mapping.start + 8 * run.start(), mapping.start + 8 * run.end() - (8 - last if 0 < last < 8 else 0))
+        unused = 8 - last if 0 < last < 8 else 0
+        yield Span(mapping.start + 8 * run.start(), mapping.start + 8 * run.end() - unused)
 
 
 def _is_block(memory: Memory, run: Span, mapping: Span) -> bool:

@@ -1,8 +1,13 @@
-"""Walks glibc's heap by its chunk headers, which have been the same in every version."""
+"""Walks glibc's heap by its chunk headers, which have been the same in every version.
+
+Chunks lie end to end. Each header holds the chunk's size, and its lowest bit says whether the chunk before it is in
+use. The heap is read in windows of 64 kB, and a window whose bytes or headers have not changed is not walked again.
+"""
 
 from __future__ import annotations
 
 import os
+import re
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -14,7 +19,7 @@ from typing import NamedTuple
 from proberlib.probe import procfs
 from proberlib.probe.allocators.blocks import ALIGNED, LARGE, SMALLEST_POOL, Blocks
 from proberlib.probe.gauges import UnavailableKind
-from proberlib.probe.memory import PAGE_SIZE, Memory, Unreadable, require
+from proberlib.probe.memory import PAGE_SIZE, Memory, UnknownLayout, Unreadable, require
 from proberlib.probe.spans import Span
 
 # With no caches, no mmapped chunks and one arena, every block lies in [heap] and every free shows in a header.
@@ -26,6 +31,7 @@ MAX_PADDING = 32
 CACHED_BLOCKS = 7 * 64
 CACHED_BYTES = 7 * sum(range(32, 32 + 16 * 64, 16))
 
+_VARIABLE = b"GLIBC_TUNABLES="
 _HEADER = 16
 _MIN_CHUNK = 32
 _WINDOW = 64 << 10
@@ -97,21 +103,22 @@ def _extent(memory: Memory, cycle_pool: int) -> Span:
         raise Unreadable("nginx does not run on glibc, or its libc was replaced on disk after it started")
     start, end = heap[0].start, memory.word(break_address)
     # Up to 2.34, glibc puts a copy of GLIBC_TUNABLES before the first chunk, whose first word is never written.
-    if (text := memory.string(start, PAGE_SIZE)).startswith(b"GLIBC_TUNABLES="):
+    if (text := memory.string(start, PAGE_SIZE)).startswith(_VARIABLE):
         start += (len(text) + 1 + 15) & ~15
     require(start < end <= heap[-1].end, "the break to lie in the heap")
     return Span(start, end)
 
 
 def _is_live(memory: Memory, chunk: Span) -> bool:
-    """That is the lowest bit of the next chunk's size."""
+    """The lowest bit of the next chunk's size says whether this one is in use."""
     return bool(memory.word(chunk.end + 8) & 1)
 
 
 def _read_window(memory: Memory, start: int, end: int) -> bytes:
     """Up to the next multiple of the window's size, and enough beyond it to hold the start of any chunk in it."""
     require(end - start >= _MIN_CHUNK, _ENDS_AT_BREAK)
-    return memory.read(start, (min((start | (_WINDOW - 1)) + 1 + _HEADER, end) - start) & ~7)
+    boundary = start - start % _WINDOW + _WINDOW
+    return memory.read(start, (min(boundary + _HEADER, end) - start) & ~7)
 
 
 def _size_indexes(words: memoryview) -> list[int]:
@@ -121,7 +128,7 @@ def _size_indexes(words: memoryview) -> list[int]:
         indexes.append(index)
         header = words[index]
         if header < _MIN_CHUNK or header & 8:
-            require(False, "heap chunks of at least 32 bytes, in multiples of 16")
+            raise UnknownLayout("heap chunks of at least 32 bytes, in multiples of 16")
         index += header >> 3
     return indexes
 
@@ -196,14 +203,17 @@ def _summarize(start: int, words: memoryview) -> _Window:
 
 
 def require_tunables(memory: Memory) -> None:
-    in_force = dict(setting.partition("=")[::2] for setting in _tunables_of(memory).split(":"))
-    if any(in_force.get(name) != value for name, _, value in (one.partition("=") for one in TUNABLES.split(":"))):
+    if not _settings(TUNABLES).items() <= _settings(_tunables_of(memory)).items():
         raise Unreadable(f"freed blocks would look live; start nginx with GLIBC_TUNABLES={TUNABLES}")
     loaders = [
         memory.root + path for path in memory.file_starts if os.path.basename(path).startswith(("ld-linux", "ld-2."))
     ]
     if not all(map(_knows_the_tunables, loaders)):
         raise Unreadable("freed blocks would look live, since this glibc has no glibc.malloc.mxfast; 2.31 has")
+
+
+def _settings(tunables: str) -> dict[str, str]:
+    return dict(re.findall(r"([^:=]+)=([^:]*)", tunables))
 
 
 @cache
@@ -220,17 +230,16 @@ def _tunables_of(memory: Memory) -> str:
     if key not in _tunables_seen:
         if len(_tunables_seen) >= _MAX_REMEMBERED:
             _tunables_seen.clear()
-        _tunables_seen[key] = _variable(memory, "GLIBC_TUNABLES")
+        _tunables_seen[key] = _read_tunables(memory)
     return _tunables_seen[key]
 
 
-def _variable(memory: Memory, wanted: str) -> str:
+def _read_tunables(memory: Memory) -> str:
     # nginx overwrites /proc/PID/environ with its title, but keeps the array after argv pointing at copies.
     argv = memory.word(memory.nginx["ngx_os_argv"])
     entry = argv + 8 * (memory.integer(memory.nginx["ngx_argc"]) + 1)
-    prefix = wanted.encode() + b"="
     while address := memory.word(entry):
-        if (text := memory.string(address, 1024)).startswith(prefix):
-            return text.removeprefix(prefix).decode(errors="replace")
+        if (text := memory.string(address, 1024)).startswith(_VARIABLE):
+            return text.removeprefix(_VARIABLE).decode(errors="replace")
         entry += 8
     return ""

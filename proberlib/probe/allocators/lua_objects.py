@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 
 from proberlib.probe.allocators.luajit import Machine, UnknownLua
-from proberlib.probe.memory import Memory, require
+from proberlib.probe.memory import Memory, UnknownLayout, require
 from proberlib.probe.spans import Span
 
 NIL = (1 << 64) - 1
@@ -69,6 +69,13 @@ class LuaHeap:
         words = self.words(nodes, 3 * (mask + 1))
         yield from ((key, value) for key, value in zip(words[1::3], words[::3], strict=True) if value != NIL)
 
+    def field(self, table: int, name: bytes) -> int:
+        """The value that a table holds under a string key, or NIL."""
+        for key, value in self.entries(table):
+            if key & ~ADDRESS == STRING and self.text(key) == name:
+                return value
+        return NIL
+
     def metatable(self, table: int) -> int:
         return self.fields(_TABLE, table)[2]
 
@@ -91,9 +98,7 @@ class LuaHeap:
         words = list(self.words(machine.state, _STATE_WORDS))
         for index, word in enumerate(words[3:]):
             is_registry = words[index : index + 3] == [NIL, NIL, 0] and word & ~ADDRESS == TABLE
-            if is_registry and any(
-                k & ~ADDRESS == STRING and self.text(k) == b"_LOADED" for k, _ in self.entries(word)
-            ):
+            if is_registry and self.field(word, b"_LOADED") != NIL:
                 return word
         raise UnknownLua
 
@@ -171,7 +176,7 @@ class Census:
         for table in tables:
             kind, array, metatable, nodes, array_size, mask = unpack(data, table - tagged_base)
             if kind != 11:
-                require(False, "a table wherever Lua refers to one")
+                raise UnknownLayout("a table wherever Lua refers to one")
             if metatable:
                 metatables.append(TABLE | metatable)
                 if mode := self._mode(metatable):
@@ -200,15 +205,14 @@ class Census:
     def _mode(self, metatable: int) -> bytes:
         """Its `__mode`, which makes keys or values weak."""
         if metatable not in self._modes:
-            heap = self._heap
-            strings = ((k, v) for k, v in heap.entries(metatable) if k & ~ADDRESS == v & ~ADDRESS == STRING)
-            self._modes[metatable] = next((heap.text(v) for k, v in strings if heap.text(k) == b"__mode"), b"")
+            mode = self._heap.field(metatable, b"__mode")
+            self._modes[metatable] = self._heap.text(mode) if mode & ~ADDRESS == STRING else b""
         return self._modes[metatable]
 
     def _set_aside(self, table: int, mode: bytes) -> None:
         for key, value in self._heap.entries(table):
             weak = [part for letter, part in ((b"k", key), (b"v", value)) if letter in mode]
-            # Lua never drops an entry for the sake of a string.
+            # Strings are values to Lua, so it never drops an entry because of one, even from a weak table.
             self._weak_entries.append((key, value, [v for v in weak if v in _OBJECTS and v & ~ADDRESS != STRING]))
 
     def _keep_weak_entries(self) -> None:
@@ -259,7 +263,7 @@ class Census:
 
     def _size_of_cdata(self, value: int) -> int:
         flags, c_type = self._heap.fields(_CDATA, value)
-        # One of variable length has it in front.
+        # A cdata of variable length keeps that length just before its address.
         if flags & 0x80:
             return self._heap.words((value & ADDRESS) - 8, 1)[0] >> 32
         size = self._heap.words(self._c_types + _C_TYPE * c_type, 1)[0] >> 32

@@ -33,9 +33,11 @@ def read(process: Process) -> Reading:
             written[Item("arena", hex(block.start), "block")] = _written_kb(memory, block, [_PERTURBED, _ZEROED])
     for run in spans.touched(process.pid, mappings.unmanaged(process, _allocated(memory.mappings))):
         # The kernel may supply a huge page at the first touch, so only the contents of a long run can tell.
-        size = run.size >> 10 if run.size < _HUGE_PAGE else _written_kb(memory, run, [_ZEROED])
+        size = run.size // 1024
+        if run.size >= _HUGE_PAGE:
+            size = _written_kb(memory, run, [_ZEROED])
         written[Item("arena", hex(run.start), "mapping")] = size
-    return Reading({"arena_kb": written.total()}, {} if process.detail == "numbers" else written)
+    return Reading({"arena_kb": written.total()}, written)
 
 
 def _log_buffers(memory: Memory, open_file_list: int) -> Iterator[int]:
@@ -74,9 +76,10 @@ def _written_kb(memory: Memory, span: Span, blanks: Sequence[bytes]) -> int:
 
 def _by_place(change: Change) -> Counter[Item]:
     places: Counter[Item] = Counter()
-    for sign, items in ((1, change.gained("arena")), (-1, change.lost("arena"))):
-        for item, size in items.items():
-            places[Item("arena", "", item.note)] += sign * size
+    for item, size in change.gained("arena").items():
+        places[Item("arena", "", item.note)] += size
+    for item, size in change.lost("arena").items():
+        places[Item("arena", "", item.note)] -= size
     return +places
 
 

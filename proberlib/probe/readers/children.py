@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from proberlib.probe import procfs
-from proberlib.probe.evidence import Kind
+from proberlib.probe.evidence import Kind, counted
 from proberlib.probe.sections import Process, Reading
 from proberlib.probe.snapshot import Item
 
@@ -23,7 +23,7 @@ def read(process: Process) -> Reading:
                 name = os.fsdecode(procfs.read(pid, "comm")).rstrip("\n")
                 found[Item("child", name, "" if procfs.is_alive(pid) else "zombie")] += 1
                 pending += _children(pid)
-    return Reading({"child_processes": found.total()}, {} if process.detail == "numbers" else found)
+    return Reading({"child_processes": found.total()}, found)
 
 
 def _children(pid: int) -> Iterator[int]:
@@ -51,7 +51,7 @@ def _is_another_master(pid: int) -> bool:
 
 def _words(item: Item, count: int) -> str:
     state = ", dead but never waited for" if item.note else ""
-    return f'{count} {"process" if count == 1 else "processes"} named "{item.label}"{state}'
+    return f'{counted(count, "process", "processes")} named "{item.label}"{state}'
 
 
 KINDS = {"child": Kind(_words, shared=True)}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from itertools import pairwise
 
 from proberlib.probe import cycle
@@ -32,8 +33,10 @@ def read(process: Process) -> Reading:
     free = total - len(next_free)
     require(address == 0 and free == located.free_connection_count, "a free list as long as its count")
 
-    in_use = () if detail == "numbers" else next_free.items()
-    items = [_describe(memory, data, slots[(slot - first) // 8 + 1], detail) for slot, data in in_use]
+    items = []
+    if detail != "numbers":
+        # The slots that remain in `next_free` are those in use, and their first word is their data.
+        items = [_describe(memory, data, slots[(slot - first) // 8 + 1], detail) for slot, data in next_free.items()]
     return Reading({"connections.total": total, "connections.free": free, "connections_used": total - free}, items)
 
 
@@ -63,20 +66,20 @@ def _describe(memory: Memory, data: int, read_event: int, detail: Detail) -> Ite
 
 def _request_line(memory: Memory, data: int) -> str:
     """The first string in an HTTP request's struct that looks like a request line; empty for anything else."""
-    try:
+    with suppress(Unreadable):
         if memory.read(data, 4) != b"HTTP":
             return ""
         for length, address in pairwise(memory.words(data, REQUEST_WORDS)):
             if 14 <= length <= 8192 and _REQUEST_LINE.fullmatch(line := memory.string(address, length)):
                 return line[:200].decode()
-    except Unreadable:
-        pass
     return ""
 
 
 def _words(item: Item, count: int) -> str:
     reader = f"read by {handler_in_words(item.note)}" if item.note else "with no read handler"
-    return f"{counted(count, 'connection')} {reader}" + (f', in request "{item.label}"' if item.label else "")
+    if item.label:
+        reader += f', in request "{item.label}"'
+    return f"{counted(count, 'connection')} {reader}"
 
 
 KINDS = {"connection": Kind(_words)}

@@ -25,7 +25,7 @@ def read(process: Process) -> Reading:
         return Reading({"fds": len(procfs.descriptors(process.pid)), **denied})
     kinds = Counter(next(k for prefix, k in _KIND_BY_PREFIX.items() if t.startswith(prefix)) for t in targets)
     values = {"fds": len(targets), **{path: kinds[kind] for kind, path in paths.items()}}
-    return Reading(values, [Item("fd", target) for target in targets if process.detail != "numbers"])
+    return Reading(values, [Item("fd", target) for target in targets])
 
 
 def _opened(change: Change) -> Counter[Item]:
@@ -34,18 +34,20 @@ def _opened(change: Change) -> Counter[Item]:
 
 
 def _grouped(items: Counter[Item], processes: Sequence[ProcessSnapshot]) -> Counter[Item]:
-    has_sockets = any(item.label.startswith("socket:") for item in items)
-    table = sockets.tcp_sockets(processes[0].pid) if has_sockets and processes else {}
+    table = {}
+    if processes and any(item.label.startswith("socket:") for item in items):
+        table = sockets.tcp_sockets(processes[0].pid)
     listening = {entry.port for entry in table.values() if entry.state == "LISTEN"}
     patterns = Counter(without_numbers(item.label) for item in items)
 
     grouped: Counter[Item] = Counter()
     for item, count in items.items():
         label = item.label
-        if entry := table.get(label):
-            inbound = f"from {entry.peer_host} to port {entry.port}"
-            outbound = f"to {entry.peer_host}:{entry.peer_port}"
-            label = f"TCP socket {inbound if entry.port in listening else outbound}, {entry.state}"
+        entry = table.get(label)
+        if entry and entry.port in listening:
+            label = f"TCP socket from {entry.peer_host} to port {entry.port}, {entry.state}"
+        elif entry:
+            label = f"TCP socket to {entry.peer_host}:{entry.peer_port}, {entry.state}"
         elif label.startswith("socket:"):
             label = "socket with no TCP peer (never connected, reset, UDP or unix)"
         elif not label.startswith("/"):

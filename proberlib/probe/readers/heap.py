@@ -20,12 +20,15 @@ _MAX_PREVIEWS = 200_000
 
 def read(process: Process) -> Reading:
     memory, blocks = process.memory, live_blocks(process)
-    inexact = None
+    values: dict[str, Value] = {}
+    values["heap_chunks"] = values["rough_heap_chunks"] = blocks.sizes.total()
+    values["heap_bytes"] = values["rough_heap_bytes"] = sum(size * count for size, count in blocks.sizes.items())
     try:
         if not asan.is_loaded(memory.mappings):
             glibc.require_tunables(memory)
     except Unreadable as error:
-        inexact = unavailable(error, process.pid)
+        values["heap_chunks"] = values["heap_bytes"] = unavailable(error, process.pid)
+
     items: Counter[Item] = Counter()
     if process.detail != "numbers":
         items.update({Item("heap", str(size)): count for size, count in blocks.sizes.items()})
@@ -34,10 +37,6 @@ def read(process: Process) -> Reading:
         for block, size in islice(blocks.backwards(), _MAX_PREVIEWS):
             runs = printable_runs(memory.read(block.start, min(block.size, 256)))
             items.update(Item("heap text", str(size), run) for run in runs[:1])
-    total = sum(size * count for size, count in blocks.sizes.items())
-    values: dict[str, Value] = {}
-    for name, number in ("heap_chunks", blocks.sizes.total()), ("heap_bytes", total):
-        values |= {name: number if inexact is None else inexact, f"rough_{name}": number}
     return Reading(values, items)
 
 
@@ -57,14 +56,18 @@ def padding(change: Change) -> int:
 
 
 def _multiplied(change: Change) -> Counter[Item]:
-    """The blocks of one leak that were padded count with the rest. malloc pads a few, and memalign up to all."""
+    """Count the padded blocks of a leak with its other blocks. malloc pads a few blocks, and memalign may pad all."""
     blocks, aligned = change.gained("heap"), change.gained("aligned")
-    all_aligned = {block for block, count in blocks.items() if aligned[Item("aligned", block.label)] > 0.9 * count > 4}
+    many = [block for block, count in blocks.items() if count > 4]
+    from_memalign = {block for block in many if aligned[Item("aligned", block.label)] > 0.9 * blocks[block]}
     for block in sorted(blocks, key=lambda block: int(block.label)):
         exact = blocks[block]
-        for extra in range(_MALLOC_STEP, glibc.MAX_PADDING + 1, _MALLOC_STEP) if exact else ():
+        if not exact:
+            # It was counted with a smaller size.
+            continue
+        for extra in range(_MALLOC_STEP, glibc.MAX_PADDING + 1, _MALLOC_STEP):
             padded = Item("heap", str(int(block.label) + extra))
-            if {block, padded} <= all_aligned or (extra == _MALLOC_STEP and 2 * blocks[padded] <= exact):
+            if {block, padded} <= from_memalign or (extra == _MALLOC_STEP and 2 * blocks[padded] <= exact):
                 blocks[block] += blocks.pop(padded, 0)
     return blocks
 

@@ -12,8 +12,8 @@ from itertools import islice
 from proberlib.probe import procfs
 from proberlib.probe.allocators import luajit
 from proberlib.probe.allocators.lua_objects import ADDRESS, FUNCTION, STRING, TABLE, Census, LuaHeap
-from proberlib.probe.evidence import Change, Kind
-from proberlib.probe.memory import Memory, Unreadable, require
+from proberlib.probe.evidence import Change, Kind, counted
+from proberlib.probe.memory import Memory, UnknownLayout, Unreadable
 from proberlib.probe.sections import Process, Reading
 from proberlib.probe.snapshot import Item
 
@@ -38,10 +38,10 @@ def read(process: Process) -> Reading:
             sizes.update(census.bytes)
             entries |= census.entries
     except (struct.error, IndexError, TypeError):
-        require(False, "Lua's objects to lie in its heap")
+        raise UnknownLayout("Lua's objects to lie in its heap") from None
     items = {Item("lua table", hex(address)): count for address, count in entries.items()}
     items |= {Item("lua", kind): size for kind, size in sizes.items()}
-    return Reading({"lua_bytes": sizes.total()}, {} if process.detail == "numbers" else items)
+    return Reading({"lua_bytes": sizes.total()}, items)
 
 
 def _grown_tables(change: Change) -> Counter[Item]:
@@ -51,7 +51,9 @@ def _grown_tables(change: Change) -> Counter[Item]:
     for process in change.after:
         before = [earlier[process.pid]] if process.pid in earlier else change.before[:1]
         grown = {int(item.label, 16): n for item, n in Change(before, [process]).gained("lua table").items()}
-        names = _names(process.pid) if grown else {}
+        if not grown:
+            continue
+        names = _names(process.pid)
         for address, count in grown.items():
             named[Item("lua table", names.get(TABLE | address, _UNNAMED))] += count
     return named
@@ -69,7 +71,8 @@ def _names(pid: int) -> dict[int, str]:
                 names[root] = name
                 pending = deque([root])
                 while pending and len(names) < _MAX_SEARCHED:
-                    for value, name in _children(heap, pending[0], names[pending.popleft()]):
+                    parent = pending.popleft()
+                    for value, name in _children(heap, parent, names[parent]):
                         if value & ~ADDRESS in (TABLE, FUNCTION) and value not in names:
                             names[value] = name
                             pending.append(value)
@@ -79,8 +82,10 @@ def _names(pid: int) -> dict[int, str]:
 def _children(heap: LuaHeap, value: int, name: str) -> Iterator[tuple[int, str]]:
     if value & ~ADDRESS == TABLE:
         for key, child in islice(heap.entries(value), _MAX_ENTRIES_SEARCHED):
-            text = heap.text(key) if key & ~ADDRESS == STRING else b""
-            yield child, f"{name}.{text.decode()}" if _IDENTIFIER.fullmatch(text) else f"{name}[...]"
+            if key & ~ADDRESS == STRING and _IDENTIFIER.fullmatch(text := heap.text(key)):
+                yield child, f"{name}.{text.decode()}"
+            else:
+                yield child, f"{name}[...]"
         if metatable := heap.metatable(value):
             yield TABLE | metatable, f"getmetatable({name})"
         return
@@ -93,6 +98,6 @@ def _children(heap: LuaHeap, value: int, name: str) -> Iterator[tuple[int, str]]
 
 
 KINDS = {
-    "lua table": Kind(lambda item, n: f"{n} more {'entry' if n == 1 else 'entries'} in {item.label}", _grown_tables),
+    "lua table": Kind(lambda item, n: f"{counted(n, 'more entry', 'more entries')} in {item.label}", _grown_tables),
     "lua": Kind(lambda item, n: f"{n} bytes in Lua objects of type {item.label}"),
 }

@@ -30,7 +30,7 @@ def read(process: Process) -> Reading:
         elif m.is_anonymous and m.permissions[1:3] == "--" and not sanitized:
             others[Item("mapping", "")] += (m.end - m.start) >> 10
     values = {"mapped_kb": size >> 10, "mapped_other_kb": others.total()}
-    return Reading(values, {} if process.detail == "numbers" else others)
+    return Reading(values, others)
 
 
 def _mappings(process: Process) -> list[Mapping]:
@@ -46,7 +46,8 @@ def unmanaged(process: Process, mappings: Iterable[Mapping]) -> list[Span]:
     parts = [Span(mapping.start, mapping.end) for mapping in mappings]
     with suppress(PermissionError, luajit.UnknownLua):
         if asan.is_loaded(process.raw_memory.mappings):
-            parts = list(spans.without(parts, spans.without(parts, process.once(asan.survey).unmanaged)))
+            asan_heap = spans.without(parts, process.once(asan.survey).unmanaged)
+            parts = list(spans.without(parts, asan_heap))
         if luajit.is_loaded(process.raw_memory):
             parts = list(spans.without(parts, process.once(luajit.heap_spans)))
     return parts

@@ -19,7 +19,7 @@ def read(process: Process) -> Reading:
         with suppress(Unreadable):
             if address != process.cycle.pool:
                 used[Item("pool", hex(address))] = sum(part.size for part in cycle_pool.used(process.memory, address))
-    return Reading({"pool_bytes": sum(used.values())}, {} if process.detail == "numbers" else used)
+    return Reading({"pool_bytes": sum(used.values())}, used)
 
 
 def _grown(change: Change) -> Counter[Item]:
@@ -27,18 +27,15 @@ def _grown(change: Change) -> Counter[Item]:
     known = {item for process in change.before for item in process.inventory}
     gained = change.gained("pool")
     new = [item for item in gained if item not in known]
-    return +Counter(
-        {**{item: gained[item] for item in gained.keys() & known}, _new(len(new)): sum(map(gained.__getitem__, new))}
-    )
-
-
-def _new(count: int) -> Item:
-    return Item("pool", "", str(count))
+    grown = Counter({item: size for item, size in gained.items() if item in known})
+    grown[Item("pool", "", str(len(new)))] = sum(gained[item] for item in new)
+    return +grown
 
 
 def _words(item: Item, size: int) -> str:
-    where = f"the pool at {item.label}, which outlives requests" if item.label else counted(int(item.note), "new pool")
-    return f"{counted(size, 'byte')} in {where}"
+    if item.label:
+        return f"{counted(size, 'byte')} in the pool at {item.label}, which outlives requests"
+    return f"{counted(size, 'byte')} in {counted(int(item.note), 'new pool')}"
 
 
 KINDS = {"pool": Kind(_words, _grown)}

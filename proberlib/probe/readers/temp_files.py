@@ -18,13 +18,13 @@ def read(process: Process) -> Reading:
     files: Counter[Item] = Counter()
     for directory, levels in dict(_directories(process.raw_memory, process.cycle.path_array)).items():
         # The server may have another root and working directory than we have.
-        seen_from_here = f"/proc/{process.pid}/{'root' if directory.startswith('/') else 'cwd/'}{directory}"
+        base = "root" if os.path.isabs(directory) else "cwd"
         try:
-            names = Counter(map(without_numbers, _files(seen_from_here, levels)))
+            names = Counter(map(without_numbers, _files(f"/proc/{process.pid}/{base}/{directory}", levels)))
         except PermissionError:
             raise Unreadable(f"{directory} cannot be listed; run as the workers' user or as root") from None
         files.update({Item("temp file", f"{directory}/{name}"): count for name, count in names.items()})
-    return Reading({"temp_files": files.total()}, {} if process.detail == "numbers" else files)
+    return Reading({"temp_files": files.total()}, files)
 
 
 def _directories(memory: Memory, path_array: int) -> Iterator[tuple[str, int]]:

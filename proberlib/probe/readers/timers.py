@@ -16,6 +16,7 @@ KINDS = {"timer": Kind(lambda item, n: f"{counted(n, 'timer')} with handler {han
 
 
 def timer_nodes(memory: Memory) -> set[int]:
+    """Walk the red-black tree of timers. A worker that a watch reads may change that tree during the walk."""
     root, sentinel, insert = memory.words(memory.nginx["ngx_event_timer_rbtree"], 3)
     require(insert == memory.nginx["ngx_rbtree_insert_timer_value"], "the timer tree's insert function")
     nodes: set[int] = set()
@@ -44,9 +45,10 @@ def timer_nodes(memory: Memory) -> set[int]:
 def read(process: Process) -> Reading:
     memory = process.memory
     nodes = timer_nodes(memory)
-    listed = () if process.detail == "numbers" else nodes
-    handlers = Counter(memory.word(node - EVENT_TIMER_NODE + EVENT_HANDLER) for node in listed)
+    if process.detail == "numbers":
+        return Reading({"timers": len(nodes)})
+    handlers = Counter(memory.word(node - EVENT_TIMER_NODE + EVENT_HANDLER) for node in nodes)
     items = Counter({Item("timer", "", memory.code_location(handler)): count for handler, count in handlers.items()})
     # A timer's key is the millisecond of the monotonic clock at which it is due.
-    items.update(Item("due", str(math.ceil(memory.word(node) / 10) / 100)) for node in listed)
+    items.update(Item("due", str(math.ceil(memory.word(node) / 10) / 100)) for node in nodes)
     return Reading({"timers": len(nodes)}, items)

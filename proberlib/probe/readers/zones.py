@@ -71,7 +71,7 @@ def read(process: Process) -> Reading:
         absent = Unavailable("this configuration has no shared-memory zone")
         values = {gauge.path: absent for gauge in gauges.CLASSIC if gauge.section == "zones"}
         values["zone.present"] = False
-    return Reading({**values, "shm_bytes": in_use}, {} if process.detail == "numbers" else items)
+    return Reading({**values, "shm_bytes": in_use}, items)
 
 
 def _inventory(name: str, slab: _Slab | None, *, holds_sessions: bool) -> dict[Item, int]:
@@ -85,11 +85,13 @@ def _inventory(name: str, slab: _Slab | None, *, holds_sessions: bool) -> dict[I
 
 def set_apart(process: ProcessSnapshot) -> dict[str, tuple[int, str]]:
     """From an inventory: each zone that says nothing of leaks, with its part of `shm_bytes` and the reason."""
-    return {
-        item.label: (count, _SESSION_CACHE) if item.note == "sessions" else (0, _NO_SLAB)
-        for item, count in process.inventory.items()
-        if item.kind == "slab" and item.note in ("sessions", "no slab")
-    }
+    zones = {}
+    for item, count in process.inventory.items():
+        if item.kind == "slab" and item.note == "sessions":
+            zones[item.label] = (count, _SESSION_CACHE)
+        elif item.kind == "slab" and item.note == "no slab":
+            zones[item.label] = (0, _NO_SLAB)
+    return zones
 
 
 def meant_to_fill(process: ProcessSnapshot) -> dict[str, str]:
@@ -129,19 +131,21 @@ def _read_slab(memory: Memory, address: int, size: int) -> _Slab | None:
     require(stats + 32 * len(_SLOT_SIZES) == pages, "one slab statistic for each slot size")
 
     page_count = (last - pages) // _PAGE_DESCRIPTOR
-    free_list, counted = address + 8 * (at + 4), 0
+    free_list, in_runs = address + 8 * (at + 4), 0
     while free_run != free_list:
         run_length, free_run = memory.words(free_run, 2)
-        counted += run_length
-        require(run_length > 0 and counted <= page_count <= size // PAGE_SIZE, "free runs within the zone")
-    require(counted == pages_free, "the free runs to add up to the free page count")
+        in_runs += run_length
+        require(run_length > 0 and in_runs <= page_count <= size // PAGE_SIZE, "free runs within the zone")
+    require(in_runs == pages_free, "the free runs to add up to the free page count")
 
     table = memory.words(stats, 4 * len(_SLOT_SIZES))
     slot_pages = sum(total // _slots_per_page(slot) for slot, total in zip(_SLOT_SIZES, table[::4], strict=True))
     slots_used = dict(zip(_SLOT_SIZES, table[1::4], strict=True))
     whole_pages = page_count - pages_free - slot_pages
     # nginx counts no request for whole pages, but those that are held can be seen.
-    requests = sum(table[2::4]) + (_large_allocations(memory, pages, page_count) if whole_pages else 0)
+    requests = sum(table[2::4])
+    if whole_pages:
+        requests += _large_allocations(memory, pages, page_count)
     return _Slab(pages_free, requests, sum(table[3::4]), slots_used, whole_pages)
 
 

@@ -12,7 +12,8 @@ from proberlib.conf.copies import Copies
 from proberlib.conf.prepare import prepare_scenario
 from proberlib.errors import ProberError
 from proberlib.probe import procfs
-from proberlib.probe.snapshot import Detail, to_json
+from proberlib.probe.link import to_json
+from proberlib.probe.snapshot import Detail
 from proberlib.process.supervisor import Supervisor
 from proberlib.scenario.compat import backend
 from proberlib.scenario.compat.gates import check_conf, log_gates
