@@ -62,6 +62,12 @@ def printable_runs(data: bytes) -> list[str]:
     return [run[:60].decode() for run in _PRINTABLE_RUN.findall(data)]
 
 
+def _identity(path: str) -> tuple[int, int, int]:
+    """The device is left out, since an overlay gives its files another."""
+    stat = os.stat(path)
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns
+
+
 class Memory:
     """Reads with pread. process_vm_readv would unshare copy-on-write pages and so move private_dirty."""
 
@@ -127,11 +133,23 @@ class Memory:
 
     @cached_property
     def root(self) -> str:
-        """What to put before one of its paths to open that file. Empty unless it runs in a container."""
+        """What to put before one of its paths to open that file. Empty unless it has mounts of its own."""
         with suppress(OSError):
             if not os.path.samefile(f"/proc/{self.pid}/ns/mnt", "/proc/self/ns/mnt"):
                 return f"/proc/{self.pid}/root"
         return ""
+
+    def path_to(self, path: str) -> str:
+        """Where we can open one of the process's files.
+
+        If we see the same file at the same path, as with a confined server, we prefer that path. It stays valid when
+        the process has gone, and it is the same for all workers.
+        """
+        if self.root:
+            with suppress(OSError):
+                if _identity(path) == _identity(self.root + path):
+                    return path
+        return self.root + path
 
     @cached_property
     def executable(self) -> tuple[str, int]:
@@ -181,5 +199,5 @@ class Memory:
         """`FILE+0xOFFSET`, which `evidence` turns into a function name only if it is ever shown."""
         for mapping in self.mappings:
             if mapping.start <= address < mapping.end and mapping.path in self.file_starts:
-                return f"{self.root}{mapping.path}+{address - self.file_starts[mapping.path]:#x}"
+                return f"{self.path_to(mapping.path)}+{address - self.file_starts[mapping.path]:#x}"
         return f"{address:#x}"

@@ -205,10 +205,8 @@ def _summarize(start: int, words: memoryview) -> _Window:
 def require_tunables(memory: Memory) -> None:
     if not _settings(TUNABLES).items() <= _settings(_tunables_of(memory)).items():
         raise Unreadable(f"freed blocks would look live; start nginx with GLIBC_TUNABLES={TUNABLES}")
-    loaders = [
-        memory.root + path for path in memory.file_starts if os.path.basename(path).startswith(("ld-linux", "ld-2."))
-    ]
-    if not all(map(_knows_the_tunables, loaders)):
+    loaders = [path for path in memory.file_starts if os.path.basename(path).startswith(("ld-linux", "ld-2."))]
+    if not all(_knows_the_tunables(memory.path_to(loader)) for loader in loaders):
         raise Unreadable("freed blocks would look live, since this glibc has no glibc.malloc.mxfast; 2.31 has")
 
 
