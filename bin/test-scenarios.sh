@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The shell harness's command line for a suite: the folders that PROBER_SCENARIOS matches, PROBER_SCENARIO_JOBS at a time.
+# The shell harness's command line for a batch: the folders that PROBER_SCENARIOS matches, PROBER_SCENARIO_JOBS at a time.
 set -euo pipefail
 if [[ ${1-} == -h || ${1-} == --help ]]; then
     echo "usage: {test,valgrind}-scenarios.sh [FLAVOR] [VERSION] [flags of \`proberlib run\`, such as --no-skips --allow-skip NAME]"
@@ -23,7 +23,7 @@ if [[ ${#folders[@]} -eq 0 ]]; then
     echo "Bail out! no scenario folder matches $pattern"
     exit 1
 fi
-# Each scenario gets a port of its own, and a shard makes even one folder a suite.
+# Each scenario gets a port of its own, and a shard makes even one folder a batch.
 unset PROBER_PORT
 exec "$here/proberlib" run --jobs "${PROBER_SCENARIO_JOBS:-$(nproc)}" --shard "${PROBER_SHARD:-1/1}" \
     "${run_flags[@]}" -- "${folders[@]}"

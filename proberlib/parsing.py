@@ -87,7 +87,8 @@ def whole_number(most: int | None = None, what: str = "a whole number") -> Calla
 
     def parse(text: str) -> int:
         if not (text.isascii() and text.isdigit() and len(text) < 20 and 1 <= int(text) <= (most or int(text))):
-            raise UsageError(f"must be {what} {f'from 1 to {most}' if most else 'above 0'}, not {text!r}")
+            span = f"from 1 to {most}" if most else "above 0"
+            raise UsageError(f"must be {what} {span}, not {text!r}")
         return int(text)
 
     return parse

@@ -91,6 +91,10 @@ def words(argument: bytes, least: int, most: int) -> list[bytes]:
 def integer(word: bytes, low: int, high: int) -> int:
     match = _INTEGER.fullmatch(word)
     if not match or not low <= (value := int(match[1] + match[2])) <= high:
-        span = "" if low == -LARGEST else f" of {low} or more" if high == LARGEST else f" from {low} to {high}"
+        span = ""
+        if high < LARGEST:
+            span = f" from {low} to {high}"
+        elif low > -LARGEST:
+            span = f" of {low} or more"
         raise UsageError(f"{quoted(word)} is not a whole number{span}")
     return value

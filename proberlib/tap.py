@@ -36,16 +36,20 @@ def result(
 ) -> str:
     """A test line. Drivers grep for a rule case's name, so `verbatim` leaves it as written wherever that is safe."""
     clean = _without_controls if verbatim else one_line
-    name, word, reason = clean(name), *(("TODO", todo) if skip is None else ("SKIP", skip))
+    name = clean(name)
+    directive = ""
+    if skip is not None:
+        directive = f" # SKIP {clean(skip)}".rstrip()
+    elif todo is not None:
+        directive = f" # TODO {clean(todo)}".rstrip()
     # A reader takes the first unescaped "#" for the directive, so a name such as "a # TODO" would excuse its failure.
-    if not verbatim or re.search(r"(?i)#\s*(skip|todo)" if reason is None else "#", name):
+    if not verbatim or (directive and "#" in name) or re.search(r"(?i)#\s*(skip|todo)", name):
         name = name.replace("\\", "\\\\").replace("#", "\\#")
-    line = f"{'ok' if passed else 'not ok'} {number} - {name}"
-    return line if reason is None else f"{line} # {word} {clean(reason)}".rstrip()
+    return f"{'ok' if passed else 'not ok'} {number} - {name}{directive}"
 
 
 def nested(line: str) -> str:
-    """A line of a child's output. Its bail-out becomes a comment, since prove would stop the whole suite at it."""
+    """A line of a child's output. Its bail-out becomes a comment, since prove would stop the whole batch at it."""
     return "    " + re.sub(r"^(\s*)(?=Bail out!)", r"\1# ", line)
 
 

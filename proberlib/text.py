@@ -26,12 +26,16 @@ def read_up_to(path: Path, most_bytes: int) -> bytes:
 
 def printable(text: str) -> str:
     """Text that can neither start a new line nor drive a terminal, as a file name or a command line could."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def one_line(text: str) -> str:
     """As `printable`, but for prose: line ends and tabs become blanks."""
-    return text if text.isprintable() else printable("".join(" " if c.isspace() else c for c in text))
+    if text.isprintable():
+        return text
+    return printable("".join(" " if c.isspace() else c for c in text))
 
 
 def format_size(size: int) -> str:

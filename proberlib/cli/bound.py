@@ -17,7 +17,7 @@ import errno
 import os
 import signal
 import sys
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from proberlib.cli import flags
@@ -48,7 +48,9 @@ def run(args: argparse.Namespace) -> int:
     env = inherited.environment()
     settings = Settings.resolve(vars(args))
     bounds = fit_limits(Limits.of(settings, may_move=True), argv, env)
-    with claim_output(settings.output, _say) if settings.output else nullcontext() as output:
+    if not settings.output:
+        return _run_command(argv, env, bounds, None)
+    with claim_output(settings.output, _say) as output:
         return _run_command(argv, env, bounds, output)
 
 
@@ -82,7 +84,7 @@ def _run_command(argv: list[str], env: dict[str, str], bounds: Limits, output: P
                 with suppress(KeyboardInterrupt):
                     job.wait(bounds.grace)
     if job and interruption:
-        # Exiting cleanly when told to stop is no pass.
+        # A command that exits 0 because it was interrupted has not passed.
         returncode = job.wait(0) or None
 
     outcome = Outcome.of(os.path.basename(argv[0]), returncode, supervisor.close(), reason=reason)

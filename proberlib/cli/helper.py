@@ -43,10 +43,10 @@ def integer(text: str, name: str, least: int = 0, most: int = 10**15) -> int:
     digits = text.strip().removeprefix("-")
     if not (digits.isascii() and digits.isdigit() and len(digits) < 20):
         raise UsageError(f"{name} must be a whole number, not {text[:40]!r}")
-    if not least <= int(text) <= most:
-        raise UsageError(
-            f"{name} must be {f'at least {least}' if int(text) < least else f'at most {most}'}, not {text}"
-        )
+    if int(text) < least:
+        raise UsageError(f"{name} must be at least {least}, not {text}")
+    if int(text) > most:
+        raise UsageError(f"{name} must be at most {most}, not {text}")
     return int(text)
 
 

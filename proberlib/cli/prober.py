@@ -75,7 +75,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _scale(settings: Settings) -> int:
-    # Rule runs have always taken a bad scale as 1; `proberlib run` is where it is refused.
+    # As in the shell harness, a rule run takes a bad scale as 1. `proberlib run` refuses it.
     try:
         return settings.scale
     except UsageError:

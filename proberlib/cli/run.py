@@ -18,15 +18,15 @@ from functools import partial
 from proberlib.cli import flags
 from proberlib.cli.rerun import rerun_command
 from proberlib.process.outcome import write_outcomes
+from proberlib.report.batch import BatchReporter, remark
 from proberlib.report.files import refuse_foreign
 from proberlib.report.progress import Progress
-from proberlib.report.suite import SuiteReporter, remark
+from proberlib.scenario.batch import run_batch
 from proberlib.scenario.compat.variables import fixes_port_or_prefix
 from proberlib.scenario.directory import discover, passed_over, select
 from proberlib.scenario.output import OUTCOMES, claim_output
 from proberlib.scenario.result import Result, SkipPolicy
 from proberlib.scenario.run import ScenarioRun, output_folder
-from proberlib.scenario.suite import run_suite
 from proberlib.settings import Settings
 
 _MAX_JOBS = 128
@@ -41,7 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     server.add_argument("--nginx-version", metavar="VERSION", help="as in PROBER_ROOT/.build/FLAVOR-VERSION")
     server.add_argument("--valgrind", action="store_true", help="run the server under memcheck, with longer timeouts")
 
-    group = parser.add_argument_group("suites", "Each can also be a variable, such as PROBER_JOBS, or a setup.cfg key.")
+    group = parser.add_argument_group(
+        "several scenarios", "Each can also be a variable, such as PROBER_JOBS, or a setup.cfg key."
+    )
     group.add_argument("--jobs", "-j", metavar="N", help="run this many scenarios at a time (1)")
     group.add_argument("--lane", metavar="pr|weekly", help="pr leaves out the scenarios marked weekly (weekly: all)")
     group.add_argument("--shard", metavar="I/N", help="run the Ith of N shares, counting from 1")
@@ -55,18 +57,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = Settings.resolve(vars(args))
-    jobs = min(settings.jobs or 1, 1 if fixes_port_or_prefix(settings) else _MAX_JOBS)
-    found, is_suite = discover(args.folders)
+    jobs = 1 if fixes_port_or_prefix(settings) else min(settings.jobs or 1, _MAX_JOBS)
+    found, is_batch = discover(args.folders)
     scenarios = select(found, settings.lane, settings.shard)
-    is_suite = is_suite or settings.shard is not None or not scenarios
-    runs = [ScenarioRun(scenario, settings, echo=not is_suite, may_move=True) for scenario in scenarios]
+    is_batch = is_batch or settings.shard is not None or not scenarios
+    runs = [ScenarioRun(scenario, settings, echo=not is_batch, may_move=True) for scenario in scenarios]
     for folder in passed_over(args.folders, found):
         remark(f"the scenarios in {folder} are not run; name that folder too")
 
-    report = SuiteReporter(
-        SkipPolicy(settings.no_skips, settings.allow_skip), settings.junit, partial(rerun_command, settings), is_suite
+    report = BatchReporter(
+        SkipPolicy(settings.no_skips, settings.allow_skip), settings.junit, partial(rerun_command, settings), is_batch
     )
-    progress = Progress(len(scenarios), wanted=is_suite)
+    progress = Progress(len(scenarios), wanted=is_batch)
 
     def show(result: Result) -> None:
         with progress.hidden():
@@ -77,11 +79,12 @@ def run(args: argparse.Namespace) -> int:
         report.begin(len(scenarios))
         try:
             with progress:
-                run_suite(runs, output, show, jobs=jobs, watcher=progress)
+                run_batch(runs, output, show, jobs=jobs, watcher=progress)
         except BaseException:
             report.cut_short()
             raise
         report.end()
         write_outcomes(output / OUTCOMES, [result.outcome for result in report.results])
-    drivers_own = args.driver_status and not is_suite and report.results[0].outcome.exit_code
-    return drivers_own or int(report.failed)
+    if args.driver_status and not is_batch and (status := report.results[0].outcome.exit_code):
+        return status
+    return int(report.failed)

@@ -29,6 +29,8 @@ def run(args: argparse.Namespace) -> int:
     now = running.snapshot(args.pid)
     if before is None:
         print(as_json(now) if args.json else report.as_table(now))
+    elif args.json:
+        print(report.changes_as_json(before, now))
     else:
-        print((report.changes_as_json if args.json else report.changes_as_table)(before, now))
+        print(report.changes_as_table(before, now))
     return 0

@@ -31,7 +31,8 @@ def _without_our_frames(entry: TracebackType | None) -> TracebackType | None:
     entries = []
     while entry:
         file = entry.tb_frame.f_code.co_filename
-        entries += [] if Path(file).is_relative_to(_PACKAGE) or file == contextlib.__file__ else [entry]
+        if not Path(file).is_relative_to(_PACKAGE) and file != contextlib.__file__:
+            entries.append(entry)
         entry = entry.tb_next
     for kept in reversed(entries):
         entry = TracebackType(entry, kept.tb_frame, kept.tb_lasti, kept.tb_lineno)
@@ -41,6 +42,8 @@ def _without_our_frames(entry: TracebackType | None) -> TracebackType | None:
 def attach_logs(item: pytest.Item, when: str, server: Server) -> None:
     with contextlib.suppress(ProberError):
         for name in ("error.log", "server.err"):
-            lines = deque(enumerate(read_lines(server.error_log.with_name(name))), _LOG_LINES)
-            omitted = [f"({lines[0][0]} earlier lines are left out)"] if lines and lines[0][0] else []
-            item.add_report_section(when, f"nginx {name}", "\n".join([*omitted, *(line for _, line in lines)]))
+            numbered = deque(enumerate(read_lines(server.error_log.with_name(name))), _LOG_LINES)
+            lines = [line for _, line in numbered]
+            if numbered and (left_out := numbered[0][0]):
+                lines.insert(0, f"({left_out} earlier lines are left out)")
+            item.add_report_section(when, f"nginx {name}", "\n".join(lines))

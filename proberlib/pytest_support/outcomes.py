@@ -12,8 +12,9 @@ import pytest
 
 from proberlib.errors import ProberError
 from proberlib.process.outcome import MemoryReport, Outcome, Reaped, write_outcomes
+from proberlib.report.files import refuse_foreign
 from proberlib.scenario.directory import Scenario
-from proberlib.scenario.output import claim_output
+from proberlib.scenario.output import OUTCOMES, claim_output
 from proberlib.scenario.result import Result
 from proberlib.text import one_line
 
@@ -32,6 +33,7 @@ class Outcomes:
             claim = ExitStack()
             config.add_cleanup(claim.close)
             self.folder = claim.enter_context(claim_output(output, self._notes.append))
+            refuse_foreign(self.folder / OUTCOMES, "outcomes")
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -39,13 +41,13 @@ class Outcomes:
 
     def pytest_sessionstart(self) -> None:
         # An earlier run's file must not pass for this one's.
-        if self._gathers and (self.folder / "outcomes.json").exists():
+        if self._gathers and (self.folder / OUTCOMES).exists():
             self._write()
 
     def _write(self) -> None:
         ended = [self._outcomes[name] for name in self._names if name in self._outcomes]
         try:
-            write_outcomes(self.folder / "outcomes.json", ended)
+            write_outcomes(self.folder / OUTCOMES, ended)
             self._write_error = None
         except ProberError as error:
             self._write_error = str(error)

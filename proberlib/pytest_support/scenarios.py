@@ -64,7 +64,8 @@ class ScenarioTest(pytest.Item):
     def __init__(self, *, scenario: Scenario, output: Path, **keywords: Any) -> None:
         super().__init__(**keywords)
         self._scenario, self._output = scenario, output
-        self.extra_keyword_matches.update(["weekly"] if scenario.is_weekly else [])
+        if scenario.is_weekly:
+            self.extra_keyword_matches.add("weekly")
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.config.rootpath / "scenarios", 0, f"scenario {self.name}"

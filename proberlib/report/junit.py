@@ -35,13 +35,14 @@ def render(cases: Iterable[TestCase]) -> str:
 
 def _element(case: TestCase) -> ElementTree.Element:
     element = ElementTree.Element("testcase", classname="proberlib", name=_text(case.name), time=f"{case.seconds:.3f}")
-    is_bad = case.state in ("failure", "error")
     if case.state != "passed":
-        typed = {"type": case.type} if case.type else {}
-        detail = ElementTree.SubElement(element, case.state, typed, message=_text(case.message))
-        detail.text = _text(case.output) if is_bad else None
-    if not is_bad:
-        ElementTree.SubElement(element, "system-out").text = _text(case.output)
+        detail = ElementTree.SubElement(element, case.state)
+        if case.type:
+            detail.set("type", case.type)
+        detail.set("message", _text(case.message))
+    if case.state in ("passed", "skipped"):
+        detail = ElementTree.SubElement(element, "system-out")
+    detail.text = _text(case.output)
     return element
 
 

@@ -6,11 +6,10 @@ import re
 from functools import lru_cache
 
 from proberlib.errors import UsageError
+from proberlib.rules.comparisons import OPERATORS
 from proberlib.rules.model import Comparison, Expectation, Invariant, LogCheck
 from proberlib.rules.pattern import compile_posix
 from proberlib.syntax import LARGEST, as_text, integer, nearest, quoted, unescape, words
-
-OPERATORS = ("==", "!=", "<", "<=", ">", ">=", "~")
 
 _SUBJECTS = ("status=", "body~", "body_sha256=", "header~", "raw_response_headers_like~")
 _NEGATED_SUBJECTS = ("body~", "header~")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import product
 
 from proberlib.rules.directives import EXPECTATIONS
 from proberlib.rules.model import Case, RuleExchange, Scope
@@ -52,11 +53,10 @@ def problems(case: Case, timeout_ms: int) -> Iterator[Problem]:
 
 
 def _clashes(scope: Scope, these: tuple[str, ...], those: tuple[str, ...], why: str) -> Iterator[Problem]:
-    for one in these:
-        for other in those if one in scope.lines else ():
-            if other != one and other in scope.lines:
-                line = max(scope.lines[one][0], scope.lines[other][0])
-                yield line, f"{one} and {other} exclude each other: {why}"
+    for one, other in product(these, those):
+        if one != other and one in scope.lines and other in scope.lines:
+            line = max(scope.lines[one][0], scope.lines[other][0])
+            yield line, f"{one} and {other} exclude each other: {why}"
 
 
 def _block_problems(case: Case) -> Iterator[Problem]:

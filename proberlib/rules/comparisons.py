@@ -15,7 +15,7 @@ from proberlib.probe.snapshot import ProcessSnapshot
 from proberlib.rules.model import Comparison
 
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
-_OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
+OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
     "==": operator.eq,
     "!=": operator.ne,
     "<": operator.lt,
@@ -27,7 +27,7 @@ _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
 
 
 def double(number: float) -> float:
-    """By way of text, where an integer too large for a double becomes infinity and not an exception."""
+    """Going through text makes an integer that is too large for a double infinite, where `float` would raise."""
     return float(str(number))
 
 
@@ -42,7 +42,7 @@ def holds(number: float, comparison: Comparison) -> bool:
         raise CheckFailed(f'it is a number, and "{comparison.value}" is not a JSON number{note}')
     if comparison.operator == "~":
         raise UsageError(f"probe {comparison.path} ~ {comparison.value}: it is a number, and ~ is for strings")
-    return _OPERATORS[comparison.operator](double(number), float(comparison.value))
+    return OPERATORS[comparison.operator](double(number), float(comparison.value))
 
 
 def probe_failure(worker: ProcessSnapshot, comparison: Comparison) -> str | None:
@@ -61,11 +61,15 @@ def _refuting_value(worker: ProcessSnapshot, comparison: Comparison) -> str | No
     if isinstance(value, bool):
         if relation not in ("==", "!=") or text not in ("true", "false"):
             raise CheckFailed("it is a boolean, which takes == or != and true or false")
-        return None if _OPERATORS[relation](value, text == "true") else f"{str(value).lower()}, {want(comparison)}"
+        if OPERATORS[relation](value, text == "true"):
+            return None
+        return f"{str(value).lower()}, {want(comparison)}"
     if isinstance(value, str):
         if relation not in ("==", "!=", "~"):
             raise CheckFailed("it is a string, which takes ==, != or ~")
-        return None if _OPERATORS[relation](value, text) else f'"{value}", want {relation} "{text}"'
+        if OPERATORS[relation](value, text):
+            return None
+        return f'"{value}", want {relation} "{text}"'
     if isinstance(value, int | float):
         return None if holds(value, comparison) else f"{double(value):g}, {want(comparison)}"
     raise CheckFailed(f"it is {'null' if value is None else 'an array'}, which cannot be compared")

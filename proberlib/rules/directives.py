@@ -155,8 +155,10 @@ def _add_to_case(case: Case, directive: str, argument: bytes, line: int) -> None
         case "no_error_log" | "grep_error_log":
             case.log_checks.append(arguments.log_check(argument, wanted=directive == "grep_error_log"))
         case "block":
-            earlier = case.exchanges if case.has_blocks else []
-            case.exchanges = [*earlier, RuleExchange(as_text(required(argument)), line)]
+            block = RuleExchange(as_text(required(argument)), line)
+            if not case.has_blocks:
+                case.exchanges.clear()
+            case.exchanges.append(block)
         case "from":
             case.source = arguments.ipv4(as_text(required(argument)))
         case "fault":

@@ -27,7 +27,9 @@ def failures(exchange: RuleExchange, response: Response) -> Iterator[str]:
         if subject in ("status=", "error_code_like"):
             problem = _status_problem(expectation, response.status)
         elif head is None:
-            problem = f"the response has no complete head ({len(response.raw)} bytes)" if expectation.wanted else None
+            if not expectation.wanted:
+                continue
+            problem = f"the response has no complete head ({len(response.raw)} bytes)"
         elif subject.startswith("body"):
             problem = None if body is None else _body_problem(expectation, body)
         else:
@@ -45,7 +47,7 @@ def _written(expectation: Expectation) -> str:
 
 def _status_problem(expectation: Expectation, status: int) -> str | None:
     value = expectation.value
-    if status == value if isinstance(value, int | bytes) else matches(value, b"%d" % status):
+    if status == value or (not isinstance(value, int | bytes) and matches(value, b"%d" % status)):
         return None
     return f"have {status}" + (" (no valid status line)" if status < 0 else "")
 
@@ -55,13 +57,18 @@ def _body_problem(expectation: Expectation, body: bytes) -> str | None:
         import hashlib
 
         digest = hashlib.sha256(body).hexdigest()
-        well_formed = re.fullmatch(b"[0-9a-f]{64}", expectation.text)
-        note = "" if well_formed else " (a digest is 64 hex digits in lower case)"
-        return None if digest.encode() == expectation.text else f"have {digest} of {len(body)} bytes{note}"
+        if digest.encode() == expectation.text:
+            return None
+        problem = f"have {digest} of {len(body)} bytes"
+        if not re.fullmatch(b"[0-9a-f]{64}", expectation.text):
+            problem += " (a digest is 64 hex digits in lower case)"
+        return problem
     offset = body.find(expectation.text)
-    if (offset >= 0) == expectation.wanted:
-        return None
-    return f"found at byte {offset}" if offset >= 0 else f"not in the {len(body)} bytes {quoted(body)}"
+    if expectation.wanted and offset < 0:
+        return f"not in the {len(body)} bytes {quoted(body)}"
+    if not expectation.wanted and offset >= 0:
+        return f"found at byte {offset}"
+    return None
 
 
 def _head_problem(expectation: Expectation, head: bytes) -> str | None:
@@ -70,9 +77,11 @@ def _head_problem(expectation: Expectation, head: bytes) -> str | None:
         return None if matches(expectation.value, head) else "the head does not match"
     text = expectation.text.lower()
     found = next((line for line in head.split(b"\r\n") if text in line.lower()), None)
-    if (found is not None) == expectation.wanted:
-        return None
-    return "no line of the head contains it" if found is None else f"found in {quoted(found)}"
+    if expectation.wanted and found is None:
+        return "no line of the head contains it"
+    if not expectation.wanted and found is not None:
+        return f"found in {quoted(found)}"
+    return None
 
 
 def log_failures(log: LogCursor, checks: Sequence[LogCheck]) -> Iterator[str]:

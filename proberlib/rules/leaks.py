@@ -53,18 +53,16 @@ def _first_failure(source: Source, reference: Reference, after: Snapshot, paths:
     pair = None
     for comparison in reference.comparisons:
         path = comparison.path
-        subject = f"{reference.directive} {path}"
         try:
             pair = pair or comparable(
                 source, reference.snapshot, after, paths, may_be_replaced=reference.may_be_replaced
             )
-            for grown in every_growth(*pair) if path == EVERY else [growth(*pair, path)]:
+            growths = every_growth(*pair) if path == EVERY else [growth(*pair, path)]
+            for grown in growths:
                 old, new = double(grown.before), double(grown.after)
                 if not holds(new - old, comparison):
-                    said = (
-                        f"{reference.directive} {grown.gauge}: {old:g} -> {new:g} is {new - old:+g}, {want(comparison)}"
-                    )
-                    return Failure(said, grown.gauge, pair)
+                    change = f"{old:g} -> {new:g} is {new - old:+g}, {want(comparison)}"
+                    return Failure(f"{reference.directive} {grown.gauge}: {change}", grown.gauge, pair)
         except CheckFailed as error:
-            return Failure(f"{subject}: {error}", path)
+            return Failure(f"{reference.directive} {path}: {error}", path)
     return None

@@ -42,7 +42,8 @@ def run_cases(cases: Sequence[Case], options: RunOptions, stdout: BinaryIO, stde
     failed = 0
     for number, case in enumerate(cases, 1):
         result = runner.run(case)
-        failed += result.failed and case.xfail is None
+        if result.failed and case.xfail is None:
+            failed += 1
         line = tap.result(not result.failed, number, case.name, todo=case.xfail, verbatim=True)
         _write(stdout, [*tap.comments(*map(printable, result.diagnostics)), line])
         _write(stderr, tap.comments(*result.evidence, indent=2))
@@ -189,9 +190,9 @@ class Runner:
             leaks.Reference("probe_baseline", case.baselines, self._origin, excused),
         ]
         for reference in references:
-            if any(one.path == gauges.EVERY for one in reference.comparisons):
-                unread = unreadable(reference.snapshot)
-                result.evidence += [f"{reference.directive} * leaves out {', '.join(unread)}"] * bool(unread)
+            judges_every_gauge = any(one.path == gauges.EVERY for one in reference.comparisons)
+            if judges_every_gauge and (unread := unreadable(reference.snapshot)):
+                result.evidence.append(f"{reference.directive} * leaves out {', '.join(unread)}")
         tries = leaks.SETTLE_TRIES * self._options.timeout_scale
         if failure := leaks.lasting_failure(self._source, references, tries):
             result.fail(f"{failure.text} (after {tries} tries)")

@@ -1,4 +1,4 @@
-"""JSON with one reading only, for `json_sort` and for the probe document."""
+"""JSON that is refused if two parsers could read it differently, for `json_sort` and for the probe document."""
 
 from __future__ import annotations
 
@@ -50,7 +50,8 @@ def _check_depth(value: Any, depth: int) -> None:
     if isinstance(value, dict | list):
         if depth > MAX_DEPTH:
             raise ValueError(_TOO_DEEP)
-        for child in value.values() if isinstance(value, dict) else value:
+        children = value.values() if isinstance(value, dict) else value
+        for child in children:
             _check_depth(child, depth + 1)
 
 

@@ -19,7 +19,7 @@ from proberlib.waiting import pause
 
 @contextmanager
 def failing_as(step: str) -> Iterator[None]:
-    """A transport error is the case's failure, not the run's."""
+    """Turn a transport error into a failure of this case, so that the other cases still run."""
     try:
         yield
     except OSError as error:
@@ -112,6 +112,9 @@ class Wire:
         response = reader.response
         self._result.remark(f"<- status {response.status}, {len(response.body)} body bytes")
         self._result.fail_each(expectations.failures(exchange, response), prefix)
-        if limit is not None and (reader.closed_after is None or int(reader.closed_after * 1000) > limit):
-            event = "left the connection open" if reader.closed_after is None else "closed later than that"
-            self._result.fail(f"{prefix}expect_close_within {limit}: the server {event}")
+        if limit is None:
+            return
+        if reader.closed_after is None:
+            self._result.fail(f"{prefix}expect_close_within {limit}: the server left the connection open")
+        elif int(reader.closed_after * 1000) > limit:
+            self._result.fail(f"{prefix}expect_close_within {limit}: the server closed later than that")

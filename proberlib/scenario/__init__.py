@@ -1,1 +1,1 @@
-"""Run a scenario directory, or a suite of them."""
+"""Run a scenario directory, or a batch of them."""

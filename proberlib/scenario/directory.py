@@ -65,7 +65,7 @@ def _locate(word: str) -> Path:
 
 
 def discover(words: Sequence[str]) -> tuple[list[Scenario], bool]:
-    """The scenarios in the order given, each with a name of its own, and whether they make a suite."""
+    """The scenarios in the order given, each with a name of its own, and whether they make a batch."""
     folders = [_locate(word) for word in words]
     paths = list(dict.fromkeys(path for folder in folders for path in _members(folder) or [folder]))
     taken: Counter[str] = Counter()

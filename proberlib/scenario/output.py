@@ -76,7 +76,9 @@ class ScenarioFiles:
             return
         with suppress(FileNotFoundError):
             shutil.copyfile(prefix / "logs" / "error.log", self.error_log)
-        for folder in ("conf", "logs") if failed else ():
+        if not failed:
+            return
+        for folder in ("conf", "logs"):
             # A socket or a pipe among the logs cannot be copied; the rest still is.
             with suppress(OSError):
                 shutil.copytree(prefix / folder, self.after_failure / folder, symlinks=True, dirs_exist_ok=True)

@@ -94,9 +94,12 @@ class ScenarioRun:
         transcript.say()
         name, log = self.scenario.name, files.log_name
         outcome = Outcome.of(name, result.returncode, ending, skipped=result.skipped, reason=result.reason, log=log)
-        doubts = transcript.tap.doubts if outcome.status == "passed" else []
-        lost = [f"cannot write {files.log}: {transcript.log_error.strerror}"] if transcript.log_error else []
-        return replace(outcome, warnings=[*outcome.warnings, *self._warnings, *doubts, *lost])
+        warnings = [*outcome.warnings, *self._warnings]
+        if outcome.status == "passed":
+            warnings += transcript.tap.doubts
+        if transcript.log_error:
+            warnings.append(f"cannot write {files.log}: {transcript.log_error.strerror}")
+        return replace(outcome, warnings=warnings)
 
 
 def _run_steps(steps: Steps, supervisor: Supervisor, transcript: Transcript) -> Exit:

@@ -6,6 +6,7 @@ import glob
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -91,7 +92,7 @@ class Steps:
         return Exit(0, reason.splitlines()[0], skipped=True)
 
     def _exit(self, status: int | None) -> Exit:
-        """Any status but 0 is the verdict. A 0 stands unless the script's own TAP contradicts it."""
+        """A script that exits 0 passes, unless its own TAP shows a failure. Any other status fails."""
         self._transcript.say()
         said = self._transcript.tap
         if status != 0:
@@ -112,11 +113,11 @@ class Steps:
             job = shell.context.start(self._supervisor, argv, "requires", stdout=said.fileno(), stderr=said.fileno())
         if self._finish(job) == 0:
             return None
-        lines = [line for _, line in zip(range(50), read_lines(said.name), strict=False)]
+        lines = islice(read_lines(said.name), 50)
         return "\n".join(lines).strip() or "the scenario's requirements are not met"
 
     def _finish(self, job: Job) -> int | None:
-        """Wait for a phase and sweep up after it. A kill by the supervisor is no answer of the phase's own."""
+        """Wait for a phase and sweep up after it. If the supervisor killed it, its status means nothing."""
         status = job.wait()
         job.sweep()
         if job.phase != "driver" and self._supervisor.ended_early:
@@ -199,8 +200,9 @@ class Steps:
                 f"nothing to assert: no file matches {named} (PROBER_RULES), "
                 "and the scenario has no driver.sh, driver.py or *.rule file"
             )
-        tls = ["--tls"] if shell.settings.tls else []
-        options = ["-H", LOOPBACK, "-p", shell.port, "-t", _CLIENT_TIMEOUT_MS * scale, *tls]
+        options = ["-H", LOOPBACK, "-p", shell.port, "-t", _CLIENT_TIMEOUT_MS * scale]
+        if shell.settings.tls:
+            options.append("--tls")
         return [self._kit.folder / "prober", *options, *rules]
 
 

@@ -13,14 +13,14 @@ from proberlib.traffic.http1 import ResponseParser
 from proberlib.traffic.reading import Reader, Until, read_response, read_together
 from proberlib.traffic.request import NO_STATUS, SESSION_STATUS, Request, Response
 
-# nginx logs a request and frees it just after it answers. A request that it never finalizes costs this much.
+# nginx logs a request and frees it just after it answers. If it never does, we wait only this long.
 CLOSE_SECONDS = 0.2
 
 Cut = Literal["head", "body"]
 
 
 class Client(ABC):
-    """A connection that breaks is no error: the response is then partial, or has status -1. Silence is one."""
+    """If the connection breaks, the response is partial or has status -1. Only silence raises, with TimeoutError."""
 
     def __init__(self, sock: socket.socket, timeout: float, host: str | None) -> None:
         self.sock = sock
@@ -101,9 +101,12 @@ class Http1Client(Client):
         data = self.encode(request, keep_alive)
         self.parser = ResponseParser(request.method)
         body_start = len(data) - len(request.body)
-        end = len(data) if cut is None else body_start + len(request.body) // 2
-        if cut == "head" or (cut and not request.body):
-            # Before the blank line or, for a bare message, after its first byte.
+        if cut is None:
+            end = len(data)
+        elif cut == "body" and request.body:
+            end = body_start + len(request.body) // 2
+        else:
+            # Stop before the blank line or, in a message that has none, after the first byte.
             end = max(1, body_start - 4)
         self._rest = data[end:]
         self.write(data[:end])
@@ -156,8 +159,9 @@ class StreamClient(Http1Client):
 
     @property
     def status(self) -> int:
-        response = self.response
-        return SESSION_STATUS if response.raw and response.status == NO_STATUS else response.status
+        if self.response.raw and self.response.status == NO_STATUS:
+            return SESSION_STATUS
+        return self.response.status
 
     def await_close(self) -> None:
         # A session lasts until one side ends it.

@@ -76,9 +76,11 @@ class Endpoint(NamedTuple):
             raise
 
     def _sni(self) -> bytes | None:
-        """The name without its port. A bracketed address is no name."""
+        """The server name without its port, or None if it cannot be sent as SNI, as an IPv6 address cannot."""
         name = (self.server_name or "").partition(":")[0].strip(".")
-        return name.encode() if name and name.isascii() and not name.startswith("[") else None
+        if name and name.isascii() and not name.startswith("["):
+            return name.encode()
+        return None
 
     def with_quick_handshakes(self, timeout: float) -> Endpoint:
         """For thousands of connections: P-256 if the server takes it, since P-384 costs five times as much."""

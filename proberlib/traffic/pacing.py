@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import socket
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
@@ -30,7 +31,8 @@ def longest_stall_ms(paces: Sequence[WritePace], length: int) -> int:
     total = 0
     for pace, end in _spans(paces, length):
         size = _SMALLEST_CHUNK if pace.piece == "chunk" else pace.piece
-        total += pace.ms * (1 if size == "all" else max(1, -((pace.offset - end) // size)))
+        writes = 1 if size == "all" else math.ceil((end - pace.offset) / size)
+        total += pace.ms * max(1, writes)
     return total
 
 

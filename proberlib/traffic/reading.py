@@ -62,7 +62,9 @@ class Reader:
     @property
     def response(self) -> Response:
         response, surplus = self.parser.response, len(self.parser.surplus)
-        return response._replace(raw=response.raw[:-surplus]) if surplus and self._until == "framed end" else response
+        if surplus and self._until == "framed end":
+            return response._replace(raw=response.raw[:-surplus])
+        return response
 
     @property
     def give_up_at(self) -> float:
@@ -123,7 +125,7 @@ def read_together(readers: Sequence[Reader]) -> None:
             poller.register(reader.sock, select.POLLIN)
         wake_at = min(reader.give_up_at if reader.resume_at <= now else reader.resume_at for reader in active)
         ready = dict(poller.poll(0 if buffered else max(wake_at - now, 0) * 1000))
-        # `now` is from before the poll: only a look begun after the deadline may give up.
+        # `now` is from before the poll, so a reader gives up only after a poll that began past its deadline.
         for reader in awake:
             reader.advance(reader.sock.fileno() in ready or reader in buffered, now)
 

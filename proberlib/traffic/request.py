@@ -86,7 +86,9 @@ class Request(NamedTuple):
 
     def with_default(self, name: str, value: str) -> Request:
         """With this header, unless the request has its own."""
-        return self._replace(headers=(*self.headers, (name, value))) if self.header(name) is None else self
+        if self.header(name) is not None:
+            return self
+        return self._replace(headers=(*self.headers, (name, value)))
 
     def numbered(self, number: int) -> Request:
         """With `number` in place of each @N@. Exact bytes stay as they are."""
@@ -100,8 +102,9 @@ class Request(NamedTuple):
 
     def fields(self) -> list[tuple[bytes, bytes]]:
         """The headers, with the body's length unless they frame it themselves."""
-        needs_length = (self.body or self.method in ("POST", "PUT")) and self.header("Transfer-Encoding") is None
-        request = self.with_default("Content-Length", str(len(self.body))) if needs_length else self
+        request = self
+        if (self.body or self.method in ("POST", "PUT")) and self.header("Transfer-Encoding") is None:
+            request = self.with_default("Content-Length", str(len(self.body)))
         return [(encoded(name), encoded(value)) for name, value in request.headers]
 
     def http1(self, *, keep_alive: bool = False) -> bytes:
@@ -163,7 +166,9 @@ class Response(NamedTuple):
     def header(self, name: str) -> str | None:
         """Its value, whatever the name's case. Repeated headers are joined with commas."""
         values = re.findall(rb"(?i)\r\n%s:([^\r]*)" % re.escape(name.encode()), self.head or b"")
-        return b", ".join(value.strip(b" \t") for value in values).decode("latin-1") if values else None
+        if not values:
+            return None
+        return b", ".join(value.strip(b" \t") for value in values).decode("latin-1")
 
 
 def build_request(path: str, *, keep_alive: bool = False) -> bytes:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from proberlib.syntax import as_text
 from proberlib.traffic.chunks import BadFraming, chunk_at
 from proberlib.traffic.request import Request
 
@@ -33,8 +34,8 @@ class Head(NamedTuple):
         """What the head asks for. The Host header becomes the request's `host`, and a missing word is empty."""
         method, target, *_ = [*self.request_line.split(), b"", b""]
         fields = (line.partition(b":") for line in self.header_lines)
-        headers = tuple((_decoded(name), _decoded(value.strip())) for name, _, value in fields)
-        request = Request(_decoded(target), _decoded(method), headers)
+        headers = tuple((as_text(name), as_text(value.strip())) for name, _, value in fields)
+        request = Request(as_text(target), as_text(method), headers)
         return request._replace(host=request.header("Host") or None).without("Host")
 
     @property
@@ -72,7 +73,3 @@ def _after_body(head: Head, data: bytes) -> bytes:
                 return data[chunk.start - 2 :].partition(b"\r\n\r\n")[2]
             offset = chunk.end
     return b""
-
-
-def _decoded(data: bytes) -> str:
-    return data.decode(errors="surrogateescape")

@@ -30,7 +30,9 @@ class _LoopThread:
         async def run() -> T:
             return action()
 
-        return action() if self.loop.is_closed() else asyncio.run_coroutine_threadsafe(run(), self.loop).result()
+        if self.loop.is_closed():
+            return action()
+        return asyncio.run_coroutine_threadsafe(run(), self.loop).result()
 
     def stop(self, last_action: Callable[[], object]) -> None:
         if not self.loop.is_closed():
@@ -52,7 +54,7 @@ class Backend:
         self.port = self._service.port
 
     def play(self, script: Script, *, accepts: float = math.inf) -> None:
-        """`self.script` stays the first one, to return to."""
+        """Switch to another script. `self.script` remains the original, so that a caller can switch back."""
         self._thread.call(lambda: self._service.play(script, accepts=accepts))
 
     def resume(self) -> None:
@@ -63,7 +65,7 @@ class Backend:
         self._thread.call(self._service.hang_up)
 
     def activity(self) -> Activity:
-        """The server has first looked at every socket that was ready."""
+        """The counts are taken after the server has handled every socket that was ready."""
         return self._thread.call(self._service.activity)
 
     def events(self, skipped: int = 0) -> list[dict[str, Any]]:

@@ -37,12 +37,16 @@ class FaultPlan:
         self.idle = self._faults.get(("idle", None))
 
     def due(self, *triggers: str) -> tuple[Fault, int] | None:
-        """Count one more of each trigger, and return the fault with its count. An exact N wins, then the order."""
+        """Count one more of each trigger, and return the fault that is due, with its trigger's count.
+
+        A fault for exactly this count wins over one for every count. After that, the earlier trigger wins.
+        """
         # Names that no fault mentions are not counted, or a client could fill the memory with them.
         watched = [on for on in triggers if on in self._triggers]
         for on in watched:
             self._counts[on] += 1
-        for on, nth in (*((on, self._counts[on]) for on in watched), *((on, None) for on in watched)):
+        exact = [(on, self._counts[on]) for on in watched]
+        for on, nth in [*exact, *((on, None) for on in watched)]:
             if (fault := self._faults.get((on, nth))) and self._counts[on] in fault.among:
                 return fault, self._counts[on]
         return None
@@ -63,8 +67,10 @@ def spoiled(command: Command, fault: Fault) -> Delivery | None:
             return Delivery(then="fault")
         case "stall":
             return Delivery(then="stall", withheld=right)
+        case "close_after" if fault.on == "idle":
+            return Delivery(then="idle")
         case "close_after":
-            return Delivery(then="idle") if fault.on == "idle" else Delivery(reply.data, close_in_ms=fault.ms)
+            return Delivery(reply.data, close_in_ms=fault.ms)
         case "raw":
             return Delivery(fault.data, then or right.then)
         case "truncate" if reply.data and (kept := _kept_bytes(reply, fault.after)) is not None:
@@ -85,4 +91,6 @@ def _kept_bytes(reply: Reply, after: int | str) -> int | None:
         return after
     if after == "half-head":
         return (reply.body_start or len(reply.data)) // 2
-    return (reply.body_start + len(reply.data)) // 2 if reply.body_start < len(reply.data) else None
+    if reply.body_start < len(reply.data):
+        return (reply.body_start + len(reply.data)) // 2
+    return None

@@ -25,7 +25,8 @@ class Journal:
         event = {"ev": ev, **keys}
         self._latest.append(event)
         self.counts[ev] += 1
-        self.faults_applied += keys.get("applied") is True
+        if keys.get("applied"):
+            self.faults_applied += 1
         if self._file:
             self._file.write(json.dumps(event, separators=(",", ":")) + "\n")
             self._file.flush()

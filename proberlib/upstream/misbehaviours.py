@@ -35,7 +35,7 @@ def _cut_in_body(*endings: str) -> list[Variant]:
 
 
 MISBEHAVIOURS = {
-    # No script can say this one: the service stops listening.
+    # A script has no such action. The service plays it by no longer listening.
     REFUSED: [_variant("refuse", "connect")],
     "reset": [_variant("rst"), _variant("rst", "connect")],
     "closed": [_variant("accept_close")],

@@ -86,9 +86,11 @@ def plain_script(proto: str) -> Script:
 
 def script_named(name: str) -> Script:
     """What --backend takes: a protocol, or the path of a script."""
-    if name not in PROTOCOLS and not os.path.exists(name):
+    if name in PROTOCOLS:
+        return plain_script(name)
+    if not os.path.exists(name):
         raise UsageError(f"the backend {name!r} is neither a file nor one of {', '.join(PROTOCOLS)}")
-    return plain_script(name) if name in PROTOCOLS else load_script(Path(name))
+    return load_script(Path(name))
 
 
 def load_script(path: Path) -> Script:
@@ -186,8 +188,12 @@ def _fault(argument: bytes) -> Fault:
     def number(name: str) -> int:
         return integer(given[name], *_RANGES[name]) if name in given else 0
 
-    after = as_text(given["after"]) if given.get("after") in (b"half-head", b"half-body") else number("after")
-    then = one_of(as_text(given["then"]), ("reset", "close", "stall"), "ending") if "then" in given else None
+    after: int | str = as_text(given.get("after", b""))
+    if after not in ("half-head", "half-body"):
+        after = number("after")
+    then = None
+    if "then" in given:
+        then = one_of(as_text(given["then"]), ("reset", "close", "stall"), "ending")
     data = unescape(given.get("data", b""))
     return Fault(on, nth, action, after, number("delta"), number("bytes"), number("ms"), data, then)
 

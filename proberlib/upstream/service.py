@@ -8,13 +8,11 @@ from asyncio import AbstractEventLoop
 from dataclasses import replace
 from typing import NamedTuple
 
-from proberlib.upstream.conversation import Store
 from proberlib.upstream.faults import FaultPlan
 from proberlib.upstream.journal import Journal
 from proberlib.upstream.listener import BACKLOG
-from proberlib.upstream.protocols import protocol
 from proberlib.upstream.script import Script
-from proberlib.upstream.session import Session
+from proberlib.upstream.session import Session, SharedState
 
 _ACCEPT_RETRY_SECONDS = 0.05
 
@@ -35,41 +33,35 @@ class Service:
         self.loop = loop
         self.journal = journal
         self.port: int = listener.getsockname()[1]
-        self.protocol = protocol(script.proto)
-        self.store = Store(script)
-        self.schedule = FaultPlan(script.faults)
-        self.sessions: set[Session] = set()
-        self.reads = 0
+        self._shared = SharedState(loop, script, journal)
         self._listener = listener
         self._accepts_left = math.inf
         self._most_sessions = 0
-        self._started = loop.time()
         listener.setblocking(False)
         # Accepted sockets inherit this.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         journal.record("listen", port=self.port)
         self._watch_listener()
 
-    def elapsed_ms(self) -> int:
-        return int((self.loop.time() - self._started) * 1000)
-
     def activity(self) -> Activity:
-        stalled, journal = sum(session.is_stalled for session in self.sessions), self.journal
+        sessions, journal = self._shared.sessions, self.journal
+        stalled = sum(session.is_stalled for session in sessions)
         commands, faults = journal.counts["cmd"], journal.counts["fault"]
-        return Activity(self.reads, commands, faults, journal.faults_applied, len(self.sessions), stalled)
+        return Activity(self._shared.reads, commands, faults, journal.faults_applied, len(sessions), stalled)
 
     def play(self, script: Script, *, accepts: float = math.inf) -> None:
         """Go on with another script's faults and replies, and refuse connections after so many `accepts`.
 
         The stored values and the connections stay.
         """
-        if replace(script, faults=self.store.script.faults) != self.store.script:
-            self.store.known_requests.clear()
-        self.store.script = script
-        self.schedule = FaultPlan(script.faults)
-        # Those that are already idle must start to count the time.
-        for session in list(self.sessions) if self.schedule.idle else ():
-            session.advance()
+        if replace(script, faults=self._shared.store.script.faults) != self._shared.store.script:
+            self._shared.store.known_requests.clear()
+        self._shared.store.script = script
+        self._shared.schedule = FaultPlan(script.faults)
+        if self._shared.schedule.idle:
+            # Connections that are already idle must start their idle timers.
+            for session in list(self._shared.sessions):
+                session.advance()
         self._allow(accepts)
 
     def _allow(self, accepts: float) -> None:
@@ -89,11 +81,11 @@ class Service:
         self.journal.record("summary", accepts=counts["accept"], conns_max=self._most_sessions, cmds=counts["cmd"])
 
     def resume(self) -> None:
-        for session in list(self.sessions):
+        for session in list(self._shared.sessions):
             session.resume()
 
     def hang_up(self) -> None:
-        for session in list(self.sessions):
+        for session in list(self._shared.sessions):
             session.close("shutdown")
 
     def _watch_listener(self) -> None:
@@ -112,7 +104,7 @@ class Service:
             return
         self._allow(self._accepts_left - 1)
         sock.setblocking(False)
-        session = Session(self, sock, self.journal.counts["accept"] + 1)
-        self.sessions.add(session)
-        self._most_sessions = max(self._most_sessions, len(self.sessions))
+        session = Session(self._shared, sock, self.journal.counts["accept"] + 1)
+        self._shared.sessions.add(session)
+        self._most_sessions = max(self._most_sessions, len(self._shared.sessions))
         session.start()

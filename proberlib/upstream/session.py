@@ -3,36 +3,50 @@
 from __future__ import annotations
 
 import socket
-from asyncio import TimerHandle
+from asyncio import AbstractEventLoop, TimerHandle
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from proberlib.traffic.connection import reset
-from proberlib.upstream.conversation import MAX_INPUT_BYTES, Command, Inbox, Malformed, TooLarge
-from proberlib.upstream.faults import NO_COMMAND, Delivery, correct, spoiled
-from proberlib.upstream.journal import clipped
-from proberlib.upstream.script import Fault
+from proberlib.upstream.conversation import MAX_INPUT_BYTES, Command, Inbox, Malformed, Store, TooLarge
+from proberlib.upstream.faults import NO_COMMAND, Delivery, FaultPlan, correct, spoiled
+from proberlib.upstream.journal import Journal, clipped
+from proberlib.upstream.protocols import protocol
+from proberlib.upstream.script import Fault, Script
 from proberlib.upstream.tls import Tls, starts_handshake
-
-if TYPE_CHECKING:
-    from proberlib.upstream.service import Service
 
 _READ_BYTES = 1 << 16
 _READ_AHEAD_BYTES = MAX_INPUT_BYTES + _READ_BYTES
 
 
+class SharedState:
+    """What all the sessions of one listening port have in common."""
+
+    def __init__(self, loop: AbstractEventLoop, script: Script, journal: Journal) -> None:
+        self.loop = loop
+        self.journal = journal
+        self.protocol = protocol(script.proto)
+        self.store = Store(script)
+        self.schedule = FaultPlan(script.faults)
+        self.sessions: set[Session] = set()
+        self.reads = 0
+        self._started = loop.time()
+
+    def elapsed_ms(self) -> int:
+        return int((self.loop.time() - self._started) * 1000)
+
+
 class Session:
-    def __init__(self, service: Service, sock: socket.socket, number: int) -> None:
-        self._service = service
-        self._loop = service.loop
+    def __init__(self, shared: SharedState, sock: socket.socket, number: int) -> None:
+        self._shared = shared
+        self._loop = shared.loop
         self._socket = sock
         self._number = number
         self._inbox = Inbox()
-        self._conversation = service.protocol(self._inbox, service.store)
+        self._conversation = shared.protocol(self._inbox, shared.store)
         self._commands = 0
         self._tls: Tls | None = None
         # An echo sends a handshake back like any other bytes.
-        self._may_be_tls = service.store.script.proto != "echo"
+        self._may_be_tls = shared.store.script.proto != "echo"
         self._delivery: Delivery | None = None
         self._delivered = 0
         self._unsent = bytearray()
@@ -42,8 +56,8 @@ class Session:
         self._withheld: Delivery | None = None
 
     def start(self) -> None:
-        self._service.journal.record("accept", conn=self._number, t_ms=self._service.elapsed_ms())
-        if due := self._service.schedule.due("connect"):
+        self._shared.journal.record("accept", conn=self._number, t_ms=self._shared.elapsed_ms())
+        if due := self._shared.schedule.due("connect"):
             self._begin(self._spoil(NO_COMMAND, *due))
             self.advance()
         # The request is often here already, and then the loop need never watch this socket.
@@ -68,15 +82,15 @@ class Session:
         for timer in self._timers.values():
             timer.cancel()
         # Journalled first, so that a client that sees the close finds it there.
-        self._service.journal.record("close", conn=self._number, by=by, cmds=self._commands)
-        self._service.sessions.discard(self)
+        self._shared.journal.record("close", conn=self._number, by=by, cmds=self._commands)
+        self._shared.sessions.discard(self)
         if by == "reset":
             reset(self._socket)
         else:
             self._socket.close()
 
     def _read(self) -> None:
-        self._service.reads += 1
+        self._shared.reads += 1
         try:
             data = self._socket.recv(_READ_BYTES)
         except BlockingIOError:
@@ -86,7 +100,8 @@ class Session:
         else:
             self._peer_is_done = not data
             try:
-                self._inbox.data += b"" if self.is_stalled else self._decrypted(data)
+                if not self.is_stalled:
+                    self._inbox.data += self._decrypted(data)
             except Malformed as error:
                 return self._give_up(error)
         return self.advance()
@@ -116,8 +131,8 @@ class Session:
         self._watch(not self._peer_is_done and len(self._inbox.data) < _READ_AHEAD_BYTES, bool(self._unsent))
         if timer := self._timers.pop("idle", None):
             timer.cancel()
-        if (fault := self._service.schedule.idle) and not (busy or self.is_stalled):
-            self._later("idle", max(fault.ms, self._service.store.script.idle_ms), self._on_idle)
+        if (fault := self._shared.schedule.idle) and not (busy or self.is_stalled):
+            self._later("idle", max(fault.ms, self._shared.store.script.idle_ms), self._on_idle)
 
     def _take_command(self) -> bool:
         try:
@@ -130,24 +145,26 @@ class Session:
         elif step:
             self._commands += 1
             name, arguments = clipped([step.name.encode(errors="surrogateescape")])[0], clipped(step.arguments)
-            self._service.journal.record("cmd", conn=self._number, n=self._commands, cmd=name, args=arguments)
+            self._shared.journal.record("cmd", conn=self._number, n=self._commands, cmd=name, args=arguments)
             # A client's command must not pass for the triggers of these names.
-            due = self._service.schedule.due(*({step.name} - {"connect", "idle", "*"}), "*")
+            due = self._shared.schedule.due(*({step.name} - {"connect", "idle", "*"}), "*")
             self._begin(self._spoil(step, *due) if due else correct(step))
         return step is not None
 
     def _give_up(self, error: Exception) -> None:
         if isinstance(error, Malformed):
-            self._service.journal.record("proto_error", conn=self._number, reason=str(error))
-        self.close("protocol-error" if isinstance(error, Malformed) else "input-limit")
+            self._shared.journal.record("proto_error", conn=self._number, reason=str(error))
+            self.close("protocol-error")
+        else:
+            self.close("input-limit")
 
     def _on_idle(self) -> None:
-        if due := self._service.schedule.due("idle"):
+        if due := self._shared.schedule.due("idle"):
             self._begin(self._spoil(NO_COMMAND, *due))
 
     def _spoil(self, command: Command, fault: Fault, nth: int) -> Delivery:
         delivery = spoiled(command, fault)
-        self._service.journal.record(
+        self._shared.journal.record(
             "fault", conn=self._number, on=fault.on, nth=nth, action=fault.action, applied=delivery is not None
         )
         return delivery or Delivery(then="reset")
@@ -181,7 +198,7 @@ class Session:
             return True
         if self._unannounced:
             self._unannounced = False
-            self._service.journal.record("send", conn=self._number, n=self._commands)
+            self._shared.journal.record("send", conn=self._number, n=self._commands)
         try:
             del self._unsent[: self._socket.send(self._unsent, socket.MSG_NOSIGNAL)]
         except BlockingIOError:

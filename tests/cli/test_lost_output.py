@@ -81,7 +81,7 @@ def test_a_report_on_a_full_disk_is_named_and_costs_nothing_else(shell, tmp_path
     ("fault", "file"),
     [("ln -sf /dev/full r.xml", "r.xml"), ("cd prober.out; rm outcomes.json; mkdir outcomes.json", "outcomes.json")],
 )
-def test_a_file_that_fails_during_a_suite_is_named_after_the_verdicts(run, tmp_path, fault, file):
+def test_a_file_that_fails_during_a_batch_is_named_after_the_verdicts(run, tmp_path, fault, file):
     support.write_scenario(tmp_path / "t/a", {"driver.sh": f"cd {tmp_path}; {fault}; echo ok"})
     support.write_scenario(tmp_path / "t/b", PASS)
     done = run("t", "--junit", "r.xml")

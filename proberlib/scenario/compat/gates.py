@@ -32,8 +32,10 @@ def check_conf(shell: Shell) -> None:
 
 
 def excuse(shell: Shell) -> Callable[[str], object]:
+    if not shell.settings.allow_log:
+        return lambda _: False
     try:
-        return compile_posix(shell.settings.allow_log).search if shell.settings.allow_log else lambda _: False
+        return compile_posix(shell.settings.allow_log).search
     except ProberError as error:
         raise ProberError(f"PROBER_ALLOW_LOG: {error}") from None
 

@@ -69,5 +69,7 @@ class Kit:
             return [sys.executable, str(script)]
         script = self.with_unix_line_ends(script)
         with script.open("rb") as file:
-            # An executable with no #! line is run by bash, as a shell would run it.
-            return [str(script)] if file.read(4).startswith((b"#!", b"\x7fELF")) else ["bash", str(script)]
+            if file.read(4).startswith((b"#!", b"\x7fELF")):
+                return [str(script)]
+        # An executable with no #! line is run by bash, as a shell would run it.
+        return ["bash", str(script)]

@@ -23,15 +23,17 @@ _OF_AN_OUTER_RUN = ("PROBER_SERVER_PID", "PROBER_BACKEND_PID", "PROBER_BACKEND_P
 # The shell harness required these, so scripts read them under `set -u`.
 _ALWAYS_SET = ("PROBER_MODULE", "PROBER_DIRECTIVE", "PROBER_PROBE")
 # These choose among scenarios or gather their results, so a rerun of one scenario leaves them out.
-_SUITE_ONLY = ("PROBER_SHARD", "PROBER_JUNIT", "PROBER_JOBS", "PROBER_SCENARIOS", "PROBER_SCENARIO_JOBS")
+_BATCH_ONLY = ("PROBER_SHARD", "PROBER_JUNIT", "PROBER_JOBS", "PROBER_SCENARIOS", "PROBER_SCENARIO_JOBS")
 
 
 def build_name(settings: Settings, spec: ServerSpec | None) -> tuple[str, str]:
     """The flavor and the version. Scripts put the two together again to find the build."""
-    flavor, version = (spec.nginx.flavor, spec.nginx.version) if spec else (DEFAULT_FLAVOR, DEFAULT_VERSION)
-    folder = source_build(settings, spec.nginx) if spec else None
-    if folder and folder.parent.name == ".build" and "-" in folder.name:
-        flavor, version = folder.name.split("-", 1)
+    flavor, version = DEFAULT_FLAVOR, DEFAULT_VERSION
+    if spec:
+        flavor, version = spec.nginx.flavor, spec.nginx.version
+        folder = source_build(settings, spec.nginx)
+        if folder and folder.parent.name == ".build" and "-" in folder.name:
+            flavor, version = folder.name.split("-", 1)
     return settings.flavor or flavor, settings.nginx_version or version
 
 
@@ -51,12 +53,14 @@ def fixes_port_or_prefix(settings: Settings) -> bool:
 
 
 def for_rerun(settings: Settings) -> dict[str, str]:
-    names = sorted(name for name in settings.environment if name.startswith("PROBER_") and name not in _SUITE_ONLY)
+    names = sorted(name for name in settings.environment if name.startswith("PROBER_") and name not in _BATCH_ONLY)
     return {name: settings.environment[name] for name in names}
 
 
 def _inherited(settings: Settings) -> dict[str, str]:
-    stale = [*_OF_AN_OUTER_RUN, *(["PROBER_PREFIX"] if settings.runner_socket else [])]
+    stale = list(_OF_AN_OUTER_RUN)
+    if settings.runner_socket:
+        stale.append("PROBER_PREFIX")
     if settings.environment.get("PROBER_PORT") == settings.environment.get("PROBER_RESOLVED_PORT"):
         stale.append("PROBER_PORT")
     env = {name: value for name, value in settings.environment.items() if name not in stale}
@@ -118,10 +122,11 @@ def for_driver(shell: Shell, scenario: Path, has_probe: bool) -> Shell:
     exported_even_if_empty = ("PROBER_BACKEND_PORT", "PROBER_BACKEND_JOURNAL")
     # Our helpers are programs, not functions of the runner's shell, so they see only what is exported.
     for_helpers = filter(shell.variables.get, ("PROBER_TIMEOUT_SCALE", "PROBER_VALGRIND"))
+    if not has_probe:
+        # This is for a driver that fills in a conf of its own.
+        shell = shell.exporting(PROBER_PROBE=STUB_DIRECTIVES)
     return shell.exporting(
         **{name: shell.variables.get(name, "") for name in (*exported, *exported_even_if_empty, *for_helpers)},
-        # For a driver that fills in a conf of its own.
-        **({} if has_probe else {"PROBER_PROBE": STUB_DIRECTIVES}),
         PROBER_SCENARIO=str(scenario),
         PROBER_ERROR_LOG=str(shell.prefix / "logs" / "error.log"),
     )

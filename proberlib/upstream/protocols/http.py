@@ -65,7 +65,9 @@ class _Reader:
                 self.had_to_wait = True
                 self._parser.receive_data((yield from self._inbox.some()))
         except h11.RemoteProtocolError as error:
-            raise TooLarge if error.error_status_hint == 431 else Malformed(str(error)[:200]) from None
+            if error.error_status_hint == 431:
+                raise TooLarge from None
+            raise Malformed(str(error)[:200]) from None
         return event
 
 
@@ -77,9 +79,11 @@ def _reply(parser: h11.Connection, request: h11.Request, store: Store) -> Reply:
         status = 405
     if body is not None and not script.chunked:
         headers.append((b"Content-Length", b"%d" % len(body)))
-    early = [h11.InformationalResponse(status_code=code, reason=phrase(code), headers=[]) for code in script.interim]
-    response = h11.Response(status_code=status, reason=phrase(status), headers=headers)
-    head = b"".join(parser.send(event) or b"" for event in (*(early if modern else []), response))
+    head = b""
+    if modern:
+        for code in script.interim:
+            head += parser.send(h11.InformationalResponse(status_code=code, reason=phrase(code), headers=[]))
+    head += parser.send(h11.Response(status_code=status, reason=phrase(status), headers=headers))
     if body is None or request.method == b"HEAD":
         parser.send(h11.EndOfMessage())
         return Reply(head, len(head))

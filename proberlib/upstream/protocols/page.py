@@ -25,6 +25,11 @@ def phrase(status: int) -> bytes:
 def page_at(store: Store, target: bytes) -> Page:
     script = store.script
     body = store.get(target if target in script.seeds else target.partition(b"?")[0])
-    typed = any(name.lower() == b"content-type" for name, _ in script.headers)
-    headers = [*([] if typed else [(b"Content-Type", b"text/plain")]), *script.headers]
-    return Page(script.status, headers, None if script.status in (204, 304) else PLAIN_VALUE if body is None else body)
+    if script.status in (204, 304):
+        body = None
+    elif body is None:
+        body = PLAIN_VALUE
+    headers = list(script.headers)
+    if not any(name.lower() == b"content-type" for name, _ in headers):
+        headers.insert(0, (b"Content-Type", b"text/plain"))
+    return Page(script.status, headers, body)

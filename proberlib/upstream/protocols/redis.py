@@ -94,7 +94,9 @@ class _Client:
             return self._value(self._store.get(arguments[0]))
         if name in ("ping", "echo"):
             return _bulk(arguments[0]) if arguments else Reply(b"+PONG\r\n")
-        return self._value(None) if name in _GIVE_NULL else Reply(self._without_length(name, arguments))
+        if name in _GIVE_NULL:
+            return self._value(None)
+        return Reply(self._without_length(name, arguments))
 
     def _without_length(self, name: str, arguments: list[bytes]) -> bytes:
         store = self._store
@@ -124,7 +126,8 @@ class _Client:
         return _CANNED.get(name, _OK)
 
     def _set(self, key: bytes, value: bytes, options: set[bytes]) -> bytes:
-        if (b"xx" if self._store.get(key) is None else b"nx") in options:
+        exists = self._store.get(key) is not None
+        if (exists and b"nx" in options) or (not exists and b"xx" in options):
             return self._value(None).data
         return _OK if self._store.put(key, value) else b"-OOM the store is full\r\n"
 
@@ -134,4 +137,6 @@ class _Client:
         return _bulk(value)
 
     def _map(self, items: list[bytes]) -> bytes:
-        return b"%%%d\r\n" % (len(items) // 2) + b"".join(items) if self._version == 3 else _array(items)
+        if self._version == 2:
+            return _array(items)
+        return b"%%%d\r\n" % (len(items) // 2) + b"".join(items)

@@ -83,7 +83,7 @@ def test_the_bundled_soak_is_weekly(run):
 @pytest.mark.parametrize(
     ("flags", "why"), [((), "every scenario was skipped"), (("--shard", "2/2"), "no scenario was selected")]
 )
-def test_a_suite_in_which_nothing_ran_fails(suite, run, tmp_path, flags, why):
+def test_a_batch_in_which_nothing_ran_fails(suite, run, tmp_path, flags, why):
     done = run(suite(a=SKIP), "--junit", "r.xml", *flags)
     assert (done.returncode, done.stdout.splitlines()[-1]) == (1, f"Bail out! nothing ran: {why}")
     assert why in ElementTree.parse(tmp_path / "r.xml").find(".//failure").get("message")

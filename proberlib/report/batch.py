@@ -1,4 +1,4 @@
-"""Reports a run as its results arrive: nested TAP for a suite, and JUnit XML if that is wanted."""
+"""Reports a run as its results arrive: nested TAP for a batch, and JUnit XML if that is wanted."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ def remark(text: str) -> None:
     tap.emit(*tap.comments(one_line(text)), file=sys.stderr)
 
 
-class SuiteReporter:
-    """A lone scenario has printed its own TAP already, so without `is_suite` little is added."""
+class BatchReporter:
+    """A lone scenario has printed its own TAP already, so without `is_batch` little is added."""
 
     def __init__(
-        self, skips: SkipPolicy, junit_path: Path | None, rerun: Callable[[Result], str], is_suite: bool
+        self, skips: SkipPolicy, junit_path: Path | None, rerun: Callable[[Result], str], is_batch: bool
     ) -> None:
         self.results: list[Result] = []
         self.failed = False
@@ -31,7 +31,7 @@ class SuiteReporter:
         self._junit_path = junit_path
         self._cases: list[junit.TestCase] = []
         self._rerun = rerun
-        self._is_suite = is_suite
+        self._is_batch = is_batch
 
     def begin(self, planned: int) -> None:
         if self._junit_path:
@@ -39,46 +39,54 @@ class SuiteReporter:
             # If this run is killed, the file tells CI so. A pipe takes only one report, which must be the last.
             if is_stored(self._junit_path) or not self._junit_path.exists():
                 self._write_junit("the run did not finish")
-        if self._is_suite and planned:
+        if self._is_batch and planned:
             tap.emit(tap.plan(planned))
 
     def add(self, result: Result) -> None:
         self.results.append(result)
         objection = self._skips.objection(result)
         self._cases.append(_test_case(result, objection))
-        if self._is_suite:
+        if self._is_batch:
             sys.stdout.writelines(f"{line}\n" for line in nested(len(self.results), result, objection))
         elif objection:
             tap.emit(*tap.bail_out(objection))
         if result.failed or objection:
             self.failed = True
-            tap.emit(*tap.comments(f"rerun: {self._rerun(result)}"), file=sys.stdout if self._is_suite else sys.stderr)
+            tap.emit(*tap.comments(f"rerun: {self._rerun(result)}"), file=sys.stdout if self._is_batch else sys.stderr)
         elif result.outcome.name in self._skips.allowed and not result.skipped:
             remark(f"{result.outcome.name} is allowed to skip, but did not")
         sys.stdout.flush()
 
     def end(self) -> None:
-        if not self._is_suite or any(result.outcome.status != "skipped" for result in self.results):
+        if not self._is_batch or any(result.outcome.status != "skipped" for result in self.results):
             self._close(None)
+        elif self.results:
+            self._close("nothing ran: every scenario was skipped")
         else:
-            self._close(f"nothing ran: {'every scenario was skipped' if self.results else 'no scenario was selected'}")
+            self._close("nothing ran: no scenario was selected")
 
     def cut_short(self) -> None:
         self._close("the run did not finish")
 
     def _close(self, failure: str | None) -> None:
-        self.failed |= bool(failure)
+        if failure:
+            self.failed = True
         try:
-            if self._is_suite:
-                tap.emit(*tap.comments(summary(self.results)), *(tap.bail_out(failure) if failure else ()))
+            if self._is_batch:
+                tap.emit(*tap.comments(summary(self.results)))
+                if failure:
+                    tap.emit(*tap.bail_out(failure))
         finally:
             self._write_junit(failure)
 
     def _write_junit(self, failure: str | None) -> None:
-        if self._junit_path:
-            # A failure of the suite as a whole needs a case too, or a CI system would show the file as green.
-            whole = [junit.TestCase("suite", 0, "failure", failure)] if failure else []
-            write_reports({self._junit_path: junit.render([*self._cases, *whole])})
+        if not self._junit_path:
+            return
+        cases = list(self._cases)
+        if failure:
+            # A failure of the batch as a whole needs a case too, or a CI system would show the file as green.
+            cases.append(junit.TestCase("suite", 0, "failure", failure))
+        write_reports({self._junit_path: junit.render(cases)})
 
 
 def _test_case(result: Result, objection: str | None) -> junit.TestCase:
@@ -86,7 +94,9 @@ def _test_case(result: Result, objection: str | None) -> junit.TestCase:
     case = junit.TestCase(outcome.name, outcome.duration_s, output=result.tail())
     if result.failed or objection:
         return case._replace(state="failure", message=objection or outcome.line(), type=outcome.status)
-    return case._replace(state="skipped", message=outcome.reason or "") if outcome.status == "skipped" else case
+    if outcome.status == "skipped":
+        return case._replace(state="skipped", message=outcome.reason or "")
+    return case
 
 
 def nested(number: int, result: Result, objection: str | None) -> Iterator[str]:

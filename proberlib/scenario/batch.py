@@ -21,7 +21,7 @@ class Onlooker(Protocol):
     def finished(self, name: str) -> None: ...
 
 
-def run_suite(
+def run_batch(
     runs: Sequence[ScenarioRun],
     output: Path,
     report: Callable[[Result], None],
