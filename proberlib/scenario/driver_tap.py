@@ -2,6 +2,8 @@
 
 Drivers print loose TAP: a plan may come late or not at all, and a child's TAP is indented or prefixed. A child
 whose TAP is neither, such as a plain `./prober FILE`, brings a plan of its own, and numbers its tests from 1 again.
+So a test number may appear once for each plan that reaches it. A driver's own plan is its first or its last line of
+TAP. If neither of those is a plan, the driver has none, and each number may appear once more.
 
 Some drivers of the shell harness plan a test for `./prober FILE | sed 's/^/# prober: /'` and print no line for it.
 Such a nested run takes the next test number once all its cases have passed. If the driver then prints that number
@@ -11,30 +13,20 @@ itself, the two are one test.
 from __future__ import annotations
 
 import re
-from collections import deque
-from dataclasses import dataclass, field
+from collections import Counter
 
 NO_REASON = "no reason given"
 # The output can be endless, so only this much of it is kept.
 _MAX_LINE_BYTES = 64 << 10
 _MAX_SKIPS = 1000
 _MAX_QUOTED = 200
-_MAX_NUMBERS = 100_000
-_MAX_OPEN_PLANS = 20
+_MAX_NUMBER = 100_000
 
 _NESTED_PREFIX = "# prober: "
 _TAP_LINE = re.compile(rb"\n((?:1\.\.|Bail out!|# prober: |[ \t]*(?:not )?ok\b)[^\r\n]*)")
 _PLAN = re.compile(r"1\.\.([0-9]{1,18})\s*(?:#\s*(?:skip\S*)?\s*(.*))?", re.IGNORECASE)
 _NUMBER = re.compile(r"(?:not )?ok\s+([0-9]{1,18})(?!\S)")
 _DIRECTIVE = re.compile(r"(?<!\\)#\s*(skip|todo)\S*\s*(.*)", re.IGNORECASE)
-
-
-@dataclass
-class _Child:
-    """A program that printed its plan among the driver's lines, and still has tests to print."""
-
-    tests_left: int
-    numbers: set[int] = field(default_factory=set)
 
 
 class DriverTap:
@@ -49,8 +41,12 @@ class DriverTap:
         self._has_test_line = False
         self._first_failure: str | None = None
         self._unfinished = b""
-        self._own_numbers: set[int] = set()
-        self._children: deque[_Child] = deque(maxlen=_MAX_OPEN_PLANS)
+        self._plans: Counter[int] = Counter()
+        """For each number of tests, how many plans gave it."""
+        self._numbers: Counter[int] = Counter()
+        """How often each test number was printed."""
+        self._starts_with_plan = False
+        self._ends_with_plan = False
         self._nested_cases_left = 0
         self._nested_numbers: set[int] = set()
         """The test numbers that nested runs took, and that the driver has not printed."""
@@ -76,8 +72,10 @@ class DriverTap:
     def _read_plan(self, count: int, comment: str | None) -> None:
         if self._is_empty and count == 0:
             self.skip_reason = comment or NO_REASON
-        if count and (self._planned or self._ran):
-            self._children.append(_Child(count))
+        if not self._ran:
+            self._starts_with_plan = True
+        self._ends_with_plan = True
+        self._plans[min(count, _MAX_NUMBER)] += 1
         self._planned = (self._planned or 0) + count
 
     def _read_test(self, line: str) -> None:
@@ -92,24 +90,15 @@ class DriverTap:
 
     def _count(self, line: str) -> None:
         self._ran += 1
-        numbers = self._own_numbers
-        if self._children:
-            child = self._children[-1]
-            numbers = child.numbers
-            child.tests_left -= 1
-            if not child.tests_left:
-                self._children.pop()
-
+        self._ends_with_plan = False
         numbered = _NUMBER.match(line)
         if not numbered:
             self._nested_numbers.discard(self._ran)
             return
         number = int(numbered[1])
         self._nested_numbers.discard(number)
-        if number in numbers:
-            self._first_failure = self._first_failure or f"printed test number {number} twice"
-        if len(numbers) < _MAX_NUMBERS:
-            numbers.add(number)
+        if number <= _MAX_NUMBER:
+            self._numbers[number] += 1
 
     def _read_nested(self, line: str) -> None:
         """A nested run that fails or stops early takes no number. Whether that is wrong is for the plan to say."""
@@ -117,11 +106,17 @@ class DriverTap:
             self._nested_cases_left = int(plan[1])
         elif re.match(r"(not )?ok\b", line) and not _is_failure(line):
             self._nested_cases_left -= 1
-            if self._nested_cases_left == 0 and len(self._nested_numbers) < _MAX_NUMBERS:
+            if self._nested_cases_left == 0 and self._ran_with_nested < _MAX_NUMBER:
                 self._nested_numbers.add(self._ran_with_nested + 1)
 
     def _fail(self, line: str) -> None:
         self._first_failure = self._first_failure or f"printed `{line[:_MAX_QUOTED]}`"
+
+    def _programs_that_may_print(self, number: int) -> int:
+        programs = sum(plans for count, plans in self._plans.items() if count >= number)
+        if not (self._starts_with_plan or self._ends_with_plan):
+            programs += 1
+        return programs
 
     @property
     def _ran_with_nested(self) -> int:
@@ -136,6 +131,9 @@ class DriverTap:
         """Why this TAP is no pass, worded to follow "it"."""
         if self._first_failure:
             return self._first_failure
+        for number, times in self._numbers.items():
+            if times > 1 and times > self._programs_that_may_print(number):
+                return f"printed test number {number} twice"
         if self._planned and self._ran_with_nested < self._planned:
             return f"ran {self._ran_with_nested} of the {self._planned} tests that it planned"
         return None

@@ -34,6 +34,11 @@ def read(text):
         "1..2|1..1|ok 1|ok 1|ok 2",
         "1..2|ok 1|1..2|ok 1|1..1|ok 1|ok 2|ok 2",
         "ok 1|ok 2|1..2|ok 1|1..1",
+        "1..1|ok 1|ok 1|1..1",
+        "1..2|ok 1|ok 1|1..1|ok 2",
+        "ok 1|ok 1|1..1|ok 2|1..2",
+        "1..1|ok 1|1..1|ok 1|1..1|ok 1",
+        "1..1|ok 5",
         f"1..1|{NESTED}",
         f"1..2|ok 1|{NESTED}",
         f"1..1|ok 1|{NESTED}",
@@ -55,7 +60,11 @@ def test_loose_tap_is_a_pass(text):
         ("1..2|ok 1|    ok 2|okay", "ran 1 of the 2 tests that it planned"),
         ("1..2|ok 1|1..1|ok 1", "ran 2 of the 3 tests that it planned"),
         ("1..2|ok 1|ok 1", "printed test number 1 twice"),
-        ("1..2|ok 1|ok 2|ok 2 - again|not ok 3", "printed test number 2 twice"),
+        ("1..2|ok 1|ok 2|ok 2 - again", "printed test number 2 twice"),
+        ("1..1|ok 1|ok 1", "printed test number 1 twice"),
+        ("ok 1|ok 1", "printed test number 1 twice"),
+        ("ok 1|1..1|ok 1|ok 1", "printed test number 1 twice"),
+        ("ok 1|ok 2|ok 2|1..3", "printed test number 2 twice"),
         ("ok 1|not ok 1 # TODO|1..2", "printed test number 1 twice"),
         ("1..1|ok 1|1..2|ok 1|ok 1", "printed test number 1 twice"),
         ("1..2|ok 1|1..1|ok 1|ok 1", "printed test number 1 twice"),
@@ -107,6 +116,19 @@ def test_an_odd_pass_is_only_doubted():
     assert (silent.failure, silent.looks_green, miscounted.failure) == (None, False, None)
     assert silent.doubts == ["the driver exited 0 without printing a test line"]
     assert miscounted.doubts == ["the driver planned 1 tests but ran 2"]
+
+
+def test_a_driver_with_no_plan_may_run_a_child():
+    tap = read("ok 1|1..2|ok 1|ok 2|ok 2")
+    assert (tap.failure, tap.doubts) == (None, ["the driver planned 2 tests but ran 4"])
+
+
+def test_test_numbers_are_kept_only_up_to_a_limit():
+    assert read("ok 100000|ok 100000").failure == "printed test number 100000 twice"
+    assert read("ok 100001|ok 100001").failure is None
+    tap = DriverTap()
+    tap.feed(b"1..100001\n" + b"# prober: 1..1\n# prober: ok\n" * 100_001)
+    assert tap.failure == "ran 100000 of the 100001 tests that it planned"
 
 
 def test_an_endless_line_is_not_kept():

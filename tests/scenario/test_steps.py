@@ -51,6 +51,7 @@ def test_a_silent_pass_stands_with_a_warning(run_scenario):
     ("tap", "reason"),
     [
         ("1..3\nok 1\n", "ran 1 of the 3 tests that it planned"),
+        ("1..2\nok 1\nok 1\n", "printed test number 1 twice"),
         ("ok 1\nnot ok 2 - leak", "printed `not ok 2 - leak`"),
         ("1..1\nBail out! no server\n", "printed `Bail out! no server`"),
     ],
@@ -59,6 +60,14 @@ def test_an_exit_status_of_0_does_not_outvote_the_drivers_own_tap(run_scenario, 
     result = run_scenario({"env": "echo ok; echo ok", "driver.sh": f"printf '{tap}'"})
     assert (result.returncode, result.stdout.strip()) == (1, f"ok\nok\n{tap}".strip()), result
     assert outcome_of(result)["reason"] == f"the driver exited 0, but it {reason}"
+
+
+@pytest.mark.parametrize(("planned", "status"), [(2, 0), (3, 1)])
+def test_a_nested_run_counts_as_one_test(run_scenario, planned, status):
+    rule = "name a\nsend GET / HTTP/1.0\\r\\n\\r\\n\nexpect status=200\n"
+    nested = """./prober -p "$PROBER_RESOLVED_PORT" "$PROBER_SCENARIO/a.rule" | sed 's/^/# prober: /'"""
+    result = run_scenario({"a.rule": rule * 2, "driver.sh": f"echo 1..{planned}; echo ok 1; {nested}"})
+    assert (result.returncode, "# prober: ok 2 - a" in result.stdout) == (status, True), result
 
 
 ALERTS = 'echo "2026/01/01 00:00:00 [alert] 1#1: planted" >>"$PROBER_ERROR_LOG"'
