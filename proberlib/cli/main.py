@@ -63,14 +63,17 @@ def _parse(parser: argparse.ArgumentParser, name: str, words: Sequence[str]) -> 
     args, left_over = parser.parse_known_args(words)
     if not left_over:
         return args
-    # Files may stand on both sides of a flag, as in `hunt a.t --ops 20 b.t`. The command of `bound` may not.
-    return parser.parse_args(words) if name == "bound" else parser.parse_intermixed_args(words)
+    if name == "bound":
+        # Its command takes all the words that follow, so whatever is left over is a mistake.
+        return parser.parse_args(words)
+    # Files may stand on both sides of a flag, as in `hunt a.t --ops 20 b.t`.
+    return parser.parse_intermixed_args(words)
 
 
 def _run(name: str, words: Sequence[str]) -> int:
     # An interruption in the middle of an import can be lost, or turn into another error.
     with interruptions_held():
-        from proberlib.cli import earlier_reports, temp_folder
+        from proberlib.cli import earlier_reports, preconditions
 
         earlier_reports.withdraw(name, words)
         module = importlib.import_module(f"proberlib.cli.{name}")
@@ -87,12 +90,12 @@ def _run(name: str, words: Sequence[str]) -> int:
     if args.verbose:
         _show_log()
     if name in _BOOT_SERVERS:
-        return temp_folder.run_with_room(parser.prog, lambda: int(module.run(args)))
+        return preconditions.run_checked(parser.prog, lambda: int(module.run(args)))
     return int(module.run(args))
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
+def main() -> int:
+    words = sys.argv[1:]
     if words[1:] and words[0] in _VERBOSE:
         words[:2] = words[1], words[0]
     if not words or words[0] not in COMMANDS:

@@ -8,9 +8,11 @@ import sys
 
 import pytest
 
-from proberlib.cli import temp_folder
+from proberlib.cli import preconditions
 from proberlib.errors import ProberError
-from tests import support
+from tests import support, users
+
+LATIN_1 = os.fsdecode(b"caf\xe9")
 
 
 def while_importing(module, planted, *words, env=None):
@@ -70,12 +72,64 @@ def test_names_that_stdout_cannot_encode_and_files_on_both_sides_of_a_flag(run, 
     assert (done.returncode, "ok 2 - \\u65e5\\u672c\n" in done.stdout) == (0, True), done
 
 
+def test_a_block_named_in_japanese_and_a_file_named_in_latin_1(tmp_path):
+    users.skip_without_namespaces()
+    block = "use Test::Nginx::Socket 'no_plan';\nrun_tests();\n__DATA__\n\n=== TEST 1: 日本\n"
+    block += "--- config\nlocation /t { return 200; }\n--- request\nGET /t\n"
+    for name in ("a.t", f"{LATIN_1}.t"):
+        (tmp_path / name).write_bytes(block.encode())
+    hunt = ("proberlib", "hunt", "a.t", "--ops", "20", "--op", "get")
+    done = support.command(*hunt, cwd=tmp_path, env={"PYTHONIOENCODING": "latin-1"})
+    assert (done.returncode, done.stderr, "TEST 1: \\u65e5\\u672c" in done.stdout) == (0, "", True), done.stdout
+    done = support.command(*hunt, f"{LATIN_1}.t", "--html", f"{LATIN_1}.html", cwd=tmp_path)
+    assert (done.returncode, done.stderr, "2 blocks" in done.stdout) == (0, "", True), done.stdout
+    page = (tmp_path / f"{LATIN_1}.html").read_bytes().decode()
+    assert "日本" in page and "caf\\udce9.t" in page
+
+
+@pytest.mark.parametrize("words", [("hunt", "--location", support.OK), ("run", "conn-delta")])
+def test_a_low_descriptor_limit_is_refused_with_its_cure(words, tmp_path):
+    limited = ("/bin/sh", "-c", 'ulimit -n 16; exec "$@"', "sh", support.SCRIPTS / "proberlib")
+    done = support.command(*limited, *words, cwd=tmp_path)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+    assert "ulimit -n 1024" in done.stderr
+
+
+@pytest.mark.parametrize("name", [LATIN_1, "a b;'\"#{$c\n"])
+def test_a_scenario_runs_in_an_oddly_named_temporary_folder(run, tmp_path, name):
+    (tmp_path / name).mkdir()
+    done = run("conn-delta", env={"TMPDIR": str(tmp_path / name)})
+    assert (done.returncode, "\nok 2 " in done.stdout) == (0, True), done
+
+
+def test_a_missing_temporary_folder_is_no_failed_scenario(run, tmp_path):
+    done = run("conn-delta", env={"TMPDIR": str(tmp_path / "absent")})
+    assert (done.returncode, "absent does not exist; set TMPDIR" in done.stderr) == (2, True), done
+
+
+def test_read_only_folders_name_their_cures(tmp_path):
+    users.skip_without_namespaces()
+    for name in ("bin/proberlib", "ci/lib.sh", "ci/setup", "setup.cfg"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        shutil.copy(support.ROOT / name, tmp_path / name)
+    script = 'mount --bind -o ro "$0" "$0" && cd "$0" && exec "$@"'
+    read_only = ("/usr/bin/env", "unshare", "--map-root-user", "--mount", "sh", "-c", script, tmp_path)
+    run = (support.SCRIPTS / "proberlib", "run", "conn-delta")
+    for words, status, cure in [
+        (("bin/proberlib", "doctor"), 125, "copy the checkout to a folder that you can write to"),
+        (run, 2, "name another with --output"),
+        (("env", f"TMPDIR={tmp_path}", *run), 2, "cannot be written to; set TMPDIR"),
+    ]:
+        done = support.command(*read_only, *words)
+        assert (done.returncode, done.stderr.count("\n"), cure in done.stderr) == (status, 1, True), done.stderr
+
+
 @pytest.mark.parametrize(("blocks", "inodes", "lack"), [(3, 9, "only 12 KiB free"), (9999, 0, "no free inodes")])
 def test_a_full_temporary_folder_is_refused(monkeypatch, blocks, inodes, lack):
     disk = os.statvfs_result((4096, 4096, 9999, blocks, blocks, 9, inodes, inodes, 0, 255))
     monkeypatch.setattr(os, "statvfs", lambda _: disk)
-    with pytest.raises(ProberError, match=f"{lack}; make room there, or set TMPDIR"):
-        temp_folder.run_with_room("hunt", lambda: 0)
+    with pytest.raises(ProberError, match=f"{lack}; set TMPDIR"):
+        preconditions.run_checked("hunt", lambda: 0)
 
 
 @pytest.mark.parametrize(("name", "status", "is_blamed"), [("a$b", 2, True), ("a$b", 0, False), ("a b", 2, False)])
@@ -84,5 +138,5 @@ def test_a_dollar_in_the_temporary_folder_is_named_after_a_failure(
 ):
     (tmp_path / name).mkdir()
     monkeypatch.setenv("TMPDIR", str(tmp_path / name))
-    assert temp_folder.run_with_room("hunt", lambda: status) == status
+    assert preconditions.run_checked("hunt", lambda: status) == status
     assert ("set TMPDIR" in capsys.readouterr().err) == is_blamed

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -60,9 +61,11 @@ class Verbs:
         settings = shell.settings
         # PROBER_VALGRIND is split at blanks, which the path of our own suppressions may hold.
         keeps_wrapper = list(settings.wrapper) == " ".join(self._spec.wrapper).split()
+        # The binary is often a link under TMPDIR. Inspect its target, since `sh` can run only paths that are UTF-8.
+        binary = Path(shell.context.cwd, settings.server_bin)
         return replace(
             self._spec,
-            nginx=nginx_at(Path(shell.context.cwd, settings.server_bin)),
+            nginx=replace(nginx_at(os.path.realpath(binary)), path=binary),
             context=shell.context,
             wrapper=self._spec.wrapper if keeps_wrapper else settings.wrapper,
             patience=Patience(settings.scale),
@@ -73,7 +76,7 @@ class Verbs:
         )
 
     def make_prefix(self, shell: Shell) -> dict[str, str]:
-        """A prefix that the user or `env` has named stays."""
+        """If the user or `env` has named a prefix, that one is used, and is not deleted afterwards."""
         if shell.settings.prefix:
             return {"PROBER_PREFIX": str(shell.prefix)}
         parent = shell.context.env.get("TMPDIR")
@@ -107,11 +110,12 @@ class Verbs:
     def _stop(self, shell: Shell) -> None:
         pid = shell.settings.server_pid
         if pid and self._servers:
-            booted = [server for server in self._servers if server.master() == pid]
-            (booted[-1] if booted else self._server(shell)).terminate(pid)
+            booted = (server for server in reversed(self._servers) if server.master() == pid)
+            server = next(booted, None) or self._server(shell)
+            server.terminate(pid)
 
     def _server(self, shell: Shell) -> OwnServer:
-        """The latest in the shell's prefix, since a driver may stop one and boot another."""
+        """The latest server in the shell's prefix, since a driver may stop one and boot another."""
         if not self._servers:
             raise ProberError("nginx has not been booted")
         return next((server for server in self._servers[::-1] if server.folder == shell.prefix), self._servers[-1])
