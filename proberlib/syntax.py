@@ -26,8 +26,10 @@ def as_text(data: bytes) -> str:
 
 def quoted(data: bytes) -> str:
     """For a message: short, and on one line."""
-    shown = data[:_SHOWN_BYTES].decode(errors="backslashreplace")
-    return f'"{printable(shown)}"' + ("..." if len(data) > _SHOWN_BYTES else "")
+    shown = printable(data[:_SHOWN_BYTES].decode(errors="backslashreplace"))
+    if len(data) > _SHOWN_BYTES:
+        return f'"{shown}"...'
+    return f'"{shown}"'
 
 
 def lines(data: bytes, path: str) -> Iterator[tuple[int, bytes]]:

@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
 def _run_command(argv: list[str], env: dict[str, str], bounds: Limits, output: Path | None) -> int:
     if output:
         refuse_foreign(output / OUTCOMES, "outcomes")
-        # Now, so that a folder which cannot be written costs no run.
+        # Write the file first, so that an unwritable folder is refused before the command runs.
         write_outcomes(output / OUTCOMES, [])
     descriptors = inherited.descriptors()
     stdin, stdout, stderr = (fd if fd in descriptors else None for fd in range(3))
@@ -74,7 +74,8 @@ def _run_command(argv: list[str], env: dict[str, str], bounds: Limits, output: P
                 )
             returncode = job.wait()
         except CannotStart as error:
-            returncode, reason = _NOT_FOUND if error.errno == errno.ENOENT else _CANNOT_RUN, str(error)
+            returncode = _NOT_FOUND if error.errno == errno.ENOENT else _CANNOT_RUN
+            reason = str(error)
         except RunEnded as error:
             reason = str(error)
         except KeyboardInterrupt as error:

@@ -13,7 +13,6 @@ show the master, 64 bad arguments.
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
 
 from proberlib.cli.helper import integer, run_helper, seconds
 from proberlib.server.drain import CannotObserve, wait_drained
@@ -30,5 +29,5 @@ def _wait(master: str, workers: str, timeout_ms: str) -> int:
     return 0
 
 
-def main(words: Sequence[str] | None = None) -> int:
-    return run_helper(__doc__, _wait, words)
+def main() -> int:
+    return run_helper(__doc__, _wait)

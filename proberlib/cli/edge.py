@@ -50,7 +50,7 @@ class _Output(io.FileIO):
                 select.select([], [self], [])
             except OSError as error:
                 self.error = error
-                # A reader that leaves, as `head` does, wants no more work done.
+                # The reader has left, as `head` does, so stop the command.
                 if isinstance(error, BrokenPipeError) and self.fileno() == 1:
                     raise
         return len(data)
@@ -59,7 +59,7 @@ class _Output(io.FileIO):
 def _take_over(name: str, descriptor: int) -> _Output:
     stream = getattr(sys, name)
     if stream is None:
-        # It was closed. Holding its number keeps the next file from getting our output; writes still fail.
+        # The stream was closed. Occupy its descriptor, or the next file that is opened would get our output.
         placeholder = os.open(os.devnull, os.O_RDONLY)
         if placeholder != descriptor:
             os.dup2(placeholder, descriptor, inheritable=False)
@@ -68,7 +68,7 @@ def _take_over(name: str, descriptor: int) -> _Output:
     # A caller that put its own stream there keeps it.
     if stream is getattr(sys, f"__{name}__"):
         encoding = stream.encoding if stream else "utf-8"
-        # No name may be unprintable. On a UTF-8 stdout, a file name in another encoding comes out as its own bytes.
+        # Printing a name must never raise. On a UTF-8 stdout, a file name in another encoding keeps its own bytes.
         errors = "surrogateescape" if (name, encoding) == ("stdout", "utf-8") else "backslashreplace"
         setattr(sys, name, io.TextIOWrapper(io.BufferedWriter(output), encoding, errors, line_buffering=True))
     return output
@@ -94,8 +94,10 @@ def run_command(
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
     except (ProberError, CheckFailed, OSError) as error:
-        cure = "; raise the limit with `ulimit -n 1024`" if getattr(error, "errno", None) == errno.EMFILE else ""
-        print(f"{program}: {error}{cure}", file=sys.stderr)
+        message = f"{program}: {error}"
+        if getattr(error, "errno", None) == errno.EMFILE:
+            message += "; raise the limit with `ulimit -n 1024`"
+        print(message, file=sys.stderr)
         return usage_status if isinstance(error, UsageError) else error_status
     except Interrupted as interruption:
         return 128 + interruption.signum

@@ -7,7 +7,6 @@ import asyncio
 import os
 import signal
 import sys
-from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -80,6 +79,6 @@ def _serve(options: argparse.Namespace) -> int:
     return 0
 
 
-def main(words: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(words)
+def main() -> int:
+    options = _parser().parse_args()
     return run_command("prober_fakesrv", lambda: _serve(options), error_status=1, usage_status=2)

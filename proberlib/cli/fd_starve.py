@@ -15,7 +15,6 @@ Exit status: 0 starved and recovered, 1 not or COMMAND failed, 64 bad arguments.
 from __future__ import annotations
 
 import subprocess
-from collections.abc import Sequence
 
 from proberlib import tap
 from proberlib.cli.helper import run_helper, server_at
@@ -39,5 +38,5 @@ def _starve(host: str, port: str, *rest: str) -> int:
     return int(status != 0)
 
 
-def main(words: Sequence[str] | None = None) -> int:
-    return run_helper(__doc__, _starve, words)
+def main() -> int:
+    return run_helper(__doc__, _starve)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from proberlib.cli.edge import run_command
@@ -18,14 +18,14 @@ if TYPE_CHECKING:
 USAGE_STATUS = 64
 
 
-def run_helper(manual: str | None, command: Callable[..., int], words: Sequence[str] | None) -> int:
+def run_helper(manual: str | None, command: Callable[..., int]) -> int:
     """The manual's first line is the usage, and says how many words `command` takes."""
     usage = (manual or "").partition("\n")[0]
     program, *parameters = usage.partition(" [")[0].split()
-    given = sys.argv[1:] if words is None else words
+    given = sys.argv[1:]
 
     def call() -> int:
-        if list(given) in (["-h"], ["--help"]):
+        if given in (["-h"], ["--help"]):
             print(f"usage: {manual}".rstrip())
             return 0
         if len(given) < len(parameters) or (len(given) > len(parameters) and "[" not in usage):

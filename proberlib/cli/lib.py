@@ -29,7 +29,7 @@ def main() -> int:
     from proberlib.cli.helper import run_helper
 
     function = getattr(lib_functions, name)
-    return run_helper(function.__doc__, function, None)
+    return run_helper(function.__doc__, function)
 
 
 if __name__ == "__main__":

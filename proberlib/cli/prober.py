@@ -8,7 +8,7 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from proberlib import tap
 from proberlib.cli.edge import run_command
@@ -106,8 +106,6 @@ def _run(options: argparse.Namespace) -> int:
     return 1 if run_cases(cases, client, sys.stdout.buffer, sys.stderr.buffer) else 0
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    words = sys.argv[1:] if argv is None else argv
-    return run_command(
-        "prober", lambda: _run(_parser().parse_args(words)), error_status=2, usage_status=2, verbose="-v" in words
-    )
+def main() -> int:
+    verbose = "-v" in sys.argv
+    return run_command("prober", lambda: _run(_parser().parse_args()), error_status=2, usage_status=2, verbose=verbose)

@@ -79,7 +79,7 @@ def run(args: argparse.Namespace) -> int:
         report.begin(len(scenarios))
         try:
             with progress:
-                run_batch(runs, output, show, jobs=jobs, watcher=progress)
+                run_batch(runs, output, show, jobs=jobs, onlooker=progress)
         except BaseException:
             report.cut_short()
             raise

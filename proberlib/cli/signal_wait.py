@@ -12,7 +12,6 @@ Exit status: 0 a new worker answered, 1 none did, 64 bad arguments.
 from __future__ import annotations
 
 import signal
-from collections.abc import Sequence
 
 from proberlib.cli.helper import integer, run_helper, seconds, server_at
 from proberlib.errors import UsageError
@@ -34,5 +33,5 @@ def _wait(sig: str, pid: str, host: str, port: str, timeout_ms: str) -> int:
     return 0
 
 
-def main(words: Sequence[str] | None = None) -> int:
-    return run_helper(__doc__, _wait, words)
+def main() -> int:
+    return run_helper(__doc__, _wait)

@@ -11,7 +11,6 @@ Exit status: 0 within the bound, 1 over it or not measured, 64 bad arguments.
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
 
 from proberlib import tap
 from proberlib.cli.helper import integer, run_helper, server_at
@@ -31,5 +30,5 @@ def _check(host: str, port: str, field: str, path: str, warmup: str, ops: str, m
     return 0
 
 
-def main(words: Sequence[str] | None = None) -> int:
-    return run_helper(__doc__, _check, words)
+def main() -> int:
+    return run_helper(__doc__, _check)

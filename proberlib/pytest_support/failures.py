@@ -27,7 +27,7 @@ def explain(item: pytest.Item, when: str, failure: pytest.ExceptionInfo[BaseExce
 
 
 def _without_our_frames(entry: TracebackType | None) -> TracebackType | None:
-    """A new chain, since pytest undoes a mere filter when it cuts off its own frames."""
+    """Build a new traceback, since pytest would undo a filter when it cuts off its own frames."""
     entries = []
     while entry:
         file = entry.tb_frame.f_code.co_filename

@@ -40,7 +40,7 @@ class Outcomes:
         node.workerinput["prober_output"] = str(self.folder)
 
     def pytest_sessionstart(self) -> None:
-        # An earlier run's file must not pass for this one's.
+        # Replace an earlier run's file now, so that nobody mistakes it for this run's.
         if self._gathers and (self.folder / OUTCOMES).exists():
             self._write()
 

@@ -27,7 +27,7 @@ def collect_scenarios(config: pytest.Config) -> None:
     try:
         scenarios, _ = discover(chosen["scenarios"])
         resolved = Settings.resolve(settings.as_flags(chosen))
-        # Now, so that a wrong limit is one usage error and not a failure of each scenario.
+        # Check the limits now, so that a wrong one is a single usage error and not a failure of each scenario.
         Limits.of(resolved)
         # Absolute, since a test may change the current folder.
         outcomes = Outcomes(config, scenarios, output_folder(resolved).absolute())

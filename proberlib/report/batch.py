@@ -52,7 +52,8 @@ class BatchReporter:
             tap.emit(*tap.bail_out(objection))
         if result.failed or objection:
             self.failed = True
-            tap.emit(*tap.comments(f"rerun: {self._rerun(result)}"), file=sys.stdout if self._is_batch else sys.stderr)
+            stream = sys.stdout if self._is_batch else sys.stderr
+            tap.emit(*tap.comments(f"rerun: {self._rerun(result)}"), file=stream)
         elif result.outcome.name in self._skips.allowed and not result.skipped:
             remark(f"{result.outcome.name} is allowed to skip, but did not")
         sys.stdout.flush()
@@ -85,6 +86,7 @@ class BatchReporter:
         cases = list(self._cases)
         if failure:
             # A failure of the batch as a whole needs a case too, or a CI system would show the file as green.
+            # JUnit calls the whole a suite.
             cases.append(junit.TestCase("suite", 0, "failure", failure))
         write_reports({self._junit_path: junit.render(cases)})
 
@@ -116,5 +118,7 @@ def summary(results: Sequence[Result]) -> str:
         parts[1] += f" ({counts['out_of_memory']} out of memory)"
     if counts["timeout"]:
         parts.append(f"{counts['timeout']} timed out")
-    checks = [f"{len(r.skipped_checks)} in {r.outcome.name}" for r in results if r.skipped_checks]
-    return one_line(", ".join(parts) + (f"; checks skipped: {', '.join(checks)}" if checks else ""))
+    line = ", ".join(parts)
+    if checks := [f"{len(one.skipped_checks)} in {one.outcome.name}" for one in results if one.skipped_checks]:
+        line += f"; checks skipped: {', '.join(checks)}"
+    return one_line(line)

@@ -76,7 +76,9 @@ def expectation(argument: bytes, *, wanted: bool) -> Expectation:
         raise UsageError(f"nothing follows {subject}")
     if subject == "status=":
         return Expectation(subject, integers(text, (-LARGEST, LARGEST))[0], text)
-    return Expectation(subject, _compile(text) if subject.endswith("_like~") else text, text, wanted)
+    if subject == "raw_response_headers_like~":
+        return Expectation(subject, _compile(text), text)
+    return Expectation(subject, text, text, wanted)
 
 
 def status_pattern(argument: bytes) -> Expectation:

@@ -76,7 +76,7 @@ def _refuting_value(worker: ProcessSnapshot, comparison: Comparison) -> str | No
 
 
 def _unread(worker: ProcessSnapshot, comparison: Comparison, value: Unavailable) -> str | None:
-    """A rule may ask whether a gauge reads -1. It may not pass a bound that -1 meets only by accident."""
+    """An unavailable gauge reads -1. A rule may test for that, but `fds <= 20` must not pass because of it."""
     path = worker.path_of(comparison.path)
     gauge = gauges.find(path)
     if gauge and gauge.sentinel and path in worker.values:

@@ -41,15 +41,19 @@ def failures(exchange: RuleExchange, response: Response) -> Iterator[str]:
 def _written(expectation: Expectation) -> str:
     if expectation.subject == "error_code_like":
         return f"error_code_like {quoted(expectation.text)}"
-    text = expectation.value if isinstance(expectation.value, int) else quoted(expectation.text)
-    return f"{'expect' if expectation.wanted else 'expect_not'} {expectation.subject}{text}"
+    if expectation.subject == "status=":
+        return f"expect status={expectation.value!r}"
+    directive = "expect" if expectation.wanted else "expect_not"
+    return f"{directive} {expectation.subject}{quoted(expectation.text)}"
 
 
 def _status_problem(expectation: Expectation, status: int) -> str | None:
     value = expectation.value
     if status == value or (not isinstance(value, int | bytes) and matches(value, b"%d" % status)):
         return None
-    return f"have {status}" + (" (no valid status line)" if status < 0 else "")
+    if status < 0:
+        return f"have {status} (no valid status line)"
+    return f"have {status}"
 
 
 def _body_problem(expectation: Expectation, body: bytes) -> str | None:

@@ -100,7 +100,7 @@ class Case(Scope):
         self.invariants: list[Invariant] = []
         self.log_checks: list[LogCheck] = []
         self.hint: str | None = None
-        """A likely slip that is also valid, shown if the case fails."""
+        """A note about something that is valid but probably a mistake. It is shown if the case fails."""
 
     @property
     def has_blocks(self) -> bool:

@@ -48,9 +48,11 @@ def compile_posix(pattern: AnyStr) -> regex.Pattern[AnyStr]:
     try:
         source = _translate(text)
         return regex.compile(source if isinstance(pattern, str) else source.encode("latin-1"), regex.DOTALL)
-    except (ValueError, RecursionError, regex.error) as error:
-        reason = "it is nested too deeply" if isinstance(error, RecursionError) else getattr(error, "msg", error)
-        raise UsageError(f"{text[:80]!r} is not a POSIX extended regular expression: {reason}") from None
+    except RecursionError:
+        reason = "it is nested too deeply"
+    except (ValueError, regex.error) as error:
+        reason = getattr(error, "msg", str(error))
+    raise UsageError(f"{text[:80]!r} is not a POSIX extended regular expression: {reason}")
 
 
 def matches(pattern: regex.Pattern[bytes], text: bytes) -> bool:
@@ -124,7 +126,9 @@ def _bracket(inside: str) -> str:
     for low, high in re.findall(rf"({_ELEMENT}|.)(?:-({_ELEMENT}|.))?", inside.removeprefix("^"), re.DOTALL):
         if high and "[:" in (low[:2], high[:2]):
             raise ValueError("a character class cannot be the end of a range")
-        source += _element(low) + (f"-{_element(high)}" if high else "")
+        source += _element(low)
+        if high:
+            source += f"-{_element(high)}"
     return source + "]"
 
 

@@ -58,7 +58,7 @@ def _only(snapshot: Snapshot, pids: set[int]) -> Snapshot:
 
 
 def _ask_for_worker(source: Source, pid: int, paths: list[str]) -> Snapshot | None:
-    """A module's probe describes whichever worker accepts. None if `pid` no longer serves."""
+    """Probe until the worker `pid` answers, since any worker may accept a probe. None if it no longer serves."""
     for _ in range(MAX_ASKS_FOR_ONE_WORKER):
         snapshot = source.snapshot(paths, "inventory")
         if snapshot.answering.pid == pid:

@@ -13,7 +13,7 @@ MAX_INFLATED_BYTES = 64 << 20
 
 
 def transformed(head: bytes, body: bytes, directives: Container[str]) -> bytes:
-    """The order is that in which the layers come off, wherever the directives stand. Raises CheckFailed."""
+    """Dechunk, gunzip and sort in that order, wherever the directives stand. Raises CheckFailed."""
     for name, transform in ("dechunk", _dechunk), ("gunzip", _gunzip), ("json_sort", _json_sort):
         if name in directives:
             try:
@@ -45,7 +45,9 @@ def _gunzip(head: bytes, body: bytes) -> bytes:
             if stream.eof:
                 return inflated
             problem = "the compressed stream is cut short"
-    raise ValueError(problem + (" (is dechunk missing?)" if b"chunked" in head else ""))
+    if b"chunked" in head:
+        problem += " (is dechunk missing?)"
+    raise ValueError(problem)
 
 
 def _json_sort(_: bytes, body: bytes) -> bytes:

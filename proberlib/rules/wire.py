@@ -64,8 +64,10 @@ class Wire:
             self._judge(reader, exchange, prefix)
 
     def _connect(self, prefix: str) -> socket.socket:
-        source = self._case.source
-        with failing_as(f"{prefix}connecting" + (f" from {source}" if source else "")):
+        step = f"{prefix}connecting"
+        if source := self._case.source:
+            step += f" from {source}"
+        with failing_as(step):
             return self._endpoint.connect(self._timeout, source=source, rcvbuf=self._case.exchanges[0].rcvbuf)
 
     def _exchange(self, sock: socket.socket, exchange: RuleExchange, prefix: str, *, framed: bool = False) -> None:
@@ -85,8 +87,9 @@ class Wire:
             self._judge(reader, exchange, prefix)
 
     def _write(self, sock: socket.socket, exchange: RuleExchange, prefix: str, *, paced: bool = True) -> None:
+        paces = exchange.paces if paced else []
         with failing_as(f"{prefix}writing the request"):
-            write_paced(sock, exchange.request()[: exchange.abort_at], exchange.paces if paced else (), self._timeout)
+            write_paced(sock, exchange.request()[: exchange.abort_at], paces, self._timeout)
 
     def _start_reading(self, sock: socket.socket, exchange: RuleExchange, *, framed: bool = False) -> Reader:
         if exchange.shutdown is not None:
@@ -94,7 +97,7 @@ class Wire:
             with suppress(OSError):
                 # A TLS socket's own method would also drop the session that decrypts the response.
                 socket.socket.shutdown(sock, exchange.shutdown)
-        # The format judges the bytes as they come: the first head is the head, and HEAD is not special.
+        # Rules judge the raw bytes, so a 1xx response counts as the response, and a HEAD request is not special.
         return Reader(
             sock,
             self._timeout,

@@ -27,7 +27,7 @@ def run_batch(
     report: Callable[[Result], None],
     *,
     jobs: int,
-    watcher: Onlooker,
+    onlooker: Onlooker,
 ) -> None:
     """outcomes.json is rewritten as each one ends, so an interrupted run keeps the outcomes so far."""
     outcomes: dict[int, Outcome] = {}
@@ -37,16 +37,16 @@ def run_batch(
         write_outcomes(output / OUTCOMES, [outcomes[index] for index in sorted(outcomes)])
 
     def execute(index: int) -> Result:
-        watcher.started(runs[index].scenario.name)
+        onlooker.started(runs[index].scenario.name)
         result = runs[index].execute(output)
-        # A full disk must not cost the verdicts. The caller writes the file once more, and reports the error then.
+        # On a full disk the other scenarios still run. The caller writes the file again, and reports the error then.
         with recording, suppress(ProberError):
             outcomes[index] = result.outcome
             record()
-        watcher.finished(runs[index].scenario.name)
+        onlooker.finished(runs[index].scenario.name)
         return result
 
-    # An earlier run's file must not pass for this one's.
+    # Replace an earlier run's file now, so that nobody mistakes it for this run's.
     record()
     with ThreadPoolExecutor(jobs) as pool:
         try:

@@ -44,7 +44,11 @@ def _members(folder: Path) -> list[Path]:
     if asserts_something(folder):
         return []
     markers = ("nginx.conf", "env", "requires", "backend")
-    return [c for c in _subfolders(folder) if asserts_something(c) or any((c / m).is_file() for m in markers)]
+    members = []
+    for child in _subfolders(folder):
+        if asserts_something(child) or any((child / marker).is_file() for marker in markers):
+            members.append(child)
+    return members
 
 
 def _subfolders(folder: Path) -> list[Path]:

@@ -71,7 +71,7 @@ class ScenarioRun:
         """Raises ProberError only if the limits cannot be enforced. The caller closes the result's log."""
         files = ScenarioFiles(output, self.scenario.name)
         with ExitStack() as on_error, Supervisor(self._limits) as supervisor, ExitStack() as cleanup:
-            # All is swept before `cleanup` runs, and the temporary folders are deleted after it.
+            # First every process is ended, then `cleanup` runs, and last the temporary folders are deleted.
             with closing(supervisor):
                 self._supervisor = supervisor
                 if self._aborted.is_set():
@@ -111,6 +111,7 @@ def _run_steps(steps: Steps, supervisor: Supervisor, transcript: Transcript) -> 
     if ended := supervisor.ended_early:
         # An error that follows the supervisor's kill is only a result of that kill.
         trouble = _ENDINGS[ended]
+        # The outcome names a limit that was hit by itself, but needs a reason for an interruption.
         result = Exit(result.returncode or 1, trouble if ended == "aborted" else None)
     if trouble:
         transcript.say(*tap.bail_out(trouble))

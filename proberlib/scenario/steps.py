@@ -42,7 +42,7 @@ class Exit(NamedTuple):
 
 
 class Steps:
-    """`cleanup` is for what must outlast the supervisor: files are kept or deleted only once all is swept."""
+    """What is added to `cleanup` runs after the supervisor has ended every process of the scenario."""
 
     def __init__(
         self,
@@ -137,7 +137,9 @@ class Steps:
             running.callback(job.wait, 5 * verbs.shell.settings.scale)
             running.callback(os.close, os.dup(lifeline.fileno()))
         wait_until(lambda: verbs.env_is_sourced or job.wait(0) is not None, float("inf"))
-        return None if verbs.env_is_sourced else self._finish(job)
+        if verbs.env_is_sourced:
+            return None
+        return self._finish(job)
 
     def _after_env_exited(self, status: int) -> Exit:
         if (ended := self._exit(status)).skipped:
@@ -148,7 +150,7 @@ class Steps:
 
     def _test(self, verbs: Verbs) -> Exit:
         shell = variables.after_env(verbs.shell)
-        excuse(shell)
+        excuse(shell)  # Refuses a bad PROBER_ALLOW_LOG before anything starts.
         checks, source = self._checks(shell), self._template(shell)
         shell = shell.assigning(**verbs.make_prefix(shell))
         self.prefix = shell.prefix
@@ -192,9 +194,9 @@ class Steps:
                 raise ProberError(f"driver.sh is not executable\nrun: chmod +x {driver}")
             return self._kit.command_for(driver)
         named = shell.settings.rules
-        rules = (
-            self._scenario.rules() or _matches(shell, named) or [p for w in named.split() for p in _matches(shell, w)]
-        )
+        rules = self._scenario.rules() or _matches(shell, named)
+        if not rules:
+            rules = [path for pattern in named.split() for path in _matches(shell, pattern)]
         if not rules:
             raise ProberError(
                 f"nothing to assert: no file matches {named} (PROBER_RULES), "

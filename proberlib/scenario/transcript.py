@@ -64,7 +64,7 @@ class Transcript:
         except OSError as error:
             self.log_error = error
         if self._echo:
-            echo = (sys.stdout if stream == 1 else sys.stderr).buffer
+            echo = sys.stdout.buffer if stream == 1 else sys.stderr.buffer
             # The command reports a lost stdout when it ends.
             with suppress(OSError):
                 echo.write(data)
@@ -90,7 +90,7 @@ class Transcript:
         self.say(*tap.comments(*texts), stream=stream)
 
     def finish(self) -> None:
-        """Stop carrying. The log stays open for reading."""
+        """Stop copying output. The log stays open for reading."""
         self._closing = True
         os.close(self.stdout)
         os.close(self.stderr)

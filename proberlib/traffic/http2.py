@@ -133,7 +133,7 @@ class Http2Client(Client):
         self._end(stream.number)
 
     def prepare_to_last(self) -> None:
-        """nginx keeps a record of a connection's last streams. Naming unused ones takes that memory at once."""
+        """nginx keeps a record of a connection's last streams. Name unused ones, so that it allocates it all now."""
         self.await_server()
         with suppress(H2Error):
             for index in range(min(_REMEMBERED_STREAMS, self.most_streams - 1)):

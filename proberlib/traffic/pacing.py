@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import socket
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from proberlib.traffic.chunks import BadFraming, chunk_at, is_whole
@@ -51,11 +52,10 @@ def pieces(request: bytes, paces: Sequence[WritePace]) -> Iterator[tuple[int, by
 def _piece_end(span: bytes, start: int, pace: WritePace) -> int:
     if isinstance(pace.piece, int):
         return start + pace.piece
-    try:
-        chunk = chunk_at(span, start) if pace.piece == "chunk" else None
-    except BadFraming:
-        chunk = None
-    return chunk.end if chunk and is_whole(span, chunk) else len(span)
+    with suppress(BadFraming):
+        if pace.piece == "chunk" and (chunk := chunk_at(span, start)) and is_whole(span, chunk):
+            return chunk.end
+    return len(span)
 
 
 def write_paced(sock: socket.socket, request: bytes, paces: Sequence[WritePace], timeout: float) -> None:

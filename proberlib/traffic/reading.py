@@ -109,9 +109,10 @@ class Reader:
         if self._until == "framed end" and self.parser.unframed:
             raise BadFraming(self.parser.unframed)
         self.done = self.parser.complete and self._until != "close"
-        wait = self._pace.ms / 1000 if len(data) == self._pace.size else 0
-        self.resume_at = now + wait
-        self._deadline += wait
+        self.resume_at = now
+        if len(data) == self._pace.size:
+            self.resume_at += self._pace.ms / 1000
+            self._deadline += self._pace.ms / 1000
 
 
 def read_together(readers: Sequence[Reader]) -> None:
@@ -123,8 +124,9 @@ def read_together(readers: Sequence[Reader]) -> None:
         poller = select.poll()
         for reader in awake:
             poller.register(reader.sock, select.POLLIN)
-        wake_at = min(reader.give_up_at if reader.resume_at <= now else reader.resume_at for reader in active)
-        ready = dict(poller.poll(0 if buffered else max(wake_at - now, 0) * 1000))
+        resumes = [reader.resume_at for reader in active if reader.resume_at > now]
+        wake_at = now if buffered else min(resumes + [reader.give_up_at for reader in awake])
+        ready = dict(poller.poll(max(wake_at - now, 0) * 1000))
         # `now` is from before the poll, so a reader gives up only after a poll that began past its deadline.
         for reader in awake:
             reader.advance(reader.sock.fileno() in ready or reader in buffered, now)

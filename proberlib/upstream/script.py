@@ -47,7 +47,7 @@ class Fault:
     on: str
     """A command's name, `*` for any command, `connect` or `idle`."""
     nth: int | None
-    """None is every one."""
+    """Which occurrence of the trigger gets the fault, counting from 1. None means all of them."""
     action: str
     after: int | str = 0
     """A number of bytes, or `half-head` or `half-body`."""
@@ -61,7 +61,7 @@ class Fault:
     pieces: int = 0
     """In place of `piece_bytes`, for a reply whose size is not known."""
     among: range = range(1, sys.maxsize)
-    """The values of N to which "every one" is limited."""
+    """With `nth` at None, only these occurrences get the fault."""
 
 
 @dataclass
@@ -201,8 +201,11 @@ def _fault(argument: bytes) -> Fault:
 def _parameters(argument: bytes) -> dict[str, bytes]:
     given: dict[str, bytes] = {}
     while argument and not argument.startswith(b"#"):
-        # data= runs to the line's end, blanks and all.
-        word, argument = (argument, b"") if argument.startswith(b"data=") else _split(argument)
+        if argument.startswith(b"data="):
+            # Its value runs to the end of the line, blanks included.
+            word, argument = argument, b""
+        else:
+            word, argument = _split(argument)
         key, equals, value = word.partition(b"=")
         if not equals:
             raise UsageError(f"{quoted(word)} is not KEY=VALUE")
@@ -223,4 +226,6 @@ def _trigger(text: bytes) -> tuple[str, int | None]:
     name, _, nth = text.lower().partition(b":")
     if name == b"idle" or not (nth and re.fullmatch(rb"\*|[\w.-]+", name)):
         raise UsageError(f"on= takes COMMAND:N, COMMAND:*, connect:N or idle, not {quoted(text)}")
-    return as_text(name), None if nth == b"*" else integer(nth, 1, _MOST)
+    if nth == b"*":
+        return as_text(name), None
+    return as_text(name), integer(nth, 1, _MOST)

@@ -146,9 +146,12 @@ class Session:
             self._commands += 1
             name, arguments = clipped([step.name.encode(errors="surrogateescape")])[0], clipped(step.arguments)
             self._shared.journal.record("cmd", conn=self._number, n=self._commands, cmd=name, args=arguments)
-            # A client's command must not pass for the triggers of these names.
+            # A command that is named "connect", "idle" or "*" must not set off the trigger of that name.
             due = self._shared.schedule.due(*({step.name} - {"connect", "idle", "*"}), "*")
-            self._begin(self._spoil(step, *due) if due else correct(step))
+            if due:
+                self._begin(self._spoil(step, *due))
+            else:
+                self._begin(correct(step))
         return step is not None
 
     def _give_up(self, error: Exception) -> None:

@@ -16,9 +16,9 @@ PASS = "echo 1..1; echo ok 1"
 def prove(tmp_path):
     def prove(drivers):
         for name, driver in drivers.items():
-            support.write_scenario(tmp_path / "suite" / name, {"driver.sh": driver})
-        (tmp_path / "suite.t").write_text(f"#!/bin/sh\nexec '{support.SCRIPTS}/proberlib' run -j2 suite\n")
-        return support.command(shutil.which("prove"), "--norc", "--exec", "sh", "suite.t", cwd=tmp_path)
+            support.write_scenario(tmp_path / "batch" / name, {"driver.sh": driver})
+        (tmp_path / "batch.t").write_text(f"#!/bin/sh\nexec '{support.SCRIPTS}/proberlib' run -j2 batch\n")
+        return support.command(shutil.which("prove"), "--norc", "--exec", "sh", "batch.t", cwd=tmp_path)
 
     return prove
 

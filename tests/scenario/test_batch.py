@@ -1,4 +1,4 @@
-"""Suites as a user runs them: order, parallel runs, shards, lanes, skips and reruns."""
+"""Batches as a user runs them: order, parallel runs, shards, lanes, skips and reruns."""
 
 import os
 import re
@@ -22,11 +22,11 @@ HALF = {"driver.sh": "echo 1..2; echo ok 1; echo 'ok 2 - heap # SKIP no glibc'"}
 
 
 @pytest.fixture
-def suite(tmp_path):
+def batch(tmp_path):
     def write(**scenarios):
         for name, files in scenarios.items():
-            support.write_scenario(tmp_path / "suite" / name, files)
-        return tmp_path / "suite"
+            support.write_scenario(tmp_path / "batch" / name, files)
+        return tmp_path / "batch"
 
     return write
 
@@ -43,16 +43,16 @@ def until(condition):
     return f"for _ in $(seq 1500); do {condition} && break; sleep 0.02; done; {condition}"
 
 
-def test_results_keep_their_order_when_the_first_ends_last(suite, run, tmp_path):
+def test_results_keep_their_order_when_the_first_ends_last(batch, run, tmp_path):
     waits = {"driver.sh": until(f"grep -q '\"b\"' {tmp_path}/prober.out/outcomes.json") + "; echo 1..1; echo ok 1"}
-    done = run(suite(a=waits, b=FAIL, c=SKIP, d=HALF), "--jobs", "2")
+    done = run(batch(a=waits, b=FAIL, c=SKIP, d=HALF), "--jobs", "2")
     assert done.stdout.startswith("1..4\n    1..1\n    ok 1\n"), done
     assert verdicts(done) == ["ok 1 - a", "not ok 2 - b", "ok 3 - c # SKIP no redis here", "ok 4 - d"]
     assert done.stdout.endswith("# 2 passed, 1 failed, 1 skipped; checks skipped: 1 in d\n")
     assert (done.returncode, names(done), done.stderr) == (1, list("abcd"), "")
 
 
-def test_two_runs_at_once_share_no_port_up_to_forty_above(suite, tmp_path):
+def test_two_runs_at_once_share_no_port_up_to_forty_above(batch, tmp_path):
     ports = tmp_path / "ports"
     files = {
         "nginx.conf": support.conf(server="include @PREFIX@/more;"),
@@ -61,7 +61,7 @@ def test_two_runs_at_once_share_no_port_up_to_forty_above(suite, tmp_path):
         "driver.sh": f"echo $PROBER_RESOLVED_PORT >>{ports}\n{until(f'[[ $(wc -l <{ports}) == 4 ]]')}\n"
         "prober_wait_listen 127.0.0.1 $((PROBER_RESOLVED_PORT + 40)) 5000; echo 1..1; echo ok 1",
     }
-    folder = suite(a=files, b=files)
+    folder = batch(a=files, b=files)
     with ThreadPoolExecutor() as pool:
         runs = list(pool.map(lambda _: support.command("proberlib", "run", folder, "-j2", cwd=tmp_path), range(2)))
     assert [verdicts(done) for done in runs] == [["ok 1 - a", "ok 2 - b"]] * 2, runs
@@ -69,8 +69,8 @@ def test_two_runs_at_once_share_no_port_up_to_forty_above(suite, tmp_path):
     assert min(high - low for low, high in pairwise(used)) > 40
 
 
-def test_shards_run_each_scenario_of_the_lane_once(suite, run):
-    folder = suite(a=SKIP, b={**SKIP, "weekly": ""}, c=SKIP, d=SKIP, e=SKIP)
+def test_shards_run_each_scenario_of_the_lane_once(batch, run):
+    folder = batch(a=SKIP, b={**SKIP, "weekly": ""}, c=SKIP, d=SKIP, e=SKIP)
     assert [names(run(folder, "--lane", "pr", "--shard", f"{n}/3")) for n in (1, 2, 3)] == [["a", "e"], ["c"], ["d"]]
     assert names(run(folder, "--lane", "weekly")) == names(run(folder)) == list("abcde")
 
@@ -83,14 +83,14 @@ def test_the_bundled_soak_is_weekly(run):
 @pytest.mark.parametrize(
     ("flags", "why"), [((), "every scenario was skipped"), (("--shard", "2/2"), "no scenario was selected")]
 )
-def test_a_batch_in_which_nothing_ran_fails(suite, run, tmp_path, flags, why):
-    done = run(suite(a=SKIP), "--junit", "r.xml", *flags)
+def test_a_batch_in_which_nothing_ran_fails(batch, run, tmp_path, flags, why):
+    done = run(batch(a=SKIP), "--junit", "r.xml", *flags)
     assert (done.returncode, done.stdout.splitlines()[-1]) == (1, f"Bail out! nothing ran: {why}")
     assert why in ElementTree.parse(tmp_path / "r.xml").find(".//failure").get("message")
 
 
-def test_no_skips_fails_on_a_skipped_scenario_or_check(suite, run):
-    done = run(suite(a=PASS, b=SKIP, c=HALF), "--no-skips")
+def test_no_skips_fails_on_a_skipped_scenario_or_check(batch, run):
+    done = run(batch(a=PASS, b=SKIP, c=HALF), "--no-skips")
     assert done.returncode == 1
     assert verdicts(done)[1:] == [
         "not ok 2 - b (skipped but not allowlisted: no redis here)",
@@ -98,25 +98,25 @@ def test_no_skips_fails_on_a_skipped_scenario_or_check(suite, run):
     ]
 
 
-def test_allowed_skips_pass_and_a_stale_allowance_is_noted(suite, run):
-    done = run(suite(a=PASS, b=SKIP, c=HALF), "--no-skips", "--allow-skip", "a,b", "--allow-skip", "c")
+def test_allowed_skips_pass_and_a_stale_allowance_is_noted(batch, run):
+    done = run(batch(a=PASS, b=SKIP, c=HALF), "--no-skips", "--allow-skip", "a,b", "--allow-skip", "c")
     assert (done.returncode, done.stderr) == (0, "# a is allowed to skip, but did not\n"), done
 
 
-def test_the_skip_policy_can_stand_in_setup_cfg(suite, run, tmp_path):
+def test_the_skip_policy_can_stand_in_setup_cfg(batch, run, tmp_path):
     (tmp_path / "setup.cfg").write_text("[proberlib]\nno_skips = yes\nallow_skip = b, z\n")
-    assert run(suite(b=SKIP, c=SKIP)).red == [2]
+    assert run(batch(b=SKIP, c=SKIP)).red == [2]
 
 
 def test_a_lone_scenario_may_skip_unless_that_is_forbidden(run_scenario):
     assert [run_scenario(SKIP, *flags).returncode for flags in ((), ("--no-skips",))] == [0, 1]
 
 
-def test_a_failure_keeps_its_files_and_prints_a_command_that_reruns_it(suite, run, tmp_path):
+def test_a_failure_keeps_its_files_and_prints_a_command_that_reruns_it(batch, run, tmp_path):
     tells = 'echo "# saw $(curl_body) $PROBER_FLAG"; exit 1'
     body = "exec 3<>/dev/tcp/${AT/ //}; printf 'GET / HTTP/1.0\\r\\n\\r\\n' >&3; tail -n1 <&3"
     files = {"driver.sh": tells.replace("curl_body", body), "nginx.conf": support.conf("@PROBER_LOCATION@")}
-    folder = suite(**{"a": PASS, "it's\n$(odd)": {**files, "weekly": ""}})
+    folder = batch(**{"a": PASS, "it's\n$(odd)": {**files, "weekly": ""}})
     flags = ("--location", 'return 200\n"it\'s me";', "--lane", "weekly", "--output", "out put")
     env = {"PROBER_FLAG": "a b", "PROBER_SHARD": "2/2", "PROBER_LANE": "pr"}
     done = run(folder, *flags, env=env)
@@ -131,11 +131,11 @@ def test_a_failure_keeps_its_files_and_prints_a_command_that_reruns_it(suite, ru
 
 
 @pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_suite_ends_its_servers_and_leaves_no_green_report(suite, tmp_path, signum):
+def test_an_interrupted_batch_ends_its_servers_and_leaves_no_green_report(batch, tmp_path, signum):
     pids = tmp_path / "pids"
     pids.touch()
     hangs = {"driver.sh": f"echo $PROBER_SERVER_PID $$ >>{pids}; sleep 100"}
-    command = [support.SCRIPTS / "proberlib", "run", suite(a=PASS, b=hangs, c=hangs, d=hangs), "-j2", "--junit=r.xml"]
+    command = [support.SCRIPTS / "proberlib", "run", batch(a=PASS, b=hangs, c=hangs, d=hangs), "-j2", "--junit=r.xml"]
     # A shell's background job, which these tests may be, ignores SIGINT and hands that down.
     command = ["env", "--default-signal=INT", *command]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -156,8 +156,8 @@ def test_scenarios_of_one_name_get_logs_of_their_own(run, tmp_path):
     assert [outcome["log"] for outcome in done.outcomes["outcomes"]] == ["logs/x.log", "logs/x-2.log"]
 
 
-def test_a_scenario_without_checks_fails_and_a_nested_group_is_pointed_out(suite, run):
-    done = run(suite(**{"a": {}, "group/b": PASS, "notes": {"nginx.conf": None}}))
+def test_a_scenario_without_checks_fails_and_a_nested_group_is_pointed_out(batch, run):
+    done = run(batch(**{"a": {}, "group/b": PASS, "notes": {"nginx.conf": None}}))
     assert verdicts(done) == ["not ok 1 - a"]
     assert re.fullmatch(r"# the scenarios in \S+/group are not run; name that folder too\n", done.stderr)
 
@@ -184,7 +184,7 @@ def old_command(script, *words, cwd, **env):
     return support.command(support.ROOT / "bin" / script, *words, cwd=cwd, env=env)
 
 
-def test_the_old_suite_command_takes_a_flavor_a_version_and_our_flags(tmp_path):
+def test_the_old_batch_command_takes_a_flavor_a_version_and_our_flags(tmp_path):
     tells = {"requires": '#!/bin/sh\necho "$2 $3"\nexit 1\n'}
     support.write_scenario(tmp_path / "scenarios" / "a", PASS)
     support.write_scenario(tmp_path / "scenarios" / "b", tells)
@@ -193,7 +193,7 @@ def test_the_old_suite_command_takes_a_flavor_a_version_and_our_flags(tmp_path):
     assert done.returncode == 1
 
 
-def test_the_old_suite_command_runs_what_its_pattern_matches(tmp_path):
+def test_the_old_batch_command_runs_what_its_pattern_matches(tmp_path):
     support.write_scenario(tmp_path / "my tests" / "a", PASS)
     done = old_command("test-scenarios.sh", cwd=tmp_path, PROBER_SCENARIOS="my tests/*/")
     assert (done.returncode, verdicts(done)) == (0, ["ok 1 - a"]), done
@@ -201,9 +201,9 @@ def test_the_old_suite_command_runs_what_its_pattern_matches(tmp_path):
     assert (done.returncode, done.stdout) == (1, "Bail out! no scenario folder matches ./scenarios/*/\n")
 
 
-def test_the_old_valgrind_command_asks_for_valgrind(suite, tmp_path):
+def test_the_old_valgrind_command_asks_for_valgrind(batch, tmp_path):
     tells = {"requires": '#!/bin/sh\necho "${PROBER_VALGRIND%% *} x$PROBER_TIMEOUT_SCALE"\nexit 1\n'}
-    done = old_command("valgrind-scenarios.sh", cwd=tmp_path, PROBER_SCENARIOS=str(suite(a=tells)))
+    done = old_command("valgrind-scenarios.sh", cwd=tmp_path, PROBER_SCENARIOS=str(batch(a=tells)))
     assert re.search("# SKIP valgrind (x40|is not installed)", done.stdout), done
 
 

@@ -51,8 +51,9 @@ class Kit:
         if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise UsageError(f"{script} is UTF-16, which no shell reads; save it as UTF-8")
         # The first line decides: further down, a CR may be data in a here-document.
-        line_end = re.search(rb"\r\n?|\n", data)
-        clean = data.removeprefix(codecs.BOM_UTF8).replace(line_end[0] if line_end else b"\n", b"\n")
+        clean = data.removeprefix(codecs.BOM_UTF8)
+        if line_end := re.search(rb"\r\n?|\n", data):
+            clean = clean.replace(line_end[0], b"\n")
         if b"\0" in data or clean == data:
             return script
         mirror = self.private / f"clean-{script.name}"

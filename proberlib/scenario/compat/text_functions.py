@@ -35,4 +35,6 @@ def strace_family_sum(counts: str, family: str) -> int | None:
     members = family.split("+")
     rows = [row for row in map(str.split, counts.splitlines()) if len(row) == 2 and row[1].isdecimal()]
     calls = [int(count) for name, count in rows if name in members]
-    return sum(calls) if calls and all(map(_SYSCALL.fullmatch, members)) else None
+    if calls and all(map(_SYSCALL.fullmatch, members)):
+        return sum(calls)
+    return None

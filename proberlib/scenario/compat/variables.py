@@ -38,7 +38,7 @@ def build_name(settings: Settings, spec: ServerSpec | None) -> tuple[str, str]:
 
 
 def build_warnings(settings: Settings, spec: ServerSpec | None) -> list[str]:
-    """The version is free text that names a build folder. Without that folder it may not be what runs."""
+    """The version that the user asks for only names a build folder. If there is none, another nginx may run."""
     if spec and not source_build(settings, spec.nginx):
         nginx, (flavor, version) = spec.nginx, build_name(settings, spec)
         if flavor != nginx.flavor or not version.startswith(nginx.version):
@@ -94,7 +94,9 @@ def for_requires(settings: Settings, spec: ServerSpec | None, kit: Kit) -> Shell
 
 def for_env(shell: Shell, settings: Settings, spec: ServerSpec, port: int) -> Shell:
     (flavor, version), build = build_name(settings, spec), shell.variables["PROBER_BUILD"]
-    binary = spec.nginx.path if source_build(settings, spec.nginx) else f"{build}/objs/{program_name(flavor)}"
+    binary = spec.nginx.path
+    if not source_build(settings, spec.nginx):
+        binary = Path(build, "objs", program_name(flavor))
     return shell.exporting(
         **instruments.checking_variables(spec.sanitized, shell.context.env),
         PROBER_SANITIZED=str(int(spec.sanitized)),

@@ -30,13 +30,17 @@ def memcached(inbox: Inbox, store: Store) -> Conversation:
         word, *arguments = (yield from inbox.line()).split() or [b""]
         name = as_text(word.lower())
         if name in ("get", "gets") and arguments:
-            yield Command(name, arguments, _values(store, arguments, b" 1\r\n" if name == "gets" else b"\r\n"))
+            # `gets` adds the value's version to its line.
+            line_end = b" 1\r\n" if name == "gets" else b"\r\n"
+            yield Command(name, arguments, _values(store, arguments, line_end))
             continue
         if name in _STORING:
             answer = yield from _take_value(inbox, store, name, arguments)
         else:
             answer = _answer(store, name, arguments)
-        yield Command(name, arguments, Reply(b"" if arguments[-1:] == [b"noreply"] else answer), name == "quit")
+        if arguments[-1:] == [b"noreply"]:
+            answer = b""
+        yield Command(name, arguments, Reply(answer), is_last=name == "quit")
 
 
 def _values(store: Store, keys: list[bytes], line_end: bytes) -> Reply:
