@@ -1,7 +1,7 @@
 """Guesses from a conf what its server may write and reach.
 
-The kernel does the confining. These guesses only choose the folders that get a throwaway layer, and the confs to refuse
-where the kernel cannot confine.
+The kernel does the confining. These guesses only choose the folders that get a throwaway layer or copy, and the
+confs to refuse where the kernel cannot confine.
 """
 
 from __future__ import annotations
@@ -9,15 +9,18 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from proberlib.conf.outbound import is_pass
+from proberlib.conf.sites import source_of_files
 from proberlib.conf.tree import Conf, Directive
 
 _RUNS_CODE = re.compile(
     r".*_by_\w+|js_(import|include)|perl(_set|_require)?|mruby_.*|passenger_enabled|auth_pam|modsecurity_rules\w*"
     r"|exec(_\w+)?"
 )
+_NAMES_CODE_FILE = re.compile(r"\w+_by_lua_file|js_import|js_include|perl_require")
 # These connect to a host that is named elsewhere, or in a form of their own.
 _CONNECTS = re.compile(
     r"ldap_server|push|pull|otel_exporter|zone_sync_server|acme_\w+|mgmt|upsync|nchan_redis_(url|server)"
@@ -32,6 +35,7 @@ _ONLY_READS = re.compile(
     r"root|alias|include|load_module|index|try_files|mirror|auth_request|auth_basic_user_file|\w*ssl_\w+|geoip\w+"
     r"|xslt_stylesheet|lua_package_c?path|js_path|perl_modules|\w+_by_lua_file|modsecurity_rules_file|\w+_log"
 )
+_NAMES_A_STORE = re.compile(r"\w+_(path|dir|directory|folder|store)")
 _ADDRESS = re.compile(r"://|unix:|\d\.\d+\.\d+\.\d+:\d")
 _PATH_IN_TEXT = re.compile(r"""(?:^|(?<=[\s"'=>\[]))/[^\s"'$;,)\]]+""")
 _UNIX_SOCKET = re.compile(r"""unix:(/[^\s"';:\]]+)""")
@@ -49,29 +53,76 @@ def ways_out(conf: Conf) -> Iterator[Directive]:
             yield directive
 
 
-def ways_to_write(conf: Conf, prefix: Path) -> Iterator[Directive]:
-    """The directives that may change a file outside the prefix, even for a request that only reads."""
+def dav_roots(conf: Conf) -> list[Directive | None]:
+    """Each `root` or `alias` under which DAV is on. None stands for the default root."""
+    # Looking up what each block inherits is slow in a large conf.
+    if not any(conf.walk("dav_methods")):
+        return []
+    roots = []
+    for block in conf.walk("server", "location", "if"):
+        methods = block.effective("dav_methods")
+        if methods and methods.first != "off":
+            roots.append(source_of_files(block))
+    return roots
+
+
+def stores(conf: Conf, prefix: Path) -> Iterator[Directive]:
+    """The directives that, by their name, give a module a folder to write in."""
     for directive in conf.walk():
-        if _RUNS_CODE.fullmatch(directive.name) or any(_folders_named_by(directive, prefix)):
+        is_store = _NAMES_A_STORE.fullmatch(directive.name) and _may_write(directive)
+        if is_store and os.path.isdir(prefix / directive.first):
             yield directive
+
+
+def _may_write(directive: Directive) -> bool:
+    return not (_ONLY_TEXT.fullmatch(directive.name) or _ONLY_READS.fullmatch(directive.name))
+
+
+def ways_to_write(conf: Conf, prefix: Path) -> list[Directive]:
+    """The directives that may change a file outside the prefix, even for a request that only reads."""
+    naming = {directive for directive, _ in _named_folders(conf, prefix)}
+    return [directive for directive in conf.walk() if directive in naming or _RUNS_CODE.fullmatch(directive.name)]
 
 
 def named_folders(conf: Conf, prefix: Path) -> list[Path]:
     """The folders outside the prefix in which the conf's modules and code may want to write."""
-    return [folder for directive in conf.walk() for folder in _folders_named_by(directive, prefix)]
+    return [folder for _, folder in _named_folders(conf, prefix)]
 
 
-def _folders_named_by(directive: Directive, prefix: Path) -> Iterator[Path]:
-    if directive.script is None and (_ONLY_TEXT.fullmatch(directive.name) or _ONLY_READS.fullmatch(directive.name)):
-        return
-    names = [word for word in directive.arguments if word.startswith("/")]
-    for text in (*directive.arguments, directive.script or ""):
-        names += _PATH_IN_TEXT.findall(text)
-    for name in dict.fromkeys(names):
-        # The text may be a URI or a file that is yet to be made.
-        folder = name if os.path.isdir(name) else os.path.dirname(name)
-        if os.path.isdir(folder) and folder.strip("/") and not Path(folder).is_relative_to(prefix):
-            yield Path(folder)
+def _named_folders(conf: Conf, prefix: Path) -> Iterator[tuple[Directive, Path]]:
+    # A relative path leaves the prefix if it starts with one of our links to the files beside the conf.
+    ways_up = {"..", *(path.name for path in prefix.iterdir() if path.is_symlink())}
+    for directive in conf.walk():
+        names = _PATH_IN_TEXT.findall(_code_of(directive, prefix))
+        if _may_write(directive):
+            for word in directive.arguments:
+                names += _PATH_IN_TEXT.findall(word)
+                if word.startswith("/") or word.removeprefix("./").partition("/")[0] in ways_up:
+                    names.append(os.path.join(prefix, word))
+        for name in dict.fromkeys(names):
+            folder = _nearest_folder(name)
+            if folder and not folder.is_relative_to(prefix.resolve()):
+                yield directive, folder
+
+
+def _code_of(directive: Directive, prefix: Path) -> str:
+    """The code in its block, or in the file that it names."""
+    if directive.script is not None:
+        return directive.script
+    if _NAMES_CODE_FILE.fullmatch(directive.name) and directive.arguments:
+        path = prefix / directive.arguments[-1]
+        with suppress(OSError):
+            if path.is_file():
+                return path.read_text(errors="surrogateescape")
+    return ""
+
+
+def _nearest_folder(name: str) -> Path | None:
+    """The name may be that of a file or a folder which is yet to be made. If only / exists, it is taken for a URI."""
+    for folder in Path(name), *Path(name).parents:
+        if os.path.isdir(folder) and folder.name:
+            return folder.resolve()
+    return None
 
 
 def named_sockets(conf: Conf) -> set[Path]:

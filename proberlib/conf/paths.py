@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import tempfile
 from contextlib import suppress
 from enum import Enum, auto
 from pathlib import Path
@@ -96,6 +97,15 @@ def move_written_paths(conf: Conf, prefix: Path) -> None:
     for directive in conf.walk():
         if directive.name != "listen" and mover.sockets:
             directive.replace(*map(mover.follow_socket, directive.arguments), why=WHY)
+
+
+def new_folder(prefix: Path) -> Path:
+    """A folder that workers can write in, whichever user they run as. Nobody else can learn its name."""
+    (prefix / MOVED).mkdir(exist_ok=True)
+    (prefix / MOVED).chmod(0o711)
+    folder = Path(tempfile.mkdtemp(dir=prefix / MOVED))
+    folder.chmod(0o733)
+    return folder
 
 
 def give_to_workers(path: Path, conf: Conf) -> None:

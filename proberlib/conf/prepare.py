@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from proberlib.conf import additions, module_paths, paths, production
+from proberlib.conf import additions, modsecurity, module_paths, paths, production
 from proberlib.conf.copies import CONF, Copies
 from proberlib.conf.placeholders import LOAD, LOCATION, Filler, Placeholders
 from proberlib.conf.reader import read_conf, require_sound_syntax, within
@@ -58,7 +58,7 @@ def prepare(
     additions.add_process_settings(conf, foreground=True)
     paths.move_written_paths(conf, prefix)
     module_paths.move_built_in_paths(conf, prefix, configured)
-    module_paths.move_modsecurity_paths(conf, prefix)
+    modsecurity.move_paths(conf, prefix)
     additions.add_error_log(conf, prefix)
     return conf
 

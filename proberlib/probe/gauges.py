@@ -20,6 +20,13 @@ class UnavailableKind(Enum):
     """nginx does not allocate from glibc's heap."""
     UNKNOWN_LAYOUT = "unknown layout"
     """The memory failed our checks: this build has another layout, or the process changed it while we read."""
+    NO_GLIBC = "no glibc"
+    NO_TUNABLES = "no tunables"
+    """glibc caches freed blocks, since nginx was started without our GLIBC_TUNABLES."""
+    NO_SYMBOLS = "no symbols"
+    NO_ZONE = "no zone"
+    BUSY = "busy"
+    """The process never came to rest."""
     OTHER = "other"
 
 

@@ -163,7 +163,7 @@ class Memory:
         for path, mapped in chain([(link, name)], self._other_programs()):
             if self._exported(path).keys() >= set(_GLOBALS):
                 return path, self.file_starts[mapped]
-        raise Unreadable(f"{name} is not a 64-bit nginx that exports its symbols")
+        raise Unreadable(f"{name} is not a 64-bit nginx that exports its symbols", UnavailableKind.NO_SYMBOLS)
 
     def _exported(self, path: str) -> dict[str, int]:
         with procfs.noticing_exit(self.pid):

@@ -73,7 +73,7 @@ class Process:
     @property
     def memory(self) -> Memory:
         if self._unsettled:
-            raise Unreadable(self._unsettled)
+            raise Unreadable(self._unsettled, UnavailableKind.BUSY)
         return self.raw_memory
 
     @cached_property

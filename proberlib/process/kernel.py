@@ -34,6 +34,17 @@ class Means(NamedTuple):
     def has_seccomp(self) -> bool:
         return not self.why_no_seccomp
 
+    def names(self) -> str:
+        """Those that work, as a list in words."""
+        names = []
+        if self.has_mounts:
+            names.append("namespaces")
+        if self.landlock_abi:
+            names.append(f"Landlock (ABI {self.landlock_abi})")
+        if self.has_seccomp:
+            names.append("seccomp")
+        return ", ".join(names)
+
     def lacks(self) -> str:
         reasons = []
         if self.why_no_mounts:

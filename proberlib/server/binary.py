@@ -22,6 +22,18 @@ _SYSTEM_FOLDERS = ("/usr/sbin", "/usr/local/sbin", "/usr/local/nginx/sbin", os.p
 _INSTALL_HINT = "install one (`apt-get install nginx`), or name it with --nginx or PROBER_NGINX"
 
 
+class NoNginx(ProberError):
+    """None was named, and the system has none."""
+
+
+class NotBuilt(ProberError):
+    """The source build that the settings name holds no binary."""
+
+
+class NoModule(UsageError):
+    """A module that was named is not there."""
+
+
 @dataclass(frozen=True)
 class Nginx:
     path: Path
@@ -58,17 +70,21 @@ def program_name(flavor: str | None) -> str:
 
 def find_nginx(settings: Settings) -> Nginx:
     """The one that was named, else the source build's, else the system's."""
-    named: str | Path | None = settings.nginx
+    if settings.nginx:
+        return nginx_at(settings.nginx)
     program = program_name(settings.flavor)
-    if not named and (build := _named_build(settings)):
-        named = build / "objs" / program
-        if settings.flavor is None and not named.exists() and named.with_name("angie").exists():
-            named = named.with_name("angie")
-    if not named:
-        folders = [settings.environment.get("PATH", os.defpath), *_SYSTEM_FOLDERS]
-        if not (named := shutil.which(program, path=os.pathsep.join(folders))):
-            raise ProberError(f"no {program} found: {_INSTALL_HINT}")
-    return nginx_at(named)
+    if build := _named_build(settings):
+        built = build / "objs" / program
+        if settings.flavor is None and not built.exists() and built.with_name("angie").exists():
+            built = built.with_name("angie")
+        if not shutil.which(built):
+            raise NotBuilt(f"no executable server binary at {built}")
+        return nginx_at(built)
+    folders = [settings.environment.get("PATH", os.defpath), *_SYSTEM_FOLDERS]
+    installed = shutil.which(program, path=os.pathsep.join(folders))
+    if not installed:
+        raise NoNginx(f"no {program} found: {_INSTALL_HINT}")
+    return nginx_at(installed)
 
 
 def nginx_at(named: str | Path) -> Nginx:
@@ -109,7 +125,7 @@ def _find_module(name: str, module_folders: list[Path]) -> Path:
     for folder in folders:
         if (folder / name).is_file():
             return (folder / name).absolute()
-    raise UsageError(f"no module {name} in {', '.join(map(str, folders))}")
+    raise NoModule(f"no module {name} in {', '.join(map(str, folders))}")
 
 
 def _probe_module(name: str, settings: Settings, nginx: Nginx, loaded: list[Path]) -> Path:

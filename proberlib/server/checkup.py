@@ -12,9 +12,12 @@ from typing import Literal, NamedTuple
 
 from proberlib.errors import CheckFailed, ProberError
 from proberlib.probe import gauges
-from proberlib.probe.gauges import Unavailable
+from proberlib.probe.gauges import Unavailable, UnavailableKind
 from proberlib.probe.snapshot import Snapshot
+from proberlib.process import kernel
 from proberlib.process.bounded import describe_mechanism, run_bounded
+from proberlib.process.confinement import Confinement
+from proberlib.process.isolation import why_not_isolate
 from proberlib.server import cures
 from proberlib.server.binary import find_nginx
 from proberlib.server.boot import OwnServer, boot
@@ -33,6 +36,11 @@ from proberlib.traffic.request import NO_STATUS
 _ZONE = "limit_req_zone $binary_remote_addr zone=proberlib_doctor:64k rate=1r/s;"
 # The bundled scenarios skip the checks of any other section, but fail without one of these.
 _ESSENTIAL = ("fds", "connections", "timers", "pool")
+_TROUBLES = (ProberError, CheckFailed, OSError)
+_FOR_NAMESPACES = (
+    "allow user namespaces (Ubuntu: sysctl kernel.apparmor_restrict_unprivileged_userns=0; "
+    "a container: a profile that permits unshare and mount)"
+)
 
 
 class Diagnosis(NamedTuple):
@@ -54,23 +62,57 @@ def examine(settings: Settings) -> Iterator[Diagnosis]:
 
 
 def _server(settings: Settings) -> Iterator[Diagnosis]:
-    subject, table = "nginx", cures.NGINX
     try:
         nginx = find_nginx(settings)
-        yield Diagnosis("ok", subject, f"{nginx.flavor} {nginx.version} at {nginx.path}")
-        subject, table = "server", cures.BOOT
+    except _TROUBLES as error:
+        yield Diagnosis("fail", "nginx", str(error), cures.for_nginx(error))
+        return
+    yield Diagnosis("ok", "nginx", f"{nginx.flavor} {nginx.version} at {nginx.path}")
+    try:
         with _boot(ServerSpec.from_settings(settings)) as server:
-            if (status := server.get("/").status) == NO_STATUS:
-                raise ProberError("nginx starts, but closes the connection without answering GET /")
-            yield Diagnosis("ok", "boot", f"it starts, and GET / answers {status}")
-            yield from _gauges(server.snapshot(None), nginx.path)
-            yield _tracing(server)
-            subject, table = "reload", cures.RELOAD
-            reload(server, drain=True)
-            yield Diagnosis("ok", subject, "new workers take over, and the old ones exit")
-    except (ProberError, CheckFailed, OSError) as error:
-        trouble = str(error).partition(": install one")[0]
-        yield Diagnosis("fail", subject, trouble, cures.cure(table, trouble))
+            yield from _running_server(server)
+    except _TROUBLES as error:
+        yield Diagnosis("fail", "server", str(error), cures.for_boot(error))
+
+
+def _running_server(server: OwnServer) -> Iterator[Diagnosis]:
+    status = server.get("/").status
+    if status == NO_STATUS:
+        cure = "see why with `proberlib hunt` and the same flags, or give a --location that answers"
+        yield Diagnosis("fail", "server", "nginx starts, but closes the connection without answering GET /", cure)
+        return
+    yield Diagnosis("ok", "boot", f"it starts, and GET / answers {status}")
+    yield from _gauges(server.snapshot(None), server.spec.nginx.path)
+    yield _tracing(server)
+    try:
+        reload(server, drain=True)
+    except _TROUBLES as error:
+        yield Diagnosis("fail", "reload", str(error), cures.for_reload(error))
+    else:
+        yield Diagnosis("ok", "reload", "new workers take over, and the old ones exit")
+    yield _confinement(server.spec)
+
+
+def _confinement(spec: ServerSpec) -> Diagnosis:
+    means = kernel.means()
+    confinement = Confinement(is_sealed=True, has_private_network=not why_not_isolate())
+    try:
+        boot(replace(spec, confinement=Confinement(allow_unisolated=True))).close()
+    except ProberError as error:
+        cure = "if a module must write to a folder while it starts, give a hunt --allow-write DIR"
+        return Diagnosis("gap", "confinement", f"a confined server does not start: {error}", cure)
+
+    if not (confinement.guards_files and confinement.guards_sockets):
+        detail = f"none to rely on, with {means.lacks()}. A hunt refuses suites, and confs that could do harm"
+        return Diagnosis("gap", "confinement", detail, f"{_FOR_NAMESPACES}, or use a kernel with Landlock and seccomp")
+    detail = f"by {means.names()}: a hunted server can change none of your files"
+    if not means.has_mounts:
+        detail += f". With {means.lacks()}, it has no throwaway layers, and a suite's blocks take turns"
+        return Diagnosis("gap", "confinement", detail, _FOR_NAMESPACES)
+    if not means.landlock_abi:
+        detail += ". With no Landlock, it can still write to a named pipe"
+        return Diagnosis("gap", "confinement", detail, "use Linux 5.13 or later, with `landlock` in its lsm= option")
+    return Diagnosis("ok", "confinement", detail)
 
 
 def _boot(spec: ServerSpec) -> OwnServer:
@@ -81,18 +123,19 @@ def _boot(spec: ServerSpec) -> OwnServer:
 
 
 def _gauges(snapshot: Snapshot, nginx: Path) -> Iterator[Diagnosis]:
-    by_reason: dict[str | None, list[gauges.Gauge]] = {None: []}
+    readable = []
+    unreadable: dict[tuple[str, UnavailableKind], list[gauges.Gauge]] = {}
     for gauge in gauges.ALL:
         value = snapshot[gauge.path]
-        by_reason.setdefault(value.reason if isinstance(value, Unavailable) else None, []).append(gauge)
-    for reason, group in by_reason.items():
-        names = ", ".join(gauge.path for gauge in group)
-        if reason is None:
-            yield Diagnosis("ok", "gauges", f"{len(group)} of {len(gauges.ALL)} can be read: {names}")
+        if isinstance(value, Unavailable):
+            unreadable.setdefault((value.reason, value.kind), []).append(gauge)
         else:
-            cure = cures.for_gauges(reason, nginx)
-            is_essential = any(gauge.section in _ESSENTIAL for gauge in group)
-            yield Diagnosis("fail" if is_essential else "gap", "gauges", f"{names} cannot be read: {reason}", cure)
+            readable.append(gauge.path)
+    yield Diagnosis("ok", "gauges", f"{len(readable)} of {len(gauges.ALL)} can be read: {', '.join(readable)}")
+    for (reason, kind), group in unreadable.items():
+        detail = f"{', '.join(gauge.path for gauge in group)} cannot be read: {reason}"
+        is_essential = any(gauge.section in _ESSENTIAL for gauge in group)
+        yield Diagnosis("fail" if is_essential else "gap", "gauges", detail, cures.for_gauges(kind, nginx))
 
 
 class _RequestWatcher(Watcher):
@@ -133,11 +176,8 @@ def _valgrind() -> Diagnosis:
         # It is often installed yet cannot start, for want of the C library's symbols.
         tried = run_bounded([*memcheck_command(), "--quiet", "true"], timeout=60)
     except ProberError:
-        trouble = "not installed, so --valgrind cannot be used"
-        return Diagnosis("gap", "valgrind", trouble, cures.cure(cures.VALGRIND, trouble))
+        return Diagnosis("gap", "valgrind", "not installed, so --valgrind cannot be used", "apt-get install valgrind")
     if tried.returncode != 0:
         said = next(filter(str.strip, tried.stderr.splitlines()), tried.line())
-        return Diagnosis(
-            "gap", "valgrind", f"it cannot run a program: {said}", cures.cure(cures.VALGRIND, tried.stderr)
-        )
+        return Diagnosis("gap", "valgrind", f"it cannot run a program: {said}", cures.for_valgrind(tried.stderr))
     return Diagnosis("ok", "valgrind", f"{shutil.which('valgrind')} runs")

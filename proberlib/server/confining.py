@@ -7,11 +7,10 @@ import pwd
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from ipaddress import ip_address
 from pathlib import Path
 
-from proberlib.conf import dav, hazards
+from proberlib.conf import hazards, throwaway
 from proberlib.conf.copies import Copies
 from proberlib.conf.listeners import LOOPBACK, listeners
 from proberlib.conf.tree import Conf, Directive
@@ -30,8 +29,10 @@ def fit_conf(confinement: Confinement, prefix: Path, conf: Conf) -> None:
             _refuse_any(hazards.ways_out(conf), "the conf can reach other hosts in ways that cannot be redirected")
         if not confinement.guards_files:
             _refuse_any(hazards.ways_to_write(conf, prefix), "the conf can change your files")
-    dav.name_default_root(conf)
-    dav.copy_folders(conf, prefix, partial(_needs_copy, confinement))
+    # The default root may be a link to the user's own `html`, and only a directive can be pointed at a copy.
+    if None in hazards.dav_roots(conf):
+        conf.default("root", "html", why=throwaway.WHY)
+    throwaway.use_copies(conf, prefix, _folders_to_copy(confinement, conf, prefix))
     if confinement.referees_sockets:
         for directive in conf.children("timer_resolution"):
             directive.remove(why="its signal would make a connection fail while the confinement checks it")
@@ -45,15 +46,32 @@ def _refuse_any(directives: Iterable[Directive], danger: str) -> None:
         raise refusal(danger, lines)
 
 
-def _needs_copy(confinement: Confinement, folder: Path) -> bool:
+def _folders_to_copy(confinement: Confinement, conf: Conf, prefix: Path) -> dict[Directive, Path]:
     """A layer costs nothing, however large the folder is, so a copy is made only where a layer would not do."""
-    if confinement.is_writable(folder):
-        return False
+    found = {}
+    for directive, folder in _folders_of(hazards.dav_roots(conf), prefix).items():
+        if not (confinement.is_writable(folder) or _layer_suits_dav(folder)):
+            found[directive] = folder
+    for directive, folder in _folders_of(hazards.stores(conf, prefix), prefix).items():
+        if not (confinement.is_writable(folder) or layerable([folder])):
+            found[directive] = folder
+    return found
+
+
+def _folders_of(directives: Iterable[Directive | None], prefix: Path) -> dict[Directive, Path]:
+    folders = {}
+    for directive in directives:
+        if directive and (folder := throwaway.folder_of(directive, prefix)):
+            folders[directive] = folder
+    return folders
+
+
+def _layer_suits_dav(folder: Path) -> bool:
     if not (os.path.isdir(folder) and layerable([folder.parent]) and kernel.layers_can_lose_folders()):
-        return True
+        return False
     # Through a layer, an ordinary user can change only files that have that user's own ids.
     status = folder.stat()
-    return os.geteuid() != 0 and (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid())
+    return os.geteuid() == 0 or (status.st_uid, status.st_gid) == (os.geteuid(), os.getegid())
 
 
 def confined_context(
@@ -72,7 +90,8 @@ def confined_context(
     scratch.mkdir()
     scratch.chmod(0o1777)
     # A request may remove a DAV root itself, so the layer goes on the folder around it.
-    layers = [*(folder.parent for folder in dav.folders(conf, prefix).values()), *hazards.named_folders(conf, prefix)]
+    layers = [folder.parent for folder in _folders_of(hazards.dav_roots(conf), prefix).values()]
+    layers += [Path(context.cwd), *hazards.named_folders(conf, prefix)]
     addresses = [*_listening_addresses(conf), *((ip_address(LOOPBACK), port) for port in upstream_ports)]
     plan = confinement.plan(layers, addresses, hazards.named_sockets(conf))
     return replace(context, env={**context.env, "TMPDIR": str(scratch)}, plan=plan)

@@ -69,8 +69,9 @@ def test_a_valgrind_that_cannot_start_is_a_gap(tmp_path):
 
 
 def cure(findings):
-    """That of the one trouble which the test made; this host may lack a cgroup or valgrind besides."""
-    [trouble] = [text for text in findings if "cure: " in text and not re.match("gap (memory|valgrind not inst)", text)]
+    """That of the one trouble which the test made; this host may lack a cgroup, namespaces or valgrind besides."""
+    of_the_host = "gap (memory|confinement|valgrind not inst)"
+    [trouble] = [text for text in findings if "cure: " in text and not re.match(of_the_host, text)]
     return trouble.partition("cure: ")[2]
 
 

@@ -100,7 +100,9 @@ def _extent(memory: Memory, cycle_pool: int) -> Span:
         )
     break_address = memory.glibc_global("__curbrk")
     if break_address is None:
-        raise Unreadable("nginx does not run on glibc, or its libc was replaced on disk after it started")
+        raise Unreadable(
+            "nginx does not run on glibc, or its libc was replaced on disk after it started", UnavailableKind.NO_GLIBC
+        )
     start, end = heap[0].start, memory.word(break_address)
     # Up to 2.34, glibc puts a copy of GLIBC_TUNABLES before the first chunk, whose first word is never written.
     if (text := memory.string(start, PAGE_SIZE)).startswith(_VARIABLE):
@@ -204,7 +206,9 @@ def _summarize(start: int, words: memoryview) -> _Window:
 
 def require_tunables(memory: Memory) -> None:
     if not _settings(TUNABLES).items() <= _settings(_tunables_of(memory)).items():
-        raise Unreadable(f"freed blocks would look live; start nginx with GLIBC_TUNABLES={TUNABLES}")
+        raise Unreadable(
+            f"freed blocks would look live; start nginx with GLIBC_TUNABLES={TUNABLES}", UnavailableKind.NO_TUNABLES
+        )
     loaders = [path for path in memory.file_starts if os.path.basename(path).startswith(("ld-linux", "ld-2."))]
     if not all(_knows_the_tunables(memory.path_to(loader)) for loader in loaders):
         raise Unreadable("freed blocks would look live, since this glibc has no glibc.malloc.mxfast; 2.31 has")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from proberlib.probe import gauges
 from proberlib.probe.evidence import Kind, counted
-from proberlib.probe.gauges import Unavailable, Value
+from proberlib.probe.gauges import Unavailable, UnavailableKind, Value
 from proberlib.probe.memory import PAGE_SIZE, Memory, Unreadable, require
 from proberlib.probe.sections import Process, Reading
 from proberlib.probe.snapshot import Item, ProcessSnapshot
@@ -68,7 +68,7 @@ def read(process: Process) -> Reading:
         values |= {f"zones.{name}.{key}": value for key, value in zone.items()}
 
     if not values:
-        absent = Unavailable("this configuration has no shared-memory zone")
+        absent = Unavailable("this configuration has no shared-memory zone", UnavailableKind.NO_ZONE)
         values = {gauge.path: absent for gauge in gauges.CLASSIC if gauge.section == "zones"}
         values["zone.present"] = False
     return Reading({**values, "shm_bytes": in_use}, items)

@@ -17,8 +17,9 @@ TRUNCATION_ABI, SIGNALS_ABI, UNIX_SOCKETS_ABI = 3, 6, 9
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _ASK_FOR_ABI, _PATH_BENEATH = 1, 1
 _WRITE_FILE, _CONNECT_UNIX = 1 << 1, 1 << 16
-# Bits 4 to 12 are for removing and making each kind of file. Bit 13 is for moving one, and bit 14 for truncating.
-_WRITES_BY_ABI = {1: _WRITE_FILE | 0x1FF0, 2: 1 << 13, TRUNCATION_ABI: 1 << 14}
+# Bits 4 to 12 are for removing and making each kind of file.
+_MAKE_AND_REMOVE, _MOVE, _TRUNCATE, _CONTROL_DEVICE = 0x1FF0, 1 << 13, 1 << 14, 1 << 15
+_WRITES_BY_ABI = {1: _WRITE_FILE | _MAKE_AND_REMOVE, 2: _MOVE, TRUNCATION_ABI: _TRUNCATE, 5: _CONTROL_DEVICE}
 _SCOPE_SIGNALS = 2
 
 
@@ -44,7 +45,7 @@ def restrict(plan: Plan, layered: Sequence[bytes]) -> None:
     for folder in (*plan.opened, *layered):
         _allow(ruleset, folder, writes)
     for device in filter(os.path.exists, HARMLESS_DEVICES):
-        _allow(ruleset, device, _WRITE_FILE)
+        _allow(ruleset, device, writes & (_WRITE_FILE | _CONTROL_DEVICE))
     call("syscall", _RESTRICT_SELF, ruleset, 0, name="landlock_restrict_self")
 
 

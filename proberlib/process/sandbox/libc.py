@@ -12,8 +12,9 @@ _CAPABILITY_VERSION = 0x20080522
 
 def call(function: str, *arguments: int | bytes | None, name: str = "") -> int:
     words = [ctypes.c_long(word) if isinstance(word, int) else word for word in arguments]
+    # The result is read as an `int`, so of an address only the lower half is seen. That is never -1.
     result: int = getattr(_LIBC, function)(*words)
-    if result < 0:
+    if result == -1:
         raise OSError(ctypes.get_errno(), f"{name or function}: {os.strerror(ctypes.get_errno())}")
     return result
 

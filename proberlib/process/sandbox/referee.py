@@ -15,10 +15,12 @@ import struct
 
 from proberlib.process.light import socket
 from proberlib.process.sandbox.plan import Plan, is_within
+from proberlib.process.sandbox.segments import Segments
 from proberlib.process.sandbox.system_calls import NUMBERS
 
 SIGNAL_CALLS = ("kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo")
 SOCKET_CALLS = ("connect", "sendto", "sendmsg", "sendmmsg")
+SEGMENT_CALLS = ("shmget", "shmat", "shmctl")
 _BY_PATH = (
     *("chmod", "chown", "lchown", "utime", "utimes", "truncate"),
     *("setxattr", "lsetxattr", "removexattr", "lremovexattr"),
@@ -47,6 +49,7 @@ _IPV4_IN_IPV6 = bytes(10) + b"\xff\xff"
 
 def serve(listener: int, plan: Plan) -> None:
     """Until no process of the job is left."""
+    segments = Segments()
     poller = select.poll()
     poller.register(listener, select.POLLIN)
     while poller.poll()[0][1] & select.POLLIN:
@@ -54,11 +57,32 @@ def serve(listener: int, plan: Plan) -> None:
         try:
             fcntl.ioctl(listener, _RECEIVE, question)
             identity, pid, number, *arguments = _QUESTION.unpack(question)
-            error = _Call(plan, pid, _NAMES[number], arguments).error()
-            fcntl.ioctl(listener, _SEND, _ANSWER.pack(identity, 0, -error, 0 if error else _CONTINUE))
+            if _NAMES[number] in SEGMENT_CALLS:
+                answer = _answer_about_segment(segments, _NAMES[number], arguments)
+            else:
+                answer = _answer(_Call(plan, pid, _NAMES[number], arguments).error())
+            fcntl.ioctl(listener, _SEND, _ANSWER.pack(identity, *answer))
         except (FileNotFoundError, InterruptedError):
             # A signal took the caller out of its call.
             continue
+
+
+def _answer(error: int) -> tuple[int, int, int]:
+    """The result, the error and the flags, as the kernel wants them. With no error, the kernel makes the call."""
+    if error:
+        return 0, -error, 0
+    return 0, 0, _CONTINUE
+
+
+def _answer_about_segment(segments: Segments, name: str, arguments: list[int]) -> tuple[int, int, int]:
+    if name == "shmget":
+        try:
+            return segments.get(_as_int(arguments[0]), arguments[1], _as_int(arguments[2])), 0, 0
+        except OSError as error:
+            return _answer(error.errno or errno.EINVAL)
+    if _as_int(arguments[0]) in segments.identities:
+        return _answer(0)
+    return _answer(errno.EINVAL)
 
 
 class _Call:

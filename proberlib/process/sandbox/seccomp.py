@@ -22,6 +22,10 @@ _NUMBER_AT, _ARCHITECTURE_AT, _ARGUMENTS_AT = 0, 4, 16
 _FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK)
 # FS_IOC_SETFLAGS and FS_IOC_FSSETXATTR, which `chattr` uses.
 _SET_FILE_FLAGS = (0x40086602, 0x401C5820)
+_IPC_CALLS = (
+    *("semget", "semop", "semtimedop", "semctl"),
+    *("msgget", "msgsnd", "msgrcv", "msgctl", "mq_open", "mq_unlink"),
+)
 
 
 def rules_for(plan: Plan) -> dict[str, bytes]:
@@ -37,6 +41,8 @@ def rules_for(plan: Plan) -> dict[str, bytes]:
         rules["socket"] = _by_argument(0, _FAMILIES, ALLOW, otherwise=FAIL | errno.EAFNOSUPPORT)
     if not plan.uses_mounts:
         rules["ioctl"] = _by_argument(1, _SET_FILE_FLAGS, FAIL | errno.EACCES, otherwise=ALLOW)
+        # There is no IPC namespace either, so the machine's semaphores and queues would be in reach.
+        rules |= dict.fromkeys(_IPC_CALLS, returning(FAIL | errno.ENOSYS))
     if not plan.uses_mounts and plan.landlock_abi < landlock.TRUNCATION_ABI:
         # Linux truncates a file that is opened with O_TRUNC, even if only for reading.
         mask = os.O_TRUNC | os.O_ACCMODE
@@ -55,7 +61,7 @@ def refereed_calls(plan: Plan) -> list[str]:
     if plan.is_sealed and (plan.addresses is not None or plan.landlock_abi < landlock.UNIX_SOCKETS_ABI):
         calls += referee.SOCKET_CALLS
     if not plan.uses_mounts:
-        calls += referee.FILE_CALLS
+        calls += [*referee.FILE_CALLS, *referee.SEGMENT_CALLS]
     return calls
 
 

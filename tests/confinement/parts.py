@@ -1,0 +1,19 @@
+"""Words that several of these tests share."""
+
+from tests import support
+from tests.confinement import harms
+
+CONFINING_LEVELS = ("everything", "no-namespaces", "no-landlock")
+UNCONFINED = "--allow-unisolated"
+TEMPLATE = "127.0.0.1:@PORT@"
+LOAD_LUA = [word for module in support.LUA["load"] for word in ("--load", module)]
+LUA_PATH = support.LUA["http"]
+
+
+def lua_that_harms(python, victims):
+    """For the http block. It runs in the master, which has the most privileges."""
+    return f'{LUA_PATH} init_by_lua_block {{ os.execute("{python[-1]} -IS {harms.__file__} {victims.folder}") }}'
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
