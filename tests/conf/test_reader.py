@@ -41,8 +41,6 @@ def test_any_layout_reads_as_what_it_says_and_as_crossplane_reads_it(tmp_path_fa
 
 def test_the_distributions_confs_read_as_crossplane_reads_them():
     paths = [path for path in (support.DEBS / "etc/nginx").rglob("*") if path.is_file()]
-    # ModSecurity keeps files in a language of its own there.
-    paths = [path for path in paths if not path.name.startswith(("modsecurity", "unicode.mapping"))]
     assert len(paths) > 10
     for path in paths:
         assert by_us(path) == by_crossplane(path), path

@@ -20,6 +20,8 @@ from tests import support
 from tests.confinement.parts import CONFINING_LEVELS, LOAD_LUA, LUA_PATH, TEMPLATE, contents
 from tests.users import skip_without_namespaces
 
+MODSECURITY = support.DEBS.with_name("modsecurity") / "usr" / "lib"
+WITH_MODSECURITY = {"LD_LIBRARY_PATH": str(MODSECURITY / support.LIBRARIES.name)}
 at_each_level = pytest.mark.parametrize("level", CONFINING_LEVELS)
 as_root_and_user = pytest.mark.parametrize("python", ["ourselves", "ordinary-user"], indirect=True)
 
@@ -161,7 +163,7 @@ def modsecurity(request, write_conf, site, public_folder):
         "relative-include": "modsecurity_rules_file rules/from-here.conf;",
         "include-beside-a-file": f"modsecurity_rules_file {public_folder}/rules/main.conf;",
     }
-    module = support.MODULES / "ngx_http_modsecurity_module.so"
+    module = MODSECURITY / "nginx" / "modules" / "ngx_http_modsecurity_module.so"
     support.skip_if_modules_cannot_load(module)
     return write_conf(f"modsecurity on; {rules[request.param]} return 200;", main=f"load_module {module};")
 
@@ -169,7 +171,7 @@ def modsecurity(request, write_conf, site, public_folder):
 @pytest.mark.parametrize("level", ["everything", "no-namespaces"])
 def test_modsecurity_runs_and_writes_none_of_its_real_logs(hunt, modsecurity, site, level):
     before = contents(site)
-    done = hunt(modsecurity, level=level)
+    done = hunt(modsecurity, level=level, env=WITH_MODSECURITY)
     assert done.stderr == ""
     assert (done.returncode, done.statuses) == (0, {"200"}), done
     assert contents(site) == before
@@ -184,7 +186,7 @@ def test_control_under_plain_nginx_modsecurity_creates_its_logs(modsecurity, sit
     # It would leave its shared memory behind.
     skip_without_namespaces()
     private = "/usr/bin/env", "unshare", "--map-root-user", "--ipc"
-    done = support.command(*private, *command, cwd=public_folder, env=support.WITH_LIBRARIES)
+    done = support.command(*private, *command, cwd=public_folder, env=WITH_MODSECURITY)
     assert (site / "audit.log").exists(), done
 
 
