@@ -46,7 +46,7 @@ class DriverTap:
         self._numbers: Counter[int] = Counter()
         """How often each test number was printed."""
         self._starts_with_plan = False
-        self._ends_with_plan = False
+        self._ran_at_last_plan: int | None = None
         self._nested_cases_left = 0
         self._nested_numbers: set[int] = set()
         """The test numbers that nested runs took, and that the driver has not printed."""
@@ -74,7 +74,7 @@ class DriverTap:
             self.skip_reason = comment or NO_REASON
         if not self._ran:
             self._starts_with_plan = True
-        self._ends_with_plan = True
+        self._ran_at_last_plan = self._ran
         self._plans[min(count, _MAX_NUMBER)] += 1
         self._planned = (self._planned or 0) + count
 
@@ -90,7 +90,6 @@ class DriverTap:
 
     def _count(self, line: str) -> None:
         self._ran += 1
-        self._ends_with_plan = False
         numbered = _NUMBER.match(line)
         if not numbered:
             self._nested_numbers.discard(self._ran)
@@ -114,7 +113,8 @@ class DriverTap:
 
     def _programs_that_may_print(self, number: int) -> int:
         programs = sum(plans for count, plans in self._plans.items() if count >= number)
-        if not (self._starts_with_plan or self._ends_with_plan):
+        ends_with_plan = self._ran_at_last_plan == self._ran
+        if not (self._starts_with_plan or ends_with_plan):
             programs += 1
         return programs
 
