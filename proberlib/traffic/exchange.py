@@ -13,7 +13,7 @@ class Piece(NamedTuple):
 
 class Expected(NamedTuple):
     statuses: frozenset[int]
-    """NO_STATUS among them allows for no reply."""
+    """If NO_STATUS is among them, the server may also send no reply."""
     method: str = "GET"
 
 
@@ -26,9 +26,9 @@ class Exchange(NamedTuple):
     """The client leaves after `timeout` seconds of silence, and that is no error."""
     half_closes: bool = False
     may_miss_upstream: bool = False
-    """It is meant to find no server at an address that nginx connects to."""
+    """nginx is expected to connect to an address at which nothing listens."""
     stream_port: int | None = None
-    """With this, it is a session on that port, and whatever comes before the close is the one reply."""
+    """If set, the exchange is a `stream {}` session on this port. All that arrives before the close is one reply."""
 
     @property
     def data(self) -> bytes:

@@ -66,7 +66,8 @@ class Http2Client(Client):
             self._rest = data[-1:]
             self.write(data[:-1])
         else:
-            self._last = self.begin(request, len(request.content) // 2 if cut else None)
+            body_bytes = len(request.content) // 2 if cut == "body" else None
+            self._last = self.begin(request, body_bytes)
             self.flush()
 
     def send_rest(self) -> None:

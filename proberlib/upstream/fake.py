@@ -69,7 +69,7 @@ class Backend:
         return self._thread.call(self._service.activity)
 
     def events(self, skipped: int = 0) -> list[dict[str, Any]]:
-        """Those after the first `skipped`, as far as they are kept."""
+        """The journal's events after the first `skipped`. It keeps only the latest ones."""
         return self._thread.call(lambda: self.journal.since(skipped))
 
     def close(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import product
 from typing import Any, NamedTuple
 
 from proberlib.upstream.script import Fault, Script
@@ -16,7 +17,7 @@ _ENDLESS_LINE = b"x" * (33 << 10)
 
 
 class Variant(NamedTuple):
-    """One form of a misbehaviour. A fault on `*` is to be aimed at a command."""
+    """One form of a misbehaviour. `played_on` replaces a trigger of `*` with the name of a command."""
 
     fault: Fault
     chunked: bool = False
@@ -31,7 +32,8 @@ def _variant(action: str, on: str = "*", *, chunked: bool = False, **parameters:
 
 
 def _cut_in_body(*endings: str) -> list[Variant]:
-    return [_variant("truncate", after="half-body", then=end, chunked=on) for on in (False, True) for end in endings]
+    forms = product((False, True), endings)
+    return [_variant("truncate", after="half-body", then=ending, chunked=chunked) for chunked, ending in forms]
 
 
 MISBEHAVIOURS = {
