@@ -14,7 +14,7 @@ from proberlib.text import format_size, printable
 
 _LEAST_FREE_BYTES = 1 << 20
 # With fewer, a run can fail halfway through, and the failure would look like the server's.
-_LEAST_DESCRIPTORS = 32
+_LEAST_DESCRIPTORS = 64
 
 
 def run_checked(program: str, command: Callable[[], int]) -> int:

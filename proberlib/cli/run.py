@@ -13,6 +13,7 @@ Exit status: 0 passed, 1 failed, 2 bad usage or output that could not be written
 from __future__ import annotations
 
 import argparse
+import resource
 from functools import partial
 
 from proberlib.cli import flags
@@ -30,6 +31,7 @@ from proberlib.scenario.run import ScenarioRun, output_folder
 from proberlib.settings import Settings
 
 _MAX_JOBS = 128
+_DESCRIPTORS_PER_JOB = 32
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,9 +57,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--driver-status", action="store_true", help=argparse.SUPPRESS)
 
 
+def _jobs(settings: Settings) -> int:
+    if fixes_port_or_prefix(settings):
+        return 1
+    # If the runner ran out of descriptors, it would fail scenarios that are healthy.
+    descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return min(settings.jobs or 1, _MAX_JOBS, descriptors // _DESCRIPTORS_PER_JOB)
+
+
 def run(args: argparse.Namespace) -> int:
     settings = Settings.resolve(vars(args))
-    jobs = 1 if fixes_port_or_prefix(settings) else min(settings.jobs or 1, _MAX_JOBS)
+    jobs = _jobs(settings)
     found, is_batch = discover(args.folders)
     scenarios = select(found, settings.lane, settings.shard)
     is_batch = is_batch or settings.shard is not None or not scenarios

@@ -95,6 +95,16 @@ def test_a_low_descriptor_limit_is_refused_with_its_cure(words, tmp_path):
     assert "ulimit -n 1024" in done.stderr
 
 
+def test_the_lowest_descriptor_limit_is_enough_for_a_hunt_and_for_any_number_of_jobs(tmp_path):
+    for name in "abcdef":
+        support.write_scenario(tmp_path / "t" / name, {"driver.sh": "echo ok"})
+    limited = ("/bin/sh", "-c", 'ulimit -n 64; exec "$@"', "sh", support.SCRIPTS / "proberlib")
+    done = support.command(*limited, "run", "t", "--jobs", "6", cwd=tmp_path)
+    assert (done.returncode, "# 6 passed" in done.stdout) == (0, True), done.stdout + done.stderr
+    done = support.command(*limited, "hunt", "--location", support.OK, "--op", "get", "--ops", "20", cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
 @pytest.mark.parametrize("name", [LATIN_1, "a b;'\"#{$c\n"])
 def test_a_scenario_runs_in_an_oddly_named_temporary_folder(run, tmp_path, name):
     (tmp_path / name).mkdir()
