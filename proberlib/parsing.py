@@ -77,6 +77,14 @@ def parse_absolute_path(text: str) -> Path:
     return parse_path(os.path.abspath(text))
 
 
+def parse_percent(text: str) -> float:
+    """From 0 to 100, with or without the sign."""
+    number = text.strip().removesuffix("%")
+    if not re.fullmatch(r"[0-9]{1,3}(\.[0-9]{1,9})?", number) or float(number) > 100:
+        raise UsageError(f"{text[:40]!r} is not a percentage from 0 to 100")
+    return float(number)
+
+
 def parse_list(text: str) -> tuple[str, ...]:
     """Items between commas or on lines of their own."""
     return tuple(filter(None, map(str.strip, re.split("[,\n]", text))))

@@ -133,6 +133,7 @@ class Settings:
     allow_skip = Setting(_names, (), in_file=True)
 
     # Hunts.
+    min_blocks = Setting(parsing.parse_percent, None, in_file=True)
     accept = Setting(parsing.parse_list, (), in_file=True)
 
     def __init__(

@@ -13,7 +13,12 @@ from proberlib.server.binary import nginx_at
 from tests import support
 from tests.support import examples
 
-PAGES = [support.ROOT / "README.md", support.ROOT / "CONTRIBUTING.md", *sorted((support.ROOT / "docs").glob("*.md"))]
+PAGES = [
+    support.ROOT / "README.md",
+    support.ROOT / "CONTRIBUTING.md",
+    support.ROOT / "CHANGELOG.md",
+    *sorted((support.ROOT / "docs").glob("*.md")),
+]
 
 
 def shape(text):

@@ -13,11 +13,24 @@ class Target(NamedTuple):
     """Mutants that can change no verdict, as a survivor is printed, each with the reason."""
 
 
+_EXCUSING = (
+    *("known", "accepted_by", "accepted", "is_excused", "can_be_accepted", "can_be_accepted_by_owner", "unexplained"),
+)
+
 TARGETS = [
-    Target("hunting/judge.py", ["hunting/test_judge.py"]),
-    Target("hunting/series.py", ["hunting/test_judge.py"]),
+    Target("hunting/measure/judge.py", ["hunting/test_judge.py"]),
+    Target("hunting/measure/series.py", ["hunting/test_judge.py"]),
+    Target("verdict/decide.py", ["verdict/test_decide.py"]),
+    Target("verdict/coverage.py", ["verdict/test_decide.py"], ["reaches", "_why_not"]),
+    Target("verdict/known.py", ["verdict/test_decide.py"]),
+    Target("verdict/doubts.py", ["verdict/test_decide.py"]),
+    Target("verdict/report.py", ["verdict/test_decide.py"], ["exit_code", "verdict", "is_in_the_claims", "doubts"]),
+    Target("verdict/causes.py", ["verdict/test_decide.py", "verdict/test_causes.py"], _EXCUSING),
+    Target("report/cases.py", ["report/test_one_result.py", "report/test_hunt_reports.py"], ["case_of", "cases"]),
+    Target("hunting/explain/accounts.py", ["hunting/test_accounts.py"]),
+    Target("hunting/plan/mixes.py", ["hunting/test_mixes.py"]),
     Target("watching/floors.py", ["watching/test_floors.py"]),
-    Target("hunting/statuses.py", ["hunting/test_statuses.py"]),
+    Target("hunting/operations/statuses.py", ["hunting/test_statuses.py"]),
     Target(
         "server/error_log.py",
         ["server/test_error_log.py"],

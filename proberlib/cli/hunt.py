@@ -24,18 +24,19 @@ from proberlib.cli.helper import integer
 from proberlib.cli.rerun import hunt_command
 from proberlib.errors import UsageError
 from proberlib.hunting import schedule
-from proberlib.hunting.campaign import Campaign
-from proberlib.hunting.exploration import explore
-from proberlib.hunting.operations import OPERATIONS, choose
-from proberlib.hunting.options import MAX_SECONDS, HuntOptions
-from proberlib.hunting.workload import Workload
-from proberlib.parsing import parse_seconds
+from proberlib.hunting.campaign import Campaign, excuses_for, with_edits_for
+from proberlib.hunting.operations.catalogue import OPERATIONS, choose
+from proberlib.hunting.options import MAX_SECONDS, SCRIPT_ERRORS, HuntOptions
+from proberlib.hunting.plan.exploration import explore
+from proberlib.parsing import parse_list, parse_seconds
 from proberlib.process.confinement import Confinement
 from proberlib.report.progress import Progress
 from proberlib.server import hunted
 from proberlib.server.spec import ServerSpec
 from proberlib.settings import Settings
 from proberlib.upstream.script import PROTOCOLS
+from proberlib.verdict.decide import Policy, decide
+from proberlib.verdict.secrets import Secrets, without_query_values
 
 ERROR_STATUS = hunt_reports.NO_VERDICT
 
@@ -68,7 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="under faults, fail the calls of this object, function or source file (a glob), such as nginx; repeatable",
     )
-    add("--fail-at", metavar="ID", help="under faults, fail only this site, as the command in a report does")
+    add("--fail-at", metavar="ID", help="under faults, fail only this call site, as the command in a report does")
     request_flags.add_arguments(parser)
 
     add = parser.add_argument_group("the verdict").add_argument
@@ -95,13 +96,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"give up on an operation after this ({MAX_SECONDS})",
     )
     add(
-        "--ignore", metavar="LIST", action="append", default=[], help="gauges that are meant to grow, such as shm_bytes"
+        "--ignore",
+        metavar="LIST",
+        action="append",
+        default=[],
+        help=f"gauges that are meant to grow, such as shm_bytes; or {SCRIPT_ERRORS}",
     )
     add(
         "--accept",
         metavar="PATTERN",
         action="append",
-        help="let a known cause pass, by its id, owner or function (a glob); repeatable",
+        help="let a cause pass, by its id, a function (a glob) or, for a leak, its owner; repeatable",
     )
     add("--no-trace", action="store_true", help="do not look for the stack of what was found")
 
@@ -114,49 +119,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--allow-unisolated", action="store_true", help="go on even where the kernel cannot confine it")
     hunt_suite.add_arguments(parser)
     hunt_reports.add_arguments(parser, "json", "html", "junit", "sarif")
+    parser.add_argument("--tap", action="store_true", help="print TAP, with a line for each trial or block")
 
 
 def _items(lists: list[str]) -> list[str]:
-    return [item.strip() for text in lists for item in text.split(",")]
-
-
-def _campaign(args: argparse.Namespace, settings: Settings, confinement: Confinement) -> Campaign:
-    if not (args.conf or settings.location or settings.http or settings.load or settings.module):
-        raise UsageError("nothing to hunt in: give a CONF, or --load and --location")
-    spec = ServerSpec.from_settings(settings, args.conf)
-    given, options = request_flags.workloads(args), _options(args, settings, schedule.QUIET_OPS)
-    spec = hunted.confined(spec, confinement)
-    given = _sendable(given, spec, args.method)
-    if args.show_diff:
-        hunted.show_diff(Campaign(spec, given, _items(args.op), options).spec, print)
-    workloads, coverage, width = explore(spec, given, options.expect_status, derives=not request_flags.are_given(args))
-    return Campaign(spec, workloads, _items(args.op), options, coverage=coverage, width=width)
-
-
-def _sendable(given: list[Workload], spec: ServerSpec, asked_method: str | None) -> list[Workload]:
-    """Without the logged requests that could do harm. A method that the user asked for is sent or refused."""
-    kept, left_out = [], set()
-    for workload in given:
-        methods = {request.method for request in workload.requests or [workload.shaped()]}
-        is_logged = workload.seen is not None and asked_method is None
-        if is_logged and not all(hunted.is_harmless(spec, method) for method in methods):
-            left_out |= methods
-            continue
-        for method in methods:
-            hunted.check_method(spec, method)
-        kept.append(workload)
-    if left_out:
-        note = f"{', '.join(sorted(left_out)[:9])} left out, which could change real data; send one with --request"
-        if not kept:
-            raise UsageError(f"the access log has no request to send; {note}")
-        print(f"proberlib hunt: {note}", file=sys.stderr)
-    return kept
+    return [item for text in lists for item in parse_list(text)]
 
 
 def _options(args: argparse.Namespace, settings: Settings, default_ops: int) -> HuntOptions:
     if (args.fail_in or args.fail_at) and "faults" not in choose(_items(args.op)):
         raise UsageError("--fail-in and --fail-at need --op faults")
-    again = vars(args) | {"op": (), "fail_at": None} | ({"conf": None} if hunt_suite.is_asked_for(args) else {})
+    again = vars(args) | {"op": (), "fail_at": None}
+    if hunt_suite.is_asked_for(args):
+        again["conf"] = None
     return HuntOptions(
         ops=default_ops if args.ops is None else integer(args.ops, "--ops", 1),
         settle=schedule.SETTLE_OPS if args.settle is None else integer(args.settle, "--settle", 1),
@@ -175,16 +150,38 @@ def _options(args: argparse.Namespace, settings: Settings, default_ops: int) -> 
 def run(args: argparse.Namespace) -> int:
     settings = Settings.resolve(vars(args))
     confinement = Confinement.of(args.allow_write, allow_unisolated=args.allow_unisolated)
+    named = _items(args.op)
+    if args.op and not named:
+        raise UsageError(f"--op names no operation; there are {', '.join(OPERATIONS)}")
     if hunt_suite.is_asked_for(args):
-        return hunt_suite.run(
-            args, settings, _items(args.op), _options(args, settings, schedule.BLOCK_OPS), confinement
-        )
+        return hunt_suite.run(args, settings, named, _options(args, settings, schedule.BLOCK_OPS), confinement)
+    return _hunt_one_server(args, settings, named, confinement)
+
+
+def _hunt_one_server(args: argparse.Namespace, settings: Settings, named: list[str], confinement: Confinement) -> int:
     inputs = [args.conf, *request_flags.files(args), *args.load, None if args.backend in PROTOCOLS else args.backend]
     reports = hunt_reports.Reports(args, [str(name) for name in inputs if name])
-    campaign = _campaign(args, settings, confinement)
+    if not (args.conf or settings.location or settings.http or settings.load or settings.module):
+        raise UsageError("nothing to hunt in: give a CONF, or --load and --location")
+    spec = ServerSpec.from_settings(settings, args.conf)
+    asked, options = request_flags.read(args), _options(args, settings, schedule.QUIET_OPS)
+    spec = hunted.confined(spec, confinement)
+    asked = request_flags.without_harm(asked, spec, args.method)
+    if args.show_diff:
+        hunted.show_diff(with_edits_for(named, spec), print)
+    campaign = Campaign(spec, explore(spec, asked.given, asked.root, options.expect_status), named, options)
     if not (args.conf or settings.location):
         print("proberlib hunt: with no --location, requests reach only a plain `return 200`", file=sys.stderr)
 
-    with Progress(len(campaign.steps)) as progress:
-        report = campaign.run(progress.started, progress.finished)
-    return reports.deliver(report)
+    secrets = None if args.show_contents else Secrets(asked.requests)
+    policy = Policy(excuses_for(spec, options.accept), needs_call_sites="faults" in named, secrets=secrets)
+    try:
+        with Progress(len(campaign.steps)) as progress:
+            campaign.run(
+                lambda name: progress.started(without_query_values(name)),
+                lambda name: progress.finished(without_query_values(name)),
+            )
+    except KeyboardInterrupt:
+        reports.deliver(decide(campaign.observed(), policy))
+        raise
+    return reports.deliver(decide(campaign.observed(), policy))

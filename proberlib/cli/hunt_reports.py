@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import importlib
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from proberlib.hunting.results import Report
-from proberlib.report import blocks, hunt_text
+from proberlib.report import cases, hunt_json, hunt_sarif, hunt_text
 from proberlib.report.files import claim_reports, write_reports
-from proberlib.suites.results import SuiteReport
+from proberlib.verdict.report import Report, Verdict
 
-NO_VERDICT = 2
-_STATUS = {"clean": 0, "leak": 1, "inconclusive": NO_VERDICT}
-# Each is a flag, and a module report/hunt_NAME.py with `render`.
+NO_VERDICT = Verdict.INCONCLUSIVE.exit_code()
 _FORMATS = {
     "json": "also write the report as JSON",
     "html": "also write one page, with the source of each cause and a plot of what grew",
@@ -26,7 +22,7 @@ _FORMATS = {
 
 def add_arguments(parser: argparse.ArgumentParser, *formats: str) -> None:
     add = parser.add_argument_group("the report").add_argument
-    add("--show-contents", action="store_true", help="quote text from leaked memory, which may hold secrets")
+    add("--show-contents", action="store_true", help="show what may be secret: leaked text, and the values in requests")
     for name in formats:
         add(f"--{name}", metavar="FILE", help=_FORMATS[name])
 
@@ -41,13 +37,21 @@ class Reports:
         claim_reports(self._paths)
 
     def deliver(self, report: Report) -> int:
-        if self._prints_tap and isinstance(report, SuiteReport):
-            print(blocks.as_tap(report, hunt_text.render(report)), flush=True)
+        if self._prints_tap:
+            print(cases.as_tap(report, hunt_text.render(report)), flush=True)
         else:
             print(hunt_text.render(report, colour=sys.stdout.isatty()), flush=True)
         write_reports({path: self._render(name, report) for name, path in self._paths.items()})
-        return _STATUS[report.verdict]
+        return report.verdict.exit_code()
 
     def _render(self, name: str, report: Report) -> str:
-        render = importlib.import_module(f"proberlib.report.hunt_{name}").render
-        return str(render(report, next(iter(self._inputs), "nginx.conf")) if name == "sarif" else render(report))
+        if name == "json":
+            return hunt_json.render(report)
+        if name == "junit":
+            return cases.as_junit(report)
+        if name == "sarif":
+            return hunt_sarif.render(report, next(iter(self._inputs), "nginx.conf"))
+        # Its template engine takes long to load.
+        from proberlib.report import hunt_html
+
+        return hunt_html.render(report)

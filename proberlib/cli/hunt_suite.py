@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import argparse
+import logging
 import sys
 import time
 from contextlib import closing
 
 from proberlib.cli import hunt_reports
-from proberlib.cli.rerun import hunt_command
 from proberlib.errors import UsageError
 from proberlib.hunting.options import HuntOptions
 from proberlib.process.confinement import Confinement
 from proberlib.report.progress import Progress
 from proberlib.settings import Settings
 from proberlib.suites import outline
+from proberlib.verdict.decide import MIN_BLOCKS, decide
+from proberlib.verdict.doubts import Doubt, DoubtKind
+from proberlib.verdict.observations import BlockRun, Run
+from proberlib.verdict.report import Report
 
-_OWN_FLAGS = ("block", "jobs", "shard", "tap", "timeout", "max_memory")
+_OWN_FLAGS: tuple[str, ...] = ("block", "jobs", "shard", "min_blocks", "timeout", "max_memory")
 # A block brings its own conf and requests.
 _NOT_FOR_BLOCKS = ("location", "http", "path", "host", "header", "method", "body", "request", "from_log", "show_diff")
 _SECONDS_BETWEEN_LINES = 30
@@ -30,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--shard", metavar="I/N", help="hunt the Ith of N shares of the blocks, counting from 1")
     add("--timeout", metavar="SECONDS", help="give up on a block after this (ten times --max-seconds)")
     add("--max-memory", metavar="SIZE", help="for all the processes of a block together (2G)")
-    add("--tap", action="store_true", help="print TAP, with a line for each block")
+    add("--min-blocks", metavar="PERCENT", help=f"the share of the blocks that must reach a verdict ({MIN_BLOCKS})")
 
 
 def is_asked_for(args: argparse.Namespace) -> bool:
@@ -39,10 +43,12 @@ def is_asked_for(args: argparse.Namespace) -> bool:
     is_suite = any(map(outline.names_tests, named))
     if (is_suite or args.tests) and (others := [name for name in named if not outline.names_tests(name)]):
         raise UsageError(f"{others[-1]} is neither a folder nor a .t file; a CONF is hunted on its own")
-    for name in _NOT_FOR_BLOCKS if is_suite else _OWN_FLAGS:
+    unfit, why = _OWN_FLAGS, "is only for .t files"
+    if is_suite:
+        unfit, why = _NOT_FOR_BLOCKS, "does not go with .t files, whose blocks bring their own"
+    for name in unfit:
         if getattr(args, name, None) not in (None, False, []):
-            fault = "does not go with .t files, whose blocks bring their own" if is_suite else "is only for .t files"
-            raise UsageError(f"--{name.replace('_', '-')} {fault}")
+            raise UsageError(f"--{name.replace('_', '-')} {why}")
     return is_suite
 
 
@@ -50,7 +56,6 @@ def run(
     args: argparse.Namespace, settings: Settings, operations: list[str], options: HuntOptions, confinement: Confinement
 ) -> int:
     from proberlib.suites.pool import Pool, brief_for
-    from proberlib.suites.results import SuiteReport
 
     headings = outline.select([args.conf, *args.tests], args.block or ())
     files = list(dict.fromkeys(heading.file for heading in headings))
@@ -58,9 +63,24 @@ def run(
     if settings.shard:
         headings = headings[settings.shard[0] - 1 :: settings.shard[1]]
     brief = brief_for(settings, operations, options, confinement)
-    with closing(Pool(brief, settings.jobs)) as pool, _Counter(len(headings)) as progress:
-        hunted = pool.hunt(headings, progress.started, progress.finished)
-    return reports.deliver(SuiteReport.of(hunted, options, hunt_command(vars(args) | {"conf": None}), operations))
+    policy = brief.policy(settings.min_blocks)
+    done: dict[outline.Heading, BlockRun] = {}
+
+    def report() -> Report:
+        not_reached = Doubt(DoubtKind.INTERRUPTED, "the run was interrupted first")
+        blocks = [done.get(heading) or heading.without_a_hunt(not_reached) for heading in headings]
+        return decide(Run(blocks=blocks, is_partial=len(done) < len(headings)), policy)
+
+    try:
+        with closing(Pool(brief, settings.jobs)) as pool, _Counter(len(headings)) as progress:
+            for heading, block in pool.hunt(headings, progress.started):
+                done[heading] = block
+                logging.getLogger(__name__).debug("%s is done", heading.place)
+                progress.finished(heading.place)
+    except KeyboardInterrupt:
+        reports.deliver(report())
+        raise
+    return reports.deliver(report())
 
 
 class _Counter(Progress):

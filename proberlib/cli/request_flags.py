@@ -5,13 +5,17 @@ from __future__ import annotations
 import argparse
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from proberlib.errors import UsageError
-from proberlib.hunting.workload import Shape, Workload, from_flags
+from proberlib.hunting.plan.workload import PathWorkload, Seen, Shape, Workload, from_flags
+from proberlib.server import hunted
+from proberlib.server.spec import ServerSpec
 from proberlib.text import read_up_to
 from proberlib.traffic.access_log import MOST_REQUESTS, read_access_log
-from proberlib.traffic.request import NUMBER
+from proberlib.traffic.request import NUMBER, Request
 from proberlib.traffic.request_file import MAX_REQUEST_BYTES, read_request
 
 
@@ -32,26 +36,51 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--from-log", metavar="FILE", help=f"also take up to {MOST_REQUESTS} different requests from this access log")
 
 
-def shape(args: argparse.Namespace) -> Shape:
-    asked = Shape(args.host, tuple(map(_header, args.header)), args.method, _body(args.body))
-    asked.for_path("/")
-    return asked
+class Asked(NamedTuple):
+    given: list[Workload]
+    """The paths and requests that the user named, and those of a log."""
+    root: PathWorkload | None
+    """The workload for `/`, unless the user named paths or requests. Every location then gets a request like it."""
+
+    @property
+    def requests(self) -> list[Request]:
+        return [request for workload in filter(None, [self.root, *self.given]) for request in workload.requests]
 
 
-def workloads(args: argparse.Namespace) -> list[Workload]:
+def read(args: argparse.Namespace) -> Asked:
+    shape = Shape(args.host, tuple(map(_header, args.header)), args.method, _body(args.body))
+    root = PathWorkload.of_path("/", shape)
     sequences = [[read_request(path) for path in _sequence(text)] for text in args.request]
-    asked = shape(args)
-    given = from_flags(args.path, sequences, asked) if args.path or sequences or args.from_log is None else []
-    if args.from_log is None:
-        return given
-    logged = read_access_log(Path(args.from_log))
-    for note in logged.notes:
+    given = from_flags(args.path, sequences, shape)
+    if args.from_log is not None:
+        logged = read_access_log(Path(args.from_log))
+        for note in logged.notes:
+            print(f"proberlib hunt: {note}", file=sys.stderr)
+        given += [PathWorkload.of_logged(request, shape) for request in logged.requests]
+        # The log says what the server is for, and `/` may be no part of that.
+        root = replace(root, is_guessed=True, seen=Seen.SERVED)
+    return Asked(given, None if args.path or args.request else root)
+
+
+def without_harm(asked: Asked, spec: ServerSpec, named_method: str | None) -> Asked:
+    """Leaves out the logged requests that could do harm. A method that the user asked for is sent or refused."""
+    kept, left_out = [], set()
+    for workload in asked.given:
+        methods = {request.method for request in workload.requests}
+        is_logged = workload.seen is not None and named_method is None
+        if is_logged and not all(hunted.is_harmless(spec, method) for method in methods):
+            left_out |= methods
+        else:
+            kept.append(workload)
+    if left_out:
+        note = f"{', '.join(sorted(left_out)[:9])} left out, which could change real data; send one with --request"
+        if not kept:
+            raise UsageError(f"the access log has no request to send; {note}")
         print(f"proberlib hunt: {note}", file=sys.stderr)
-    return [*given, *(Workload.of_logged(request, asked) for request in logged.requests)]
-
-
-def are_given(args: argparse.Namespace) -> bool:
-    return bool(args.path or args.request or args.from_log)
+    harmless = asked._replace(given=kept)
+    for request in harmless.requests:
+        hunted.check_method(spec, request.method)
+    return harmless
 
 
 def files(args: argparse.Namespace) -> list[Path]:

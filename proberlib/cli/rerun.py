@@ -10,27 +10,17 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from proberlib.settings import Settings
+from proberlib.verdict.secrets import HIDDEN, without_query_values
 
 if TYPE_CHECKING:
     from proberlib.scenario.result import Result
 
 _FLAGS = ("nginx", "flavor", "nginx_version", "location", "http", "timeout", "max_memory", "memory_mechanism", "output")
 _HUNT_FLAGS = (
-    *("nginx", "load", "location", "http", "tunables", "op", "fail_in", "fail_at", "backend"),
-    *(
-        "path",
-        "host",
-        "header",
-        "method",
-        "body",
-        "request",
-        "from_log",
-        "expect_status",
-        "ops",
-        "settle",
-        "max_seconds",
-    ),
-    *("ignore", "accept", "no_trace", "timeout", "max_memory", "allow_write", "allow_unisolated"),
+    *("nginx", "load", "location", "http", "op", "fail_in", "fail_at", "backend"),
+    *("path", "host", "header", "method", "body", "request", "from_log"),
+    *("expect_status", "ops", "settle", "max_seconds", "ignore", "accept", "no_trace"),
+    *("timeout", "max_memory", "allow_write", "allow_unisolated"),
 )
 
 
@@ -59,11 +49,28 @@ def rerun_command(settings: Settings, result: Result) -> str:
 def hunt_command(flags: Mapping[str, Any]) -> str:
     """A hunt with those of the flags that bear on a verdict."""
     words = [*_program(), "hunt", *filter(None, [flags.get("conf")])]
+    if flags.get("tunables"):
+        words.append("--no-tunables")
     for name in _HUNT_FLAGS:
-        flag, given = "--no-tunables" if name == "tunables" else f"--{name.replace('_', '-')}", flags.get(name)
-        for value in given if isinstance(given, list | tuple) else [given] if given else []:
-            words += [flag] if value is True or name == "tunables" else _with_value(flag, str(value))
+        flag, given = f"--{name.replace('_', '-')}", flags.get(name)
+        if given is True:
+            words.append(flag)
+        elif given:
+            values = given if isinstance(given, list | tuple) else [given]
+            for value in map(str, values):
+                words += _with_value(flag, value if flags.get("show_contents") else _without_secret(name, value))
     return " ".join(map(_quoted, words))
+
+
+def _without_secret(flag: str, value: str) -> str:
+    """The user must put the values back to run the command."""
+    if flag == "path":
+        return without_query_values(value)
+    if flag == "header":
+        return f"{value.partition(':')[0]}: {HIDDEN}"
+    if flag == "body" and not (value.startswith("@") and os.path.isfile(value[1:])):
+        return HIDDEN
+    return value
 
 
 def _with_value(flag: str, value: str) -> list[str]:

@@ -15,6 +15,7 @@ import argparse
 from proberlib.cli import hunt_reports
 from proberlib.parsing import parse_list, parse_seconds
 from proberlib.report.watch import live_table
+from proberlib.verdict.decide import Policy, decide
 from proberlib.watching.watch import EVERY_SECONDS, Watch
 
 ERROR_STATUS = hunt_reports.NO_VERDICT
@@ -33,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
     seconds, every = (None if text is None else parse_seconds(text) for text in (args.time, args.every))
     reports = hunt_reports.Reports(args, [args.pid])
     ignore = [name for text in args.ignore for name in parse_list(text)]
-    watch = Watch(args.pid, ignore, "contents" if args.show_contents else "inventory")
+    watch = Watch(args.pid, ignore, show_contents=args.show_contents)
     with live_table() as show:
-        report = watch.run(seconds, every, show)
-    return reports.deliver(report)
+        observed = watch.run(seconds, every, show)
+    return reports.deliver(decide(observed, Policy()))

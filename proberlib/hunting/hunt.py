@@ -5,19 +5,25 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Collection
+from contextlib import closing
 from dataclasses import replace
 
 from proberlib.errors import UsageError
-from proberlib.hunting import operations
-from proberlib.hunting.campaign import examine, take_step
-from proberlib.hunting.operations import Step
+from proberlib.hunting.campaign import excuses_for
+from proberlib.hunting.examine import examine, take_step
+from proberlib.hunting.operations import catalogue
 from proberlib.hunting.operations.call import Call
 from proberlib.hunting.options import MAX_SECONDS, HuntOptions
-from proberlib.hunting.results import NotRun, Report, Trial
+from proberlib.hunting.plan.step import Step
+from proberlib.hunting.plan.workload import PathWorkload
 from proberlib.hunting.schedule import QUIET_OPS, SETTLE_OPS
-from proberlib.hunting.statuses import excuse_harmless_refusals
-from proberlib.hunting.workload import Workload
+from proberlib.hunting.servers import ServerSupply
+from proberlib.server.boot import OwnServer
 from proberlib.server.server import Server, target_of
+from proberlib.verdict.decide import Policy, decide
+from proberlib.verdict.observations import NotRun, Observation, Run
+from proberlib.verdict.report import Report
+from proberlib.verdict.secrets import Secrets
 
 
 def hunt(
@@ -50,18 +56,22 @@ def hunt(
     patterns = [*target.accepted_causes, *_listed(accept)]
     options = HuntOptions(ops, settle, max_seconds, ignore, expect_status, show_contents, patterns, no_trace=not trace)
     options = replace(options, fail_in=_listed(fail_in), fail_at=fail_at)
+    workload = PathWorkload.of_path(path)
+    taken: list[Observation | NotRun] = []
     if isinstance(operation, str):
-        steps = operations.plan(operations.choose([operation]), [Workload.of_path(path)])
-        taken = [take_step(target, step, options) for step in steps]
+        for step in catalogue.steps_for(catalogue.choose([operation]), [workload]):
+            with closing(ServerSupply.lending(target)) as supply:
+                taken.append(take_step(supply, step, options))
     elif callable(operation):
         name = getattr(operation, "__name__", "<lambda>").replace("<lambda>", "operation")
-        step = Step(name, Workload("", path))
-        taken = [examine(Call(target, step, options, _without_arguments(operation, server), concurrency))]
+        step, function = Step(name, (replace(workload, name=""),)), _without_arguments(operation, server)
+        taken.append(examine(ServerSupply.lending(target), lambda on: Call(on, step, options, function, concurrency)))
     else:
         raise UsageError(f"the operation must be a callable or the name of a built-in one, not {operation!r}")
-    trials = [one for one in taken if isinstance(one, Trial)]
-    excuse_harmless_refusals(trials)
-    report = Report(trials, [one for one in taken if isinstance(one, NotRun)], patterns)
+
+    run = Run([one for one in taken if isinstance(one, Observation)], [one for one in taken if isinstance(one, NotRun)])
+    excuses = excuses_for(target.spec if isinstance(target, OwnServer) else None, patterns)
+    report = decide(run, Policy(excuses, secrets=None if show_contents else Secrets(workload.requests)))
     if check:
         report.check()
     return report

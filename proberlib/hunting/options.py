@@ -7,30 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from proberlib.errors import UsageError
-from proberlib.hunting.sampler import check_gauges
+from proberlib.hunting.measure.sampler import check_gauges
 from proberlib.hunting.schedule import QUIET_OPS, SETTLE_OPS
 from proberlib.probe.snapshot import Detail
 
 MAX_SECONDS = 60
-
-
-class SiteClaims:
-    """Says whether a fault site is still untried in this hunt, and marks it. Processes share a folder."""
-
-    def __init__(self, folder: Path | None = None) -> None:
-        self._folder = folder
-        self._claimed: set[str] = set()
-
-    def __call__(self, site: str) -> bool:
-        if site in self._claimed:
-            return False
-        self._claimed.add(site)
-        try:
-            if self._folder:
-                (self._folder / site).touch(exist_ok=False)
-        except FileExistsError:
-            return False
-        return True
+# Besides the gauges, --ignore takes this name.
+SCRIPT_ERRORS = "script_errors"
 
 
 @dataclass(frozen=True)
@@ -47,15 +30,31 @@ class HuntOptions:
     no_trace: bool = False
     fail_in: Collection[str] = ()
     fail_at: str | None = None
-    claim_site: SiteClaims | None = None
+    tried_call_sites: TriedCallSites | None = None
     command: str = ""
     """What runs this hunt again, once operations are added. Empty for a hunt from Python."""
 
     def __post_init__(self) -> None:
         if not (self.ops >= 1 and self.settle >= 1 and self.max_seconds > 0):
             raise UsageError("ops, settle and max_seconds must all be above 0")
-        check_gauges(self.ignore)
+        check_gauges([name for name in self.ignore if name != SCRIPT_ERRORS])
 
     @property
     def detail(self) -> Detail:
         return "contents" if self.show_contents else "inventory"
+
+
+class TriedCallSites:
+    """The ids of those that some trial of this hunt has tried to the end. Processes share them through a folder."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self._folder = folder
+        self._ids: set[str] = set()
+
+    def __contains__(self, site_id: str) -> bool:
+        return site_id in self._ids or (self._folder is not None and (self._folder / site_id).exists())
+
+    def add(self, site_id: str) -> None:
+        self._ids.add(site_id)
+        if self._folder:
+            (self._folder / site_id).touch()

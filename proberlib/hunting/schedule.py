@@ -22,6 +22,8 @@ class Schedule:
     heap_bytes_noise: int
     """malloc may hand out a chunk 16 bytes too large, so the bytes wander while the count is exact."""
     replaces_workers: bool = False
+    is_shortened: bool = False
+    """Each operation takes so long that there is time for fewer than were asked for."""
 
     @classmethod
     def for_requests(cls, ops: int = QUIET_OPS, settle: int = SETTLE_OPS, workers: int = 1) -> Schedule:

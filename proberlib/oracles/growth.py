@@ -34,7 +34,7 @@ def left_to_the_allocator(snapshot: Snapshot) -> tuple[str, ...]:
     """The gauges that mean nothing under another malloc than glibc's, which maps and unmaps memory at will."""
     heap = snapshot["heap_chunks"]
     if isinstance(heap, Unavailable) and heap.kind is UnavailableKind.FOREIGN_ALLOCATOR:
-        return ("mapped_kb", "mapped_other_kb")
+        return tuple(name for name, gauge in WATCHED.items() if gauge.follows_allocator)
     return ()
 
 

@@ -56,6 +56,14 @@ class Unavailable:
 Value = int | float | str | bool | list[object] | None | Unavailable
 
 
+class Margin(NamedTuple):
+    """By how much a gauge may rise in a healthy process that a watch reads."""
+
+    slack: int = 0
+    per_load: int = 0
+    """For each further connection that the process serves."""
+
+
 class Gauge(NamedTuple):
     path: str
     section: str
@@ -74,6 +82,24 @@ class Gauge(NamedTuple):
     """Words for its growth, if its inventory does not say it all."""
     inside: tuple[str, ...] = ()
     """It looks inside what these gauges count, so a hunt that ignores one of them ignores it too."""
+    effect_of: tuple[str, ...] = ()
+    """If it grows beside one of these, it tells nothing more."""
+    runaway: int | None = None
+    """Growth of this size is a leak at once, before it takes the machine down."""
+    runs_out: bool = False
+    """A worker has a fixed supply of it, so a leak ends in exhaustion."""
+    is_opaque: bool = False
+    """The tracer sees only a part of what it counts."""
+    in_heap: bool = False
+    """It can be read only while nginx allocates from a heap that we know."""
+    follows_allocator: bool = False
+    """Another malloc moves it at will, so it means nothing there."""
+    margin: Margin | None = None
+    """A gauge that has one is read by a watch."""
+    rough: str | None = None
+    """The gauge that a watch reads in its place, since a server that we did not start lacks our tunables."""
+    is_count: bool = False
+    """It counts whole things, so a watch can say how rare a leak of them it rules out."""
 
     @property
     def name(self) -> str:
@@ -82,7 +108,11 @@ class Gauge(NamedTuple):
 
 # The one section with no reader: nginx keeps no count of its reloads.
 COUNTED_BY_RUNNER = "generation"
-FOREIGN_ALLOCATOR = "nginx does not allocate from glibc's heap (jemalloc and valgrind bring their own)"
+# Without our tunables, glibc keeps up to 7 freed blocks in each of 64 sizes for each thread, and they look live.
+# Its fast bins do not count, since they empty at every large malloc, which each request makes.
+CACHED_BLOCKS = 7 * 64
+CACHED_BYTES = 7 * sum(range(32, 32 + 16 * 64, 16))
+_KB, _MB = 1 << 10, 1 << 20
 _UNTIL_RELOAD = "the cycle pool, which is freed only at a reload"
 
 # In the order of the classic document's keys.
@@ -95,20 +125,32 @@ CLASSIC = (
     Gauge("page_size", "identity", summed=False),
     Gauge("connections.total", "connections", "worker"),
     Gauge("connections.free", "connections", "worker", rising="connections_used"),
-    Gauge("fds", "descriptors", sentinel=True, unit="descriptor"),
-    Gauge("timers", "timers", "worker", sentinel=True, unit="timer"),
+    Gauge("fds", "descriptors", sentinel=True, unit="descriptor", runs_out=True, margin=Margin(4, 3), is_count=True),
+    Gauge("timers", "timers", "worker", sentinel=True, unit="timer", runs_out=True, margin=Margin(2, 2), is_count=True),
     Gauge("fds_by_kind.socket", "descriptors", sentinel=True),
     Gauge("fds_by_kind.file", "descriptors", sentinel=True),
     Gauge("fds_by_kind.anon", "descriptors", sentinel=True),
     Gauge("fds_by_kind.other", "descriptors", sentinel=True),
     Gauge("smaps.pss", "smaps", sentinel=True),
     Gauge("smaps.private_dirty", "smaps", sentinel=True),
-    Gauge("pool.cycle_used", "cycle_pool", unit="byte of cycle pool", amount="{} bytes of " + _UNTIL_RELOAD),
+    Gauge(
+        "pool.cycle_used",
+        "cycle_pool",
+        unit="byte of cycle pool",
+        amount="{} bytes of " + _UNTIL_RELOAD,
+        effect_of=("cycle_cleanup", "cycle_large"),
+        runaway=256 * _MB,
+        margin=Margin(),
+    ),
     Gauge("pool.cycle_blocks", "cycle_pool"),
     Gauge(
-        "pool.cycle_large", "cycle_pool", unit="large allocation", amount="{} large allocations from " + _UNTIL_RELOAD
+        "pool.cycle_large",
+        "cycle_pool",
+        unit="large allocation",
+        amount="{} large allocations from " + _UNTIL_RELOAD,
+        margin=Margin(),
     ),
-    Gauge("pool.cycle_cleanup", "cycle_pool", unit="cleanup handler"),
+    Gauge("pool.cycle_cleanup", "cycle_pool", unit="cleanup handler", margin=Margin()),
     Gauge("zone.present", "zones", "server"),
     Gauge("zone.name", "zones", "server"),
     Gauge("zone.size", "zones", "server"),
@@ -119,27 +161,78 @@ CLASSIC = (
 )
 # Read from outside even when a module has a probe of its own, as is `zones.NAME.*`. Causes come before their effects.
 OUTSIDE_ONLY = (
-    Gauge("connections_used", "connections", "worker", unit="connection"),
-    Gauge("threads", "identity", unit="thread", amount="{} threads"),
-    Gauge("child_processes", "children", "server", unit="child process"),
+    Gauge(
+        "connections_used",
+        "connections",
+        "worker",
+        unit="connection",
+        runs_out=True,
+        margin=Margin(2, 2),
+        is_count=True,
+    ),
+    Gauge("threads", "identity", unit="thread", amount="{} threads", runaway=500, margin=Margin()),
+    Gauge("child_processes", "children", "server", unit="child process", runaway=100, margin=Margin(2, 1)),
     Gauge("temp_files", "temp_files", "server", unit="temporary file"),
-    Gauge("shm_bytes", "zones", "server", unit="slab slot"),
-    Gauge("lua_bytes", "lua", unit="Lua value"),
-    Gauge("pool_bytes", "pools", unit="byte of another pool", inside=("heap_bytes",)),
-    Gauge("heap_chunks", "heap", unit="heap block of any size"),
+    Gauge("shm_bytes", "zones", "server", unit="slab slot", runs_out=True, margin=Margin(4 * _KB, 256)),
+    Gauge("lua_bytes", "lua", unit="Lua value", runaway=256 * _MB, is_opaque=True, margin=Margin(256 * _KB, 16 * _KB)),
+    Gauge(
+        "pool_bytes",
+        "pools",
+        unit="byte of another pool",
+        inside=("heap_bytes",),
+        effect_of=("connections_used",),
+        in_heap=True,
+        margin=Margin(16 * _KB, 32 * _KB),
+    ),
+    Gauge(
+        "heap_chunks",
+        "heap",
+        unit="heap block of any size",
+        in_heap=True,
+        margin=Margin(CACHED_BLOCKS, 100),
+        rough="rough_heap_chunks",
+        is_count=True,
+    ),
     Gauge(
         "heap_bytes",
         "heap",
         unit="byte added to a block",
         amount="{} more bytes in as many heap blocks, as when a buffer keeps growing",
+        effect_of=("heap_chunks",),
+        runaway=256 * _MB,
+        in_heap=True,
+        margin=Margin(CACHED_BYTES, 512 * _KB),
+        rough="rough_heap_bytes",
     ),
-    Gauge("mapped_kb", "mappings", unit="mapped page", amount="{} kB of anonymous mappings"),
-    Gauge("mapped_other_kb", "mappings", unit="page of a mapped file"),
-    Gauge("arena_kb", "arenas", unit="page written in an arena", inside=("heap_bytes", "mapped_kb")),
+    Gauge(
+        "mapped_kb",
+        "mappings",
+        unit="mapped page",
+        amount="{} kB of anonymous mappings",
+        runaway=256 * _MB // _KB,
+        follows_allocator=True,
+        margin=Margin(1024, 512),
+    ),
+    Gauge(
+        "mapped_other_kb",
+        "mappings",
+        unit="page of a mapped file",
+        effect_of=("threads",),
+        follows_allocator=True,
+        margin=Margin(64),
+    ),
+    Gauge(
+        "arena_kb",
+        "arenas",
+        unit="page written in an arena",
+        inside=("heap_bytes", "mapped_kb"),
+        effect_of=("heap_chunks", "heap_bytes", "mapped_kb"),
+        is_opaque=True,
+    ),
     # For a server that runs without our tunables, or on another allocator.
     Gauge("rough_heap_chunks", "heap"),
     Gauge("rough_heap_bytes", "heap"),
-    Gauge("anon_kb", "resident"),
+    Gauge("anon_kb", "resident", margin=Margin(1024, 512)),
 )
 ALL = CLASSIC + OUTSIDE_ONLY
 SECTIONS = {gauge.section: [other for other in ALL if other.section == gauge.section] for gauge in ALL}

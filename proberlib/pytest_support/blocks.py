@@ -17,11 +17,15 @@ from proberlib.hunting.schedule import BLOCK_OPS
 from proberlib.parsing import parse_list
 from proberlib.process.confinement import Confinement
 from proberlib.pytest_support import settings
-from proberlib.report import blocks, hunt_text
+from proberlib.report import cases, hunt_text
 from proberlib.settings import Settings
 from proberlib.suites.outline import Heading, read_headings
 from proberlib.suites.pool import Pool, brief_for
-from proberlib.suites.results import SuiteReport
+from proberlib.verdict.decide import NO_CALL_SITES, decide, lack_of_blocks
+from proberlib.verdict.observations import Run
+from proberlib.verdict.report import Report
+
+_PROPERTY = "prober_block"
 
 
 class BlockPlugin:
@@ -33,6 +37,7 @@ class BlockPlugin:
         self._flags = settings.as_flags(chosen) | {
             "op": self._operations,
             "allow_unisolated": chosen["allow_unisolated"],
+            "min_blocks": chosen["min_blocks"],
         }
         try:
             resolved = Settings.resolve(self._flags)
@@ -43,16 +48,17 @@ class BlockPlugin:
             )
             confinement = Confinement(allow_unisolated=bool(chosen["allow_unisolated"]))
             self._brief = brief_for(resolved, self._operations, options, confinement)
+            self._policy = self._brief.policy(resolved.min_blocks)
         except ProberError as error:
             raise pytest.UsageError(f"proberlib: {error}") from None
         self._started_in = config.invocation_params.dir
         self._pool: Pool | None = None
-        self._outcomes: Counter[str] = Counter()
+        self._tally: Counter[str] = Counter()
+        """How many blocks were run, count towards --min-blocks, reached a verdict, and had a call that can fail."""
 
-    def hunt(self, heading: Heading) -> SuiteReport:
+    def hunt(self, heading: Heading) -> Report:
         self._pool = self._pool or Pool(self._brief, jobs=1)
-        hunted = self._pool.hunt([heading])
-        return SuiteReport.of(hunted, self._brief.options, hunt_command(self._flags), self._operations)
+        return decide(Run(blocks=[block for _, block in self._pool.hunt([heading])]), self._policy)
 
     def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> BlockFile | None:
         if file_path.suffix != ".t":
@@ -64,20 +70,26 @@ class BlockPlugin:
         )
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if report.when == "call" and report.nodeid.partition("::")[0].endswith(".t"):
-            self._outcomes[report.outcome] += 1
+        if report.when == "call":
+            self._tally.update(str(value) for name, value in report.user_properties if name == _PROPERTY)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         # Under xdist, only the controller sees all outcomes.
-        if self._proved_nothing() and session.exitstatus == 0 and not hasattr(session.config, "workerinput"):
+        if self._shortfall() and session.exitstatus == 0 and not hasattr(session.config, "workerinput"):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if self._proved_nothing():
-            terminalreporter.write_line("proberlib: no block reached a verdict; -rs shows why", red=True)
+        if shortfall := self._shortfall():
+            terminalreporter.write_line(f"proberlib: {shortfall}; -rs shows why", red=True)
 
-    def _proved_nothing(self) -> bool:
-        return set(self._outcomes) == {"skipped"}
+    def _shortfall(self) -> str | None:
+        """Each block is a test of its own, so what `decide` asks of a whole suite is asked here of the session."""
+        tally = self._tally
+        if not tally["run"]:
+            return None
+        if lack := lack_of_blocks(tally["judged"], tally["counted"], self._policy.min_blocks):
+            return lack
+        return NO_CALL_SITES if self._policy.needs_call_sites and not tally["swept"] else None
 
     def pytest_unconfigure(self) -> None:
         if self._pool:
@@ -112,9 +124,20 @@ class BlockTest(pytest.Item):
             report = self._plugin.hunt(self._heading)
         except ProberError as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
-        [row] = report.rows
-        if row.verdict == "leak":
-            pytest.fail("\n".join([*blocks.in_words(row), f"rerun: {blocks.rerun(report, row)}"]), pytrace=False)
-        if row.reason:
-            raise pytest.skip.Exception(f"{row.verdict}: {row.reason}", _use_item_location=True)
+        [block] = report.blocks
+        facts = {
+            "run": True,
+            "counted": block.is_counted,
+            "judged": block.reason is None,
+            "swept": any(trial.sites and trial.sites.ids for trial in block.trials),
+        }
+        self.user_properties += [(_PROPERTY, fact) for fact, holds in facts.items() if holds]
+
+        case = cases.case_of(block)
+        if case.state == "skipped":
+            raise pytest.skip.Exception(case.message, _use_item_location=True)
+        if case.state == "error":
+            pytest.fail(f"inconclusive: {case.message}", pytrace=False)
+        if case.state == "failure":
+            pytest.fail(case.output, pytrace=False)
         self.add_report_section("call", "hunt", hunt_text.render(report))

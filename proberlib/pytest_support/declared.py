@@ -13,21 +13,23 @@ SETTINGS: dict[str, tuple[str, Any, str]] = {
     "valgrind": ("", "bool", "run the server under memcheck"),
     "conf": ("FILE", "string", "the conf template that prober_server boots"),
     "allow_log": ("REGEX", "string", "alert, crit and emerg lines that prober_server excuses"),
-    "accept": ("PATTERN", "linelist", "a known cause that hunts let pass: its id, owner or function; repeatable"),
+    "accept": ("PATTERN", "linelist", "a cause that hunts let pass: its id, a function, or a leak's owner; repeatable"),
     "timeout": ("SECONDS", "string", "the time limit of each scenario or block"),
     "max_memory": ("SIZE", "string", "the memory limit of each scenario or block"),
     "scenarios": ("DIR", "linelist", "also collect these scenarios, named as for `proberlib run`; repeatable"),
     "output": ("DIR", "string", "the folder for the scenarios' logs and outcomes.json (prober.out)"),
     "blocks": ("", "bool", "also collect the blocks of Test::Nginx files (*.t), and hunt each"),
     "op": ("LIST", "linelist", "operations to hunt each block with, beside its own requests; repeatable"),
+    "min_blocks": ("PERCENT", "string", "the share of the blocks that must reach a verdict (80)"),
     "allow_unisolated": ("", "bool", "hunt blocks even where the kernel gives no private network"),
 }
-_OF_THE_RUN = ("scenarios", "output", "blocks", "op", "allow_unisolated")
+_OF_THE_RUN = ("scenarios", "output", "blocks", "op", "min_blocks", "allow_unisolated")
 MARKER_SETTINGS = tuple(name for name in SETTINGS if name not in _OF_THE_RUN)
 
 # pytest 9 keeps the types of TOML values, and accepts only the declared one. These settings have a second natural form.
 _OTHER_TYPE: dict[str, Any] = {
     "timeout": "float",
+    "min_blocks": "float",
     "max_memory": "int",
     "load": "string",
     "scenarios": "string",

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 import jinja2
 
-from proberlib.hunting import wording
-from proberlib.hunting.findings import Key
-from proberlib.hunting.results import Report, Trial
 from proberlib.report import blocks, coverage, watch
-from proberlib.report.hunt_text import notes
+from proberlib.report.notes import notes
 from proberlib.report.source import excerpt
-from proberlib.suites.results import SuiteReport
-from proberlib.watching.results import WatchReport
+from proberlib.verdict import wording
+from proberlib.verdict.coverage import statuses_in_words
+from proberlib.verdict.findings import Key
+from proberlib.verdict.report import Outcome, Report, TrialResult
 
 # The plotting area, within the template's 220 by 96 view box.
 _LEFT, _RIGHT, _TOP, _BOTTOM = 8, 212, 10, 72
@@ -38,44 +37,49 @@ class _Plot(NamedTuple):
 
 def _dots(points: Sequence[tuple[int, int]]) -> list[_Dot]:
     low, high = min(value for _, value in points), max(value for _, value in points)
-    return [
-        _Dot(
-            round(_LEFT + (_RIGHT - _LEFT) * ops / (points[-1][0] or 1), 1),
-            round(_BOTTOM - (_BOTTOM - _TOP) * ((value - low) / (high - low) if high > low else 0.5), 1),
-            ops,
-            value,
-        )
-        for ops, value in points
-    ]
+    dots = []
+    for ops, value in points:
+        height = (value - low) / (high - low) if high > low else 0.5
+        x = _LEFT + (_RIGHT - _LEFT) * ops / (points[-1][0] or 1)
+        dots.append(_Dot(round(x, 1), round(_BOTTOM - (_BOTTOM - _TOP) * height, 1), ops, value))
+    return dots
 
 
-def _plots(report: Report, trial: Trial) -> list[_Plot]:
-    def state(key: Key) -> str:
-        if any(key == (finding.process, finding.gauge) for finding in trial.findings):
-            return "leak"
-        if any(key == settled.key for settled in trial.settled):
-            return "settled"
-        if isinstance(report, WatchReport):
-            return "flat" if any(row.key == key and row.state == "flat" for row in report.rows) else "grew"
-        return "grew" if trial.series[key][-1][1] > trial.series[key][0][1] and trial.verdict != "clean" else "flat"
+def _state(report: Report, trial: TrialResult, key: Key) -> str:
+    seen = trial.observation
+    if any(finding.key == key for finding in seen.findings):
+        return "leak"
+    if any(settled.key == key for settled in seen.quiet.settled):
+        return "settled"
+    if report.run.watched:
+        has_grown = not any(row.key == key and row.trend == "flat" for row in report.run.watched.rows)
+    else:
+        has_grown = seen.series[key][-1][1] > seen.series[key][0][1] and trial.outcome is not Outcome.CLEAN
+    return "grew" if has_grown else "flat"
 
-    plots = [_Plot(key, state(key), _dots(points)) for key, points in trial.series.items()]
+
+def _plots(report: Report, trial: TrialResult) -> list[_Plot]:
+    plots = [_Plot(key, _state(report, trial, key), _dots(points)) for key, points in trial.observation.series.items()]
     return sorted(plots, key=lambda plot: (_STATES.index(plot.state), plot.key.process != "worker"))
 
 
-def render(report: Report) -> str:
+@cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
-    page = environment.from_string(Path(__file__).with_name("hunt.html").read_text(encoding="utf-8"))
-    suite = blocks if isinstance(report, SuiteReport) else None
-    return page.render(
+    return environment.from_string(Path(__file__).with_name("hunt.html").read_text(encoding="utf-8"))
+
+
+def render(report: Report) -> str:
+    return _template().render(
         report=report,
-        blocks=suite,
+        blocks=blocks,
         coverage=coverage,
-        trends=watch.overview(report) if isinstance(report, WatchReport) else None,
+        trends=report.run.watched and watch.overview(report.run.watched),
         notes=notes(report),
         plots=partial(_plots, report),
         wording=wording,
         excerpt=excerpt,
+        statuses_in_words=statuses_in_words,
     )

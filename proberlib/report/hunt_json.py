@@ -1,107 +1,144 @@
-"""A hunt's report as JSON. Keys may be added; none is renamed or dropped while the version is 1."""
+"""A report as JSON. Keys may be added; none is renamed or dropped while the version is 1."""
 
 from __future__ import annotations
 
 import json
+from collections import defaultdict
 
-from proberlib.hunting import wording
-from proberlib.hunting.causes import Cause
-from proberlib.hunting.findings import Finding
-from proberlib.hunting.results import Report, Trial
 from proberlib.process.outcome import measured
-from proberlib.report import blocks, coverage, watch
-from proberlib.suites.results import SuiteReport
 from proberlib.trace.stack import Halt, Stack
-from proberlib.watching.results import WatchReport
+from proberlib.verdict import wording
+from proberlib.verdict.causes import Cause
+from proberlib.verdict.coverage import Reach, by_name
+from proberlib.verdict.findings import ConfPlace, Finding
+from proberlib.verdict.observations import CallSites, Watched
+from proberlib.verdict.report import Report, TrialResult, Verdict
+
+_Json = dict[str, object]
+_FINDING_KEYS = ("operation", "process", "gauge", "per_op", "evidence", "ops", "path")
+_WATCH_KEYS = ("per_second", "limit", "seconds_to_limit")
 
 
-def _finding(finding: Finding) -> dict[str, object]:
-    keys = (
-        "operation",
-        "process",
-        "gauge",
-        "per_op",
-        "evidence",
-        "ops",
-        "path",
-        "per_second",
-        "limit",
-        "seconds_to_limit",
-    )
-    places = [coverage.place_as_json(place) for place in finding.places]
-    return measured(
-        {key: getattr(finding, key) for key in keys} | {"way": finding.way or None, "locations": places or None}
-    )
+def _place(place: ConfPlace) -> _Json:
+    return {"server": place.server, "location": place.location, "file": place.file, "line": place.line}
 
 
-def _stack(stack: Stack) -> list[dict[str, object]]:
+def _finding(finding: Finding) -> _Json:
+    plain = {key: getattr(finding, key) for key in (*_FINDING_KEYS, *_WATCH_KEYS)}
+    return measured(plain | {"way": finding.way or None, "locations": list(map(_place, finding.locations)) or None})
+
+
+def _stack(stack: Stack) -> list[_Json]:
     keys = ("object", "offset", "function", "file", "line")
     return [measured({key: getattr(frame, key) for key in keys}) for frame in stack]
 
 
-def _cause(cause: Cause, numbers: dict[int, int]) -> dict[str, object]:
+def _numbers_of_findings(report: Report) -> dict[object, set[int]]:
+    """For each cause's signature, where its findings stand in the report's list of them."""
+    numbers: dict[object, set[int]] = defaultdict(set)
+    first = 0
+    for trial in report.trials:
+        findings = trial.observation.findings
+        for sighting in trial.observation.sightings:
+            numbers[sighting.signature] |= {n for n, one in enumerate(findings, first) if one in sighting.findings}
+        first += len(findings)
+    return numbers
+
+
+def _cause(cause: Cause, findings: set[int]) -> _Json:
     what = cause.sightings[0].what
+    halt = {"signal": what.signal, "address": what.address} if isinstance(what, Halt) else {}
     return measured(
         {
             "id": cause.id,
             "kind": cause.kind,
             "owner": cause.owner,
             "accepted": cause.accepted,
+            "known": cause.known,
             "summary": wording.headline(cause),
-            "signal": what.signal if isinstance(what, Halt) else None,
-            "address": what.address if isinstance(what, Halt) else None,
-            "findings": sorted(numbers[id(finding)] for finding in cause.findings),
+            **halt,
+            "findings": sorted(findings),
             "stack": _stack(cause.stack),
             "failed": _stack(cause.failed) or None,
-            "failure": cause.sightings[0].failure or None,
-            "replay": cause.sightings[0].replay or None,
-            "locations": [coverage.place_as_json(place) for place in cause.places] or None,
+            "failure": cause.failure.words or None,
+            "replay": cause.failure.replay or None,
+            "locations": list(map(_place, cause.locations)) or None,
         }
     )
 
 
-def _operation(trial: Trial) -> dict[str, object]:
-    is_clean = trial.verdict == "clean"
+def _call_sites(sites: CallSites) -> _Json:
+    return {"found": len(sites.ids), "tried": sites.tried, "handled": len(sites.handled_ids), "skipped": sites.skipped}
+
+
+def _operation(trial: TrialResult) -> _Json:
+    seen, quiet = trial.observation, trial.observation.quiet
+    ruled_out = {"quiet_ops": quiet.ops, "rules_out_one_in": quiet.rules_out_one_in}
     return measured(
         {
-            "operation": trial.operation,
-            "path": trial.path,
-            "way": trial.way or None,
+            "operation": seen.label.operation,
+            "path": seen.label.path,
+            "way": seen.label.way or None,
             "verdict": trial.verdict,
-            "reason": trial.doubt if trial.verdict == "inconclusive" else None,
+            "reason": trial.reason,
             "unexercised": trial.unexercised,
-            "untraced": trial.untraced,
-            "ops": trial.ops,
-            "duration_s": round(trial.seconds, 3),
-            "statuses": {str(status) if status > 0 else "none": n for status, n in sorted(trial.statuses.items())},
-            "sites": trial.sites
-            and {key: getattr(trial.sites, key) for key in ("found", "tried", "handled", "skipped")},
-            "quiet_ops": trial.quiet_ops if is_clean else None,
-            "rules_out_one_in": trial.rules_out_one_in if is_clean else None,
-            "settled": [{**key._asdict(), "growth": growth, "by_ops": ops} for key, growth, ops in trial.settled],
-            "logged": trial.logged,
-            "series": [{**key._asdict(), "points": points} for key, points in trial.series.items()],
+            "untraced": seen.untraced,
+            "ops": seen.ops,
+            "duration_s": round(seen.seconds, 3),
+            "statuses": by_name(seen.traffic.statuses),
+            "sites": seen.sites and _call_sites(seen.sites),
+            **(ruled_out if trial.verdict is Verdict.CLEAN else {}),
+            "settled": [{**key._asdict(), "growth": growth, "by_ops": ops} for key, growth, ops in quiet.settled],
+            "logged": seen.logged,
+            "series": [{**key._asdict(), "points": points} for key, points in seen.series.items()],
         }
     )
+
+
+def _reach(reach: Reach) -> _Json:
+    answers = {"requests": reach.statuses.total(), "statuses": by_name(reach.statuses), "reason": reach.reason}
+    return _place(reach.place) | measured(answers)
+
+
+def _blocks(report: Report) -> list[_Json]:
+    entries = []
+    first = len(report.run.observations)
+    for one in report.blocks:
+        entry = {
+            "file": one.block.file,
+            "line": one.block.line,
+            "name": one.block.name,
+            "verdict": one.verdict,
+            "reason": one.reason,
+            "causes": [cause.id for cause in one.causes],
+            "operations": list(range(first, first + len(one.trials))),
+            "duration_s": round(one.seconds, 3),
+        }
+        entries.append(measured(entry))
+        first += len(one.trials)
+    return entries
+
+
+def _watch(watched: Watched) -> _Json:
+    trends = [{**row.key._asdict(), "trend": row.trend, "floor": row.floor} for row in watched.rows]
+    return measured({"master": watched.master, "reloads": watched.reloads, "hunt": watched.hunt, "gauges": trends})
 
 
 def render(report: Report) -> str:
-    numbers = {id(finding): number for number, finding in enumerate(report.findings)}
-    document: dict[str, object] = {
+    numbers, run = _numbers_of_findings(report), report.run
+    document = {
         "version": 1,
         "verdict": report.verdict,
-        "causes": [_cause(cause, numbers) for cause in report.causes],
-        "findings": [_finding(finding) for finding in report.findings],
+        "partial": run.is_partial or None,
+        "doubts": report.doubts,
+        "causes": [_cause(cause, numbers[cause.signature]) for cause in report.causes],
+        "findings": list(map(_finding, report.findings)),
         "not_measured": report.not_measured,
         "not_run": [measured(skipped._asdict()) for skipped in report.not_run],
-        "operations": [_operation(trial) for trial in report.trials],
+        "operations": list(map(_operation, report.trials)),
+        "coverage": list(map(_reach, report.coverage)) or None,
+        "changes": dict(run.changes) or None,
+        "blocks": _blocks(report) or None,
+        "watch": run.watched and _watch(run.watched),
     }
-    if report.coverage.reaches:
-        document["coverage"] = coverage.as_json(report.coverage)
-    if report.changes:
-        document["changes"] = dict(report.changes)
-    if isinstance(report, SuiteReport):
-        document["blocks"] = blocks.as_json(report)
-    if isinstance(report, WatchReport):
-        document["watch"] = watch.as_json(report)
-    return json.dumps(document, indent=1) + "\n"
+    return json.dumps(measured(document), indent=1) + "\n"

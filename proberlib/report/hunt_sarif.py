@@ -7,12 +7,12 @@ import os
 from pathlib import Path
 from urllib.parse import quote
 
-from proberlib.hunting import wording
-from proberlib.hunting.causes import Cause
-from proberlib.hunting.findings import Finding
-from proberlib.hunting.results import Report
 from proberlib.report.source import find_source
 from proberlib.trace.stack import Frame, Stack
+from proberlib.verdict import wording
+from proberlib.verdict.causes import Cause
+from proberlib.verdict.findings import Finding
+from proberlib.verdict.report import Report, Verdict
 
 _RULES = {
     "leak": "Something is taken again and again, and never given back",
@@ -30,7 +30,7 @@ def render(report: Report, fallback: str) -> str:
     run = {
         "tool": {"driver": {"name": "proberlib", "rules": rules}},
         "invocations": [
-            {"executionSuccessful": report.verdict != "inconclusive", "toolExecutionNotifications": doubts}
+            {"executionSuccessful": report.verdict is not Verdict.INCONCLUSIVE, "toolExecutionNotifications": doubts}
         ],
         "results": results,
     }
@@ -40,15 +40,15 @@ def render(report: Report, fallback: str) -> str:
 
 def _of_cause(cause: Cause, fallback: str) -> dict[str, object]:
     stacks = {"where it happened": cause.stack, "the call that was made to fail": cause.failed}
-    excuse = {"kind": "external", "justification": f"--accept {', '.join(cause.accepted_by)}"}
+    excuse = {"kind": "external", "justification": cause.known or f"--accept {', '.join(cause.accepted_by)}"}
     return {
         "ruleId": cause.kind,
-        "level": "note" if cause.accepted else "error",
+        "level": "note" if cause.is_excused else "error",
         "message": _message("\n".join(wording.describe(cause))),
         "locations": [_location(cause.source_line) if cause.source_line else _in_file(Path(fallback))],
         "stacks": [_stack(title, stack) for title, stack in stacks.items() if stack],
         "partialFingerprints": {"proberlibCause/v1": cause.id},
-        "suppressions": [excuse] * cause.accepted,
+        "suppressions": [excuse] if cause.is_excused else [],
     }
 
 
@@ -68,7 +68,9 @@ def _stack(title: str, stack: Stack) -> dict[str, object]:
 
 def _location(frame: Frame) -> dict[str, object]:
     named: dict[str, object] = {"logicalLocations": [{"name": wording.name_and_place(frame)[0], "kind": "function"}]}
-    return named | (_in_file(find_source(frame) or Path(frame.file), frame.line) if frame.file and frame.line else {})
+    if frame.file and frame.line:
+        named |= _in_file(find_source(frame) or Path(frame.file), frame.line)
+    return named
 
 
 def _in_file(path: Path, line: int = 1) -> dict[str, object]:

@@ -1,66 +1,46 @@
-"""A watch in words, as a table that is kept up to date on a terminal, and as JSON."""
+"""A watch in words, and as a table that is kept up to date on a terminal."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from proberlib.probe.allocators import glibc
+from proberlib.probe.evidence import counted
 from proberlib.probe.gauges import WATCHED
-from proberlib.process.outcome import measured
 from proberlib.report.progress import has_terminal_to_itself
 from proberlib.report.table import table
-from proberlib.text import format_duration, format_size
-from proberlib.watching.results import COUNTED, GaugeRow, WatchReport
-
-BEFORE_COMMAND = "To find the line: "
-
-
-def summary(report: WatchReport) -> str:
-    trial = report.trials[0]
-    counts = [(trial.ops, trial.unit), *[(report.reloads, "reload")] * bool(report.reloads)]
-    seen = " and ".join(f"{count} {noun}{'s' * (count != 1)}" for count, noun in counts)
-    return f"Watched master {report.master} for {format_duration(trial.seconds)}: {seen}."
+from proberlib.text import format_duration
+from proberlib.verdict.observations import Observation, Run, Watched
+from proberlib.verdict.report import Report
 
 
-def overview(report: WatchReport) -> list[list[str]]:
-    """A table with its heading. The master has a row only where something happened."""
-    shown = [row for row in report.rows if row.key.process == "worker" or row.state not in ("flat", "unknown")]
-    return [["gauge", "floor", "a second", "trend"], *map(_cells, shown)]
+def _summary(seen: Observation, watched: Watched) -> str:
+    traffic = counted(seen.ops, seen.label.unit)
+    if watched.reloads:
+        traffic += f" and {counted(watched.reloads, 'reload')}"
+    return f"Watched master {watched.master} for {format_duration(seen.seconds)}: {traffic}."
 
 
-def _cells(row: GaugeRow) -> list[str]:
-    is_moving = row.state in ("growing", "rising", "with load")
-    floor = sum(course.trend.last.value for course in row.alike)
-    return [" ".join(row.key), str(floor), f"{row.per_second:+.1f}" if is_moving else "-", row.state]
+def overview(watched: Watched) -> list[list[str]]:
+    """A table with its heading."""
+    rows = [["gauge", "floor", "a second", "trend"]]
+    for row in watched.rows:
+        if row.is_notable:
+            pace = "-" if row.per_second is None else f"{row.per_second:+.1f}"
+            rows.append([" ".join(row.key), str(row.floor), pace, row.trend])
+    return rows
 
 
-def notes(report: WatchReport) -> list[str]:
-    lines = [f"{BEFORE_COMMAND}{report.hunt}"] * bool(report.hunt) + list(report.remarks)
-    if any(row.key.gauge == "heap_chunks" for row in report.rows):
-        lines.append(
-            f"Freed blocks in malloc's caches count as live, so a worker's heap may seem up to {glibc.CACHED_BLOCKS} "
-            f"blocks or {format_size(glibc.CACHED_BYTES)} too large. So much growth is never a finding."
-        )
-    claimed = [row for row in report.rows if row.key.process == "worker" and row.key.gauge in COUNTED]
-    if report.verdict == "clean" and claimed:
-        unit = report.trials[0].unit
-        rates = [f"one {WATCHED[row.key.gauge].unit} in {row.rules_out_one_in} {unit}s" for row in claimed]
+def notes(report: Report, watched: Watched) -> list[str]:
+    lines = []
+    if rates := [f"one {WATCHED[claim.gauges[0]].unit} in {claim.one_in} {claim.unit}s" for claim in report.claims]:
         lines.append(f"For the traffic that it saw, this rules out a leak of {', '.join(rates)}.")
-    return [*lines, summary(report)]
-
-
-def as_json(report: WatchReport) -> dict[str, object]:
-    trends = [
-        {**row.key._asdict(), "trend": row.state, "floor": sum(course.trend.last.value for course in row.alike)}
-        for row in report.rows
-    ]
-    return measured({"master": report.master, "reloads": report.reloads, "hunt": report.hunt, "gauges": trends})
+    return [*lines, _summary(report.trials[0].observation, watched)]
 
 
 @contextmanager
-def live_table() -> Iterator[Callable[[WatchReport], object] | None]:
-    """Gives what to call with each interim report, or None without a terminal."""
+def live_table() -> Iterator[Callable[[Run], object] | None]:
+    """Gives what to call with what has been seen so far, or None without a terminal."""
     if not has_terminal_to_itself():
         yield None
         return
@@ -69,7 +49,10 @@ def live_table() -> Iterator[Callable[[WatchReport], object] | None]:
     from rich.text import Text
 
     with Live(console=Console(stderr=True), transient=True, auto_refresh=False, redirect_stdout=False) as live:
-        yield lambda report: live.update(
-            Text("\n".join([*table(overview(report)), "", f"{summary(report)} Ctrl-C ends it with a report."])),
-            refresh=True,
-        )
+
+        def show(run: Run) -> None:
+            assert run.watched
+            summary = f"{_summary(run.observations[0], run.watched)} Ctrl-C ends it with a report."
+            live.update(Text("\n".join([*table(overview(run.watched)), "", summary])), refresh=True)
+
+        yield show

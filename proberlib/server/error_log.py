@@ -26,8 +26,14 @@ _SIGNS: dict[Kind, str] = {
 _SANITIZER = r"(?:Address|Leak|Thread|Memory|UndefinedBehavior)Sanitizer|SUMMARY: .*Sanitizer"
 # UBSan begins with a place in compiled code. Lua also says "runtime error:", but never there.
 _UNDEFINED_BEHAVIOR = r"^\S.*?(?:(?<!\.lua)(?<!\)):\d+|0x[0-9a-f]+\)|<unknown>): runtime error: "
-# Only a line that holds one of these can be severe or have a kind.
-_NOTABLE = re.compile("crit|alert|emerg|Sanitizer|runtime error|exited |open socket|open files|memory|not enough")
+# How the modules for Lua, njs and Perl say that a script did not run to its end.
+_STARTUP_ERROR = re.compile(r"init_worker_by_lua\S* error")
+_SCRIPT_ERROR = re.compile(
+    r"failed to (?:run|load) [\w ]*lua|lua (?:entry thread|user thread) aborted|js (?:vm start )?exception|call_sv\(",
+    re.IGNORECASE,
+)
+# Only a line that holds one of these can be an error or have a kind.
+_NOTABLE = re.compile("error|crit|alert|emerg|Sanitizer|exited |open socket|open files|memory|not enough")
 
 
 class LogLine(NamedTuple):
@@ -56,6 +62,14 @@ class LogLine(NamedTuple):
     @property
     def is_undefined_behavior(self) -> bool:
         return self.is_stderr and ": runtime error: " in self.text and bool(re.match(_UNDEFINED_BEHAVIOR, self.text))
+
+    @property
+    def is_startup_error(self) -> bool:
+        return bool(self.level and _STARTUP_ERROR.match(self.message))
+
+    @property
+    def is_script_error(self) -> bool:
+        return bool(self.level and _SCRIPT_ERROR.match(self.message))
 
     @property
     def kind(self) -> Kind | None:
@@ -105,7 +119,7 @@ def _from_json(text: str) -> LogLine | None:
 
 
 def parse_lines(texts: Iterable[str], *, only_notable: bool = False) -> Iterator[LogLine]:
-    """With `only_notable`, lines that cannot be severe or have a kind are passed over quickly."""
+    """With `only_notable`, lines that cannot be an error or have a kind are passed over quickly."""
     unfinished = ""
     for text in texts:
         if not only_notable or _NOTABLE.search(text):
@@ -173,7 +187,7 @@ class LogCursor:
         return next((line.text for line in found), None)
 
     def take_notable(self) -> Iterator[LogLine]:
-        """Move past the finished lines, giving those that may be severe or have a kind."""
+        """Move past the finished lines, giving those that may be an error or have a kind."""
         return parse_lines(self._take(), only_notable=True)
 
     def _take(self) -> Iterator[str]:

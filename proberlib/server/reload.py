@@ -65,10 +65,12 @@ def reload(
     drain: bool,
     retire_seconds: int = RELOAD_SECONDS,
     meanwhile: Callable[[], AbstractContextManager[object]] = nullcontext,
+    await_master: Callable[[], object] = lambda: None,
 ) -> None:
     """Sends no request, so that a leak per request is not charged to the reload.
 
-    `meanwhile` is entered before the signal, and left once the new workers have taken over.
+    `meanwhile` is entered before the signal, and left once the new workers have taken over. `await_master` is
+    called just after the signal, and the time limit for a new worker starts when it returns.
     """
     master, timeout = target.master(), RELOAD_SECONDS * target.scale
     snapshot = target.snapshot(["pid"])
@@ -76,7 +78,7 @@ def reload(
         raise NoMaster
     old = [process.pid for process in snapshot.processes if process.pid != master]
     with meanwhile():
-        _signal_and_wait(target, signal.SIGHUP, master, master, lambda: _newest_worker(target), timeout)
+        _signal_and_wait(target, signal.SIGHUP, master, master, lambda: _newest_worker(target), timeout, await_master)
     patience = retire_seconds * target.scale
     if drain and not wait_until(lambda: have_exited(master, old), patience):
         left = ", ".join(str(pid) for pid in old if procfs.is_alive(pid))
@@ -98,17 +100,24 @@ def _newest_worker(target: Target) -> int | None:
 
 
 def _signal_and_wait(
-    target: Target, signum: int, pid: int, first: int, answering: Callable[[], int | None], timeout: float
+    target: Target,
+    signum: int,
+    pid: int,
+    first: int,
+    answering: Callable[[], int | None],
+    timeout: float,
+    after_signal: Callable[[], object] = lambda: None,
 ) -> int:
     elders = {first, *(int(name) for name in os.listdir("/proc") if name.isdigit())}
     if signum == signal.SIGHUP:
         target.before_reload()
     log = LogCursor(target.log_path(pid))
-    deadline = time.monotonic() + timeout
     try:
         os.kill(pid, signum)
     except OSError as error:
         raise CheckFailed(f"cannot signal pid {pid}: {error.strerror}") from None
+    after_signal()
+    deadline = time.monotonic() + timeout
 
     def newcomer() -> int | None:
         if signum == signal.SIGHUP and _was_rejected(pid, elders, log):

@@ -11,6 +11,7 @@ from typing import TypeAlias
 
 from proberlib.errors import ProberError
 from proberlib.server.binary import Nginx
+from proberlib.verdict.doubts import Doubt, DoubtKind
 
 Value: TypeAlias = "bytes | list[Value] | dict[str, Value] | None"
 
@@ -30,6 +31,10 @@ _MAX_PORT = 65400
 
 class Skip(ProberError):
     """Why a block cannot be hunted."""
+
+    def __init__(self, reason: str, kind: DoubtKind = DoubtKind.UNSUPPORTED) -> None:
+        super().__init__(reason)
+        self.doubt = Doubt(kind, reason)
 
 
 @dataclass(frozen=True)
@@ -54,13 +59,15 @@ class Block:
 
     def value(self, name: str) -> Value:
         if name in self.errors:
-            raise Skip(f"the Perl of its section `{name}` failed: {self.errors[name]}")
+            raise Skip(f"the Perl of its section `{name}` failed: {self.errors[name]}", DoubtKind.BROKEN)
         return self.sections.get(name)
 
     def values(self, name: str) -> list[Value]:
         """A section that is no array counts as an array of one."""
         value = self.value(name)
-        return value if isinstance(value, list) else [] if value is None else [value]
+        if value is None:
+            return []
+        return value if isinstance(value, list) else [value]
 
     def text(self, name: str) -> bytes:
         """With its variables filled in. Empty if there is no such section."""
@@ -88,13 +95,13 @@ class Block:
     def require_huntable(self, nginx: Nginx) -> None:
         """Raises Skip."""
         if self.has("no_check_leak"):
-            raise Skip("it is marked no_check_leak")
+            raise Skip("it is marked no_check_leak", DoubtKind.SKIPPED)
         if self.has("must_die"):
-            raise Skip("it is marked must_die, so there is no server to hunt in")
+            raise Skip("it is marked must_die, so there is no server to hunt in", DoubtKind.SKIPPED)
         for name in ("skip_nginx", "skip_nginx2"):
             condition = os.fsdecode(self.text(name)).partition(":")[2].strip()
             if self.has(name) and _holds(condition, nginx):
-                raise Skip(f"it is not for nginx {condition}")
+                raise Skip(f"it is not for nginx {condition}", DoubtKind.SKIPPED)
         for name, need in _UNSUPPORTED.items():
             if self.has(name):
                 raise Skip(f"the section `{name}` is not supported: it needs {need}")
@@ -123,4 +130,7 @@ def _holds(condition: str, nginx: Nginx) -> bool:
 
 def _compares(nginx: Nginx, sign: str, bound: str) -> bool:
     major, minor, patch = [*map(int, re.findall("[0-9]{1,9}", bound)), 0, 0][:3]
-    return nginx.is_at_least(major, minor, patch + (sign in (">", "<="))) == sign.startswith(">")
+    if sign in (">", "<="):
+        patch += 1
+    is_newer = nginx.is_at_least(major, minor, patch)
+    return is_newer if sign.startswith(">") else not is_newer

@@ -11,11 +11,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from proberlib.errors import ProberError
-from proberlib.hunting.campaign import Campaign
-from proberlib.hunting.operations import OPERATIONS
+from proberlib.hunting.campaign import Campaign, excuses_for
+from proberlib.hunting.measure.doubts import full_disk
+from proberlib.hunting.operations.catalogue import OPERATIONS
 from proberlib.hunting.operations.replay import NoService
 from proberlib.hunting.options import HuntOptions
-from proberlib.hunting.results import NotRun, Trial
+from proberlib.hunting.plan.exploration import Explored
 from proberlib.process.confinement import Confinement
 from proberlib.process.limits import Limits
 from proberlib.server.boot_errors import BootFailed, UnknownHost, UnknownName
@@ -24,8 +25,11 @@ from proberlib.suites import workloads
 from proberlib.suites.block import Skip
 from proberlib.suites.outline import Heading
 from proberlib.suites.program import Program
-from proberlib.suites.results import Hunted
 from proberlib.suites.stage import Stage, project_of
+from proberlib.verdict.causes import Sighting
+from proberlib.verdict.decide import MIN_BLOCKS, Policy
+from proberlib.verdict.doubts import Doubt, DoubtKind
+from proberlib.verdict.observations import BlockRun, NotRun, Observation
 
 _PROGRAM_SECONDS = 20
 _WHERE = re.compile(r" in \S*nginx\.conf:\d+")
@@ -47,6 +51,10 @@ class Brief:
     confinement: Confinement
     """Each worker seals it, and adds its own folder."""
 
+    def policy(self, min_blocks: float | None) -> Policy:
+        min_blocks = MIN_BLOCKS if min_blocks is None else min_blocks
+        return Policy(excuses_for(self.spec, self.options.accept), min_blocks, "faults" in self.operations)
+
 
 class Hunter:
     def __init__(self, brief: Brief, folder: Path, port: int, confinement: Confinement) -> None:
@@ -54,55 +62,60 @@ class Hunter:
         self._stages: dict[Path, Stage] = {}
         self._programs: dict[Path, Program] = {}
         """Only the latest, since blocks come in the order of their files."""
-        self._traced: list[Trial] = []
+        self._sightings: list[Sighting] = []
 
-    def hunt(self, heading: Heading) -> Hunted:
+    def hunt(self, heading: Heading) -> BlockRun:
         began = time.monotonic()
         try:
-            hunted = self._hunt(heading)
+            return replace(self._hunt(heading), seconds=time.monotonic() - began)
         except Skip as reason:
-            hunted = Hunted(heading, skipped=str(reason))
+            obstacle = reason.doubt
+        except NoService as error:
+            obstacle = Doubt(
+                DoubtKind.UNSUPPORTED, f"it needs a service that is not there{_services(heading)}: {error}"
+            )
         except UnknownName as error:
-            hunted = Hunted(heading, skipped=f"it needs a module that is not loaded (--load): {error.gist}")
+            obstacle = Doubt(DoubtKind.UNSUPPORTED, f"it needs a module that is not loaded (--load): {error.gist}")
         except UnknownHost as error:
-            hunted = Hunted(heading, skipped=f"it needs a host that is not there: {error.gist}")
+            obstacle = Doubt(DoubtKind.UNSUPPORTED, f"it needs a host that is not there: {error.gist}")
         except BootFailed as error:
-            hunted = self._failure(heading, error.gist)
+            obstacle = Doubt(DoubtKind.REJECTED, self._in_one_line(error.gist))
         except ProberError as error:
-            hunted = self._failure(heading, str(error))
+            obstacle = Doubt(DoubtKind.REJECTED, self._in_one_line(str(error)))
         except Exception as error:
             _log.debug("the hunt of %s failed", heading.place, exc_info=True)
-            hunted = Hunted(heading, doubt=f"its hunt failed with {error!r}; -v shows where")
-        return hunted._replace(seconds=time.monotonic() - began)
+            obstacle = Doubt(DoubtKind.BROKEN, f"its hunt failed with {error!r}; -v shows where")
+        # A full disk can pass for any of these.
+        obstacle = next(iter(full_disk(self._folder)), obstacle)
+        return heading.without_a_hunt(obstacle, time.monotonic() - began)
 
-    def _hunt(self, heading: Heading) -> Hunted:
-        if heading.fault:
-            raise Skip(heading.fault)
+    def _hunt(self, heading: Heading) -> BlockRun:
+        if heading.obstacle:
+            return heading.without_a_hunt(heading.obstacle)
         self._confinement.require_enforced(ANY_PROGRAM)
-        file = Path(os.path.abspath(heading.file))
+        brief, file = self._brief, Path(os.path.abspath(heading.file))
         stage = self._stage_for(file)
         block = self._program(file, stage).block_at(heading.line)
-        block.require_huntable(self._brief.spec.nginx)
+        block.require_huntable(brief.spec.nginx)
+        command = f"{brief.options.command} {heading.argument}"
         campaign = Campaign(
-            workloads.server_spec(block, self._brief.spec, stage, self._confinement),
-            workloads.workloads(block, heading),
-            self._brief.operations or ["request"],
-            replace(self._brief.options, command=f"{self._brief.options.command} {heading.argument}"),
-            earlier=self._traced,
+            workloads.server_spec(block, brief.spec, stage, self._confinement),
+            Explored(workloads.workloads(block, heading)),
+            brief.operations or ["request"],
+            replace(brief.options, command=command),
+            self._sightings,
         )
         # Its own requests show whether it can run at all.
         campaign.steps.sort(key=lambda step: step.operation != "request")
-        try:
-            report = campaign.run(_log.debug, lambda _: None)
-        except NoService as failure:
-            raise Skip(f"it needs a service that is not there{_services(heading)}: {failure}") from None
-        self._traced += [trial for trial in report.trials if trial.traced]
-        for trial in report.trials:
-            trial.path = heading.place
-            # A flat line for each gauge of thousands of blocks would bury the rest.
-            trial.series = trial.series if trial.verdict != "clean" else {}
-        unasked = [] if self._brief.operations else [NotRun(name) for name in OPERATIONS if name != "request"]
-        return Hunted(heading, report.trials, [*report.not_run, *unasked])
+        campaign.run()
+        run = campaign.observed()
+        self._sightings += [sighting for seen in run.observations for sighting in seen.sightings]
+        not_run = list(run.not_run)
+        if not brief.operations:
+            not_run += [NotRun(name) for name in OPERATIONS if name != "request"]
+        observations = [_of_block(seen, heading) for seen in run.observations]
+        rerun = " ".join([command, *(f"--op {name}" for name in brief.operations)])
+        return BlockRun(heading.file, heading.line, heading.name, observations, not_run, rerun=rerun)
 
     def _stage_for(self, file: Path) -> Stage:
         if (project := project_of(file)) not in self._stages:
@@ -120,13 +133,19 @@ class Hunter:
             self._programs = {file: Program(file, stage, self._port, environment, limits, self._confinement.plan())}
         return self._programs[file]
 
-    def _failure(self, heading: Heading, said: str) -> Hunted:
+    def _in_one_line(self, said: str) -> str:
         # Without our own paths and lines, blocks that fail alike are listed together.
         for project, stage in self._stages.items():
             said = said.replace(str(stage.root), os.path.relpath(project))
         said = re.sub(rf"{re.escape(str(self._folder))}/prober[^/]*", "t/servroot", _WHERE.sub("", said))
         headline, *details = dict.fromkeys(filter(None, map(str.strip, said.splitlines())))
-        return Hunted(heading, doubt=": ".join(filter(None, [headline, " ".join(details)]))[:_MAX_REASON])
+        return ": ".join(filter(None, [headline, " ".join(details)]))[:_MAX_REASON]
+
+
+def _of_block(seen: Observation, heading: Heading) -> Observation:
+    # A flat line for each gauge of thousands of blocks would bury the rest.
+    series = seen.series if seen.findings or seen.doubts else {}
+    return replace(seen, label=seen.label._replace(path=heading.place), series=series)
 
 
 def _services(heading: Heading) -> str:

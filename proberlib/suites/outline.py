@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 from proberlib.errors import UsageError
 from proberlib.text import read_up_to
+from proberlib.verdict.doubts import Doubt, DoubtKind
+from proberlib.verdict.observations import BlockRun
 
 MAX_FILE_BYTES = 16 << 20
 _DATA = re.compile(r"__(DATA|END)__\b")
@@ -19,13 +21,13 @@ _FILE_AND_LINE = re.compile(r"(.*\.t):([0-9]{1,9})", re.DOTALL)
 
 
 class Heading(NamedTuple):
-    """A block as it is written. With a `fault`, it stands for a whole file that has none to offer."""
+    """A block as it is written. With an `obstacle`, it stands for a whole file that has none to offer."""
 
     file: str
     line: int
     name: str
     text: str = ""
-    fault: str | None = None
+    obstacle: Doubt | None = None
 
     @property
     def place(self) -> str:
@@ -35,7 +37,10 @@ class Heading(NamedTuple):
     @property
     def argument(self) -> str:
         """Its place as a word for the shell."""
-        return shlex.quote("./" * self.file.startswith("-") + self.place)
+        return shlex.quote(f"./{self.place}" if self.file.startswith("-") else self.place)
+
+    def without_a_hunt(self, obstacle: Doubt, seconds: float = 0.0) -> BlockRun:
+        return BlockRun(self.file, self.line, self.name, obstacle=obstacle, seconds=seconds)
 
 
 def names_tests(argument: str) -> bool:
@@ -56,7 +61,7 @@ def select(arguments: Sequence[str], patterns: Sequence[str] = ()) -> list[Headi
 
 
 def _matches(heading: Heading, pattern: str) -> bool:
-    return not heading.fault and fnmatchcase(heading.name, f"*{pattern.replace('[', '[[]')}*")
+    return not heading.obstacle and fnmatchcase(heading.name, f"*{pattern.replace('[', '[[]')}*")
 
 
 def _named_by(argument: str) -> list[Heading]:
@@ -68,7 +73,7 @@ def _named_by(argument: str) -> list[Heading]:
     if not os.path.exists(path):
         raise UsageError(f"there is no file {path}")
     headings = read_headings(os.path.normpath(path))
-    if path == argument or headings[0].fault:
+    if path == argument or headings[0].obstacle:
         return headings
     line = int(argument.rpartition(":")[2])
     if not (around := [one for one in headings if one.line <= line <= one.line + one.text.count("\n")]):
@@ -86,9 +91,13 @@ def _files_under(folder: str) -> Iterator[str]:
 def read_headings(file: str) -> list[Heading]:
     """Never empty."""
     try:
-        return _headings(file)
+        if headings := _headings(file):
+            return headings
+        # A folder of tests may also hold plain Perl ones.
+        obstacle = Doubt(DoubtKind.SKIPPED, "it has no Test::Nginx blocks, which start with `===` after `__DATA__`")
     except UsageError as error:
-        return [Heading(file, 1, os.path.basename(file), fault=str(error))]
+        obstacle = Doubt(DoubtKind.BROKEN, str(error))
+    return [Heading(file, 1, os.path.basename(file), obstacle=obstacle)]
 
 
 def _headings(file: str) -> list[Heading]:
@@ -101,7 +110,7 @@ def _headings(file: str) -> list[Heading]:
     if not starts:
         if "\0" in text or "\r===" in text:
             raise UsageError("Perl cannot read it; save it as UTF-8, with LF or CRLF line ends")
-        raise UsageError("it has no Test::Nginx blocks, which start with `===` after `__DATA__`")
+        return []
     return [
         Heading(file, start + 1, lines[start][3:].strip(), "\n".join(lines[start:end]))
         for start, end in zip(starts, [*starts[1:], len(lines)], strict=True)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from multiprocessing.connection import wait
 
-from proberlib.hunting import operations
-from proberlib.hunting.options import HuntOptions, SiteClaims
+from proberlib.hunting.operations import catalogue
+from proberlib.hunting.options import HuntOptions, TriedCallSites
 from proberlib.process.confinement import Confinement
 from proberlib.process.limits import Limits
 from proberlib.process.supervisor import Supervisor
@@ -19,8 +19,8 @@ from proberlib.settings import Settings
 from proberlib.suites.hunter import ANY_PROGRAM, Brief
 from proberlib.suites.outline import Heading
 from proberlib.suites.program import find_perl
-from proberlib.suites.results import Hunted
 from proberlib.suites.worker import Worker
+from proberlib.verdict.observations import BlockRun
 
 MAX_MEMORY = 2 << 30
 _TRIALS_PER_BLOCK = 10
@@ -32,7 +32,7 @@ _POLL_SECONDS = 0.1
 def brief_for(settings: Settings, named: Sequence[str], options: HuntOptions, confinement: Confinement) -> Brief:
     """Test::Nginx's own variables name the binary and the modules, where our settings do not. Raises ProberError."""
     find_perl(settings.environment)
-    operations.choose(named)
+    catalogue.choose(named)
     modules = settings.environment.get("TEST_NGINX_LOAD_MODULES", "").split()
     nginx = settings.nginx or settings.environment.get("TEST_NGINX_BINARY")
     spec = ServerSpec.from_settings(settings.replace(nginx=nginx, load=(*modules, *settings.load)))
@@ -56,9 +56,9 @@ class Pool:
         self._shared = ExitStack()
         try:
             self._brief = brief
-            if "faults" in operations.choose(brief.operations):
+            if "faults" in catalogue.choose(brief.operations):
                 folder = self._shared.enter_context(Supervisor()).make_folder("prober")
-                options = replace(brief.options, claim_site=SiteClaims(folder))
+                options = replace(brief.options, tried_call_sites=TriedCallSites(folder))
                 self._brief = replace(self._brief, options=options)
             self._workers.append(Worker(self._brief))
             self._check_isolation()
@@ -74,23 +74,20 @@ class Pool:
             self._most_workers = 1
 
     def hunt(
-        self,
-        headings: Sequence[Heading],
-        started: Callable[[str], object] = str,
-        finished: Callable[[str], object] = str,
-    ) -> list[Hunted]:
-        """The results are in the order given."""
-        waiting, results = deque(headings), dict[Heading, Hunted]()
+        self, headings: Sequence[Heading], started: Callable[[str], object] = str
+    ) -> Iterator[tuple[Heading, BlockRun]]:
+        """Gives each block as soon as it is done."""
+        waiting = deque(headings)
         while waiting or self._busy():
             while waiting and (worker := self._free_worker()):
                 started(waiting[0].place)
                 worker.give(waiting.popleft())
             wait([worker.connection for worker in self._busy()], _POLL_SECONDS)
-            for hunted in filter(None, map(Worker.result, self._busy())):
-                results[hunted.heading] = hunted
-                finished(hunted.heading.place)
+            in_hand = [(worker.heading, worker.result()) for worker in self._busy()]
             self._workers = [worker for worker in self._workers if worker.is_alive]
-        return [results[heading] for heading in headings]
+            for heading, result in in_hand:
+                if heading and result:
+                    yield heading, result
 
     def _busy(self) -> list[Worker]:
         return [worker for worker in self._workers if worker.heading]

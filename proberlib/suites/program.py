@@ -16,6 +16,7 @@ from proberlib.process.sandbox.plan import Plan
 from proberlib.suites.block import Block, Skip, Value
 from proberlib.suites.stage import Stage
 from proberlib.text import read_up_to
+from proberlib.verdict.doubts import DoubtKind
 
 _STAND_INS = Path(__file__).with_name("perl")
 _HELPER_FOLDERS = (".", "t", "t/lib", "lib", "inc")
@@ -30,7 +31,7 @@ def find_perl(environment: Mapping[str, str]) -> str:
 
 
 class Program:
-    """One run of one file. Whatever goes wrong with it becomes the reason to skip the blocks that it cost."""
+    """One run of one file. Whatever goes wrong with it becomes the reason why its blocks have no verdict."""
 
     def __init__(
         self, file: Path, stage: Stage, port: int, environment: Mapping[str, str], limits: Limits, plan: Plan
@@ -52,7 +53,9 @@ class Program:
         try:
             self._read(output)
         except UsageError:
-            self._why_missing = f"its file's blocks come to more than {_MAX_OUTPUT_BYTES >> 20} MiB"
+            self._why_missing = Skip(
+                f"its file's blocks come to more than {_MAX_OUTPUT_BYTES >> 20} MiB", DoubtKind.LIMIT
+            )
 
     def _run(self, file: Path, output: Path, limits: Limits) -> Completed:
         folders = [_STAND_INS, *(self._stage.root / name for name in _HELPER_FOLDERS)]
@@ -67,23 +70,24 @@ class Program:
             plan=self._plan,
         )
 
-    def _failure(self, done: Completed, limits: Limits) -> str:
+    def _failure(self, done: Completed, limits: Limits) -> Skip:
         if done.status == "timeout":
-            return f"its Perl program ran for more than {limits.timeout:g} s"
+            return Skip(f"its Perl program ran for more than {limits.timeout:g} s", DoubtKind.LIMIT)
         if done.memory and done.memory.out_of_memory:
-            return "its Perl program took more than half of --max-memory"
+            return Skip("its Perl program took more than half of --max-memory", DoubtKind.LIMIT)
         if done.returncode == 0:
-            return "its Perl program ended before `run_tests` came to it"
+            return Skip("its Perl program ended before `run_tests` came to it")
         # Perl lists its whole search path for a module that it misses.
         said = self._quoted(done.stderr.partition(" (@INC")[0][-4 * _MAX_QUOTED :])
-        return f"its Perl program failed: {said or done.line()}"
+        return Skip(f"its Perl program failed: {said or done.line()}", DoubtKind.BROKEN)
 
     def _read(self, output: Path) -> None:
         # The last line is empty, or was cut short.
         for line in read_up_to(output, _MAX_OUTPUT_BYTES).split(b"\n")[:-1]:
             record = json.loads(line)
             if "skip_all" in record:
-                self._why_missing = f"its file skips all: {self._quoted(_text(record['skip_all']))}"
+                reason = self._quoted(_text(record["skip_all"]))
+                self._why_missing = Skip(f"its file skips all: {reason}", DoubtKind.SKIPPED)
             else:
                 self._records[int(record["line"])] = record
 
@@ -93,9 +97,11 @@ class Program:
     def block_at(self, line: int) -> Block:
         """Raises Skip."""
         if not (record := self._records.get(line)):
-            raise Skip(self._why_missing)
+            raise self._why_missing
         if "skip" in record:
-            raise Skip(self._quoted(_text(record["skip"])))
+            raise Skip(self._quoted(_text(record["skip"])), DoubtKind.SKIPPED)
+        if "error" in record:
+            raise Skip(f"its Perl failed: {self._quoted(_text(record['error']))}", DoubtKind.BROKEN)
         changed = {_text(name): value and _text(value) for name, value in record["environment"].items()}
         return Block(
             {name: _value(value) for name, value in record["sections"].items()},

@@ -17,7 +17,8 @@ from proberlib.process.supervisor import Supervisor
 from proberlib.server.ports import lease_ports
 from proberlib.suites.hunter import Brief, Hunter
 from proberlib.suites.outline import Heading
-from proberlib.suites.results import Hunted
+from proberlib.verdict.doubts import Doubt, DoubtKind
+from proberlib.verdict.observations import BlockRun
 
 # Test::Nginx's own, which some suites spell out.
 _USUAL_PORT = 1984
@@ -74,13 +75,13 @@ class Worker:
         with suppress(ConnectionError):
             self.connection.send(message)
 
-    def result(self) -> Hunted | None:
+    def result(self) -> BlockRun | None:
         """None while the block in hand is under way."""
         assert self.heading
         seconds, limit = time.monotonic() - self._began, self._limits.timeout
         if self.connection.poll():
             try:
-                hunted: Hunted = self.connection.recv()
+                hunted: BlockRun = self.connection.recv()
             except (EOFError, OSError):
                 is_memory = self._supervisor.ended_early == "memory"
                 doubt = "it went over the memory limit (--max-memory)" if is_memory else "its hunt was killed"
@@ -92,7 +93,7 @@ class Worker:
         else:
             return None
         self.close()
-        return Hunted(self.heading, doubt=doubt, seconds=seconds)
+        return self.heading.without_a_hunt(Doubt(DoubtKind.LIMIT, doubt), seconds)
 
     def is_waiting(self) -> bool:
         """Whether its block sleeps, and so leaves the processor to others."""

@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from proberlib.conf.tree import Conf
-from proberlib.hunting.workload import Shape, Workload
+from proberlib.hunting.plan.workload import BlockWorkload, PathWorkload, Shape, Workload
 from proberlib.process.confinement import Confinement
 from proberlib.server.spec import Context, ServerSpec
 from proberlib.server.target import LOOPBACK
@@ -25,6 +26,7 @@ _CLOSED = 444
 _BAD_GATEWAY = 502
 # A block that asserts one of these is a test of what happens when nobody listens.
 _MEANT_TO_FAIL = re.compile(r"(?i)refused|bad gateway|connect\\?\(\\?\).{0,60} failed|could not be resolved")
+_ABOUT_THE_LOG = ("error_log", "error_log_eval", "grep_error_log", "ignore_response")
 _ADDED_BY_CLIENTS = ("host", "connection", "content-length", "transfer-encoding")
 
 
@@ -72,10 +74,17 @@ def workloads(block: Block, heading: Heading) -> list[Workload]:
     requests = [_as_request(exchange) for exchange in own if exchange.stream_port == port]
     last = requests[-1]
     shape = Shape(last.host, last.headers, None if port else last.method, last.body or None)
-    return [
-        Workload(heading.place, last.path, tuple(requests), expected, endpoint, exchanges=tuple(own)),
-        *([Workload(heading.place, last.path, (), expected, endpoint, True, shape)] if _can_send(shape, last) else []),
-    ]
+    common: dict[str, Any] = {
+        "name": heading.place,
+        "expected": expected,
+        "endpoint": endpoint,
+        # Many blocks test how a script fails, and assert what it logs.
+        "expects_script_errors": any(map(block.has, _ABOUT_THE_LOG)),
+    }
+    found: list[Workload] = [BlockWorkload(given=tuple(requests), exchanges=tuple(own), **common)]
+    if _can_send(shape, last):
+        found.append(PathWorkload(path=last.path, shape=shape, is_guessed=True, **common))
+    return found
 
 
 def _as_request(exchange: Exchange) -> Request:

@@ -74,7 +74,7 @@ class _Reach:
 
 
 def _module(growth: Accumulation) -> object:
-    return next((place.object for place in growth.site.places if place.object.origin == "module"), None)
+    return next((place.object for place in growth.origin.places if place.object.kind == "module"), None)
 
 
 def fold(
@@ -86,7 +86,7 @@ def fold(
     """
     reaches = {process: _Reach(process, everything) for process in {taking.process for taking in everything}}
     whole_of: dict[int, int] = {}
-    requests_first = sorted(enumerate(growths), key=lambda pair: pair[1].site.resource != REQUEST)
+    requests_first = sorted(enumerate(growths), key=lambda pair: pair[1].origin.resource != REQUEST)
     for index, whole in requests_first:
         if index in whole_of:
             continue
@@ -103,14 +103,14 @@ def fold(
 
 
 def _is_part(part: Accumulation, whole: Accumulation, reaches: dict[Tracee, _Reach], *, is_later: bool) -> bool:
-    if part.site.in_master == whole.site.in_master and part.site.places == whole.site.places:
+    if part.origin.in_master == whole.origin.in_master and part.origin.places == whole.origin.places:
         # One call took both, as fopen takes a descriptor and a block.
         return is_later
-    if whole.site.resource == HEAP_BLOCK:
+    if whole.origin.resource == HEAP_BLOCK:
         # A leak that is rarer than the block's, or has another owner, is reported by itself.
         if len(part.takings) < len(whole.takings) or _module(part) != _module(whole) or not whole.taken:
             return False
-    elif whole.site.resource not in (CONNECTION, REQUEST) or part.site.resource == REQUEST:
+    elif whole.origin.resource not in (CONNECTION, REQUEST) or part.origin.resource == REQUEST:
         return False
     # Skip the first, which the start of the trace may have cut in two, and the last, which may yet be given back.
     sample = part.takings[1:-1][:: max(1, len(part.takings) // _SAMPLE)] or part.takings[:1]

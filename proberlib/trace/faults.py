@@ -40,7 +40,7 @@ _NEVER_FAILED_WITHIN = {"ngx_log_error_core", "ngx_init_modules", "ngx_worker_pr
 _LOOPS = (_LOADS_THE_CONF, "ngx_process_events_and_timers")
 
 
-class FaultSite(NamedTuple):
+class CallSite(NamedTuple):
     id: str
     """The same in every process that runs the same binaries."""
     call: str
@@ -55,7 +55,7 @@ class FaultSite(NamedTuple):
     def is_within(self, patterns: Collection[str]) -> bool:
         """With no patterns, whether a dynamic module is on its stack."""
         if not patterns:
-            return any(place.object.origin == "module" for place in self.places)
+            return any(place.object.kind == "module" for place in self.places)
         globs = [os.path.basename(pattern.rstrip("/")) for pattern in patterns]
         # A module that is built in is known by the start of its functions' names.
         globs += [glob.removesuffix("module") + "*" for glob in globs if glob.endswith("_module")]
@@ -76,17 +76,17 @@ def _id(call: str, places: tuple[Place, ...]) -> str:
     """Allocators call one another. Such calls share an id, and only the first, which is the outermost, is kept."""
     own = list(takewhile(lambda place: function_of(place) not in _LOOPS, from_caller(places)))
     # The frames beyond the module are left out, since they depend on the timing of events.
-    depth = max((at + 1 for at, place in enumerate(own) if place.object.origin == "module"), default=len(own))
+    depth = max((at + 1 for at, place in enumerate(own) if place.object.kind == "module"), default=len(own))
     kind = "allocation" if call in _IN_NGINX + _IN_MALLOC else call
     text = " ".join([kind, *(f"{place.object.name}+{place.offset:x}" for place in own[:depth])])
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:10]
 
 
-class SiteFinder(Watcher):
+class CallSiteFinder(Watcher):
     """Lists the distinct stacks of the calls that can fail: in the workers, or as the master loads the conf."""
 
     def __init__(self, *, in_master: bool) -> None:
-        self.sites: dict[str, FaultSite] = {}
+        self.sites: dict[str, CallSite] = {}
         self._in_master = in_master
 
     def attach(self, process: Tracee) -> None:
@@ -116,7 +116,7 @@ class SiteFinder(Watcher):
             return
         # The dynamic loader ends a process that it cannot serve, which no caller can prevent.
         if not any(place.object.name.startswith("ld-linux") for place in places):
-            site = FaultSite(_id(call, places), call, error, places)
+            site = CallSite(_id(call, places), call, error, places)
             self.sites.setdefault(site.id, site)
 
 
@@ -135,7 +135,7 @@ def _fitting_error(thread: Thread, call: str) -> int | None:
 class Saboteur(Watcher):
     """Fails the next call at its call site, once each time that it is armed. It must come before any ledger."""
 
-    def __init__(self, site: FaultSite, *, in_master: bool) -> None:
+    def __init__(self, site: CallSite, *, in_master: bool) -> None:
         self.is_armed = False
         self._site = site
         self._in_master = in_master

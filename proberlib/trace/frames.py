@@ -41,7 +41,7 @@ def _frames(place: Place) -> list[Frame]:
     *inlined, outer = lines or [Line(None, None, None, None)]
     outer = outer._replace(function=outer.function or function_of(place))
     return [
-        Frame(holder.name, place.offset, function, file, line, source, holder.origin, line_in_function)
+        Frame(holder.name, place.offset, function, file, line, source, holder.kind, line_in_function)
         for function, file, line, source, line_in_function in (*inlined, outer)
     ]
 

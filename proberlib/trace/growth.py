@@ -23,7 +23,7 @@ class Origin(NamedTuple):
 
 
 class Accumulation(NamedTuple):
-    site: Origin
+    origin: Origin
     takings: list[Taking]
     """All that is still held from that origin, oldest first."""
     ops: int
@@ -59,15 +59,15 @@ def _period(gains: list[int]) -> int | None:
 
 
 class Holdings:
-    """Follows what is held from each origin. It ignores the first operations, up to the number `origin`."""
+    """Follows what is held from each origin. What the first `ignored_ops` operations took does not count."""
 
-    def __init__(self, origin: int = 0) -> None:
-        self.origin = origin
+    def __init__(self, ignored_ops: int = 0) -> None:
+        self.ignored_ops = ignored_ops
         self._totals: dict[int, dict[Origin, _Total]] = {}
 
     def growths(self, survivors: Iterable[Taking], ops: int) -> list[Accumulation]:
         by_origin: defaultdict[Origin, list[Taking]] = defaultdict(list)
-        for taking in sorted((one for one in survivors if one.op > self.origin), key=lambda one: one.op):
+        for taking in sorted((one for one in survivors if one.op > self.ignored_ops), key=lambda one: one.op):
             places = from_caller(taking.trail.places)[:_DEPTH]
             by_origin[Origin(taking.resource, taking.process.is_master, places)].append(taking)
         self._totals[ops] = {origin: _total(takings) for origin, takings in by_origin.items()}
@@ -81,7 +81,7 @@ class Holdings:
         evicts, holds nothing from the first.
         """
         first, last = takings[0].op, takings[-1].op
-        if not first <= (self.origin + ops) / 2 < last:
+        if not first <= (self.ignored_ops + ops) / 2 < last:
             return None
         # The newest may include what the next operation gives back, such as a reload's current cycle.
         by_op = Counter(taking.op for taking in takings)
@@ -93,8 +93,8 @@ class Holdings:
 
     def _swelling(self, origin: Origin, takings: list[Taking], ops: int) -> Accumulation | None:
         """The origin gives back what it took, but takes more each time, as for a buffer that is reallocated."""
-        span = ops - self.origin
-        times = [max((n for n in self._totals if n <= self.origin + span * i // 3), default=0) for i in (1, 2, 3)]
+        span = ops - self.ignored_ops
+        times = [max((n for n in self._totals if n <= self.ignored_ops + span * i // 3), default=0) for i in (1, 2, 3)]
         early, middle, late = (self._totals.get(n, {}).get(origin) for n in times)
         if not (early and middle and late and early.size < middle.size < late.size):
             return None

@@ -57,7 +57,7 @@ class LuaObjects(Ledger):
     def survivors(self) -> Iterator[Taking]:
         """Garbage that has yet to be collected is not among them."""
         for pid, held in self.held.items():
-            takings = [one for one in held.values() if any(at.object.origin == "module" for at in one.trail.places)]
+            takings = [one for one in held.values() if any(at.object.kind == "module" for at in one.trail.places)]
             with suppress(procfs.Gone, Unreadable):
                 live = _live_addresses(pid) if takings else []
                 for taking in takings:

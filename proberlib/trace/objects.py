@@ -26,7 +26,7 @@ class Object(NamedTuple):
         return os.path.basename(self.path).removesuffix(" (deleted)")
 
     @property
-    def origin(self) -> ObjectKind:
+    def kind(self) -> ObjectKind:
         if self.is_executable:
             return "nginx"
         if self.is_script:

@@ -25,7 +25,7 @@ class Frame(NamedTuple):
     line: int | None = None
     source: str | None = None
     """The absolute path that `file` had at the time of the build."""
-    origin: ObjectKind = "library"
+    object_kind: ObjectKind = "library"
     line_in_function: int | None = None
     """Counted from the line that declares the function."""
 
@@ -36,7 +36,7 @@ Stack = tuple[Frame, ...]
 
 def owner(stack: Stack) -> str:
     """The innermost dynamic module, else nginx."""
-    return next((frame.object for frame in stack if frame.origin == "module"), "nginx")
+    return next((frame.object for frame in stack if frame.object_kind == "module"), "nginx")
 
 
 class Leak(NamedTuple):

@@ -8,14 +8,15 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from typing import NamedTuple
 
-from proberlib.hunting import incidents
-from proberlib.hunting.incidents import Incident
+from proberlib.hunting.measure import incidents
 from proberlib.oracles.pending import LATE_TIMER_SECONDS, RETIRE_SECONDS, time_to_last_timer
 from proberlib.probe import activity, cycle, procfs, sockets
+from proberlib.probe.evidence import counted
 from proberlib.probe.memory import Memory, Unreadable
 from proberlib.probe.outside import members_of
 from proberlib.probe.sections import Process
 from proberlib.probe.snapshot import Role, Snapshot
+from proberlib.verdict.findings import Incident, Occurrence
 from proberlib.watching import readings
 
 _UNREADABLE = (procfs.Gone, PermissionError, Unreadable)
@@ -46,7 +47,8 @@ class Family:
         has_master = (self.roles.get(self.master) or Process(self.master, "numbers").read(()).role) == "master"
         procfs.status(self.master)
         roles: dict[int, Role] = {self.master: "master" if has_master else "worker"}
-        for pid in members_of(self.master) if has_master else ():
+        children = members_of(self.master) if has_master else []
+        for pid in children:
             with suppress(procfs.Gone):
                 # One that has just been forked still looks like a master.
                 if (role := procfs.role_by_title(pid) or Process(pid, "numbers").read(()).role) != "master":
@@ -72,13 +74,14 @@ class Family:
                 if address := activity.status_address(master, procfs.own_pid(pid)):
                     self._status_at[pid] = address
         now = cycle.pool_of(master)
-        self.reloads += self._cycle not in (None, now)
+        if self._cycle not in (None, now):
+            self.reloads += 1
         self._cycle = now
 
-    def incidents(self, seconds: float) -> Iterator[Incident]:
+    def incidents(self, seconds: float) -> Iterator[Occurrence]:
         if self._endings:
-            lines = [f"at least {count} worker{'s' * (count != 1)} {ending}" for ending, count in self._endings.items()]
-            yield Incident("crashes", self._endings.total(), lines)
+            lines = [f"at least {counted(count, 'worker')} {ending}" for ending, count in self._endings.items()]
+            yield Occurrence(Incident.CRASH, self._endings.total(), lines)
         stuck = [pid for pid, old in self._retiring.items() if seconds >= old.due and _clients(pid) == 0]
         with suppress(procfs.Gone):
             if held := [readings.read(pid, ["timers", "connections_used"], "inventory") for pid in stuck]:
@@ -90,7 +93,7 @@ class Family:
         for pid in self._retiring:
             if clients := _clients(pid):
                 yield (
-                    f"Old worker {pid} still waits for {clients} open connection{'s' * (clients != 1)}; "
+                    f"Old worker {pid} still waits for {counted(clients, 'open connection')}; "
                     "worker_shutdown_timeout would bound that."
                 )
 

@@ -11,6 +11,8 @@ from operator import attrgetter
 from statistics import median_low
 from typing import Literal, NamedTuple
 
+from proberlib.probe.gauges import Margin
+
 WINDOWS = 8
 MIN_POINTS = 3 * WINDOWS
 MAX_POINTS = 256
@@ -36,13 +38,6 @@ class Moment(NamedTuple):
     load: int
     """How many things the process had that hold resources for a good reason, such as live connections."""
     value: int
-
-
-class Margin(NamedTuple):
-    """By how much a healthy gauge may rise."""
-
-    slack: int = 0
-    per_load: int = 0
 
 
 class Trend(NamedTuple):

@@ -8,14 +8,14 @@ from contextlib import suppress
 from itertools import groupby
 from typing import NamedTuple
 
-from proberlib.hunting import suspects
-from proberlib.hunting.findings import Key
-from proberlib.hunting.incidents import LAST_DESCRIPTORS, Incident
-from proberlib.hunting.sampler import Sample
+from proberlib.hunting.measure import suspects
+from proberlib.hunting.measure.incidents import LAST_DESCRIPTORS
+from proberlib.hunting.measure.sampler import Sample
 from proberlib.probe import gauges, procfs
-from proberlib.probe.evidence import Leftover, left_behind
+from proberlib.probe.evidence import Leftover, in_words, left_behind
 from proberlib.probe.gauges import WATCHED, Unavailable
 from proberlib.probe.snapshot import Detail, ProcessSnapshot, Snapshot
+from proberlib.verdict.findings import Incident, Key, Occurrence
 from proberlib.watching import floors, readings
 from proberlib.watching.floors import History, Moment, Trend
 from proberlib.watching.readings import ZONE, Look, gauge_of
@@ -66,12 +66,14 @@ class Followed:
         self._named_after = 0
         self._turned_at = 0.0
         """When it was last seen to come round its event loop."""
+        self._looked_at = 0.0
 
     def add(self, look: Look, seconds: float, ops: int) -> None:
         with suppress(procfs.Gone):
             if not self.looks or look.clock != self.latest.clock or procfs.rest_mark(self.pid) is not None:
                 self._turned_at = seconds
         self.looks += 1
+        self._looked_at = seconds
         self.latest = look
         for name, value in look.values.items():
             if isinstance(value, int):
@@ -107,21 +109,26 @@ class Followed:
         ]
 
     def _trend(self, name: str) -> Trend:
-        points, margin = self._histories[name].points, readings.MARGINS[gauge_of(name)]
+        points, margin = self._histories[name].points, readings.READ[gauge_of(name)].margin
+        assert margin is not None
         if self.role == "master":
-            return floors.judge_master(points, margin.slack * (name != "fds"))
+            # A master has no requests in flight, which are what the slack in descriptors is for.
+            return floors.judge_master(points, 0 if name == "fds" else margin.slack)
         return floors.judge(points, margin)
 
-    def incidents(self, seconds: float) -> Iterator[Incident]:
+    def incidents(self) -> Iterator[Occurrence]:
         """What has run out grows no further, and a worker that hangs grows not at all."""
-        if seconds - self._turned_at >= _HANG_SECONDS and self.latest.clock is not None:
-            said = f"worker {self.pid} has not returned to its event loop for {seconds - self._turned_at:.0f} s"
-            yield Incident("hangs", 1, [said])
+        # Our own reading can take seconds, and nothing is known of the worker since the last look.
+        stuck_for = self._looked_at - self._turned_at
+        if stuck_for >= _HANG_SECONDS and self.latest.clock is not None:
+            said = f"worker {self.pid} has not returned to its event loop for {stuck_for:.0f} s"
+            yield Occurrence(Incident.HANG, 1, [said])
         for name in self.latest.limits.keys() & self._histories.keys() & {"connections_used", "fds"}:
             lowest = min(point.value for point in self._histories[name].points[-_LOOKS_AT_LIMIT:])
             if lowest >= self.latest.limits[name] - LAST_DESCRIPTORS and (now := self._inventory([name])):
                 said = f"{name} of process {self.pid} stays at {lowest}, of at most {self.latest.limits[name]}"
-                yield Incident("exhaustion", 1, [said, *_without_those_in_flight(left_behind([], [now], [name]))])
+                held = _without_those_in_flight(left_behind([], [now], [name]))
+                yield Occurrence(Incident.EXHAUSTION, 1, in_words([said, *held]))
 
     def _name(self, growing: dict[str, Trend]) -> None:
         self._named_after = self.looks

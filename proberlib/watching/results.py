@@ -1,21 +1,21 @@
-"""What a watch hands back: a hunt's report with one trial, and how each gauge went."""
+"""Turns the courses of a watch's gauges into what was observed: rows, findings, claims and doubts."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
 from typing import NamedTuple, get_args
 
-from proberlib.hunting.findings import Finding, Key
-from proberlib.hunting.results import Report, Settled, Trial
+from proberlib.probe.evidence import in_words
+from proberlib.text import format_duration
+from proberlib.verdict.doubts import Doubt, DoubtKind
+from proberlib.verdict.findings import Finding, Key, Label
+from proberlib.verdict.observations import Claim, Observation, Quiet, Settled, TrendRow
 from proberlib.watching import floors
 from proberlib.watching.floors import State
 from proberlib.watching.followed import Course
-from proberlib.watching.readings import gauge_of
+from proberlib.watching.readings import READ, gauge_of
 
-# Flat must rule out at least a leak of one of these on every request.
-COUNTED = ("connections_used", "fds", "timers", "heap_chunks")
 _PLOTTED = 32
 _STATES: tuple[State, ...] = get_args(State)
 
@@ -41,6 +41,12 @@ class GaugeRow(NamedTuple):
         hidden = sum(course.trend.hidden for course in self.alike)
         return self.worst.trend.ops // (hidden + 1)
 
+    def shown(self) -> TrendRow:
+        floor = sum(course.trend.last.value for course in self.alike)
+        is_moving = self.state in ("growing", "rising", "with load")
+        is_notable = self.key.process == "worker" or self.state not in ("flat", "unknown")
+        return TrendRow(self.key, self.state, floor, self.per_second if is_moving else None, is_notable)
+
 
 def rank(course: Course) -> tuple[int, float]:
     """Lowest for the course that matters most."""
@@ -63,52 +69,54 @@ def rows_of(courses: Iterable[Course]) -> list[GaugeRow]:
     return sorted(rows, key=lambda row: row.key.process != "worker")
 
 
-@dataclass(frozen=True)
-class WatchReport(Report):
-    job = "watch"
-
-    rows: Sequence[GaugeRow] = ()
-    master: int = 0
-    reloads: int = 0
-    remarks: Sequence[str] = ()
-    hunt: str | None = None
-    """The command that could find the line."""
-
-
-def conclude(trial: Trial, rows: Sequence[GaugeRow], meant_to_fill: Collection[str]) -> None:
-    """Fills in the trial's series, findings and doubt."""
-    judged = [row for row in rows if row.key.gauge not in meant_to_fill]
+def observe(label: Label, ops: int, rows: Sequence[GaugeRow], meant_to_fill: Collection[str]) -> Observation:
+    """What the trends alone show, after `ops` requests or connections."""
+    series = {}
     for row in rows:
         points = row.worst.points
-        trial.series[row.key] = [(point.ops - points[0].ops, point.value) for point in floors.thinned(points, _PLOTTED)]
+        series[row.key] = [(point.ops - points[0].ops, point.value) for point in floors.thinned(points, _PLOTTED)]
+
+    judged = [row for row in rows if row.key.gauge not in meant_to_fill]
+    findings, settled = [], []
     for row in judged:
         trend = row.worst.trend
         if row.state == "growing" and row.worst.facts is not None:
-            trial.findings.append(_finding(trial, row))
+            findings.append(_finding(label, row))
         elif row.state == "settled":
-            trial.settled.append(Settled(row.key, trend.settled_growth, trend.first.ops - row.worst.points[0].ops))
-    counted = [row for row in judged if row.key.process == "worker" and row.key.gauge in COUNTED]
-    trial.quiet_ops = min((row.worst.trend.ops for row in counted), default=0)
-    trial.rules_out_one_in = min((row.rules_out_one_in for row in counted), default=trial.ops)
-    trial.doubt = trial.doubt or _doubt(trial, judged)
+            settled.append(Settled(row.key, trend.settled_growth, trend.first.ops - row.worst.points[0].ops))
+
+    counts = [row for row in judged if row.key.process == "worker" and READ[gauge_of(row.key.gauge)].is_count]
+    claims = [Claim((row.key.gauge,), label.unit, row.rules_out_one_in) for row in counts]
+    quiet = Quiet(min((row.worst.trend.ops for row in counts), default=0), claims, settled)
+    doubt = _doubt_of_trends(judged)
+    # Flat must rule out at least a leak on every request.
+    if not doubt and min((claim.one_in for claim in claims), default=ops) < 1:
+        doubt = f"{ops} {label.unit}s are too few to show a leak on each; watch for longer, or at a busier time"
+    doubts = [Doubt(DoubtKind.LIMIT, doubt)] if doubt else []
+    return Observation(label, ops, findings=findings, doubts=doubts, quiet=quiet, series=series)
 
 
-def _finding(trial: Trial, row: GaugeRow) -> Finding:
-    trend = row.worst.trend
-    finding = trial.finding(Key(row.key.process, gauge_of(row.key.gauge)), 0, row.worst.facts or (), trend.ops or 1)
-    per_op = sum(one.trend.growth / one.trend.ops for one in row.alike if one.trend.ops)
-    return replace(
-        finding,
-        unit="reload" if row.key.process == "master" else trial.unit,
-        per_op=round(per_op, 6),
-        ops=trend.ops,
+def _finding(label: Label, row: GaugeRow) -> Finding:
+    course, facts = row.worst, row.worst.facts or ()
+    evidence = in_words(facts)
+    if course.seconds_to_limit is not None:
+        time_left = format_duration(course.seconds_to_limit)
+        evidence.append(f"at this rate it reaches its limit of {course.limit} in {time_left}")
+    return Finding(
+        label.operation,
+        row.key.process,
+        gauge_of(row.key.gauge),
+        round(sum(one.trend.growth / one.trend.ops for one in row.alike if one.trend.ops), 6),
+        evidence,
+        course.trend.ops,
+        unit="reload" if row.key.process == "master" else label.unit,
         per_second=round(row.per_second, 6),
-        seconds_to_limit=row.worst.seconds_to_limit,
-        limit=row.worst.limit,
+        limit=course.limit,
+        seconds_to_limit=course.seconds_to_limit,
     )
 
 
-def _doubt(trial: Trial, rows: Sequence[GaugeRow]) -> str | None:
+def _doubt_of_trends(rows: Sequence[GaugeRow]) -> str | None:
     by_state: Mapping[State, list[str]] = defaultdict(list)
     for row in rows:
         if row.key.process == "worker":
@@ -121,6 +129,4 @@ def _doubt(trial: Trial, rows: Sequence[GaugeRow]) -> str | None:
         return f"{', '.join(names)} rose lately, but not steadily, as a cache that fills does too; watch for longer"
     if names := by_state["with load"]:
         return f"{', '.join(names)} grew, but so did the number of clients; watch for longer, or at a steadier time"
-    if trial.rules_out_one_in < 1:
-        return f"{trial.ops} {trial.unit}s are too few to show a leak on each; watch for longer, or at a busier time"
     return None

@@ -19,4 +19,4 @@ with proberlib.Tap(max(1, len(report.trials))) as tap:
         with tap.check(f"{trial.way} on {path} leaves nothing behind") as note:
             if unread:
                 note(f"not measured: {', '.join(unread)}")
-            assert trial.verdict == "clean", "\n".join(report.faults_in_words(trial)) or trial.doubt
+            assert trial.verdict == "clean", "\n".join(trial.in_words()) or trial.reason

@@ -31,7 +31,7 @@ def test_a_lua_leak_is_named_by_its_file_and_line(serve, tmp_path, leak):
     report = proberlib.hunt(serve(f"content_by_lua_file {script};", **{**support.LUA, "http": http}), **QUICK)
     [cause] = report.causes
     assert (gauges(report), cause.source_line.file, cause.source_line.line) == (["lua_bytes"], str(script), 3)
-    assert ("more entries in _G.T" in "".join(report.faults_in_words())) == ("next" not in leak)
+    assert ("more entries in _G.T" in "".join(report.in_words())) == ("next" not in leak)
 
 
 def test_a_rare_lua_leak_is_found_and_said_to_have_no_line(hunt):

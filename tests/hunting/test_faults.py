@@ -23,7 +23,7 @@ def test_a_careful_module_is_clean_and_sees_the_errno_of_the_real_call(hunt_leak
     in_request, in_reload = (trial["sites"] for trial in done.report["operations"])
     assert in_request["found"] == in_request["tried"] == in_request["handled"] >= 40
     assert in_reload["handled"] == in_reload["found"] > 0
-    assert f"Sites: {in_request['found'] + in_reload['found']} found" in done.stdout
+    assert f"Call sites: {in_request['found'] + in_reload['found']} found" in done.stdout
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_it_goes_on_after_a_crash_and_the_command_replays_one_site(hunt_leak, tm
     assert (crash["failure"], functions(crash["failed"])[0]) == ("ngx_palloc failed with ENOMEM", "leaky_unchecked")
     again = support.command(*shlex.split(crash["replay"]), cwd=tmp_path)
     assert (again.returncode, f"[{crash['id']}]" in again.stdout) == (1, True), again
-    assert "Sites: 1 found, 1 tried, 0 handled." in again.stdout
+    assert "Call sites: 1 found, 1 tried, 0 handled." in again.stdout
 
 
 @pytest.mark.parametrize(("plant", "kind"), [("unchecked_at_load", "crash"), ("unclosed_at_load", "leak")])

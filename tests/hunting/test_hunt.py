@@ -7,7 +7,11 @@ from tests import support
 def test_any_callable_is_an_operation(serve):
     server = serve("leak none;", server="location /bad { leak timer; }")
     report = proberlib.hunt(server, lambda: server.get("/"))
-    assert (report.verdict, report.findings, report.trials[0].statuses.keys()) == ("clean", [], {200})
+    assert (report.verdict, report.findings, report.trials[0].observation.traffic.statuses.keys()) == (
+        "clean",
+        [],
+        {200},
+    )
 
     def visit(given):
         given.get("/bad")
@@ -25,7 +29,7 @@ def test_a_callable_that_reloads_is_paced_as_reloads(serve):
     server = serve("leak none;", http="leak_on_reload eventfd;")
     report = proberlib.hunt(server, server.reload, check=False)
     assert [(f.process, f.gauge) for f in report.findings] == [("master", "fds")]
-    assert report.trials[0].ops < 20
+    assert report.trials[0].observation.ops < 20
 
 
 def test_an_operation_that_never_reaches_nginx_proves_nothing(serve):

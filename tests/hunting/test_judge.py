@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from proberlib.hunting.findings import Key
-from proberlib.hunting.judge import Acquittal, Conviction, Judge
-from proberlib.hunting.sampler import Sample
+from proberlib.hunting.measure.judge import Acquittal, Conviction, Judge
+from proberlib.hunting.measure.sampler import Sample
 from proberlib.hunting.schedule import Schedule
 from proberlib.probe.snapshot import Snapshot
+from proberlib.verdict.findings import Key
 
 SEEDED = settings(derandomize=True, max_examples=200, deadline=None, database=None)
 

@@ -16,7 +16,7 @@ def verdicts(server, operation, **options):
     """By way. The operation must have applied."""
     report = proberlib.hunt(server, operation, **{**QUICK, **options})
     assert report.trials, report.not_run
-    return {trial.way: trial.doubt or trial.verdict for trial in report.trials}
+    return {trial.way: trial.reason or trial.verdict for trial in report.trials}
 
 
 def leaking(server, operation, **options):

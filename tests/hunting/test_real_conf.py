@@ -137,6 +137,6 @@ def test_requests_come_from_an_access_log(hunt_http, hunt, tmp_path):
     server = f"server {{ listen 80; location / {{ leak none; }} {search} location /z {{ }} }}"
     assert hunt_http(server, *LOAD).returncode == 0
     done = hunt_http(server, *LOAD, "--from-log", "access.log")
-    assert [finding["path"] for finding in done.report["findings"]] == ["/search?q=a"], done.stdout
-    assert covered(done)["80", "/z"] == "none of the given requests goes there"
+    assert [finding["path"] for finding in done.report["findings"]] == ["/search?q=..."], done.stdout
+    assert covered(done)["80", "/z"] == "it answered 404"
     assert hunt("--location", "return 404;", *QUICK, "--from-log", "access.log").returncode == 2

@@ -35,16 +35,31 @@ def test_a_regex_location_leaks_one_block_per_reload(hunt):
         True,
     )
     assert "1 heap block of 72 bytes a reload" in done.stdout
-    assert "--accept nginx" in done.stdout
+    assert (done.returncode, cause["known"], cause["id"]) == (0, "fixed in nginx 1.25.3", "8104af")
+    assert "known: fixed in nginx 1.25.3" in done.stdout
 
 
-def test_accepting_nginx_lets_its_regex_leak_pass_but_not_a_modules_beside_it(hunt):
+def test_the_known_regex_leak_hides_no_leak_of_a_module(hunt):
     require_known_version()
-    flags = ("--location", r"location ~ \.php$ { return 204; }", "--op", "reload", "--accept", "nginx")
-    assert hunt(*flags).returncode == 0
+    flags = ("--location", r"location ~ \.php$ { return 204; }", "--op", "reload")
     done = hunt(*flags, "--load", support.LEAKY, "--http", "leak_on_reload malloc size=72;")
-    causes = [(cause["owner"], cause["accepted"]) for cause in done.report["causes"]]
+    causes = [(cause["owner"], "known" in cause) for cause in done.report["causes"]]
     assert (done.returncode, causes) == (1, [(support.LEAKY.name, False), ("nginx", True)])
+
+
+def test_the_regex_leak_is_not_blamed_on_a_module_that_compiles_a_regex(hunt):
+    require_known_version()
+    location = "fancyindex on; fancyindex_ignore a.*b;"
+    done = hunt("--load", support.MODULES / "ngx_http_fancyindex_module.so", "--location", location, "--op", "reload")
+    assert (done.returncode, [cause["owner"] for cause in done.report["causes"]]) == (0, ["nginx"]), done.stdout
+
+
+def test_the_regex_leak_is_known_in_a_conf_with_many_certificates(hunt, tmp_path, tls):
+    require_known_version()
+    others = "".join(f"server {{ listen 127.0.0.1:@PORT@; server_name s{n}; {tls['server']} }}" for n in range(40))
+    (tmp_path / "nginx.conf").write_text(support.conf("location ~ a { return 204; }", http=others, **tls))
+    done = hunt("nginx.conf", "--path", "/a", "--op", "reload")
+    assert (done.returncode, [cause["id"] for cause in done.report["causes"]]) == (0, ["8104af"]), done.stdout
 
 
 def test_a_prefix_location_does_not(hunt):

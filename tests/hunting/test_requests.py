@@ -24,7 +24,16 @@ def seen(hunt, tmp_path):
         location = f'set $seen "{SEEN}"; content_by_lua_file {tmp_path}/seen.lua;'
         loads = [word for module in support.LUA["load"] for word in ("--load", module)]
         done = hunt(
-            *loads, "--http", support.LUA["http"], "--location", location, *QUICK, *flags, env=support.LUA["env"]
+            *loads,
+            "--http",
+            support.LUA["http"],
+            "--location",
+            location,
+            *QUICK,
+            *flags,
+            "--allow-write",
+            tmp_path,
+            env=support.LUA["env"],
         )
         return done, [line.split(" ") for line in (tmp_path / "seen.log").read_text().splitlines()]
 

@@ -2,8 +2,7 @@ from collections import Counter
 
 import pytest
 
-from proberlib.hunting import statuses
-from proberlib.hunting.results import Trial
+from proberlib.hunting.operations import statuses
 from proberlib.traffic.request import NO_STATUS
 
 
@@ -32,13 +31,3 @@ def test_half_of_the_requests_is_enough():
 def test_a_refusal_gives_its_cause_and_its_cure(seen, cause, cure):
     doubt = statuses.refusal(Counter(seen), ())
     assert doubt.startswith(cause) and cure in doubt
-
-
-def test_a_refused_guess_is_excused_only_where_other_requests_got_through():
-    def trial(target, served, unexercised):
-        return Trial("get", target=target, served=served, unexercised=unexercised, doubt="some")
-
-    reached, refused, elsewhere = trial("/a", 9, None), trial("/a", 0, "405"), trial("/b", 1, "405")
-    trials = [reached, refused, elsewhere, trial("/b", 0, None)]
-    statuses.excuse_harmless_refusals(trials)
-    assert [trial.doubt for trial in trials] == ["some", None, "some", "some"]

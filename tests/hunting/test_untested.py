@@ -82,4 +82,4 @@ def test_a_connection_that_a_callers_server_closes_cannot_hide_growth(serve, kin
     server = serve(f"keepalive_requests 100; leak {kind} on=keepalive;")
     report = proberlib.hunt(server, "keepalive", check=False)
     assert report.verdict == verdict
-    assert ("raise keepalive_requests" in (report.trials[0].doubt or "")) == (kind == "large")
+    assert ("raise keepalive_requests" in (report.trials[0].reason or "")) == (kind == "large")

@@ -6,25 +6,22 @@ from xml.etree import ElementTree
 
 import pytest
 
-from proberlib.hunting.causes import Traced
-from proberlib.hunting.findings import Finding, Key
-from proberlib.hunting.results import NotRun, Report, Trial
-from proberlib.report import hunt_html, hunt_junit, hunt_sarif, hunt_text
+from proberlib.report import cases, hunt_html, hunt_sarif, hunt_text
 from proberlib.trace.stack import Frame, Leak
+from proberlib.verdict.causes import Sighting
+from proberlib.verdict.doubts import Doubt, DoubtKind
+from proberlib.verdict.findings import Finding, Key, Label
+from proberlib.verdict.observations import NotRun, Observation
+from tests.verdict.made_up import clean, decided
 
 HOSTILE = '<script>alert("x")</script>\x1b[2J\n'
-REPORT = Report(
-    [
-        Trial(
-            "get",
-            HOSTILE,
-            series={Key("worker", "fds"): [(0, 9), (5, 14), (10, 19)], Key("master", "fds"): [(0, 8), (10, 8)]},
-            findings=[Finding("get", "worker", "fds", 1.0, [HOSTILE], 10, HOSTILE)],
-            logged=[HOSTILE],
-        ),
-        Trial("reload", doubt="it ended early"),
-    ]
+LEAKING = Observation(
+    Label("get", HOSTILE),
+    series={Key("worker", "fds"): [(0, 9), (5, 14), (10, 19)], Key("master", "fds"): [(0, 8), (10, 8)]},
+    findings=[Finding("get", "worker", "fds", 1.0, [HOSTILE], 10, HOSTILE)],
+    logged=[HOSTILE],
 )
+REPORT = decided(LEAKING, Observation(Label("reload"), doubts=[Doubt(DoubtKind.CUT_SHORT, "it ended early")]))
 
 
 def test_the_page_plots_each_gauge_and_loads_nothing_else():
@@ -51,9 +48,12 @@ def test_text_in_a_pipe_is_plain_and_a_terminal_gets_colour(monkeypatch):
 
 def traced_report(source, accept=()):
     finding = REPORT.findings[0]
-    stack = (Frame("foo.so", 16, HOSTILE, "../src/foo.c", 2, str(source), "module"), Frame("nginx", 9, origin="nginx"))
-    trial = replace(REPORT.trials[0], traced=[Traced(Leak("descriptor", stack, 8), 8, "worker", (finding,))])
-    return Report([trial, Trial("post")], [NotRun("timers", "/", "none is pending")], accept)
+    stack = (
+        Frame("foo.so", 16, HOSTILE, "../src/foo.c", 2, str(source), "module"),
+        Frame("nginx", 9, object_kind="nginx"),
+    )
+    traced = replace(LEAKING, sightings=[Sighting(Leak("descriptor", stack, 8), 8, "worker", [finding])])
+    return decided(traced, clean(Label("post")), not_run=[NotRun("timers", "/", "none is pending")], accept=accept)
 
 
 @pytest.fixture
@@ -80,7 +80,7 @@ def test_sarif_marks_the_line_by_its_path_in_the_repository(checkout):
         "artifactLocation": {"uri": "src/foo.c"},
         "region": {"startLine": 2},
     }
-    (excused,) = json.loads(hunt_sarif.render(replace(checkout, accept=["foo.so"]), "a"))["runs"][0]["results"]
+    (excused,) = json.loads(hunt_sarif.render(traced_report("foo.c", ["foo.so"]), "a"))["runs"][0]["results"]
     assert (excused["level"], len(excused["suppressions"])) == ("note", 1)
 
 
@@ -92,9 +92,9 @@ def test_sarif_keeps_a_finding_without_a_line_and_a_doubt():
 
 def test_junit_has_a_case_for_each_trial(checkout):
     def states(report):
-        return [case[0].tag for case in ElementTree.fromstring(hunt_junit.render(report)).iter("testcase")]
+        return [case[0].tag for case in ElementTree.fromstring(cases.as_junit(report)).iter("testcase")]
 
     assert states(checkout) == ["failure", "system-out", "skipped"]
-    assert states(replace(checkout, accept=["foo.so"])) == ["system-out", "system-out", "skipped"]
+    assert states(traced_report("foo.c", ["foo.so"])) == ["system-out", "system-out", "skipped"]
     assert states(REPORT) == ["failure", "error"]
-    assert states(Report([], checkout.not_run)) == ["skipped", "error"]
+    assert states(decided(not_run=checkout.not_run)) == ["skipped", "error"]

@@ -2,7 +2,9 @@
 
 import json
 import shlex
+import signal
 import socket
+import subprocess
 import sys
 from textwrap import dedent
 from xml.etree import ElementTree
@@ -89,7 +91,7 @@ def write(tmp_path):
 def hunt(tmp_path):
     def hunt(*arguments):
         flags = ("--load", support.LEAKY, *QUICK, "--json", tmp_path / "r.json")
-        done = support.command("proberlib", "hunt", *(arguments or ["t"]), *flags, cwd=tmp_path / "project")
+        done = support.command("proberlib", "hunt", *flags, *(arguments or ["t"]), cwd=tmp_path / "project")
         assert done.stdout, done.stderr
         done.report = json.loads((tmp_path / "r.json").read_text())
         done.rows = {row["name"]: row.get("reason", row["verdict"]) for row in done.report["blocks"]}
@@ -180,9 +182,61 @@ def test_every_block_without_a_verdict_has_a_reason_and_none_ends_the_run(write,
     assert {name: words in done.rows[name] or done.rows[name] for name, words in said.items()} == dict.fromkeys(
         said, True
     )
-    assert (done.returncode, done.verdicts.count("inconclusive")) == (0, 2)
+    assert (done.returncode, done.verdicts.count("inconclusive")) == (2, 4)
     tap = hunt("t/a.t", "--tap", "--block", "status", "--block", "mod*")
-    assert (tap.returncode, tap.stdout.splitlines()[0], "not ok 3 - some block" in tap.stdout) == (2, "1..3", True)
+    assert (tap.returncode, tap.stdout.splitlines()[0], "not ok 3 - enough was tested" in tap.stdout) == (
+        2,
+        "1..3",
+        True,
+    )
+
+
+def test_most_of_the_blocks_that_the_suite_does_not_skip_must_be_judged(write, hunt, tmp_path):
+    skipped = [block(f"s{n}", "return 200;", more="--- SKIP") for n in range(3)]
+    write(*(block(f"a{n}", "return 200;") for n in range(3)), block("absent", "some_directive;"), *skipped)
+    write(name="t/plain.t", program="print 'no blocks';")
+    done = hunt("t", "--junit", tmp_path / "r.xml")
+    assert (done.returncode, "only 3 of the 4 blocks" in done.stdout) == (2, True), done.stdout
+    assert ElementTree.parse(tmp_path / "r.xml").find("testsuite").get("errors") == "1"
+    assert hunt("t", "--min-blocks", "75").returncode == 0
+
+    command = (sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--prober-blocks")
+    in_pytest = support.command(*command, "-n2", cwd=tmp_path / "project")
+    assert (in_pytest.returncode, "only 3 of the 4 blocks" in in_pytest.stdout) == (1, True), in_pytest
+    assert support.command(*command, "--prober-min-blocks=75", cwd=tmp_path / "project").returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("program", "text", "flags"),
+    [
+        ("use Test::Nginx::Socket; die 'no luck';", block("dies", "return 200;"), ()),
+        (PLAIN, "=== filter\n--- config\n--- request eval\ndie 'no luck'\n", ()),
+        (PLAIN, block("slow", "leak malloc delay=1500;"), ("--timeout", "6")),
+        (PLAIN, block("slow", "leak malloc delay=200;"), ("--max-seconds", "2", "--settle", "100000")),
+    ],
+)
+def test_a_perl_error_or_a_limit_in_one_block_leaves_no_verdict(write, hunt, tmp_path, program, text, flags):
+    write(block("good", "return 200;"))
+    write(text, name="t/b.t", program=program)
+    done = hunt("t", "--min-blocks", "0", *flags)
+    assert (done.returncode, done.verdicts) == (2, ["clean", "inconclusive"]), done.stdout
+
+
+def test_ctrl_c_reports_the_blocks_that_are_done(write, tmp_path):
+    write(block("leaky", "leak file;"))
+    write(block("late", "return 200;"), name="t/b.t", program="sleep 60;")
+    flags = ("--load", support.LEAKY, *QUICK, "--json", tmp_path / "r.json", "-j", "1")
+    support.skip_if_modules_cannot_load(*flags)
+    command = [support.SCRIPTS / "proberlib", "hunt", "t", *flags, "-v"]
+    with subprocess.Popen(command, cwd=tmp_path / "project", stdout=subprocess.PIPE, stderr=subprocess.PIPE) as hunting:
+        try:
+            assert any(b"t/a.t:" in line and b"is done" in line for line in hunting.stderr)
+        finally:
+            hunting.send_signal(signal.SIGINT)
+        hunting.communicate(timeout=30)
+    report = json.loads((tmp_path / "r.json").read_text())
+    assert (hunting.returncode, report["partial"]) == (130, True)
+    assert [row["verdict"] for row in report["blocks"]] == ["leak", "inconclusive"]
 
 
 def test_a_file_saved_on_windows_gives_the_same_rows(write, hunt):
@@ -218,7 +272,7 @@ def test_a_suite_reaches_no_other_server_and_writes_nothing_into_its_project(wri
 
 def test_a_fault_sweep_tries_each_site_once_in_all_the_blocks(write, hunt):
     write(*(block(f"b{n}", "leak none;") for n in range(3)), *(block(f"c{n}", "leak unchecked;") for n in range(2)))
-    done = hunt("t", "--op", "faults")
+    done = hunt("t", "--op", "faults", "--jobs", "1")
     sites = [trial["sites"] for trial in done.report["operations"] if "sites" in trial and "way" not in trial]
     assert sum(one["tried"] for one in sites) == max(one["found"] for one in sites), done.stdout
     [cause] = done.report["causes"]

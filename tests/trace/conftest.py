@@ -10,7 +10,7 @@ def trace(serve):
 
     def trace(location, operation="get", *, ops=40, settle=100, **parts):
         report = proberlib.hunt(serve(location, **parts), operation, ops=ops, settle=settle, check=False)
-        assert [trial.untraced for trial in report.trials if trial.untraced] == []
+        assert [trial.observation.untraced for trial in report.trials if trial.observation.untraced] == []
         return report
 
     return trace
@@ -23,5 +23,5 @@ def line_of(frame):
 
 
 def only_cause(report):
-    assert (len(report.causes), report.unexplained) == (1, []), "\n".join(report.faults_in_words())
+    assert (len(report.causes), report.unexplained) == (1, []), "\n".join(report.in_words())
     return report.causes[0]

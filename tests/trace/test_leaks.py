@@ -67,7 +67,7 @@ def test_an_inlined_function_has_a_frame_of_its_own(trace):
 
 def test_a_leak_a_hundred_times_rarer_is_not_hidden_by_another_on_its_gauge(trace):
     report = trace("leak malloc; leak inlined every=100;", ops=400, settle=500)
-    rates = {t.what.stack[0].function: t.what.taken / t.ops for t in report.trials[0].traced}
+    rates = {t.what.stack[0].function: t.what.taken / t.ops for t in report.trials[0].observation.sightings}
     assert rates == {"leaky_lose_block": 1, "leaky_inlined_helper": 0.01}
 
 
@@ -85,7 +85,7 @@ def test_a_leak_is_traced_in_any_of_several_workers(trace):
 def test_a_leak_is_traced_in_the_threads_of_a_pool(trace):
     stack = only_cause(trace("leak task;", main="thread_pool default threads=4;")).stack
     assert stack[0].function == "leaky_work_in_thread"
-    assert [frame.origin for frame in stack] == ["module", "nginx"]
+    assert [frame.object_kind for frame in stack] == ["module", "nginx"]
 
 
 def test_a_leak_is_traced_in_a_timers_handler(trace):

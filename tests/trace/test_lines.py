@@ -8,7 +8,7 @@ import pytest
 from elftools.elf.elffile import ELFFile
 
 import proberlib
-from proberlib.report.hunt_text import notes
+from proberlib.report.notes import notes
 from proberlib.trace import lines
 from tests import support
 from tests.trace.conftest import line_of, only_cause

@@ -82,7 +82,7 @@ def test_beside_a_debugger_the_server_is_left_as_it_was(serve):
     with debugged(server.snapshot().workers[0].pid):
         report = proberlib.hunt(server, ops=40, settle=50, check=False)
     assert (report.verdict, report.causes) == ("leak", [])
-    assert "is already attached to nginx" in report.trials[0].untraced
+    assert "is already attached to nginx" in report.trials[0].observation.untraced
     assert len(proberlib.hunt(server, ops=40, settle=50, check=False).causes) == 1
 
 
@@ -100,7 +100,7 @@ def test_an_operation_that_raises_only_while_traced_keeps_its_verdict(serve):
 
     report = proberlib.hunt(server, operation, ops=40, settle=50, check=False)
     assert report.verdict == "leak"
-    assert "AssertionError: too slow" in report.trials[0].untraced
+    assert "AssertionError: too slow" in report.trials[0].observation.untraced
     assert (is_traced(worker), server.get().status) == (False, 200)
 
 
@@ -139,7 +139,7 @@ def test_a_hunt_that_is_killed_while_tracing_leaves_nothing_running(signum):
 def test_a_healthy_hunt_never_loads_the_tracer():
     done = support.command(sys.executable, "-v", "-m", "proberlib", "hunt", "--location", support.OK, "--ops", "40")
     loaded = re.findall(r"^import '(proberlib\S*)'", done.stderr, re.MULTILINE)
-    assert (done.returncode, "proberlib.hunting.trial" in loaded) == (0, True)
+    assert (done.returncode, "proberlib.hunting.measure.trial" in loaded) == (0, True)
     # One holds only types, and the other moves timers without ptrace.
     assert {name for name in loaded if ".trace." in name} <= {"proberlib.trace.stack", "proberlib.trace.timers"}
-    assert not {"proberlib.hunting.tracing", "proberlib.hunting.leak_search"}.intersection(loaded)
+    assert not {"proberlib.hunting.explain", "proberlib.trace.tracer"}.intersection(loaded)

@@ -5,8 +5,9 @@ import random
 
 import pytest
 
+from proberlib.probe.gauges import Margin
 from proberlib.watching import floors
-from proberlib.watching.floors import History, Margin, Moment, judge
+from proberlib.watching.floors import History, Moment, judge
 
 COUNT = 32
 

@@ -19,7 +19,10 @@ import pytest
 import proberlib
 from proberlib.probe import procfs
 from proberlib.probe.memory import Memory
+from proberlib.verdict.decide import Policy, decide
 from proberlib.waiting import wait_until
+from proberlib.watching.followed import Followed
+from proberlib.watching.readings import Look
 from proberlib.watching.watch import Watch
 from tests import support
 from tests.watching.cases import HEALTHY, Case, busy, start
@@ -46,7 +49,7 @@ def found(report):
 
 
 def states(report):
-    return {row.key.gauge: row.state for row in report.rows if row.key.process == "worker"}
+    return {row.key.gauge: row.trend for row in report.run.watched.rows if row.key.process == "worker"}
 
 
 @contextmanager
@@ -136,8 +139,15 @@ def test_the_command_its_reports_and_the_hunt_that_it_suggests(tmp_path):
     assert re.search(r"leaky_lose_block +memory.c:\d+", hunted.stdout), hunted
 
 
+def test_a_hang_is_judged_between_looks_however_long_a_reading_takes():
+    followed = Followed(os.getpid(), "worker", "inventory")
+    for seconds, clock, hangs in (0, 1, 0), (60, 2, 0), (64, 2, 0), (65, 2, 1):
+        followed.add(Look({}, clock=clock), seconds, 0)
+        assert len(list(followed.incidents())) == hangs
+
+
 def test_contents_are_shown_on_request(tmp_path):
-    case = Case("leak malloc;", keep_alive=True)
+    case = Case("leak malloc;")
     with start(case, tmp_path) as server, busy(server, case):
         assert 'the blocks hold: "secret-' in found(convicted(server, "heap_chunks", show_contents=True))["heap_chunks"]
 
@@ -185,17 +195,17 @@ def test_a_crash_is_reported_and_a_reload_is_none(tmp_path):
     with start(Case("leak crash every=100;"), tmp_path) as server:
         with repeating(server.reload):
             report = watched(server, 1)
-        assert (report.findings, report.reloads > 1, report.verdict) == ([], True, "inconclusive")
+        assert (report.findings, report.run.watched.reloads > 1, report.verdict) == ([], True, "inconclusive")
         with repeating(server.get):
             report = watched(server, 1)
     assert re.fullmatch(r"at least \d+ workers? died of SIGSEGV", found(report)["crashes"])
-    assert report.word_for() == "crash"
+    assert report.outcome == "crash"
 
 
 def test_workers_that_die_all_the_time_do_not_end_the_watch(tmp_path):
     case = Case("leak crash every=50;", workers=2)
     with start(case, tmp_path) as server, busy(server, case):
-        assert {watched(server, 0.3).word_for() for _ in range(5)} == {"crash"}
+        assert {watched(server, 0.3).outcome for _ in range(5)} == {"crash"}
 
 
 @pytest.mark.parametrize(
@@ -214,12 +224,12 @@ def test_a_worker_that_hangs(tmp_path):
         client.sendall(b"GET / HTTP/1.0\r\n\r\n")
         report = watched(server, 5.6)
         os.kill(int(re.search(r"worker (\d+)", found(report)["hangs"])[1]), signal.SIGKILL)
-    assert (report.word_for(), len(report.findings)) == ("hang", 1)
+    assert (report.outcome, len(report.findings)) == ("hang", 1)
 
 
 def test_an_earlier_worker_does_not_vouch_for_one_that_has_just_started(tmp_path):
     with start(HEALTHY["keepalive"], tmp_path) as server, busy(server, HEALTHY["keepalive"]):
-        watch, tables = Watch(server.pid, (), "inventory"), itertools.count()
+        watch, tables = Watch(server.pid, (), show_contents=False), itertools.count()
 
         def reload_then_stop(_):
             if (number := next(tables)) == 8:
@@ -227,7 +237,7 @@ def test_an_earlier_worker_does_not_vouch_for_one_that_has_just_started(tmp_path
             elif number == 10:
                 raise KeyboardInterrupt
 
-        report = watch.run(None, 0.02, reload_then_stop)
+        report = decide(watch.run(None, 0.02, reload_then_stop), Policy())
     assert (report.verdict, "too near the end" in report.doubts[0]) == ("inconclusive", True)
 
 
@@ -235,7 +245,7 @@ def test_a_leak_in_the_master_at_each_reload(tmp_path):
     with start(Case(support.OK, "leak_on_reload file path=/etc/passwd;"), tmp_path) as server, repeating(server.reload):
         report = convicted(server)
     assert [(finding.process, finding.gauge) for finding in report.findings] == [("master", "fds")]
-    assert report.hunt.endswith("--op reload")
+    assert report.run.watched.hunt.endswith("--op reload")
 
 
 def test_an_old_worker_that_never_leaves(tmp_path):
@@ -251,7 +261,7 @@ def test_an_old_worker_may_wait_for_its_client(tmp_path):
         assert wait_until(lambda: server.snapshot("timers")["timers"] == 1, 10)
         server.reload(drain=False)
         report = watched(server, 0.5)
-    assert (report.findings, "still waits for 1 open connection;" in report.remarks[0]) == ([], True)
+    assert (report.findings, "still waits for 1 open connection;" in report.run.remarks[0]) == ([], True)
 
 
 def test_on_a_terminal_there_is_a_table_and_ctrl_c_still_writes_the_report(tmp_path):

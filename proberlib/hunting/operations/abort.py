@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from proberlib.hunting.operations import Step
-from proberlib.hunting.operations.request import RequestOperation, fresh, with_body
+from proberlib.hunting.operations.request import RequestOperation, fresh
 from proberlib.hunting.options import HuntOptions
+from proberlib.hunting.plan.step import Step
 from proberlib.server.target import Target
 from proberlib.traffic.client import Client, Cut
 from proberlib.traffic.request import Request
@@ -15,14 +15,20 @@ from proberlib.waiting import wait_until
 
 
 class Abort(RequestOperation):
+    provokes_errors = True
+
     def __init__(self, target: Target, step: Step, options: HuntOptions) -> None:
         super().__init__(target, step, options)
         whole = self.requests[0]
-        cuts: list[tuple[Request, Cut | None]] = [(whole, None), (with_body(step), "body"), (whole, "head")]
+        cuts: list[tuple[Request, Cut | None]] = [
+            (whole, None),
+            (step.path_workload.with_body(), "body"),
+            (whole, "head"),
+        ]
         self._exits = itertools.cycle(itertools.product(self.endpoint.protocols, cuts, (Client.reset, Client.close)))
 
     def build(self) -> Sequence[Request]:
-        return [self.step.workload.shaped()]
+        return [self.step.workload.requests[0]]
 
     def perform(self, count: int) -> int:
         # Whole requests come first, to learn the path's status and how long it takes.

@@ -7,12 +7,17 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar
 
-from proberlib.hunting.findings import Key
-from proberlib.hunting.operations import Step
+from proberlib.hunting.operations import statuses
 from proberlib.hunting.options import HuntOptions
-from proberlib.hunting.results import Trial
+from proberlib.hunting.plan.step import Step
 from proberlib.hunting.schedule import Schedule
+from proberlib.server.boot import OwnServer
 from proberlib.server.target import Target
+from proberlib.verdict.coverage import Landing, statuses_in_words
+from proberlib.verdict.doubts import Doubt, DoubtKind
+from proberlib.verdict.findings import Key, Label
+from proberlib.verdict.known import known_leaks
+from proberlib.verdict.observations import Settled
 
 if TYPE_CHECKING:
     from proberlib.trace.tracee import Watcher
@@ -33,24 +38,38 @@ class Operation(ABC):
     """Further ways, each of which is run once for the whole server."""
     expected: ClassVar[frozenset[int]] = frozenset()
     """Error statuses that the operation brings about on purpose."""
+    provokes_errors = False
+    """Its clients or upstreams misbehave, so a script may rightly fail on them."""
+    provokes_incidents: ClassVar[bool] = False
+    """It makes nginx log that it has run out of things, so the log is no evidence."""
+    is_users_own: ClassVar[bool] = False
+    """It is the user's function, which knows one server only, and whose errors are the user's to see."""
 
     def __init__(self, target: Target, step: Step, options: HuntOptions) -> None:
         self.target = target
         self.step = step
         self.options = options
         self.statuses: Counter[int] = Counter()
-        self.statuses_of_parts: list[Counter[int]] = []
-        """In a mix, those of each part of its workload."""
         self.latency = 0.0
         """How long one takes. A sample gives work in flight twice as long to finish."""
+
+    @classmethod
+    def for_step(cls, target: Target, step: Step, options: HuntOptions) -> Operation:
+        """A class may hand some steps to another."""
+        return cls(target, step, options)
 
     @abstractmethod
     def perform(self, count: int) -> int:
         """Do at least one and, where it can, at most `count` operations. Return how many were done."""
 
-    def own_trial(self) -> Trial | None:
-        """For an operation that is not judged by plain repetition."""
-        return None
+    @property
+    def label(self) -> Label:
+        return self.step.label(self.unit)
+
+    @property
+    def meant_statuses(self) -> set[int]:
+        """The error statuses that count as served."""
+        return {*self.options.expect_status, *self.step.workload.expected, *self.expected}
 
     def watchers(self) -> Sequence[Watcher]:
         """What must be under the tracer for `perform` to do its work."""
@@ -60,12 +79,40 @@ class Operation(ABC):
         """Asked after the first operation."""
         return Schedule.for_requests(self.options.ops, self.options.settle, workers)
 
+    def may_be_excused(self, schedule: Schedule) -> bool:
+        """Whether a leak that it shows could pass as accepted or known. Such a leak must not hide another."""
+        if self.options.no_trace or not isinstance(self.target, OwnServer):
+            return False
+        has_known_leaks = schedule.replaces_workers and known_leaks(self.target.spec.nginx.is_at_least)
+        return bool(self.options.accept or has_known_leaks)
+
     def watches(self, key: Key) -> bool:
         """Whether growth of this gauge means anything under this operation."""
         return True
 
-    def review(self, trial: Trial) -> None:  # noqa: B027
-        """Set the `doubt` or `unexercised` of a trial that ran to its end, if it proves less than it seems to."""
+    def review(self, lately: Counter[int], settled: Sequence[Settled]) -> list[Doubt]:
+        """Why a trial that ran to its end proves less than it seems to, the gravest reason first.
+
+        `lately` are the statuses of the stretch that decided it, and `settled` is what grew before that.
+        """
+        refusal = statuses.refusal(self.statuses, self.meant_statuses) or statuses.refusal(lately, self.meant_statuses)
+        if not refusal:
+            return []
+        if self.step.workload.is_guessed:
+            return [Doubt(DoubtKind.UNEXERCISED, refusal, brief=f"it answered {statuses_in_words(self.statuses)}")]
+        return [Doubt(DoubtKind.REFUSED, refusal)]
+
+    def share_that_counts(self) -> float:
+        """Of the operations, the share that did any one thing which the trial is meant to test."""
+        return 1
+
+    def landings(self, *, reached_the_code: bool) -> list[Landing]:
+        """How the requests fared at each place of the conf. A finding shows that they `reached_the_code`."""
+        if self.step.is_of_server:
+            return []
+        is_served = bool(self.statuses) and not statuses.refusal(self.statuses, self.meant_statuses)
+        places = self.step.workload.places
+        return [Landing(place, self.statuses.copy(), reached_the_code or is_served) for place in places]
 
     def close(self) -> None:  # noqa: B027
         """Let go of what is held between operations."""

@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
-from proberlib.hunting.findings import Key
-from proberlib.hunting.operations import Step
 from proberlib.hunting.operations.reload import Reload
-from proberlib.hunting.operations.request import RequestOperation, fresh, with_body
+from proberlib.hunting.operations.request import RequestOperation, fresh
 from proberlib.hunting.options import HuntOptions
+from proberlib.hunting.plan.step import Step
 from proberlib.probe import gauges
 from proberlib.server.target import Target
 from proberlib.traffic.client import Client, Cut
 from proberlib.traffic.request import CLIENT_LEFT, NO_STATUS, Request
+from proberlib.verdict.findings import Key
 
 _PATIENCE_SECONDS = 0.05
 _ARRIVAL_SECONDS = 0.002
@@ -23,11 +23,12 @@ _ARRIVAL_SECONDS = 0.002
 
 class BusyReload(Reload):
     expected = frozenset({CLIENT_LEFT})
+    provokes_errors = True
 
     def __init__(self, target: Target, step: Step, options: HuntOptions) -> None:
         super().__init__(target, step, options)
         self._traffic = RequestOperation(target, step, options)
-        self._request = step.workload.shaped()
+        self._request = step.workload.requests[0]
 
     def watches(self, key: Key) -> bool:
         """How many clients a new worker has served by the time of the sample is a matter of chance."""
@@ -35,7 +36,7 @@ class BusyReload(Reload):
 
     @contextmanager
     def meanwhile(self) -> Iterator[None]:
-        traffic, post = self._traffic, with_body(self.step)
+        traffic, post = self._traffic, self.step.path_workload.with_body()
         traffic.workers = [worker.pid for worker in self.target.snapshot(["pid"]).workers]
         stages: list[tuple[Request, Cut | None]] = [(self._request, None), (self._request, "head"), (post, "body")]
         waiting = [(protocol, *stage) for protocol in traffic.endpoint.protocols for stage in stages * 2]

@@ -6,9 +6,9 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from proberlib.hunting.operations import Step
 from proberlib.hunting.operations.base import Operation
 from proberlib.hunting.options import HuntOptions
+from proberlib.hunting.plan.step import Step
 from proberlib.hunting.schedule import Schedule
 from proberlib.server.target import Target
 
@@ -17,6 +17,7 @@ class Call(Operation):
     """A result with a `status` or `status_code` is counted."""
 
     unit = "operation"
+    is_users_own = True
 
     def __init__(
         self, target: Target, step: Step, options: HuntOptions, function: Callable[[], object], concurrency: int = 1

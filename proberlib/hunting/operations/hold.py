@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from proberlib.hunting.operations import Step
+from proberlib.hunting.measure.sampler import GRACE_SECONDS
 from proberlib.hunting.operations.base import DoesNotApply
 from proberlib.hunting.operations.request import RequestOperation, fresh
 from proberlib.hunting.options import HuntOptions
-from proberlib.hunting.sampler import GRACE_SECONDS
+from proberlib.hunting.plan.step import Step
 from proberlib.server.target import Target
 from proberlib.traffic.client import Client
 from proberlib.traffic.request import CLIENT_LEFT, NO_STATUS, Request
@@ -23,6 +23,7 @@ _LOOK_SECONDS = 0.0001
 
 class Hold(RequestOperation):
     unit = "client"
+    provokes_errors = True
     expected = frozenset({CLIENT_LEFT})
 
     def __init__(self, target: Target, step: Step, options: HuntOptions) -> None:
@@ -34,7 +35,7 @@ class Hold(RequestOperation):
         self._held = 0
 
     def build(self) -> Sequence[Request]:
-        request = self.step.workload.shaped()
+        request = self.step.workload.requests[0]
         return [request, request.with_default("Accept", "text/event-stream")]
 
     def perform(self, count: int) -> int:
@@ -57,7 +58,8 @@ class Hold(RequestOperation):
         try:
             client.receive(_LOOK_SECONDS)
             # A stream session may well be answered and still stay open.
-            self._held += self.endpoint.protocol == "stream" and client.is_reusable
+            if self.endpoint.protocol == "stream" and client.is_reusable:
+                self._held += 1
             self.statuses[client.status] += 1
         except TimeoutError:
             self._held += 1

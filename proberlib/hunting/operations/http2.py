@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 
-from proberlib.hunting.operations import Step
 from proberlib.hunting.operations.base import DoesNotApply
-from proberlib.hunting.operations.request import RequestOperation, fresh, with_body
+from proberlib.hunting.operations.request import RequestOperation, fresh
 from proberlib.hunting.options import HuntOptions
+from proberlib.hunting.plan.step import Step
 from proberlib.server.target import Target
 from proberlib.traffic.http2 import Fields, Http2Client, Stream
 from proberlib.traffic.request import Request
@@ -30,6 +30,7 @@ class Http2(RequestOperation):
     """One operation is one stream."""
 
     unit = "stream"
+    provokes_errors = True
     ways = ("streams", "resets", "malformed")
 
     def __init__(self, target: Target, step: Step, options: HuntOptions) -> None:
@@ -43,7 +44,7 @@ class Http2(RequestOperation):
         )
 
     def build(self) -> Sequence[Request]:
-        return [self.step.workload.shaped()]
+        return [self.step.workload.requests[0]]
 
     def perform(self, count: int) -> int:
         # Plain requests come first, to learn the path's status and how long it takes.
@@ -92,8 +93,9 @@ class Http2(RequestOperation):
     def _reset(self, client: Http2Client, count: int) -> None:
         streams = [stage(client) for stage in itertools.islice(self._stages, count)]
         client.await_server()
-        for stream, _ in [pair for pair in streams if not pair[1]]:
-            client.cancel(stream)
+        for stream, awaits_reply in streams:
+            if not awaits_reply:
+                client.cancel(stream)
         replying = [stream for stream, awaits_reply in streams if awaits_reply]
         client.read_until(lambda: all(stream.head or stream.is_over for stream in replying))
         for stream in replying:
@@ -111,10 +113,10 @@ class Http2(RequestOperation):
         return stream, False
 
     def _before_body(self, client: Http2Client) -> tuple[Stream, bool]:
-        return client.begin(fresh(with_body(self.step)), body_bytes=0), False
+        return client.begin(fresh(self.step.path_workload.with_body()), body_bytes=0), False
 
     def _in_body(self, client: Http2Client) -> tuple[Stream, bool]:
-        request = fresh(with_body(self.step))
+        request = fresh(self.step.path_workload.with_body())
         return client.begin(request, body_bytes=len(request.body) // 2), False
 
     def _in_handler(self, client: Http2Client) -> tuple[Stream, bool]:

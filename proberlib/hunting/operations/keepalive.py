@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 
-from proberlib.hunting.operations import Step
 from proberlib.hunting.operations.base import DoesNotApply
 from proberlib.hunting.operations.request import RequestOperation, fresh
 from proberlib.hunting.options import HuntOptions
-from proberlib.hunting.results import Trial
+from proberlib.hunting.plan.step import Step
 from proberlib.server.target import Target
 from proberlib.traffic.client import Client
 from proberlib.traffic.request import NO_STATUS
+from proberlib.verdict.doubts import Doubt, DoubtKind
+from proberlib.verdict.observations import Settled
 
 # A reply may come in pieces, each of which looks like the answer to another message.
 _MESSAGES_TO_OUTLAST = 4
@@ -25,8 +28,6 @@ class KeepAlive(RequestOperation):
         self._clients: list[Client | None] = [None] * len(self.endpoint.protocols)
         self._turn = 0
         self._closed_by_nginx = 0
-        if self.endpoint.protocol == "stream":
-            self._require_lasting_session()
 
     def _require_lasting_session(self) -> None:
         with suppress(TimeoutError), self.connected([fresh(self.requests[0])]) as sending:
@@ -37,6 +38,8 @@ class KeepAlive(RequestOperation):
                         raise DoesNotApply("the server ends each session after its reply")
 
     def perform(self, count: int) -> int:
+        if self.endpoint.protocol == "stream" and not self._turn:
+            self._require_lasting_session()
         count = min(count, self.width)
         if self.width > len(self._clients):
             # All at once, still within the warm-up, or our own connections would show as growth.
@@ -70,14 +73,17 @@ class KeepAlive(RequestOperation):
         self._closed_by_nginx += len(closed)
         return closed
 
-    def review(self, trial: Trial) -> None:
-        grew = [settled.key.gauge for settled in trial.settled if settled.key.process == "worker"]
+    def review(self, lately: Counter[int], settled: Sequence[Settled]) -> list[Doubt]:
+        doubts = super().review(lately, settled)
+        grew = [one.key.gauge for one in settled if one.key.process == "worker"]
         if self._closed_by_nginx and grew:
             life = self.statuses.total() // self._closed_by_nginx
-            trial.doubt = (
+            text = (
                 f"{', '.join(grew)} grew, but nginx closed the connection after about {life} requests, which would"
                 " free a leak in its pool; raise keepalive_requests"
             )
+            doubts.insert(0, Doubt(DoubtKind.MISSED, text))
+        return doubts
 
     def close(self) -> None:
         for client in filter(None, self._clients):

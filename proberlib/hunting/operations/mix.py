@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
-from proberlib.hunting.operations import OPERATIONS, Step
 from proberlib.hunting.operations.base import DoesNotApply, Operation
+from proberlib.hunting.operations.catalogue import OPERATIONS
 from proberlib.hunting.operations.request import RequestOperation
 from proberlib.hunting.options import HuntOptions
-from proberlib.hunting.results import Trial
+from proberlib.hunting.plan.step import Step
 from proberlib.hunting.schedule import Schedule
+from proberlib.probe.evidence import counted
 from proberlib.server.target import Target
+from proberlib.verdict.coverage import Landing
+from proberlib.verdict.doubts import Doubt, DoubtKind
+from proberlib.verdict.findings import Label
+from proberlib.verdict.observations import Settled
 
 # A mix makes this many times the operations of one location. So few locations can each have a full trial instead.
 EFFORT = 3
@@ -29,22 +35,22 @@ class Mix(Operation):
         self._running: list[Operation] = []
         self._reason = DoesNotApply()
         with ExitStack() as opened:
-            for workload in step.workload.parts:
-                self._open(step._replace(workload=workload), opened)
+            for workload in step.workloads:
+                self._open(step.on(workload), opened)
             self._opened = opened.pop_all()
+        self._parts = list(self._running)
+        self.provokes_errors = any(part.provokes_errors for part in self._parts)
 
     def _open(self, step: Step, opened: ExitStack) -> None:
         try:
             part = opened.enter_context(closing(OPERATIONS[step.operation].load()(self.target, step, self.options)))
         except DoesNotApply as reason:
             self._reason = reason
-            self.statuses_of_parts.append(Counter())
             return
         if isinstance(part, RequestOperation):
             # The slots are shared with all the other parts.
             part.most_at_once = 1
         self._running.append(part)
-        self.statuses_of_parts.append(part.statuses)
 
     def perform(self, count: int) -> int:
         for part in list(self._running):
@@ -57,23 +63,28 @@ class Mix(Operation):
             raise self._reason
         self.latency = max(part.latency for part in self._running)
         self.statuses.clear()
-        for statuses in self.statuses_of_parts:
-            self.statuses.update(statuses)
+        for part in self._parts:
+            self.statuses.update(part.statuses)
         return 1
 
     def schedule(self, workers: int) -> Schedule:
         # The parts to which the operation does not apply leave their share to the others.
-        share = max(1, len(self.step.workload.parts) // max(EFFORT, len(self._running)))
+        share = max(1, len(self.step.workloads) // max(EFFORT, len(self._running)))
         usual = Schedule.for_requests(self.options.ops * share, self.options.settle * share, workers)
         return replace(usual, first_checkpoints=tuple(sorted({*FIRST_ROUNDS, usual.quiet})))
 
-    def review(self, trial: Trial) -> None:
-        # Coverage judges the statuses, one location at a time.
-        trial.doubt = trial.unexercised = None
-        for part in self._running:
-            part.review(trial)
-        if not trial.findings:
-            trial.path = f"{len(self._running)} location{'s' * (len(self._running) != 1)}"
+    @property
+    def label(self) -> Label:
+        return super().label._replace(path=counted(len(self._running), "location"))
+
+    def review(self, lately: Counter[int], settled: Sequence[Settled]) -> list[Doubt]:
+        """A location that refuses its requests shows in the landings, and casts no doubt on the others."""
+        doubts = [doubt for part in self._running for doubt in part.review(part.statuses, settled)]
+        return [doubt for doubt in doubts if doubt.kind not in (DoubtKind.REFUSED, DoubtKind.UNEXERCISED)]
+
+    def landings(self, *, reached_the_code: bool) -> list[Landing]:
+        """A finding does not say which of the parts reached the code."""
+        return [landing for part in self._parts for landing in part.landings(reached_the_code=False)]
 
     def close(self) -> None:
         self._opened.close()

@@ -5,20 +5,26 @@ from __future__ import annotations
 import re
 import time
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 
 from proberlib.errors import ProberError
-from proberlib.hunting.operations import Step
+from proberlib.hunting.measure.progress import patiently
+from proberlib.hunting.operations.base import Operation
 from proberlib.hunting.operations.request import SLOW_SECONDS, RequestOperation
 from proberlib.hunting.options import HuntOptions
-from proberlib.hunting.results import Trial
+from proberlib.hunting.plan.step import Step
+from proberlib.hunting.plan.workload import BlockWorkload
 from proberlib.hunting.schedule import Schedule
 from proberlib.server.error_log import LogCursor
 from proberlib.server.target import Target
 from proberlib.traffic.client import Http1Client, receive_together
 from proberlib.traffic.exchange import Exchange, Expected
 from proberlib.traffic.request import NO_STATUS, SESSION_STATUS
+from proberlib.verdict.doubts import Doubt, DoubtKind
+from proberlib.verdict.observations import Settled
 from proberlib.waiting import pause
 
 _WIDEST = 64
@@ -39,7 +45,9 @@ class Replay(RequestOperation):
 
     def __init__(self, target: Target, step: Step, options: HuntOptions) -> None:
         super().__init__(target, step, options)
+        assert isinstance(step.workload, BlockWorkload)
         self._exchanges = step.workload.exchanges
+        self._ops = 0
         self._log = LogCursor(target.log_path(target.master()))
         self._alone: list[float] = []
         """How long each took that went on its own."""
@@ -57,6 +65,7 @@ class Replay(RequestOperation):
             self._require_services()
             raise
         seconds = time.monotonic() - began
+        self._ops += count
         if count == 1:
             self._alone = [*self._alone[-_TIMED:], seconds]
             self.latency = min(self._alone)
@@ -67,8 +76,11 @@ class Replay(RequestOperation):
 
     @property
     def width(self) -> int:
-        is_slow = self.latency > (SLOW_SECONDS if len(self._alone) >= _TIMED else _PLAINLY_SLOW_SECONDS)
-        return (self._overlapping or 2) if is_slow else 1
+        slow_seconds = SLOW_SECONDS if len(self._alone) >= _TIMED else _PLAINLY_SLOW_SECONDS
+        if self.latency <= slow_seconds:
+            return 1
+        # At first two go together, to see whether they overlap.
+        return self._overlapping or 2
 
     def _play(self, count: int) -> None:
         replies: list[tuple[Expected, list[int]]] = []
@@ -84,14 +96,13 @@ class Replay(RequestOperation):
         endpoint = self.endpoint.preferring("http1")
         if exchange.stream_port:
             endpoint = endpoint._replace(port=exchange.stream_port)
-        timeout = self.target.timeout
         with ExitStack() as opened:
             try:
-                socks = [opened.enter_context(endpoint.connect(timeout)) for _ in range(count)]
+                socks = [opened.enter_context(self.shake_hands(endpoint.connect)) for _ in range(count)]
             except ConnectionError:
                 # The server has died, which the trial learns from the log.
                 return [[NO_STATUS] * count for _ in exchange.replies]
-            clients = [Http1Client(sock, timeout, None) for sock in socks]
+            clients = [Http1Client(sock, self.timeout, None) for sock in socks]
             self._send(exchange, clients)
             if count > 1 and not self._overlapping:
                 self.await_workers()
@@ -119,8 +130,9 @@ class Replay(RequestOperation):
             with suppress(TimeoutError):
                 receive_together(clients, exchange.timeout, until_close=is_session)
         else:
-            patience = max(exchange.timeout * self.target.scale, self.target.timeout) + len(clients) * self.latency
-            receive_together(clients, patience, until_close=is_session)
+            seconds = max(exchange.timeout * self.target.scale, self.timeout) + len(clients) * self.latency
+            receive = partial(receive_together, clients, until_close=is_session)
+            patiently(receive, seconds, self.workers, self.target.timeout)
         if is_session:
             return [SESSION_STATUS if client.response.raw else NO_STATUS for client in clients]
         return [client.status for client in clients]
@@ -140,7 +152,9 @@ class Replay(RequestOperation):
         self._learn_overlap()
         in_time = self.options.max_seconds * self.target.scale / 3 / self.latency * (self._overlapping or 1)
         fitting = [ops for ops in full.first_checkpoints if ops + full.warmup <= in_time] or full.first_checkpoints[:1]
-        return full if in_time >= full.quiet else replace(full, quiet=min(full.quiet, fitting[-1]))
+        if in_time >= full.quiet or fitting[-1] >= full.quiet:
+            return full
+        return replace(full, quiet=fitting[-1], is_shortened=True)
 
     def _learn_overlap(self) -> None:
         """The first may have been slow only because it was the first."""
@@ -148,15 +162,32 @@ class Replay(RequestOperation):
         if self.width > 1:
             self.perform(2)
 
-    def review(self, trial: Trial) -> None:
+    def review(self, lately: Counter[int], settled: Sequence[Settled]) -> list[Doubt]:
         if not self._unexpected:
-            return
+            return super().review(lately, settled)
         (place, status), times = self._unexpected.most_common(1)[0]
         replies = [reply for exchange in self._exchanges for reply in exchange.replies]
         meant = " or ".join(map(_in_words, sorted(replies[place].statuses, reverse=True)[:3])) or "another"
         which = f"request {place + 1}" if len(replies) > 1 else "its request"
-        how_often = "" if times >= trial.ops else f" {times} of {trial.ops} times"
-        trial.doubt = f"{which} got {_in_words(status)}{how_often}, not {meant}, so the code meant may not have run"
+        got = _in_words(status)
+        if times < self._ops:
+            got += f" {times} of {self._ops} times"
+        return [Doubt(DoubtKind.REFUSED, f"{which} got {got}, not {meant}, so the code meant may not have run")]
+
+
+def traffic_for(target: Target, step: Step, options: HuntOptions) -> RequestOperation:
+    """The operation that sends the step's workload as it is."""
+    if isinstance(step.workload, BlockWorkload):
+        return Replay(target, step, options)
+    return RequestOperation(target, step, options)
+
+
+class GivenRequests(RequestOperation):
+    """The operation `request`."""
+
+    @classmethod
+    def for_step(cls, target: Target, step: Step, options: HuntOptions) -> Operation:
+        return traffic_for(target, step, options)
 
 
 def _in_words(status: int) -> str:

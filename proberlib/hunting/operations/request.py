@@ -5,15 +5,17 @@ from __future__ import annotations
 import itertools
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import TypeVar
 
 from proberlib.errors import GaugeUnavailable
-from proberlib.hunting.operations import Step
+from proberlib.hunting.measure.progress import Hung, at_work, patiently
 from proberlib.hunting.operations.base import DoesNotApply, Operation
+from proberlib.hunting.operations.statuses import refusal
 from proberlib.hunting.options import HuntOptions
-from proberlib.hunting.results import Trial
-from proberlib.hunting.statuses import refusal
+from proberlib.hunting.plan.step import Step
+from proberlib.hunting.plan.workload import PathWorkload
 from proberlib.probe import procfs
 from proberlib.probe.snapshot import ProcessSnapshot
 from proberlib.server.error_log import LogCursor
@@ -22,9 +24,11 @@ from proberlib.traffic.client import Client, unless_broken
 from proberlib.traffic.connection import Protocol
 from proberlib.traffic.dial import open_client
 from proberlib.traffic.request import NO_STATUS, Request
+from proberlib.verdict.coverage import Landing
+from proberlib.verdict.doubts import Doubt, DoubtKind
+from proberlib.verdict.observations import Settled
 from proberlib.waiting import wait_until
 
-_BODY = b"field=" + b"x" * 1018
 # Requests go one at a time, which keeps pools and caches at one size, unless that would take minutes.
 SLOW_SECONDS = 0.004
 _WIDE = 16
@@ -34,6 +38,7 @@ _HELD_PER_REQUEST = 6
 # One count for all trials: they share a server, whose caches remember the keys of the earlier ones.
 _numbers = itertools.count(1)
 
+T = TypeVar("T")
 Sending = list[tuple[Client, Request]]
 
 
@@ -45,6 +50,8 @@ class RequestOperation(Operation):
 
     def __init__(self, target: Target, step: Step, options: HuntOptions) -> None:
         super().__init__(target, step, options)
+        self.timeout = target.timeout
+        """The silence, from workers at rest, after which a client gives up."""
         self.endpoint = step.workload.endpoint_on(target).with_quick_handshakes(target.timeout)
         self.requests = self.build()
         self._protocols = itertools.cycle(self.endpoint.protocols)
@@ -57,7 +64,10 @@ class RequestOperation(Operation):
         self.most_at_once = max(1, min(_WIDE, self.room // _HELD_PER_REQUEST))
 
     def build(self) -> Sequence[Request]:
-        return self.step.workload.requests or [compressed(self.step.workload.shaped())]
+        workload = self.step.workload
+        if isinstance(workload, PathWorkload):
+            return [compressed(workload.requests[0])]
+        return workload.requests
 
     def perform(self, count: int) -> int:
         numbers = [next(_numbers) for _ in range(min(count, self.width))]
@@ -68,12 +78,14 @@ class RequestOperation(Operation):
                 statuses.update(client.status for client, _ in sending)
         return len(numbers)
 
-    def review(self, trial: Trial) -> None:
+    def review(self, lately: Counter[int], settled: Sequence[Settled]) -> list[Doubt]:
         """One request of a sequence may be refused every time, while most of all the replies are good."""
-        expected = {*self.options.expect_status, *self.step.workload.expected, *self.expected}
-        for request, statuses in zip(self.requests, self._statuses_by_request, strict=True):
-            if len(self.requests) > 1 and not trial.doubt and (refused := refusal(statuses, expected)):
-                trial.doubt = f"{request.method} {request.path}: {refused}"
+        doubts = super().review(lately, settled)
+        if len(self.requests) > 1:
+            for request, statuses in zip(self.requests, self._statuses_by_request, strict=True):
+                if refused := refusal(statuses, self.meant_statuses):
+                    doubts.append(Doubt(DoubtKind.REFUSED, f"{request.method} {request.path}: {refused}"))
+        return doubts
 
     @property
     def is_timed(self) -> bool:
@@ -89,19 +101,25 @@ class RequestOperation(Operation):
         protocol = protocol or next(self._protocols)
         endpoint = self.endpoint.preferring("http1" if request.raw else protocol)
         with unless_broken():
-            return open_client(endpoint, self.target.timeout, request.host)
+            client = self.shake_hands(lambda seconds: open_client(endpoint, seconds, request.host))
+            client.timeout = self.timeout
+            return client
         self.statuses[NO_STATUS] += 1
         return None
+
+    def shake_hands(self, attempt: Callable[[float], T]) -> T:
+        """A handshake that timed out cannot go on, so each further attempt begins anew and needs all its time."""
+        return patiently(attempt, self.timeout, self.workers, self.target.timeout, last_look=self.timeout)
 
     @contextmanager
     def connected(self, requests: Sequence[Request], protocols: Sequence[Protocol] = ()) -> Iterator[Sending]:
         """A connection for each request, for as long as the block runs."""
         with ExitStack() as opened:
-            yield [
-                (opened.enter_context(closing(client)), request)
-                for request, protocol in zip(requests, protocols or itertools.repeat(None), strict=False)
-                if (client := self.connect(request, protocol))
-            ]
+            sending = []
+            for request, protocol in itertools.zip_longest(requests, protocols):
+                if client := self.connect(request, protocol):
+                    sending.append((opened.enter_context(closing(client)), request))
+            yield sending
 
     def exchange(self, sending: Sending, *, keep_alive: bool = False) -> None:
         """Send all, then read each reply and count its status."""
@@ -110,7 +128,9 @@ class RequestOperation(Operation):
             client.send(request, keep_alive=keep_alive)
         for client, _ in sending:
             try:
-                client.receive()
+                patiently(client.receive, self.timeout, self.workers, self.target.timeout)
+            except Hung:
+                raise
             except TimeoutError as error:
                 cure = "if clients are meant to wait here, use --op hold"
                 if self.endpoint.protocol == "stream":
@@ -124,13 +144,7 @@ class RequestOperation(Operation):
 
     def await_workers(self) -> None:
         """Return once nginx has read what was sent: a request that it has not read never reaches the module."""
-
-        def all_rest() -> bool:
-            with suppress(procfs.Gone):
-                return all(procfs.rest_mark(pid) is not None for pid in self.workers)
-            return True
-
-        wait_until(all_rest, self.target.timeout, interval=0.0001)
+        wait_until(lambda: not at_work(self.workers), self.target.timeout, interval=0.0001)
 
     def open_descriptors(self) -> int:
         with suppress(procfs.Gone, PermissionError):
@@ -148,12 +162,6 @@ def compressed(request: Request) -> Request:
     return request.with_default("Accept-Encoding", "gzip, deflate, br, zstd")
 
 
-def with_body(step: Step) -> Request:
-    """A POST of 1 kB, unless the user gave a method or a body."""
-    shape = step.workload.shape
-    return shape._replace(body=_BODY if shape.body is None else shape.body).for_path(step.workload.path)
-
-
 def _room(worker: ProcessSnapshot) -> int:
     with suppress(GaugeUnavailable, procfs.Gone):
         return min(worker.number("connections.free"), procfs.descriptor_limit(worker.pid) - worker.number("fds"))
@@ -162,10 +170,11 @@ def _room(worker: ProcessSnapshot) -> int:
 
 class Get(RequestOperation):
     def build(self) -> Sequence[Request]:
-        shape = self.step.workload.shape
+        workload = self.step.path_workload
+        shape = workload.shape
         if shape.method is None and self.endpoint.protocol != "stream":
             shape = shape._replace(body=None)
-        return [compressed(shape.for_path(self.step.workload.path))]
+        return [compressed(shape.for_path(workload.path))]
 
 
 class Post(RequestOperation):
@@ -176,10 +185,18 @@ class Post(RequestOperation):
     def build(self) -> Sequence[Request]:
         if self.endpoint.protocol == "stream":
             raise DoesNotApply("a stream listener has no methods")
-        return [with_body(self.step)]
+        return [self.step.path_workload.with_body()]
 
-    def review(self, trial: Trial) -> None:
+    def review(self, lately: Counter[int], settled: Sequence[Settled]) -> list[Doubt]:
+        doubts = super().review(lately, settled)
         # When every handler of a folder's path declines the method, nginx answers 403 instead of 405.
         seen = set(self.statuses)
-        if trial.doubt and (seen == {405} or (seen == {403} and self._log.first("directory index of"))):
-            trial.unexercised = f"the handler takes no {self.requests[0].method}"
+        if doubts and (seen == {405} or (seen == {403} and self._log.first("directory index of"))):
+            return [
+                Doubt(DoubtKind.UNEXERCISED, doubts[0].text, brief=f"the handler takes no {self.requests[0].method}")
+            ]
+        return doubts
+
+    def landings(self, *, reached_the_code: bool) -> list[Landing]:
+        """Only a GET was followed through its redirects, so only the first place is certain."""
+        return super().landings(reached_the_code=reached_the_code)[:1]

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 
-from proberlib.hunting.operations import Step
 from proberlib.hunting.operations.base import DoesNotApply
 from proberlib.hunting.operations.request import RequestOperation
 from proberlib.hunting.options import HuntOptions
+from proberlib.hunting.plan.step import Step
 from proberlib.probe import procfs
 from proberlib.probe.memory import Unreadable
 from proberlib.server.target import Target

@@ -6,19 +6,18 @@ import itertools
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 from proberlib.errors import CheckFailed
-from proberlib.hunting.operations import Step
 from proberlib.hunting.operations.base import DoesNotApply
 from proberlib.hunting.operations.request import RequestOperation, Sending
+from proberlib.hunting.operations.statuses import refusal
 from proberlib.hunting.operations.timers import WorkerTimers
 from proberlib.hunting.options import HuntOptions
-from proberlib.hunting.results import Trial
-from proberlib.hunting.statuses import refusal
+from proberlib.hunting.plan.step import Step
 from proberlib.probe import procfs
 from proberlib.server.boot import OwnServer
 from proberlib.server.target import Target
@@ -26,6 +25,8 @@ from proberlib.traffic.client import Client
 from proberlib.upstream.fake import Backend
 from proberlib.upstream.misbehaviours import CLIENT_LEAVES, IDLE_CLOSED, MISBEHAVIOURS, REFUSED, STALLS, Variant
 from proberlib.upstream.service import Activity
+from proberlib.verdict.doubts import Doubt, DoubtKind
+from proberlib.verdict.observations import Settled
 from proberlib.waiting import wait_until
 
 _MOST_AIMS = 12
@@ -59,6 +60,7 @@ class Upstream(RequestOperation):
     ways = tuple(MISBEHAVIOURS)
     # What a module answers when its upstream fails is its own affair. The journal shows that the fault took place.
     expected = frozenset(range(400, 1000))
+    provokes_errors = True
 
     def __init__(self, target: Target, step: Step, options: HuntOptions) -> None:
         super().__init__(target, step, options)
@@ -91,10 +93,12 @@ class Upstream(RequestOperation):
         # nginx may keep as few as one connection for the upstream to close.
         each = 1 if self.step.way == IDLE_CLOSED else max(1, min(count // len(self._attempts), self.width))
         for attempt in self._attempts:
-            # Commands are counted over all connections, so only a lone request has a second one that can be told.
-            for batch in [1] * each if attempt.aim.earlier else [each]:
-                self._spoiled_ops += min(batch, self._make(attempt, batch).faults_applied)
-        self._ops += (done := each * len(self._attempts))
+            # The upstream counts commands over all connections. To aim at a request's second one, it must go alone.
+            at_once = 1 if attempt.aim.earlier else each
+            for _ in range(each // at_once):
+                self._spoiled_ops += min(at_once, self._make(attempt, at_once).faults_applied)
+        done = each * len(self._attempts)
+        self._ops += done
         return done
 
     def _follow_new_workers(self) -> None:
@@ -262,13 +266,18 @@ class Upstream(RequestOperation):
     def _wait_until(self, holds: Callable[[Activity], bool], seconds: float) -> None:
         wait_until(lambda: holds(self._settle()), seconds, _POLL_SECONDS / 10)
 
-    def review(self, trial: Trial) -> None:
-        spoiled = self._spoiled_ops if self.step.way != REFUSED or self._reaches_upstream() else 0
-        trial.rules_out_one_in = max(1, trial.rules_out_one_in * spoiled // self._ops // len(self._attempts))
+    def review(self, lately: Counter[int], settled: Sequence[Settled]) -> list[Doubt]:
+        if self.step.way == REFUSED and not self._reaches_upstream():
+            self._spoiled_ops = 0
         if refused := refusal(self._healthy_statuses, {*self.options.expect_status, *self.step.workload.expected}):
-            trial.doubt = f"with a correct upstream, {refused}"
-        elif 2 * spoiled < self._ops:
-            trial.doubt = f"only {spoiled} of {self._ops} requests met the misbehaviour; {_CACHE_CURE}"
+            return [Doubt(DoubtKind.REFUSED, f"with a correct upstream, {refused}")]
+        if 2 * self._spoiled_ops < self._ops:
+            text = f"only {self._spoiled_ops} of {self._ops} requests met the misbehaviour; {_CACHE_CURE}"
+            return [Doubt(DoubtKind.MISSED, text)]
+        return super().review(lately, settled)
+
+    def share_that_counts(self) -> float:
+        return self._spoiled_ops / self._ops / len(self._attempts)
 
     def close(self) -> None:
         if self._timers:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from proberlib.hunting.operations import Step
 from proberlib.hunting.operations.base import DoesNotApply
-from proberlib.hunting.operations.request import RequestOperation, fresh, with_body
+from proberlib.hunting.operations.request import RequestOperation, fresh
 from proberlib.hunting.options import HuntOptions
+from proberlib.hunting.plan.step import Step
 from proberlib.server.target import Target
 from proberlib.traffic.client import Client, Http1Client
 from proberlib.traffic.request import NO_STATUS, Request
@@ -21,6 +21,7 @@ _FIRST_REPLY_SECONDS = 0.25
 
 class WebSockets(RequestOperation):
     ways = ("messages", "close", "abort")
+    provokes_errors = True
 
     def __init__(self, target: Target, step: Step, options: HuntOptions) -> None:
         super().__init__(target, step, options)
@@ -33,7 +34,7 @@ class WebSockets(RequestOperation):
         self._sent = 0
 
     def build(self) -> Sequence[Request]:
-        return [upgrade(self.step.workload.shaped())]
+        return [upgrade(self.step.workload.requests[0])]
 
     def perform(self, count: int) -> int:
         if self.step.way == "messages":
@@ -74,7 +75,7 @@ class WebSockets(RequestOperation):
     def _talk(self, socket: WebSocket) -> bool:
         """A message and a ping. Return whether the WebSocket is still open once the server has handled them."""
         if self._takes_messages:
-            socket.send_message(fresh(with_body(self.step)).body, is_text=next(self._is_text))
+            socket.send_message(fresh(self.step.path_workload.with_body()).body, is_text=next(self._is_text))
         socket.ping()
         self._sent += 1
         if self._sent == 1:
@@ -93,7 +94,7 @@ class WebSockets(RequestOperation):
             return
         leave, in_a_message = next(self._exits)
         if in_a_message:
-            socket.send_half_a_message(fresh(with_body(self.step)).body)
+            socket.send_half_a_message(fresh(self.step.path_workload.with_body()).body)
             self.await_workers()
         leave(socket.client)
 

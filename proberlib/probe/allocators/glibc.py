@@ -26,10 +26,6 @@ from proberlib.probe.spans import Span
 TUNABLES = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0:glibc.malloc.mmap_max=0:glibc.malloc.arena_max=1"
 # malloc throws in a remainder that is too small to keep: up to 16 bytes, and from memalign up to 32.
 MAX_PADDING = 32
-# Without TUNABLES, each thread keeps up to 7 freed chunks of each of 64 sizes. The fast bins empty at every large
-# malloc, which each request makes.
-CACHED_BLOCKS = 7 * 64
-CACHED_BYTES = 7 * sum(range(32, 32 + 16 * 64, 16))
 
 _VARIABLE = b"GLIBC_TUNABLES="
 _HEADER = 16

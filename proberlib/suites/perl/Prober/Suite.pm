@@ -100,7 +100,7 @@ sub run_tests {
     for my $block (@blocks) {
         local $SIG{ALRM} = sub { die "it ran for more than $SECONDS_PER_BLOCK s\n" };
         alarm $SECONDS_PER_BLOCK;
-        my $record = eval { prepare($block) } || { skip => "its Perl failed: $@" };
+        my $record = eval { prepare($block) } || { error => "$@" };
         alarm 0;
         emit({ line => $block->{line}, %$record });
     }

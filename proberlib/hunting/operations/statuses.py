@@ -1,0 +1,39 @@
+"""A trial whose requests were mostly refused has not tested the code behind the refusal."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection
+
+from proberlib.traffic.request import NO_STATUS
+
+# nginx's name for closing the connection without a reply.
+_CLOSED = 444
+
+
+def served(statuses: Counter[int], expected: Collection[int]) -> int:
+    """The replies that were no error, or an expected one."""
+    return sum(n for status, n in statuses.items() if 100 <= status < 400 or _as_configured(status) in expected)
+
+
+def refusal(statuses: Counter[int], expected: Collection[int]) -> str | None:
+    """The cause and the cure, if fewer than half of the requests were served."""
+    good, total = served(statuses, expected), statuses.total()
+    if 2 * good >= total:
+        return None
+    errors = [status for status, _ in statuses.most_common() if not served(Counter([status]), expected)]
+    answers = ", ".join(str(status) for status in sorted(errors) if status != NO_STATUS)
+    if good:
+        cause = f"only {good} of {total} requests were served, and the rest got {answers or 'no answer'}"
+        effect = "the code under test may hardly have run"
+    else:
+        cause = f"it only ever answered {answers}" if answers else "it never answered"
+        effect = "the code under test may never have run"
+    cure = f"if that is meant, expect status {_as_configured(errors[0])} (--expect-status)"
+    if errors[0] in (429, 503):
+        cure = f"lift any rate limit, or {cure}"
+    return f"{cause}, so {effect}; {cure}"
+
+
+def _as_configured(status: int) -> int:
+    return _CLOSED if status == NO_STATUS else status

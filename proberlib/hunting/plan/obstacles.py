@@ -1,0 +1,110 @@
+"""The places that coverage lists, and in words what keeps a request from one."""
+
+from __future__ import annotations
+
+import re
+from contextlib import suppress
+
+from proberlib.conf import outbound
+from proberlib.conf.sites import Paths, pattern_of, source_of_files
+from proberlib.conf.tree import Conf, Directive
+from proberlib.verdict.findings import ConfPlace
+
+_PROBE = ("=", "/__probe")
+_UDP = {"quic", "udp"}
+
+
+def places_in(conf: Conf) -> list[Directive]:
+    """Every location, every server that has none, and every listener that speaks UDP."""
+    found = []
+    for server in (server for section in conf.children() for server in section.children("server")):
+        locations = list(server.walk("location"))
+        # A real conf has lost its quic listeners by now.
+        listens = [listen for listen in server.children("listen", removed=True) if listen.span]
+        udp = [listen for listen in listens if _UDP & {*listen.written}]
+        is_only_udp = server.context == ("stream",) and udp == listens
+        found += [location for location in locations if pattern_of(location) != _PROBE]
+        if not locations and not is_only_udp:
+            found.append(server)
+        found += udp
+    return found
+
+
+def place_of(block: Directive, conf: Conf, port: int, number: int) -> ConfPlace:
+    """`port` is what @PORT@ became, which differs from run to run."""
+    server = next(outer for outer in block.outwards() if outer.name == "server")
+    names = [name for directive in server.children("server_name") for name in directive.arguments if name]
+    addresses = [address_of(listen, port) for listen in server.children("listen", removed=True)]
+    title = [*names, *addresses, "80"][0]
+    if server.context != ("http",):
+        title = f"{server.context[0]} {title}"
+    path = block.file.path.absolute()
+    with suppress(ValueError):
+        path = path.relative_to(conf.file.path.absolute().parent)
+    location = " ".join(block.written[1:])
+    if block.name == "listen":
+        location = " ".join(["listen", address_of(block, port), *block.written[2:]])
+    return ConfPlace(title, location, str(path), block.line, number)
+
+
+def address_of(listen: Directive, port: int) -> str:
+    """As the user wrote it, but without a port of our choosing. A `listen` that we added stands for nginx's default."""
+    if not listen.written[1:]:
+        return "80"
+    return re.sub(rf"(^|:){port}$", "", listen.written[1]) or "*"
+
+
+def takes_requests(block: Directive, is_real_conf: bool) -> bool:
+    return not (_is_internal(block) or (is_real_conf and _unspoken(block)))
+
+
+def in_conf(block: Directive, is_real_conf: bool) -> str | None:
+    """What the conf alone tells. A redirect or a header of the user's may still get a request past it."""
+    if block.name == "listen":
+        return "quic is not spoken" if "quic" in block.written else "UDP is not spoken"
+    if block.context[0] not in ("http", "stream"):
+        return f"the protocols of {block.context[0]} {{}} are not spoken"
+    if _is_internal(block):
+        return f"it is {'named' if block.first.startswith('@') else 'internal'}, and no request was redirected to it"
+    if is_real_conf and (unspoken := _unspoken(block)):
+        return f"the fake upstream does not speak the protocol of its {unspoken.name}"
+    if _is_set(block, "auth_basic", "auth_pam"):
+        return "it asks for a password, which --header 'Authorization: Basic ...' can give"
+    if (verify := block.effective("ssl_verify_client")) and verify.first == "on":
+        return "it asks for a client certificate"
+    return None
+
+
+def lack(block: Directive, status: int, paths: Paths) -> str | None:
+    """Why a location that serves files found none."""
+    source = source_of_files(block)
+    if status not in (403, 404) or not source or "$" in source.first or block.children("return", "deny"):
+        return None
+    return None if paths.can_read(source) else f"its {source.name} {source.first} is missing or unreadable here"
+
+
+def no_way_in(server: Directive, has_listener: bool, host: str | None) -> str:
+    if not has_listener:
+        return "its server has no TCP listener that can be used"
+    if _is_set(server, "ssl_reject_handshake"):
+        return "its server rejects the TLS handshake"
+    return f"the host {host} leads to another server" if host else "no host was found that leads to its server"
+
+
+def missed(path: str, status: int, landing: Directive | None) -> str:
+    if landing:
+        return f"no path was found that leads there: {path} goes to `location {' '.join(landing.arguments)}`"
+    return f"its server answers {status if status > 0 else 444} before it chooses a location"
+
+
+def _is_internal(block: Directive) -> bool:
+    return block.name == "location" and (block.first.startswith("@") or block.effective("internal") is not None)
+
+
+def _unspoken(block: Directive) -> Directive | None:
+    passes = filter(outbound.is_pass, block.children())
+    return next((directive for directive in passes if not outbound.protocol_of(directive)), None)
+
+
+def _is_set(block: Directive, *names: str) -> bool:
+    return any((directive := block.effective(name)) and directive.first != "off" for name in names)

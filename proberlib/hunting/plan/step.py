@@ -1,0 +1,42 @@
+"""A step: one trial that is yet to be run."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from proberlib.hunting.plan.workload import PathWorkload, Workload
+from proberlib.verdict.findings import Label
+
+
+class Step(NamedTuple):
+    operation: str
+    workloads: tuple[Workload, ...]
+    """With more than one, the step is a mix."""
+    way: str = ""
+    """Which of the operation's `ways`, if it has several."""
+    is_of_server: bool = False
+    """It acts on the server as a whole, and its workload only gives it some traffic."""
+
+    @property
+    def is_mix(self) -> bool:
+        return len(self.workloads) > 1
+
+    @property
+    def workload(self) -> Workload:
+        return self.workloads[0]
+
+    @property
+    def path_workload(self) -> PathWorkload:
+        """For an operation that is only ever planned for a path."""
+        assert isinstance(self.workload, PathWorkload)
+        return self.workload
+
+    def on(self, *workloads: Workload) -> Step:
+        return self._replace(workloads=workloads)
+
+    def label(self, unit: str = "operation") -> Label:
+        if self.is_of_server:
+            return Label(self.operation, None, self.way, unit)
+        name = f"{len(self.workloads)} locations" if self.is_mix else self.workload.name
+        places = dict.fromkeys(place for workload in self.workloads for place in workload.places)
+        return Label(self.operation, name or None, self.way, unit, tuple(places))

@@ -1,0 +1,1 @@
+"""What was observed, and the one function that decides what it means. Nothing here touches a server."""

@@ -1,0 +1,161 @@
+"""A finding: one gauge that kept growing in one trial, or one incident."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+from proberlib.probe.evidence import counted
+
+
+class TextEnum(str, Enum):
+    """An enum whose members print and compare as their values, which are what the JSON and the manual show."""
+
+    __str__ = str.__str__
+    __repr__ = str.__repr__
+
+
+class Kind(TextEnum):
+    """The kinds of bug. A report is headed by the first of them that it holds."""
+
+    CRASH = "crash"
+    HANG = "hang"
+    LEAK = "leak"
+
+
+class Incident(TextEnum):
+    """What can go wrong in a server other than growth. The value takes the place of a gauge's name in a finding."""
+
+    kind: Kind
+    words: str
+
+    def __new__(cls, value: str, kind: Kind, words: str) -> Incident:
+        member = str.__new__(cls, value)
+        member._value_ = value
+        member.kind = kind
+        member.words = words
+        return member
+
+    CRASH = "crashes", Kind.CRASH, "a worker crashed"
+    UNDEFINED_BEHAVIOR = "undefined_behavior", Kind.CRASH, "UBSan reported undefined behavior"
+    HANG = "hangs", Kind.HANG, "a worker hung"
+    UNANSWERED = "unanswered", Kind.HANG, "a request got no answer"
+    EXHAUSTION = "exhaustion", Kind.LEAK, "a worker ran out of descriptors, slots, timers or memory"
+    RETIRING_WORKER = "retiring_workers", Kind.LEAK, "an old worker failed to exit"
+    OPEN_SOCKETS = "open_sockets", Kind.LEAK, "sockets were left open"
+    LOCK_HELD = "locks", Kind.LEAK, "a zone's lock was left held"
+
+
+class Occurrence(NamedTuple):
+    """How often an incident happened, and what was seen or logged of it."""
+
+    incident: Incident
+    times: int
+    evidence: Sequence[str]
+    process: str = "worker"
+
+
+class ConfPlace(NamedTuple):
+    """A location of the conf, or a server that has none, or a listener that no hunt can use."""
+
+    server: str
+    location: str
+    file: str
+    line: int
+    number: int
+    """It tells apart the inclusions of one file."""
+
+
+class Key(NamedTuple):
+    process: str
+    """"worker" for all of them together, or "master"."""
+    gauge: str
+
+
+def joined(*parts: str | None) -> str:
+    """How reports name a trial: by those of its operation, its path and its way that it has."""
+    return " ".join(filter(None, parts))
+
+
+@dataclass(frozen=True)
+class Finding:
+    operation: str
+    process: str
+    gauge: str
+    """A gauge's name, or an Incident."""
+    per_op: float
+    evidence: Sequence[str]
+    """What was left behind or, for an incident, what was seen or logged."""
+    ops: int
+    """The operations over which `per_op` and the evidence were taken."""
+    path: str | None = None
+    way: str = ""
+    unit: str = "operation"
+    """What one operation is, such as "request"."""
+    locations: Sequence[ConfPlace] = ()
+    """Those that the operation's requests passed."""
+    contents: Sequence[str] = ()
+    """The part of the evidence that a stack does not tell: the Lua table that grew, or text from leaked memory."""
+    per_second: float | None = None
+    """Only a watch gives this and the next two."""
+    limit: int | None = None
+    seconds_to_limit: float | None = None
+
+    @property
+    def key(self) -> Key:
+        return Key(self.process, self.gauge)
+
+    @property
+    def incident(self) -> Incident | None:
+        return self.gauge if isinstance(self.gauge, Incident) else None
+
+    @property
+    def kind(self) -> Kind:
+        return self.incident.kind if self.incident else Kind.LEAK
+
+    @property
+    def label(self) -> str:
+        return joined(self.operation, self.path, self.way)
+
+    def __str__(self) -> str:
+        if self.incident:
+            return f"{self.label}: {self.incident.words}, in a run of {counted(self.ops, self.unit)}"
+        growing = f"{self.process} {self.gauge}"
+        if self.per_second is None:
+            return f"{self.label}: {growing} {_rate(self.per_op)} per operation, over {self.ops} operations"
+        text = f"{growing} {_rate(self.per_second)} a second"
+        if self.ops:
+            text += f", or {_rate(self.per_op)} a {self.unit} over {self.ops} {self.unit}s"
+        return text
+
+
+def _rate(rate: float) -> str:
+    return f"{rate:+.4g}" if abs(rate) < 1000 else f"{rate:+.0f}"
+
+
+class Label(NamedTuple):
+    """What a trial did. Each of its findings carries a copy."""
+
+    operation: str
+    path: str | None = None
+    way: str = ""
+    unit: str = "operation"
+    locations: Sequence[ConfPlace] = ()
+
+    def __str__(self) -> str:
+        return joined(self.operation, self.path, self.way)
+
+    def growth(
+        self, key: Key, amount: float, ops: int, evidence: Sequence[str], contents: Sequence[str] = ()
+    ) -> Finding:
+        """The finding for a gauge that rose by `amount` in `ops` operations."""
+        per_op = round(amount / ops, 6)
+        return Finding(
+            self.operation, *key, per_op, list(evidence), ops, self.path, self.way, self.unit, self.locations, contents
+        )
+
+    def occurrence(self, seen: Occurrence, ops: int) -> Finding:
+        """The finding for an incident in a run of `ops` operations."""
+        return self.growth(Key(seen.process, seen.incident), seen.times, max(ops, 1), seen.evidence)
