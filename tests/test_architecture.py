@@ -1,7 +1,10 @@
 import ast
+import graphlib
 import re
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
+from functools import cache
+from importlib.util import resolve_name
 
 import pytest
 
@@ -10,34 +13,158 @@ from tests import support
 
 LAYERS = [
     *("errors", "text", "tap", "syntax", "parsing", "settings", "waiting", "process", "conf", "traffic"),
-    *("upstream", "probe", "trace", "server", "oracles", "hunting", "watching", "suites", "rules", "scenario"),
-    *("report", "cli", "pytest_support", "pytest_plugin", "__main__", "__init__"),
+    *("upstream", "probe", "trace", "server", "oracles", "verdict", "hunting", "watching", "suites", "rules"),
+    *("scenario", "report", "cli", "pytest_support", "pytest_plugin", "__main__", "__init__"),
 ]
 PACKAGE = support.ROOT / "proberlib"
+SOURCES = {
+    str(path.relative_to(PACKAGE)): ast.parse(path.read_text())
+    for path in PACKAGE.rglob("*.py")
+    if "bundled" not in path.parts
+}
 
 
-def imported_layers(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("proberlib"):
-            yield from node.module.split(".")[1:2] or [alias.name for alias in node.names]
+def module_name(file):
+    return f"proberlib/{file}".removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+
+
+def imports(sources):
+    """For each file, the files that it imports. Imports in a function or under TYPE_CHECKING count too."""
+    files = {module_name(file): file for file in sources}
+    graph = {}
+    for file, tree in sources.items():
+        package = f"proberlib/{file}".rpartition("/")[0].replace("/", ".")
+        names = set()
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Import):
+                names.update(alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                parent = resolve_name("." * node.level + (node.module or ""), package)
+                for alias in node.names:
+                    submodule = f"{parent}.{alias.name}"
+                    names.add(submodule if submodule in files else parent)
+        graph[file] = {files[name] for name in names if name in files}
+    return graph
+
+
+def layer(file):
+    return LAYERS.index(file.split("/")[0].removesuffix(".py"))
 
 
 def test_imports_point_one_way():
-    files = [path for path in PACKAGE.rglob("*.py") if "bundled" not in path.parts]
     upward = [
-        (str(path.relative_to(PACKAGE)), layer)
-        for path in files
-        for layer in imported_layers(path)
-        if LAYERS.index(layer) > LAYERS.index(path.relative_to(PACKAGE).parts[0].removesuffix(".py"))
+        (file, used) for file, all_used in imports(SOURCES).items() for used in all_used if layer(used) > layer(file)
     ]
-    assert len(files) > 50
+    assert len(SOURCES) > 50
     assert upward == []
+
+
+def test_the_verdict_touches_no_server():
+    """Of the packages that can reach a server, it may import only the files that hold data types and their words."""
+    data = {"probe/gauges.py", "probe/snapshot.py", "probe/evidence.py", "trace/stack.py", "traffic/request.py"}
+    used = set().union(*(used for file, used in imports(SOURCES).items() if file.startswith("verdict/")))
+    assert used
+    assert {file for file in used if LAYERS.index("waiting") <= layer(file) < LAYERS.index("verdict")} <= data
+
+
+def import_cycle(sources):
+    try:
+        graphlib.TopologicalSorter(imports(sources)).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1]
+    return []
+
+
+def test_there_is_no_import_cycle():
+    assert import_cycle(SOURCES) == []
+
+
+@pytest.mark.parametrize(
+    "closing",
+    [
+        "import proberlib.probe.a",
+        "from proberlib.probe import a",
+        "from .a import name",
+        "def late():\n    from proberlib.probe.a import name",
+        "if TYPE_CHECKING:\n    from proberlib.probe.a import Name",
+    ],
+)
+def test_a_planted_import_cycle_is_found(closing):
+    sources = {"probe/a.py": ast.parse("from proberlib.probe.b import name"), "probe/b.py": ast.parse(closing)}
+    assert set(import_cycle(sources)) == set(sources)
+
+
+@cache
+def boolean_names():
+    """The fields, parameters and functions that are annotated `bool` wherever the source declares them."""
+    types = defaultdict(set)
+    for _, node in nodes():
+        if isinstance(node, ast.AnnAssign):
+            types[ast.unparse(node.target).removeprefix("self.")].add(ast.unparse(node.annotation))
+        elif isinstance(node, ast.arg) and node.annotation:
+            types[node.arg].add(ast.unparse(node.annotation))
+        elif isinstance(node, ast.FunctionDef) and node.returns:
+            types[node.name].add(ast.unparse(node.returns))
+    return {name for name, found in types.items() if found == {"bool"}}
+
+
+def is_boolean(node):
+    """A name counts if it is annotated so, or if it reads as a question."""
+    if isinstance(node, ast.BoolOp):
+        return isinstance(node.op, ast.And) or all(map(is_boolean, node.values))
+    if isinstance(node, ast.UnaryOp):
+        return isinstance(node.op, ast.Not)
+    if isinstance(node, ast.Call):
+        node = node.func
+    name = getattr(node, "attr", getattr(node, "id", ""))
+    question = r"_?(is|has|are|was)_\w+|bool|any|all|isinstance|startswith|endswith|exists"
+    return isinstance(node, ast.Compare) or name in boolean_names() or bool(re.fullmatch(question, name))
+
+
+def multiplies_by_a_boolean(node):
+    if not (isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult)):
+        return False
+    return is_boolean(node.left) or is_boolean(node.right)
+
+
+def loops_over_a_conditional(node):
+    return isinstance(node, ast.For | ast.AsyncFor | ast.comprehension) and isinstance(node.iter, ast.IfExp)
+
+
+@pytest.mark.parametrize("is_golfed", [multiplies_by_a_boolean, loops_over_a_conditional])
+def test_a_condition_is_written_as_an_if_statement(is_golfed):
+    golfed = [f"{file}: {ast.unparse(node).splitlines()[0]}" for file, node in nodes() if is_golfed(node)]
+    assert golfed == []
+
+
+@pytest.mark.parametrize(
+    ("code", "is_golfed"),
+    [
+        ("seen += [one] * (one not in seen)", True),
+        ("line = 'x' * bool(notes)", True),
+        ("line = (not quiet) * f'{one}'", True),
+        ("flags = ['-k'] * server.is_tls", True),
+        ("lines = [note] * leak.in_master", True),
+        ("for one in many if wanted else (): pass", True),
+        ("[one for one in (many if wanted else ())]", True),
+        ("line = '-' * width + ' ' * (depth or 1)", False),
+        ("[one for one in many if wanted]", False),
+    ],
+)
+def test_planted_golf_is_found(code, is_golfed):
+    found = [
+        node for node in ast.walk(ast.parse(code)) if multiplies_by_a_boolean(node) or loops_over_a_conditional(node)
+    ]
+    assert bool(found) == is_golfed
+
+
+def nodes():
+    return [(file, node) for file, tree in SOURCES.items() for node in ast.walk(tree)]
 
 
 def files_with(is_one):
     """The modules with such a node in their syntax tree."""
-    files = [path for path in PACKAGE.rglob("*.py") if "bundled" not in path.parts]
-    return {str(path.relative_to(PACKAGE)) for path in files if any(map(is_one, ast.walk(ast.parse(path.read_text()))))}
+    return {file for file, node in nodes() if is_one(node)}
 
 
 def test_only_the_settings_read_the_environment():
@@ -91,7 +218,6 @@ def test_the_package_and_the_helpers_load_nothing_heavy(module):
 
 
 def test_no_two_classes_share_a_name():
-    files = [path for path in PACKAGE.rglob("*.py") if "bundled" not in path.parts]
-    classes = [node for path in files for node in ast.parse(path.read_text()).body if isinstance(node, ast.ClassDef)]
+    classes = [node for tree in SOURCES.values() for node in tree.body if isinstance(node, ast.ClassDef)]
     names = Counter(node.name for node in classes if not node.name.startswith("_"))
     assert [name for name, count in names.items() if count > 1] == []
