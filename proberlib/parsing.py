@@ -19,6 +19,10 @@ _NUMBER = r"(\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})"
 _SECONDS_PER = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
+class MustBe(UsageError):
+    """Its message reads on from the name of a setting, as in "--jobs must be a whole number"."""
+
+
 def checked_size(size: int, spelling: object) -> int:
     if type(size) is not int:
         raise UsageError(f"a memory limit is a whole number of bytes, not {spelling!r}")
@@ -49,20 +53,20 @@ def parse_seconds(text: str) -> float:
 
 def parse_positive(text: str) -> float:
     if not re.fullmatch(r"[0-9]{0,6}\.?[0-9]{1,6}", text) or float(text) == 0:
-        raise UsageError(f"must be a number above 0, not {text!r}")
+        raise MustBe(f"must be a number above 0, not {text!r}")
     return float(text)
 
 
 def parse_switch(text: str) -> bool:
     if text.lower() not in ("1", "on", "yes", "true", "0", "off", "no", "false"):
-        raise UsageError(f"must be 1 or 0, not {text!r}")
+        raise MustBe(f"must be 1 or 0, not {text!r}")
     return text.lower() in ("1", "on", "yes", "true")
 
 
 def parse_shard(text: str) -> tuple[int, int]:
     match = re.fullmatch("([0-9]{1,9})/([0-9]{1,9})", text)
     if not match or not 1 <= int(match[1]) <= int(match[2]):
-        raise UsageError(f"must be I/N with I from 1 to N, such as 2/4, not {text!r}")
+        raise MustBe(f"must be I/N with I from 1 to N, such as 2/4, not {text!r}")
     return int(match[1]), int(match[2])
 
 
@@ -96,7 +100,7 @@ def whole_number(most: int | None = None, what: str = "a whole number") -> Calla
     def parse(text: str) -> int:
         if not (text.isascii() and text.isdigit() and len(text) < 20 and 1 <= int(text) <= (most or int(text))):
             span = f"from 1 to {most}" if most else "above 0"
-            raise UsageError(f"must be {what} {span}, not {text!r}")
+            raise MustBe(f"must be {what} {span}, not {text!r}")
         return int(text)
 
     return parse
@@ -105,7 +109,7 @@ def whole_number(most: int | None = None, what: str = "a whole number") -> Calla
 def one_of(*choices: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
         if text not in choices:
-            raise UsageError(f"must be {', '.join(choices[:-1])} or {choices[-1]}, not {text!r}")
+            raise MustBe(f"must be {', '.join(choices[:-1])} or {choices[-1]}, not {text!r}")
         return text
 
     return parse

@@ -40,15 +40,20 @@ class Setting(Generic[T, Default]):
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
         self.flag = f"--{name.replace('_', '-')}"
-        self.variable = f"PROBER_{name.upper()}" if self._variable is True else self._variable or ""
+        if self._variable is True:
+            self.variable = f"PROBER_{name.upper()}"
+        else:
+            self.variable = self._variable or ""
 
     def __get__(self, settings: Settings, owner: type | None = None) -> T | Default:
         # Parsed on first use, so that a bad value stops only the commands that need it.
         origin, given = self._look_up(settings)
         try:
             value = self._convert(given) if given else self.default
+        except parsing.MustBe as error:
+            raise UsageError(f"{origin} {error}") from None
         except ValueError as error:
-            raise UsageError(f"{origin}{' ' if str(error).startswith('must') else ': '}{error}") from None
+            raise UsageError(f"{origin}: {error}") from None
         vars(settings)[self.name] = value
         return value
 
@@ -60,7 +65,9 @@ class Setting(Generic[T, Default]):
             return self.flag, flag
         if text := settings.environment.get(self.variable):
             return self.variable, text
-        return f"{self.name} in [{SECTION}] of {CONFIG}", settings.configured(self) if self.in_file else None
+        if self.in_file:
+            return f"{self.name} in [{SECTION}] of {CONFIG}", settings.configured(self)
+        return self.flag, None
 
     def _convert(self, given: object) -> Any:
         if isinstance(given, list | tuple):
@@ -163,7 +170,9 @@ class Settings:
     @property
     def scale(self) -> int:
         """The factor by which a slow server, such as one under valgrind, stretches every wait."""
-        return self.timeout_scale or (VALGRIND_SCALE if self.valgrind else 1)
+        if self.timeout_scale:
+            return self.timeout_scale
+        return VALGRIND_SCALE if self.valgrind else 1
 
     def configured(self, setting: Setting[Any, Any]) -> str | None:
         """The text of its key in setup.cfg."""
@@ -173,8 +182,9 @@ class Settings:
             import difflib
 
             # A misspelt key would otherwise mean a run without its limit, and no word of it.
-            for key in difflib.get_close_matches(setting.name, self._section.keys() - vars(Settings), 1, cutoff=0.85):
-                raise UsageError(f"{CONFIG}: [{SECTION}] has no key {key}; did you mean {setting.name}?")
+            unknown = self._section.keys() - vars(Settings)
+            if alike := difflib.get_close_matches(setting.name, unknown, 1, cutoff=0.85):
+                raise UsageError(f"{CONFIG}: [{SECTION}] has no key {alike[0]}; did you mean {setting.name}?")
         return self._section.get(setting.name)
 
 
@@ -189,7 +199,9 @@ def _read_section() -> dict[str, str]:
     if "\0" in text:
         raise UsageError(f"{CONFIG} is not UTF-8 text; if it is UTF-16, save it again as UTF-8")
     # Other tools use the file too. A mistake in it concerns us only if it has our section.
-    return _parse_section(text) if re.search(rf"^\s*\[{SECTION}\]", text, re.MULTILINE) else {}
+    if not re.search(rf"^\s*\[{SECTION}\]", text, re.MULTILINE):
+        return {}
+    return _parse_section(text)
 
 
 def _parse_section(text: str) -> dict[str, str]:

@@ -26,9 +26,10 @@ def add_own_paths(conf: Conf, configured: Mapping[str, str]) -> None:
             conf.default(directive, directive.removesuffix("_path"), why=_BUILT_IN)
     if "http-acme-client-path" in configured and any(conf.walk("acme_client")):
         conf.default("acme_client_path", "acme_client", why=_BUILT_IN)
-    for block in [*conf.blocks("http"), *conf.blocks("rtmp")] if "http-log-path" in configured else ():
-        if not block.children("access_log"):
-            block.add("access_log", "logs/access.log", why=_BUILT_IN)
+    if "http-log-path" in configured:
+        for block in [*conf.blocks("http"), *conf.blocks("rtmp")]:
+            if not block.children("access_log"):
+                block.add("access_log", "logs/access.log", why=_BUILT_IN)
     if "pid-path" in configured and not conf.children("pid"):
         conf.add("pid", "logs/nginx.pid", why=_BUILT_IN)
 

@@ -70,13 +70,18 @@ class Copies:
         must_copy = self._all_files or (include.parent is not None and bool(include.parent.children("ranges")))
         paths = [self._place(file, must_copy) for file in include.included]
         if not paths:
-            return [] if self._all_files and glob.has_magic(include.first) else None
+            # From the copy's folder, the pattern might find files that we have not seen.
+            if self._all_files and glob.has_magic(include.first):
+                return []
+            return None
         if paths != [file.path for file in include.included]:
             return paths
         if all(path.match(str(Path(glob.escape(str(self._folder)), include.first))) for path in paths):
             return None
         beside = self.conf.file.path.absolute().parent / include.first
-        return [beside] if all(path.match(str(beside)) for path in paths) else paths
+        if all(path.match(str(beside)) for path in paths):
+            return [beside]
+        return paths
 
     def _place(self, file: File, must_copy: bool) -> Path:
         text = _spliced(file, self._splices(file))
@@ -85,12 +90,13 @@ class Copies:
             # To nginx, a path with one of *?[ in it is a pattern.
             usable = not (must_copy or glob.has_magic(str(file.path)) or file.path in self._written)
             stays = usable and (_holds(file.path, text) or (in_prefix and not file.user_lines))
-            self._places[file.path, text] = path = file.path if stays else self._new_path(file)
+            path = file.path if stays else self._new_path(file)
+            self._places[file.path, text] = path
             self._write(path, file, text)
         return self._places[file.path, text]
 
     def _new_path(self, file: File) -> Path:
-        name = "".join("_" if glob.has_magic(letter) else letter for letter in file.path.name[-50:])
+        name = re.sub(r"[*?[]", "_", file.path.name[-50:])
         (self._folder / _INCLUDED).mkdir(exist_ok=True)
         paths = (self._folder / _INCLUDED / f"{number}-{name}" for number in self._numbers)
         return next(path for path in paths if not path.exists())
@@ -127,7 +133,9 @@ def _holds(path: Path, text: str) -> bool:
 
 def _renamed(message: str, copy: Path, file: File) -> str:
     def original(match: re.Match[str]) -> str:
-        return f"{file.path}:{file.user_line(int(match[1]))}" if match[1] else str(file.path)
+        if match[1]:
+            return f"{file.path}:{file.user_line(int(match[1]))}"
+        return str(file.path)
 
     return re.sub(rf"{re.escape(str(copy))}(?::(\d+))?", original, message)
 
@@ -156,7 +164,8 @@ def _edits_within(file: File, body: Sequence[Directive], opening: int, closing: 
     added: list[str] = []
     for directive in body:
         if directive.span is None:
-            added += [] if directive.removed else [_text_of(directive)]
+            if not directive.removed:
+                added.append(_text_of(directive))
             continue
         if added:
             yield opening, opening, f"{' '.join(added)} "
@@ -166,7 +175,10 @@ def _edits_within(file: File, body: Sequence[Directive], opening: int, closing: 
             yield _over(file, start, end + 1, "")
             continue
         if directive.why:
-            yield _over(file, start, mark, str(directive) + " " * (file.text[mark] != ";"))
+            words = str(directive)
+            if file.text[mark] != ";":
+                words += " "
+            yield _over(file, start, mark, words)
             if directive.script is not None:
                 yield mark + 1, end, directive.script
         if directive.body is not None:
@@ -183,7 +195,10 @@ def _over(file: File, start: int, end: int, text: str) -> _Splice:
 def _at_end(text: str, closing: int | None, added: str) -> _Splice:
     """Drivers edit the conf line by line, so an addition gets a line of its own where that moves nothing."""
     if closing is None:
-        return len(text), len(text), "\n" * (not text.endswith("\n")) + f"{added} {_MARK}\n"
+        line = f"{added} {_MARK}\n"
+        if not text.endswith("\n"):
+            line = f"\n{line}"
+        return len(text), len(text), line
     line_start = text.rfind("\n", 0, closing) + 1
     if len(text) - line_start < 200 and text[line_start:].strip() == "}":
         return line_start, line_start, f"    {added} {_MARK}\n"
@@ -191,4 +206,6 @@ def _at_end(text: str, closing: int | None, added: str) -> _Splice:
 
 
 def _text_of(added: Directive) -> str:
-    return f"{added};" if added.body is None else f"{added} {{ {' '.join(map(_text_of, added.body))} }}"
+    if added.body is None:
+        return f"{added};"
+    return f"{added} {{ {' '.join(map(_text_of, added.body))} }}"

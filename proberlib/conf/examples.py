@@ -81,6 +81,11 @@ def _is_in(letter: str, members: list[tuple[object, Any]]) -> bool:
     def holds(kind: str, value: Any) -> bool:
         if kind == "CATEGORY":
             return bool(re.match(_CATEGORIES[str(value).removeprefix("CATEGORY_")], letter))
-        return bool(value[0] <= ord(letter) <= value[1] if kind == "RANGE" else value == ord(letter))
+        if kind == "RANGE":
+            return bool(value[0] <= ord(letter) <= value[1])
+        return bool(value == ord(letter))
 
-    return any(holds(str(kind), value) for kind, value in members) != (str(members[0][0]) == "NEGATE")
+    is_member = any(holds(str(kind), value) for kind, value in members)
+    if str(members[0][0]) == "NEGATE":
+        return not is_member
+    return is_member

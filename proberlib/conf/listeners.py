@@ -89,7 +89,9 @@ def split_address(address: str) -> tuple[str, int | None]:
     port = ports.partition("-")[0]
     if not (port.isascii() and port.isdecimal() and len(port) < 6) or (not colon and "." in ports):
         host, port = address, "80"
-    return "" if host in ("*", "0.0.0.0") else host.strip("[]"), int(port)
+    if host in ("*", "0.0.0.0"):
+        host = ""
+    return host.strip("[]"), int(port)
 
 
 def _is_on(server: Directive, name: str) -> bool:

@@ -49,7 +49,9 @@ def protocol_of(directive: Directive) -> str | None:
     if directive.context[:1] == ("stream",):
         return "echo"
     version = directive.parent and directive.parent.effective("proxy_http_version")
-    return None if directive.name == "proxy_pass" and version and version.first == "2" else _SPOKEN.get(directive.name)
+    if directive.name == "proxy_pass" and version and version.first == "2":
+        return None
+    return _SPOKEN.get(directive.name)
 
 
 def is_pass(directive: Directive) -> bool:
@@ -88,7 +90,9 @@ class _Section:
         if "$" in scheme + host:
             # Nobody can say where such a host ends, so the request keeps its own URI.
             if directive.name == "proxy_pass" and self._section.name == "http":
-                return f"{'https' if scheme == 'https://' else 'http'}://{self._address(protocol)}$request_uri"
+                if scheme != "https://":
+                    scheme = "http://"
+                return f"{scheme}{self._address(protocol)}$request_uri"
             return self._address(protocol)
         if host.lower() in self._upstreams and self._spoken_by.setdefault(host.lower(), protocol) == protocol:
             return directive.first
@@ -101,12 +105,15 @@ class _Section:
 def _split_target(written: str) -> tuple[str, str, str]:
     """The scheme with its slashes, the host with its port, and the URI."""
     before, slashes, after = written.partition("://")
-    scheme, rest = (before + slashes, after) if slashes and "/" not in before else ("", written)
+    scheme, rest = "", written
+    if slashes and "/" not in before:
+        scheme, rest = before + slashes, after
     if rest.lower().startswith("unix:"):
         path, _, uri = rest[5:].partition(":")
         return scheme, f"unix:{path}", uri
-    end = _HOST_END.search(rest, 1)
-    return (scheme, rest[: end.start()], rest[end.start() :]) if end else (scheme, rest, "")
+    if end := _HOST_END.search(rest, 1):
+        return scheme, rest[: end.start()], rest[end.start() :]
+    return scheme, rest, ""
 
 
 def _is_name(address: str) -> bool:

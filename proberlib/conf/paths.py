@@ -1,4 +1,7 @@
-"""Moves every path that nginx would write into our prefix. On a host with a live nginx, they are that server's."""
+"""Moves every path that nginx would write into our prefix.
+
+A confined server could not write the real ones, and one of `Server.start` would disturb a live nginx that uses them.
+"""
 
 from __future__ import annotations
 
@@ -89,10 +92,9 @@ def move_written_paths(conf: Conf, prefix: Path) -> None:
         elif directive.name == "listen" and directive.first.lower().startswith("unix:"):
             arguments[0] = f"unix:{mover.move_socket(directive.first[5:])}"
         elif directive.name.endswith("_zone"):
-            arguments = [
-                f"state={mover.move(word[6:], _Kind.MODULE_FILE)}" if word.startswith("state=") else word
-                for word in arguments
-            ]
+            for index, word in enumerate(arguments):
+                if word.startswith("state="):
+                    arguments[index] = f"state={mover.move(word.removeprefix('state='), _Kind.MODULE_FILE)}"
         directive.replace(*arguments, why=WHY)
     for directive in conf.walk():
         if directive.name != "listen" and mover.sockets:
@@ -116,8 +118,12 @@ def give_to_workers(path: Path, conf: Conf) -> None:
 
 
 def _kind_of(directive: Directive) -> _Kind | None:
-    by_ending = (kind for ending, kind in _BY_ENDING.items() if directive.name.endswith(ending))
-    return _BY_NAME.get(directive.name) or next(by_ending, None)
+    if directive.name in _BY_NAME:
+        return _BY_NAME[directive.name]
+    for ending, kind in _BY_ENDING.items():
+        if directive.name.endswith(ending):
+            return kind
+    return None
 
 
 class _Mover:
@@ -142,13 +148,18 @@ class _Mover:
             path = self._prefix / MOVED / os.path.normpath(path).lstrip("/")
         by_workers = kind in (_Kind.STORE, _Kind.MODULE_FILE, _Kind.MODULE_FOLDER) or "$" in str(path)
         self._make(path if kind is _Kind.MODULE_FOLDER else path.parent, by_workers)
-        return written if stays and kind not in (_Kind.MODULE_FILE, _Kind.MODULE_FOLDER) else str(path)
+        if stays and kind not in (_Kind.MODULE_FILE, _Kind.MODULE_FOLDER):
+            return written
+        return str(path)
 
     def _is_inside(self, path: Path) -> bool:
-        # A variable in the first name could spell that of a link.
-        top = path.relative_to(self._prefix).parts[:-1][:1] if path.is_relative_to(self._prefix) else ()
-        if "$" in str(path) and (".." in path.parts or not top or "$" in top[0] or top[0] == "conf"):
-            return False
+        if "$" in str(path):
+            if ".." in path.parts or not path.is_relative_to(self._prefix):
+                return False
+            # The prefix and its `conf` hold links to the user's files, and a variable could spell the name of one.
+            names = path.relative_to(self._prefix).parts
+            if len(names) < 2 or "$" in names[0] or names[0] == "conf":
+                return False
         return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(self._prefix))
 
     def _make(self, folder: Path, by_workers: bool) -> None:
@@ -170,4 +181,6 @@ class _Mover:
         """An argument such as `http://unix:/run/app.sock:/uri` must lead to where that listener now is."""
         before, unix, rest = word.partition("unix:")
         path, colon, uri = rest.partition(":")
-        return f"{before}{unix}{self.sockets[path]}{colon}{uri}" if path in self.sockets else word
+        if path not in self.sockets:
+            return word
+        return f"{before}{unix}{self.sockets[path]}{colon}{uri}"

@@ -86,7 +86,9 @@ class Filler:
         filled = "".join(filled for _, filled in self._pieces(directives))
         self.met = met
         # A trailing comment must not swallow the brace that follows the placeholder.
-        return filled + "\n" * ("#" in filled)
+        if "#" in filled:
+            return f"{filled}\n"
+        return filled
 
     def _pieces(self, text: str) -> Iterator[tuple[str, str]]:
         """All of the text, each piece with what it becomes."""
@@ -114,8 +116,10 @@ class Filler:
         ):
             if value and placeholder not in self.met:
                 raise UsageError(f"{flag} would go untested: the conf has no {placeholder} to put it in")
+        if "@PROBE@" not in self.met:
+            return
         # The stub for the probe sets a default_type, and nginx refuses a second one in the same block.
-        for location in conf.walk("location") if "@PROBE@" in self.met else ():
+        for location in conf.walk("location"):
             types = location.children("default_type")
             ours = [directive for directive in types if f"{directive};" in self._given.probe]
             if ours and len(types) > 1:

@@ -43,8 +43,10 @@ def prepare(
     filler = Filler(values, prefix)
     if template and is_real:
         conf = production.read_real_conf(template, filler, configured)
+    elif template:
+        conf = read_conf(template, fill=filler)
     else:
-        conf = read_conf(template or prefix / CONF, None if template else text or _MINIMAL, fill=filler)
+        conf = read_conf(prefix / CONF, text or _MINIMAL, fill=filler)
     filler.finish(conf)
     require_sound_syntax(conf)
     if LOAD not in filler.met:

@@ -55,15 +55,18 @@ def _wrapper_for(conf: Conf) -> str | None:
         return None
     if conf.children("server"):
         return "events {{}} http {{ {} }}"
-    return "events {{}} http {{ server {{ {} }} }}" if conf.children("location") else None
+    if conf.children("location"):
+        return "events {{}} http {{ server {{ {} }} }}"
+    return None
 
 
 def move_listeners(conf: Conf, ports: Iterator[int]) -> None:
     """Each address gets a port of its own, which its servers go on sharing."""
     for listener in listeners(conf, "http"):
-        # Not every nginx can speak it, and no request will use it.
-        for listen in listener.directives if listener.is_udp else ():
-            listen.remove(why="quic listeners left out")
+        # Not every nginx can speak QUIC, and no request will use it.
+        if listener.is_udp:
+            for listen in listener.directives:
+                listen.remove(why="quic listeners left out")
     for server in conf.blocks("http", "server"):
         if not server.children("listen"):
             # One that had only quic must not join the servers of port 80.
@@ -123,13 +126,15 @@ def fit_processes(conf: Conf) -> None:
             directive.remove(why=_PROCESSES)
     for name, limit in ("worker_rlimit_nofile", resource.RLIMIT_NOFILE), ("worker_rlimit_core", resource.RLIMIT_CORE):
         most = resource.getrlimit(limit)[1]
-        for directive in conf.children(name) if most != resource.RLIM_INFINITY else ():
+        if most == resource.RLIM_INFINITY:
+            continue
+        for directive in conf.children(name):
             if not directive.first.isdecimal() or int(directive.first) > most:
                 directive.replace(str(most), why=_PROCESSES)
 
 
 def _can_run_workers_as(user_and_group: Sequence[str]) -> bool:
-    """Only root can, and only with a capability that containers lack can it then read their memory."""
+    """Only root can switch users. To read the workers it then needs CAP_SYS_PTRACE, which containers lack."""
     with suppress(KeyError, IndexError):
         pwd.getpwnam(user_and_group[0]), grp.getgrnam(user_and_group[-1])
         effective = Path("/proc/self/status").read_text().partition("CapEff:")[2].split()[0]

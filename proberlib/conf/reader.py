@@ -112,10 +112,13 @@ class _Parser:
 
     def _add(self, words: list[Token], mark: Token) -> None:
         written = tuple(token.word for token in words)
-        parent = self._open[-1] if self._open else self._parent
+        parent = self._parent
+        siblings: list[Directive] | None = self._file.directives
+        if self._open:
+            parent = self._open[-1]
+            siblings = parent.body
         directive = Directive(written[0], written[1:], self._file, self._line_at(words[0].start), parent)
         directive.written, directive.span = written, (words[0].start, mark.start, mark.end - 1)
-        siblings = parent.body if self._open else self._file.directives
         assert siblings is not None
         siblings.append(directive)
         if mark.kind == "script":

@@ -28,7 +28,10 @@ def hosts_for(server: Directive) -> list[str | None]:
     names = [name for directive in server.children("server_name") for name in directive.arguments]
     hosts = [host for name in names if name not in ("", "_") for host in _hosts_like(name)]
     usable = [host for host in dict.fromkeys(hosts) if host.isascii() and host.isprintable() and not {*host} & {*"/ "}]
-    return [*filter(None, usable[:_MOST_HOSTS]), None, *["_"] * ("_" in names)]
+    chosen = [*filter(None, usable[:_MOST_HOSTS]), None]
+    if "_" in names:
+        chosen.append("_")
+    return chosen
 
 
 def _hosts_like(name: str) -> list[str]:
@@ -83,7 +86,8 @@ class Paths:
         outer, nested_in = _outer_prefix(location).rstrip("/"), location.parent
         for example in examples(pattern_of(location)[1]):
             if example.startswith("/"):
-                yield from [example] if example.startswith(outer) else []
+                if example.startswith(outer):
+                    yield example
                 yield from (f"{outer}{example}", f"{outer}/{_MADE_UP}{example}", f"{outer}{example}{_MADE_UP}")
             else:
                 yield from (f"{outer}/{_MADE_UP}{example}", f"{outer}/{example}")

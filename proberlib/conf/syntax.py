@@ -44,7 +44,9 @@ class Token(NamedTuple):
     def word(self) -> str:
         """What a directive receives."""
         text = self.text[1:-1] if self.kind == "quoted" else self.text
-        return _ESCAPE.sub(lambda escape: _CONTROLS.get(escape[1], escape[1]), text) if "\\" in text else text
+        if "\\" not in text:
+            return text
+        return _ESCAPE.sub(lambda escape: _CONTROLS.get(escape[1], escape[1]), text)
 
 
 def tokens(text: str) -> Iterator[Token]:
@@ -63,7 +65,8 @@ def tokens(text: str) -> Iterator[Token]:
 
 def _script(text: str, start: int, language: str) -> Token:
     depth = 0
-    for match in (_LUA_TOKEN if language == "lua" else _OTHER_SCRIPT_TOKEN).finditer(text, start):
+    pattern = _LUA_TOKEN if language == "lua" else _OTHER_SCRIPT_TOKEN
+    for match in pattern.finditer(text, start):
         depth += {"{": 1, "}": -1}.get(match[0], 0)
         if depth == 0:
             return Token("script", text[start : match.end()], start)
@@ -73,7 +76,9 @@ def _script(text: str, start: int, language: str) -> Token:
 def quote(value: str | Path) -> str:
     """One word, on one line."""
     text = str(value)
-    return text if re.fullmatch(r"[\w/.,+:=@$*\[\]-]+", text) else f'"{text.translate(_ESCAPED)}"'
+    if re.fullmatch(r"[\w/.,+:=@$*\[\]-]+", text):
+        return text
+    return f'"{text.translate(_ESCAPED)}"'
 
 
 def variables_in(word: str) -> list[str]:

@@ -27,7 +27,9 @@ class File:
     """The first error in its syntax."""
 
     def user_line(self, line: int) -> int:
-        return self.user_lines[min(line, len(self.user_lines)) - 1] if self.user_lines else line
+        if not self.user_lines:
+            return line
+        return self.user_lines[min(line, len(self.user_lines)) - 1]
 
 
 @dataclass(eq=False)
@@ -64,7 +66,8 @@ class Directive:
     @property
     def context(self) -> tuple[str, ...]:
         """The names of the enclosing blocks, outermost first. It is empty at the main level."""
-        return tuple(block.name for block in self.outwards())[-2:0:-1]
+        enclosing = list(self.outwards())[1:-1]
+        return tuple(block.name for block in reversed(enclosing))
 
     def outwards(self) -> Iterator[Directive]:
         """Itself, then each block around it."""

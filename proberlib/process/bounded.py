@@ -73,7 +73,11 @@ def run_within(
     words = command_words(argv)
     limits = fit_limits(limits, words, os.environ if env is None else env, cwd)
     with ExitStack() as stack:
-        out, err = (stack.enter_context(Tail()) if stream is None else None for stream in (stdout, stderr))
+        out, err = Tail(), Tail()
+        if stdout is None:
+            stdout = stack.enter_context(out).descriptor
+        if stderr is None:
+            stderr = stack.enter_context(err).descriptor
         supervisor = stack.enter_context(Supervisor(limits))
         try:
             returncode = supervisor.start(
@@ -82,8 +86,8 @@ def run_within(
                 env=env,
                 cwd=cwd,
                 stdin=_descriptor(stdin),
-                stdout=out.descriptor if out else _descriptor(stdout),
-                stderr=err.descriptor if err else _descriptor(stderr),
+                stdout=_descriptor(stdout),
+                stderr=_descriptor(stderr),
                 plan=plan,
             ).wait()
         except RunEnded:
@@ -91,9 +95,9 @@ def run_within(
     return Completed(
         **vars(Outcome.of(os.path.basename(words[0]), returncode, supervisor.close())),
         returncode=returncode,
-        stdout=out.text() if out else "",
-        stderr=err.text() if err else "",
-        truncated=any(tail.truncated for tail in (out, err) if tail),
+        stdout=out.text(),
+        stderr=err.text(),
+        truncated=out.truncated or err.truncated,
         mechanism_note=supervisor.mechanism_note,
     )
 
@@ -108,13 +112,15 @@ def fit_limits(limits: Limits, argv: Sequence[str], env: Mapping[str, str], cwd:
         os.path.basename(argv[0]).startswith("valgrind")
         or Settings(env).sanitized
         or re.search(r"lib(hwa|[almt])san|libclang_rt\.", env.get("LD_PRELOAD", ""))
-        or _has_sanitizer(os.path.join(cwd or "", argv[0]) if "/" in argv[0] else argv[0], env)
+        or _has_sanitizer(argv[0], env, cwd)
     ):
         return replace(limits, instrumented=True)
     return limits
 
 
-def _has_sanitizer(program: str, env: Mapping[str, str]) -> bool:
+def _has_sanitizer(program: str, env: Mapping[str, str], cwd: str | Path | None) -> bool:
+    if cwd and "/" in program:
+        program = os.path.join(cwd, program)
     try:
         path = shutil.which(program, path=env.get("PATH", os.defpath)) or ""
         with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as image:
@@ -134,12 +140,10 @@ class MechanismAdvice(NamedTuple):
 
 def describe_mechanism(max_memory: int = 512 << 20) -> MechanismAdvice:
     """Find out by setting up a run as the commands would, with no job in it."""
-    from proberlib.process.resident.choice import cgroup_cure
-
     try:
         with Supervisor(Limits(max_memory=max_memory, may_move=True)) as supervisor:
             memory = supervisor.close().memory
     except ProberError as error:
         return MechanismAdvice(None, str(error), "use --memory-mechanism watchdog")
-    name, note = memory.mechanism if memory else None, supervisor.mechanism_note or ""
-    return MechanismAdvice(name, note, None if name == "cgroup" else cgroup_cure(note))
+    name = memory.mechanism if memory else None
+    return MechanismAdvice(name, supervisor.mechanism_note or "", supervisor.mechanism_cure)

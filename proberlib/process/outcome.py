@@ -64,12 +64,16 @@ class MemoryReport:
         return self.mechanism == "rlimit" and not self.exceeded and (self.peak or 0) > self.limit / 2
 
     def __str__(self) -> str:
-        peak = "" if self.peak is None else f"peak {format_size(self.peak)}, "
-        kills = f", oom_kill {self.oom_kill}" if self.oom_kill else ""
-        figures = f"{peak}limit {format_size(self.limit)} ({self.mechanism}){kills}"
+        figures = f"limit {format_size(self.limit)} ({self.mechanism})"
+        if self.peak is not None:
+            figures = f"peak {format_size(self.peak)}, {figures}"
+        if self.oom_kill:
+            figures += f", oom_kill {self.oom_kill}"
         if self.exceeded:
             return f"out of memory: {figures}"
-        return f"out of memory at a limit outside this run: {figures}" if self.oom_kill else figures
+        if self.oom_kill:
+            return f"out of memory at a limit outside this run: {figures}"
+        return figures
 
 
 @dataclass(frozen=True)
@@ -109,7 +113,13 @@ class Outcome:
         log: str | None = None,
     ) -> Outcome:
         """A `returncode` of None, for a command that never ran or never ended, is not a pass."""
-        status: Status = "skipped" if skipped else "passed" if returncode == 0 else "failed"
+        status: Status = "failed"
+        if ending.timed_out:
+            status = "timeout"
+        elif skipped:
+            status = "skipped"
+        elif returncode == 0:
+            status = "passed"
         exit_code, signal = returncode, None
         if returncode is not None and returncode < 0:
             exit_code, signal = None, signal_name(-returncode)
@@ -117,7 +127,7 @@ class Outcome:
             signal = "SIGKILL"
         return cls(
             name,
-            "timeout" if ending.timed_out else status,
+            status,
             exit_code,
             signal,
             ending.duration_s,
@@ -139,8 +149,14 @@ class Outcome:
 
     def causes(self) -> list[str]:
         """What is known of why it did not pass."""
-        exit_code, signal = self.exit_code and f"exit code {self.exit_code}", self.signal and f"killed by {self.signal}"
-        return [cause for cause in (self.reason, exit_code, signal) if cause]
+        causes = []
+        if self.reason:
+            causes.append(self.reason)
+        if self.exit_code:
+            causes.append(f"exit code {self.exit_code}")
+        if self.signal:
+            causes.append(f"killed by {self.signal}")
+        return causes
 
     def line(self) -> str:
         parts = [f"{self.name}: {self.status} after {self.duration_s:.2f} s", *self.causes()]
@@ -150,8 +166,9 @@ class Outcome:
                 parts.append("RLIMIT_AS refuses allocations without telling us, so see the output")
         if self.reaped:
             named = ", ".join(map(str, self.reaped[:_NAMED_ON_THE_LINE]))
-            more = len(self.reaped) - _NAMED_ON_THE_LINE
-            parts.append(f"reaped {named}" + (f" and {more} more" if more > 0 else ""))
+            if len(self.reaped) > _NAMED_ON_THE_LINE:
+                named += f" and {len(self.reaped) - _NAMED_ON_THE_LINE} more"
+            parts.append(f"reaped {named}")
         parts += (f"warning: {warning}" for warning in self.warnings)
         return printable("; ".join(parts))
 
@@ -177,7 +194,8 @@ def summarize(outcomes: Sequence[Outcome]) -> dict[str, int]:
     summary = dict.fromkeys(("passed", "failed", "skipped", "timeout", "out_of_memory"), 0)
     for outcome in outcomes:
         summary[outcome.status] += 1
-        summary["out_of_memory"] += outcome.out_of_memory
+        if outcome.out_of_memory:
+            summary["out_of_memory"] += 1
     return summary
 
 

@@ -51,8 +51,13 @@ def _encode_command(argv: Sequence[str], env: Mapping[str, str]) -> dict[str, ob
     variables = {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
     if any(b"\0" in text for text in (*words, *variables, *variables.values())):
         raise UsageError("a command and its environment cannot hold a NUL character")
-    search = [b""] if b"/" in words[0] else map(os.fsencode, os.get_exec_path(env))
-    paths = [os.path.join(directory, words[0]) for directory in search if words[0]]
+    program = words[0]
+    if not program:
+        paths = []
+    elif b"/" in program:
+        paths = [program]
+    else:
+        paths = [os.path.join(os.fsencode(folder), program) for folder in os.get_exec_path(env)]
     return {"argv": words, "env": variables, "paths": paths}
 
 
@@ -70,6 +75,7 @@ class Supervisor:
         self._closing = threading.Lock()
         self._last_word: dict[str, Any] | None = None
         self._cgroup: bytes | None = None
+        self.mechanism_cure: str | None = None
         self._lifeline, theirs = Channel.pair()
         with closing(theirs):
             self._process = subprocess.Popen(
@@ -100,6 +106,7 @@ class Supervisor:
         if "note" not in answer:
             raise ProberError(answer.get("error", f"the supervisor did not start under {sys.executable}"))
         self._cgroup = answer.get("cgroup")
+        self.mechanism_cure = answer["cure"]
         note: str | None = answer["note"]
         return note
 
@@ -222,7 +229,10 @@ class Supervisor:
         reaped = [process for job in self._jobs for process in job.sweep()]
         reaped += (Reaped(pid, command, sent, "run") for pid, command, sent in last.get("reaped", ()))
         warnings = [warning for job in self._jobs for warning in job.warnings]
-        warnings += last["warnings"] + last["memory_warnings"] if last else ["the supervisor was killed"]
+        if last:
+            warnings += last["warnings"] + last["memory_warnings"]
+        else:
+            warnings.append("the supervisor was killed")
         return Ending(
             timed_out=last.get("ended") == "timeout",
             memory=MemoryReport(**last["memory"]) if last.get("memory") else None,

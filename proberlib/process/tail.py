@@ -15,9 +15,11 @@ KEPT_BYTES = 1 << 20
 class Tail:
     """Keeps the last MiB written to `descriptor`, from entering until leaving."""
 
-    def __enter__(self) -> Tail:
+    def __init__(self) -> None:
         self._kept = bytearray()
         self.truncated = False
+
+    def __enter__(self) -> Tail:
         self._reader, self.descriptor = os.pipe()
         self._finish, self._finisher = os.pipe()
         os.set_blocking(self._reader, False)

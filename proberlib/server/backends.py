@@ -39,7 +39,9 @@ class Backends:
         if protocol == "echo" and self._chosen:
             protocol = self._chosen.proto
         if protocol not in self.running:
-            script = self._chosen if self._chosen and self._chosen.proto == protocol else plain_script(protocol)
+            script = self._chosen
+            if script is None or script.proto != protocol:
+                script = plain_script(protocol)
             self.running[protocol] = self._resources.enter_context(closing(Backend(script)))
         return self.running[protocol].port
 
@@ -80,6 +82,8 @@ def keep_upstreams_in_use(conf: Conf) -> None:
     """After a failure nginx leaves one of several servers alone for ten seconds, and no fault could reach it."""
     for upstream in conf.walk("upstream"):
         servers = upstream.children("server")
-        for server in servers if len(servers) > 1 else ():
+        if len(servers) < 2:
+            continue
+        for server in servers:
             options = [word for word in server.arguments if not word.startswith("max_fails=")]
             server.replace(*options, "max_fails=0", why="an upstream that fails stays in use")

@@ -46,8 +46,10 @@ class Nginx:
 
     def is_at_least(self, *version: int) -> bool:
         """Whether it has what that version of nginx has."""
+        core = self.core_version or self.version
         # Angie began as nginx 1.23.2 and counts its own versions from 1.0.
-        core = self.core_version or ("1.23.2" if self.flavor == "angie" else self.version)
+        if self.flavor == "angie" and not self.core_version:
+            core = "1.23.2"
         return tuple(map(int, re.findall(r"\d+", core)[:3])) >= version
 
     def own_conf(self) -> Path:
@@ -98,7 +100,9 @@ def source_build(settings: Settings, nginx: Nginx) -> Path | None:
     """The folder that holds objs/. None for a packaged nginx."""
     if (folder := _named_build(settings)) and folder.is_dir():
         return folder
-    return nginx.path.parent.parent if nginx.path.parent.name == "objs" else None
+    if nginx.path.parent.name == "objs":
+        return nginx.path.parent.parent
+    return None
 
 
 def _named_build(settings: Settings) -> Path | None:
@@ -121,7 +125,9 @@ def find_modules(settings: Settings, nginx: Nginx) -> tuple[list[Path], Path | N
 
 def _find_module(name: str, module_folders: list[Path]) -> Path:
     """A path, or the bare name of a module that came with this nginx."""
-    folders = [Path.cwd(), *([] if os.path.dirname(name) else module_folders)]
+    folders = [Path.cwd()]
+    if not os.path.dirname(name):
+        folders += module_folders
     for folder in folders:
         if (folder / name).is_file():
             return (folder / name).absolute()
@@ -132,22 +138,32 @@ def _probe_module(name: str, settings: Settings, nginx: Nginx, loaded: list[Path
     directive = os.fsencode(settings.directive)
     if directive and file_holds(nginx.path, directive):
         return nginx.path
-    build = source_build(settings, nginx)
-    # nginx refuses two copies of a module, so one that --load names takes the place of the build's.
-    places = [path for path in loaded if path.name == os.path.basename(name)]
-    places += [build / "objs" / name] if build else []
-    try:
-        module = next(filter(Path.is_file, places), None) or _find_module(name, [] if build else nginx.module_folders())
-    except UsageError as error:
-        # Not a UsageError: like any missing build, this is for a scenario's `requires` to skip on.
-        neither = f"PROBER_MODULE is neither built into {nginx.path} nor at {places[-1]}" if build else None
-        raise ProberError(neither or f"PROBER_MODULE: {error}") from None
+    module = _find_probe_module(name, source_build(settings, nginx), nginx, loaded)
     if not file_holds(module, directive):
         raise ProberError(f"neither {nginx.path} nor {module} defines PROBER_DIRECTIVE, {settings.directive}")
-    for source in () if settings.allow_stale_so else Path(settings.root or ".", "src").glob("ngx_test_probe*.[ch]"):
-        if source.stat().st_mtime_ns > module.stat().st_mtime_ns:
-            raise ProberError(f"{module} is stale: {source} is newer; rebuild it, or set PROBER_ALLOW_STALE_SO=1")
+    if not settings.allow_stale_so:
+        for source in Path(settings.root or ".", "src").glob("ngx_test_probe*.[ch]"):
+            if source.stat().st_mtime_ns > module.stat().st_mtime_ns:
+                raise ProberError(f"{module} is stale: {source} is newer; rebuild it, or set PROBER_ALLOW_STALE_SO=1")
     return module
+
+
+def _find_probe_module(name: str, build: Path | None, nginx: Nginx, loaded: list[Path]) -> Path:
+    """Raises no UsageError: like any missing build, a missing module is for a scenario's `requires` to skip on."""
+    # nginx refuses two copies of a module, so one that --load names takes the place of the build's.
+    for path in loaded:
+        if path.name == os.path.basename(name):
+            return path
+    if build is None:
+        try:
+            return _find_module(name, nginx.module_folders())
+        except NoModule as error:
+            raise ProberError(f"PROBER_MODULE: {error}") from None
+    built = build / "objs" / name
+    for path in built, Path.cwd() / name:
+        if path.is_file():
+            return path
+    raise ProberError(f"PROBER_MODULE is neither built into {nginx.path} nor at {built}")
 
 
 def file_holds(path: Path, text: bytes) -> bool:

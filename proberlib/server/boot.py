@@ -123,9 +123,10 @@ def _start(
         raise UsageError(f"{where} has no TCP listener; {cure}")
 
     log = LogTail(prefix / ERROR_LOG)
-    wrapper = [*spec.wrapper, f"--log-file={logs}/valgrind.%p"] if spec.wrapper else []
+    if spec.wrapper:
+        command = [*spec.wrapper, f"--log-file={logs}/valgrind.%p", *command]
     with (logs / "server.err").open("ab") as file:
-        job = context.start(supervisor, [*wrapper, *command], "server", stdout=file.fileno(), stderr=file.fileno())
+        job = context.start(supervisor, command, "server", stdout=file.fileno(), stderr=file.fileno())
     server = OwnServer(spec, copies, endpoint, facts, job)
     resources.callback(server.stop)
     server.await_workers(log)
@@ -145,9 +146,10 @@ def _limit_descriptors(pid: int, limit: int) -> None:
 def _check_conf_test(job: Job, output: Path, scale: int) -> None:
     status = job.wait(_BOOT_SECONDS * scale)
     job.sweep()
-    if status != 0:
-        how = "rejected the conf" if status and status > 0 else "crashed or hung while testing the conf"
-        raise boot_errors.failure(f"nginx {how}", read_lines(output))
+    if status is None or status < 0:
+        raise boot_errors.failure("nginx crashed or hung while testing the conf", read_lines(output))
+    if status > 0:
+        raise boot_errors.failure("nginx rejected the conf", read_lines(output))
 
 
 class OwnServer(Target):

@@ -38,4 +38,6 @@ def failure(headline: str, output: Iterable[str]) -> BootFailed:
         return UnknownHost(message, host[0])
     details = dict.fromkeys(_PARTICULARS.sub("", line).strip() for line in lines)
     said = " ".join(filter(None, details))
-    return BootFailed(message, f"{headline}: {said}" if said else headline)
+    if not said:
+        return BootFailed(message, headline)
+    return BootFailed(message, f"{headline}: {said}")

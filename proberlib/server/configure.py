@@ -117,8 +117,10 @@ def endpoint_of(listener: Listener, nginx: Nginx) -> Endpoint:
     if listener.section == "stream":
         protocols = ("stream",)
     elif listener.http2:
+        protocols = ("http2", "http1")
         # Before 1.25.1, a listener without TLS speaks one version or the other.
-        protocols = ("http2", "http1") if listener.tls or nginx.is_at_least(1, 25, 1) else ("http2",)
+        if not (listener.tls or nginx.is_at_least(1, 25, 1)):
+            protocols = ("http2",)
     port = listener.port or 0
     return Endpoint(listener.address, port, listener.tls, protocols=protocols, proxy_protocol=listener.proxy_protocol)
 

@@ -74,4 +74,6 @@ def _obstacle(master: int, workers: int) -> str | None:
     for pid in children:
         if states[pid] != "S" and started[pid] < max(started.values()) - _SAME_CYCLE_SECONDS:
             return f"process {pid} may not have read its order to quit yet"
-    return None if procfs.status(master) == before else "the master is busy"
+    if procfs.status(master) != before:
+        return "the master is busy"
+    return None

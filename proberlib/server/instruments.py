@@ -28,8 +28,10 @@ def is_sanitized(files: Sequence[Path], inherited: Mapping[str, str]) -> bool:
 
 def checking_variables(sanitized: bool, inherited: Mapping[str, str]) -> dict[str, str]:
     variables = {"ASAN_OPTIONS": ":".join(filter(None, [_ASAN_OPTIONS, inherited.get("ASAN_OPTIONS")]))}
-    # Without a sanitizer, glibc's own poisoning still turns many a use after free into a crash.
-    return variables if sanitized else {**variables, "MALLOC_PERTURB_": "165", "MALLOC_CHECK_": "3"}
+    if not sanitized:
+        # glibc's own poisoning still turns many a use after free into a crash.
+        variables.update(MALLOC_PERTURB_="165", MALLOC_CHECK_="3")
+    return variables
 
 
 def server_variables(inherited: Mapping[str, str], modules: Sequence[Path], tunables: bool) -> dict[str, str]:
@@ -53,8 +55,9 @@ def _needed_libraries(module: Path) -> list[str]:
     try:
         with module.open("rb") as file:
             section = ELFFile(file).get_section_by_name(".dynamic")
-            tags = section.iter_tags("DT_NEEDED") if isinstance(section, DynamicSection) else ()
-            return [vars(tag)["needed"] for tag in tags]
+            if not isinstance(section, DynamicSection):
+                return []
+            return [vars(tag)["needed"] for tag in section.iter_tags("DT_NEEDED")]
     except (OSError, ELFError):
         # nginx will say what is wrong with the file.
         return []

@@ -6,7 +6,7 @@ import glob
 import os
 import re
 from collections.abc import Callable, Iterator
-from itertools import chain
+from itertools import chain, islice
 from typing import NamedTuple
 
 from proberlib.server.error_log import LogCursor, parse_line, parse_lines
@@ -33,9 +33,12 @@ class Gate(NamedTuple):
 
 
 def _quoted(heading: str, lines: Iterator[str], limit: int = _MAX_QUOTED_LINES) -> list[str]:
-    shown = [f"  {line}" for _, line in zip(range(limit), lines, strict=False)]
-    more = sum(1 for _ in lines)
-    return [f"{heading}:", *shown, *([f"  and {more} more"] if more else [])] if shown else []
+    shown = [f"  {line}" for line in islice(lines, limit)]
+    if not shown:
+        return []
+    if more := sum(1 for _ in lines):
+        shown.append(f"  and {more} more")
+    return [f"{heading}:", *shown]
 
 
 def failing_gate(failure: str, lines: Iterator[str], limit: int = _MAX_QUOTED_LINES) -> Gate:
@@ -80,8 +83,10 @@ def valgrind_gate(logs: str | os.PathLike[str], *, required: bool = False) -> Ga
         findings = {re.sub(r"\d[\dA-Fx,]*", "", "".join(f)): f for path in convicted for f in _valgrind_findings(path)}
         totals = (line for path in convicted for line in read_lines(path) if re.search(_VALGRIND_TOTALS, line))
         gate = failing_gate("valgrind reported errors", chain(*findings.values(), totals), limit=60)
-        first = next(iter(findings.values()), None)
-        return Gate(f"valgrind reported errors{f': {_headline(first)}' if first else ''}", gate.lines)
+        failure = "valgrind reported errors"
+        if first := next(iter(findings.values()), None):
+            failure += f": {_headline(first)}"
+        return Gate(failure, gate.lines)
     if required and not paths:
         return Gate("valgrind wrote no log", ["valgrind wrote no log: the server did not run under it"])
     unfinished = [path for path in paths if required and not _holds(path, "ERROR SUMMARY: ")]

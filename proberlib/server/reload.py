@@ -43,7 +43,8 @@ def signal_until_answered(target: Target, signum: int, pid: int, timeout: float)
 
     def from_outside() -> int | None:
         with suppress(OSError):
-            return _newest_worker(target) if target.get(PROBE_URI).raw else None
+            if target.get(PROBE_URI).raw:
+                return _newest_worker(target)
         return None
 
     require_pid(pid)
@@ -127,8 +128,10 @@ def _signal_and_wait(
 
     worker = wait_until(newcomer, timeout)
     if not worker:
-        refusal = log.first(level="emerg")
-        raise CheckFailed(f"no new worker answered within {timeout:g} s" + (f": {refusal}" if refusal else ""))
+        message = f"no new worker answered within {timeout:g} s"
+        if refusal := log.first(level="emerg"):
+            message += f": {refusal}"
+        raise CheckFailed(message)
     if signum == signal.SIGHUP:
         # For 100 ms old and new workers both accept, and the caller's next request must not reach an old one.
         patience = min(deadline - time.monotonic(), _HANDOVER_SECONDS * target.scale)

@@ -107,7 +107,9 @@ class Server:
     def connect(self) -> socket.socket:
         """A connected socket, past the handshake if the listener speaks TLS. Otherwise nothing has been sent on it."""
         endpoint = self._target.endpoint
-        return (endpoint.connect if endpoint.tls else endpoint.connect_tcp)(self._target.timeout)
+        if endpoint.tls:
+            return endpoint.connect(self._target.timeout)
+        return endpoint.connect_tcp(self._target.timeout)
 
     def snapshot(self, *names: str) -> Snapshot:
         """The named gauges of every process, or all gauges."""
@@ -123,7 +125,9 @@ class Server:
         """Fail on a sanitizer report, or on an alert, crit or emerg line that the regex `allow` does not match."""
         from proberlib.server.logs import log_gate, sanitizer_gate
 
-        excuses = [*self._target.expected_in_log, *([allow] if allow else [])]
+        excuses = list(self._target.expected_in_log)
+        if allow:
+            excuses.append(allow)
         logs = self.error_log.parent
         for gate in sanitizer_gate(logs), log_gate(logs, lambda line: any(re.search(e, line) for e in excuses)):
             if gate.failure:

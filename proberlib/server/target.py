@@ -84,7 +84,9 @@ class Target:
         )
 
     def master(self) -> int:
-        return self._master() if self._master else self.probe.snapshot(["ppid"]).number("ppid")
+        if self._master:
+            return self._master()
+        return self.probe.snapshot(["ppid"]).number("ppid")
 
     def get(self, path: str) -> Response:
         return fetch(self.endpoint, path, self.timeout)

@@ -38,10 +38,10 @@ def read_access_log(path: Path) -> Logged:
         if (size := size + len(line)) > MOST_BYTES:
             break
         request = _request_in(line.decode(errors="surrogateescape").strip("\ufeff \t\r\n"))
-        if request is None:
-            unread += bool(line.strip())
-        else:
+        if request is not None:
             seen[request] += 1
+        elif line.strip():
+            unread += 1
 
     notes = []
     if size > MOST_BYTES:
@@ -66,16 +66,19 @@ def _lines(path: Path) -> Iterator[bytes]:
 
 
 def _request_in(line: str) -> Request | None:
-    host, text = _from_json(line) if line.startswith("{") else (None, line)
+    host, text = None, line
+    if line.startswith("{"):
+        host, text = _from_json(line)
     found = _REQUEST_LINE.search(text)
     if not found:
         return None
-    leading = _LEADING_HOST.match(line)
+    if not host and (leading := _LEADING_HOST.match(line)):
+        host = leading[1]
     # nginx logs a quote, a control character or a byte above 127 as \xHH.
     target = re.sub(r"\\x([0-9A-Fa-f]{2})", r"%\1", found[3])
     target = quote(target, safe="".join(map(chr, range(0x21, 0x7F))), errors="replace")
     try:
-        return Request.checked(target, found[1], host=found[2] or host or (leading[1] if leading else None))
+        return Request.checked(target, found[1], host=found[2] or host)
     except UsageError:
         return None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import itertools
 import os
 from contextlib import ExitStack, suppress
@@ -9,6 +10,8 @@ from contextlib import ExitStack, suppress
 from proberlib.process.resident import placement
 from proberlib.process.resident.mechanism import Mechanism
 from proberlib.process.resident.placement import NoCgroup, read, write
+
+_FOR_READ_ONLY = "give the container a writable cgroup, as `podman run --systemd=always` does, and run alone in it"
 
 
 def remove(directory: str) -> None:
@@ -52,7 +55,10 @@ class Cgroup(Mechanism):
                 undo.pop_all()
                 return cgroup
         except OSError as error:
-            raise NoCgroup(f"{error.filename or 'cgroup v2'}: {error.strerror}") from None
+            cure = None
+            if error.errno == errno.EROFS:
+                cure = _FOR_READ_ONLY
+            raise NoCgroup(f"{error.filename or 'cgroup v2'}: {error.strerror}", cure) from None
 
     def _configure(self) -> None:
         write(self._directory, "memory.max", self._limit)
@@ -70,7 +76,7 @@ class Cgroup(Mechanism):
         pid = os.fork()
         if not pid:
             try:
-                self.confine()
+                self.limit_this_process()
             except OSError as error:
                 os._exit(error.errno or 1)
             os._exit(0)
@@ -80,7 +86,7 @@ class Cgroup(Mechanism):
     def describe(self) -> dict[str, object]:
         return {**super().describe(), "cgroup": os.fsencode(self._directory)}
 
-    def confine(self) -> None:
+    def limit_this_process(self) -> None:
         write(self._directory, "cgroup.procs", 0)
 
     def _kills(self) -> tuple[int | None, bool | None]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import resource
 import sys
 
@@ -13,31 +12,24 @@ from proberlib.process.resident.placement import NoCgroup
 from proberlib.text import format_size
 
 
-def cgroup_cure(obstacle: str) -> str:
-    """Delegation is no help on a host that has no memory controller to delegate."""
-    if "not mounted" in obstacle or "no memory controller" in obstacle:
-        return "boot the host with systemd.unified_cgroup_hierarchy=1 and without cgroup_disable=memory"
-    if "Read-only" in obstacle:
-        return "give the container a writable cgroup, as `podman run --systemd=always` does, and run alone in it"
-    user = "--user " if os.geteuid() else ""
-    return f"run alone in a delegated cgroup v2, such as under `systemd-run {user}--scope -p Delegate=yes`"
-
-
 def choose(limit: int, wanted: str, instrumented: bool, may_move: bool) -> Mechanism:
     note = f"memory is limited to {format_size(limit)}"
-    why = ""
-    if wanted in ("auto", "cgroup"):
-        try:
-            return Cgroup.create(limit, may_move or wanted == "cgroup", note)
-        except NoCgroup as obstacle:
-            if wanted == "cgroup":
-                raise ProberError(
-                    f"cannot limit memory with a cgroup: {obstacle}. "
-                    f"Use --memory-mechanism auto, or {cgroup_cure(str(obstacle))}"
-                ) from None
-            why = f" (no cgroup: {obstacle})"
+    if wanted not in ("auto", "cgroup"):
+        return _without_cgroup(limit, wanted, instrumented, note, "")
+    try:
+        return Cgroup.create(limit, may_move or wanted == "cgroup", note)
+    except NoCgroup as obstacle:
+        if wanted == "cgroup":
+            raise ProberError(
+                f"cannot limit memory with a cgroup: {obstacle}. Use --memory-mechanism auto, or {obstacle.cure}"
+            ) from None
+        mechanism = _without_cgroup(limit, wanted, instrumented, note, f" (no cgroup: {obstacle})")
+        mechanism.cure = obstacle.cure
+        return mechanism
 
-    # Only now, since it brings in psutil.
+
+def _without_cgroup(limit: int, wanted: str, instrumented: bool, note: str, why: str) -> Mechanism:
+    # This is imported late, since it brings in psutil.
     from proberlib.process.resident.watchdog import AddressLimit, Watchdog
 
     unfit = _why_rlimit_is_unfit(instrumented)
@@ -59,4 +51,6 @@ def choose(limit: int, wanted: str, instrumented: bool, may_move: bool) -> Mecha
 def _why_rlimit_is_unfit(instrumented: bool) -> str | None:
     if instrumented:
         return "RLIMIT_AS would stop a sanitizer or valgrind at start"
-    return "macOS ignores RLIMIT_AS" if sys.platform == "darwin" else None
+    if sys.platform == "darwin":
+        return "macOS ignores RLIMIT_AS"
+    return None

@@ -22,7 +22,9 @@ def keep(
     wakeup = Wakeup()
     tree.adopt_orphans()
     line = caller.socket.fileno()
-    request = caller.receive() if line in readable([line, stop], None) else {}
+    if line not in readable([line, stop], None):
+        return
+    request = caller.receive()
     if not request:
         return
     try:

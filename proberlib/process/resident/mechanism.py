@@ -4,7 +4,7 @@ from __future__ import annotations
 
 
 class Mechanism:
-    """As it stands, no bound at all. Each real mechanism is a subclass with just the state that it needs."""
+    """This base class sets no bound. Each real mechanism is a subclass with just the state that it needs."""
 
     interval = float("inf")
     """Seconds until `exceeded` should be asked again."""
@@ -12,12 +12,14 @@ class Mechanism:
 
     def __init__(self, note: str | None = None) -> None:
         self.note = note
+        self.cure: str | None = None
+        """How to get a cgroup, if this mechanism stands in for one."""
         self.warnings: list[str] = []
 
     def describe(self) -> dict[str, object]:
-        return {"note": self.note}
+        return {"note": self.note, "cure": self.cure}
 
-    def confine(self) -> None:
+    def limit_this_process(self) -> None:
         """Called in each job between fork and exec."""
 
     def exceeded(self, keepers: set[int]) -> bool:

@@ -18,10 +18,17 @@ if TYPE_CHECKING:
 PREFIX = "proberlib-"
 _LEAF = PREFIX + "caller"
 _PATIENCE_S = 5
+_BOOT_WITH_CGROUPS = "boot the host with systemd.unified_cgroup_hierarchy=1 and without cgroup_disable=memory"
 
 
 class NoCgroup(Exception):
-    """Why this run cannot have a cgroup."""
+    """Why this run cannot have a cgroup. By default, the `cure` is to have one delegated."""
+
+    def __init__(self, reason: str, cure: str | None = None) -> None:
+        super().__init__(reason)
+        user = "--user " if os.geteuid() else ""
+        delegation = f"run alone in a delegated cgroup v2, such as under `systemd-run {user}--scope -p Delegate=yes`"
+        self.cure = cure or delegation
 
 
 def read(directory: str, name: str) -> str:
@@ -65,7 +72,7 @@ def _own() -> tuple[str, str]:
             relative = os.path.relpath(own, root)
             if ".." not in f"{root}/{own}/{relative}".split("/"):
                 return mount, os.path.normpath(f"{mount}/{relative}")
-    raise NoCgroup("cgroup v2 is not mounted")
+    raise NoCgroup("cgroup v2 is not mounted", _BOOT_WITH_CGROUPS)
 
 
 def home() -> str:
@@ -100,7 +107,7 @@ def find_parent(may_move: bool) -> str:
     """The nearest cgroup, ours or above it, whose children have the memory controller."""
     mount, own = _own()
     if "memory" not in read(mount, "cgroup.controllers").split():
-        raise NoCgroup("cgroup v2 has no memory controller here")
+        raise NoCgroup("cgroup v2 has no memory controller here", _BOOT_WITH_CGROUPS)
     if may_move and _step_aside(own):
         return own
     directory = own

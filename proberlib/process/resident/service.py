@@ -47,8 +47,11 @@ class _Service:
         deadline = began + (timeout or float("inf"))
         line = self._lifeline.socket.fileno()
         while self._keepers or not self._closing:
-            watched = [self._wakeup.descriptor] if self._closing else [self._wakeup.descriptor, line]
-            wake_at = float("inf") if self._closing or self._ended else deadline
+            watched, wake_at = [self._wakeup.descriptor], float("inf")
+            if not self._closing:
+                watched.append(line)
+                if not self._ended:
+                    wake_at = deadline
             if self._keepers:
                 wake_at = min(wake_at, self._next_check)
             ready = readable(watched, wake_at - time.monotonic())
@@ -118,7 +121,7 @@ class _Service:
             self._stop.release()
             self._hurry.release()
             alarms = self._stop.descriptor, self._hurry.descriptor
-            keep(asker, descriptors, self._mechanism.confine, self._grace, *alarms)
+            keep(asker, descriptors, self._mechanism.limit_this_process, self._grace, *alarms)
         except BaseException as error:
             sys.excepthook(type(error), error, error.__traceback__)
             os._exit(1)

@@ -39,8 +39,10 @@ def spawn(request: dict[str, Any], descriptors: list[int], limit_memory: Callabl
             os.write(writer, str(error).encode(errors="replace"))
         except OSError as error:
             os.write(writer, b"%d" % (error.errno or errno.EINVAL))
-        except BaseException as error:
-            os.write(writer, b"%d" % (errno.ENOMEM if isinstance(error, MemoryError) else errno.EINVAL))
+        except MemoryError:
+            os.write(writer, b"%d" % errno.ENOMEM)
+        except BaseException:
+            os.write(writer, b"%d" % errno.EINVAL)
         finally:
             os._exit(127)
     os.close(writer)
@@ -98,7 +100,11 @@ def _prepare(
 
 
 def tighter(one: int, other: int) -> int:
-    return min(one, other, key=lambda limit: float("inf") if limit == resource.RLIM_INFINITY else limit)
+    if one == resource.RLIM_INFINITY:
+        return other
+    if other == resource.RLIM_INFINITY:
+        return one
+    return min(one, other)
 
 
 def _replay_limit(which: int, soft: int, hard: int) -> None:

@@ -103,6 +103,6 @@ class AddressLimit(Watchdog):
 
     name = "rlimit"
 
-    def confine(self) -> None:
+    def limit_this_process(self) -> None:
         soft, hard = resource.getrlimit(resource.RLIMIT_AS)
         resource.setrlimit(resource.RLIMIT_AS, (tighter(soft, self._limit), tighter(hard, self._limit)))

@@ -93,15 +93,20 @@ class _Call:
         self._arguments = arguments
 
     def error(self) -> int:
-        """0 if it may go on. What cannot be read is refused."""
+        """The errno with which the call fails, or 0 if it may go on. A call that we cannot read is refused."""
         try:
             if self._name in SIGNAL_CALLS:
-                return 0 if self._may_signal() else errno.EPERM
-            if self._name in SOCKET_CALLS:
-                return next(filter(None, map(self._error_for_address, self._addresses())), 0)
-            return 0 if is_within(self._file(), [*self._plan.own, *self._plan.opened]) else errno.EACCES
+                if not self._may_signal():
+                    return errno.EPERM
+            elif self._name in SOCKET_CALLS:
+                for address in self._addresses():
+                    if error := self._error_for_address(address):
+                        return error
+            elif not is_within(self._file(), [*self._plan.own, *self._plan.opened]):
+                return errno.EACCES
         except (OSError, ValueError, OverflowError, struct.error):
             return errno.EACCES
+        return 0
 
     def _may_signal(self) -> bool:
         target = _as_int(self._arguments[0])
