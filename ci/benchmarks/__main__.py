@@ -7,7 +7,18 @@ import sys
 
 from tests import support
 
-GROUPS = ("helpers", "bounded", "rules", "hunt", "error_paths", "many", "watch", "steady_scenarios", "steady_hunts")
+GROUPS = (
+    "helpers",
+    "bounded",
+    "confinement",
+    "rules",
+    "hunt",
+    "error_paths",
+    "many",
+    "watch",
+    "steady_scenarios",
+    "steady_hunts",
+)
 
 parser = argparse.ArgumentParser(prog="ci/bench", description=__doc__)
 parser.add_argument("groups", metavar="GROUP", nargs="*", help=f"some of {', '.join(GROUPS)} (all)")

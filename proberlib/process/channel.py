@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from collections.abc import Iterable
     from typing import Any
 
-# One-byte requests on the lifeline. All but ABORT bring a socket for their answers, so that
+# One-byte requests on the lifeline. All but ABORT and WARM_UP bring a socket for their answers, so that
 # threads need no lock and an interrupted request leaves no stale answer for the next.
-START, ASK, ABORT, FOLDER = b"s", b"?", b"!", b"f"
+START, ASK, ABORT, FOLDER, WARM_UP = b"s", b"?", b"!", b"f", b"w"
 
 # The kernel passes at most 253 descriptors in one message.
 MAX_DESCRIPTORS = 250

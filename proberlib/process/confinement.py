@@ -119,11 +119,13 @@ def layerable(folders: Iterable[Path]) -> list[Path]:
     """Those of these real paths that can take a layer. A layer would hide whatever is mounted within its folder."""
     if not kernel.means().has_mounts:
         return []
-    holding_mounts = {parent for point in kernel.mount_points() for parent in point.parents}
+    mount_points = kernel.mount_points()
     found = []
     for folder in dict.fromkeys(folders):
         is_the_kernels = any(map(folder.is_relative_to, _KERNEL_FOLDERS))
         is_scratch = any(map(folder.is_relative_to, _SCRATCH_FOLDERS))
-        if os.path.isdir(folder) and folder not in holding_mounts and (is_scratch or not is_the_kernels):
+        inside = os.path.join(folder, "")
+        holds_a_mount = any(point.startswith(inside) for point in mount_points)
+        if os.path.isdir(folder) and not holds_a_mount and (is_scratch or not is_the_kernels):
             found.append(folder)
     return found

@@ -95,11 +95,11 @@ def layers_can_lose_folders() -> bool:
         return not in_child(replace_a_folder)
 
 
-def mount_points() -> list[Path]:
+def mount_points() -> list[str]:
     rows = Path("/proc/self/mountinfo").read_bytes().splitlines()
     # The kernel writes a blank in a path as \040.
     names = [re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), row.split()[4]) for row in rows]
-    return [Path(os.fsdecode(name)) for name in names]
+    return [os.fsdecode(name) for name in names]
 
 
 def bound_sockets() -> list[Path]:

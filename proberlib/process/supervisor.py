@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from proberlib.errors import ProberError, UsageError
-from proberlib.process.channel import ABORT, ASK, FOLDER, MAX_DESCRIPTORS, START, Channel
+from proberlib.process.channel import ABORT, ASK, FOLDER, MAX_DESCRIPTORS, START, WARM_UP, Channel
 from proberlib.process.job import Job
 from proberlib.process.limits import Limits
 from proberlib.process.outcome import Ending, MemoryReport, Reaped
@@ -208,6 +208,11 @@ class Supervisor:
                     ours.socket.close()
                     raise
         return ours
+
+    def prepare_to_confine(self) -> None:
+        """Have the sandbox's code loaded now, while the caller goes on. Otherwise each confined job loads it anew."""
+        with suppress(OSError):
+            self._lifeline.socket.send(WARM_UP, socket.MSG_NOSIGNAL)
 
     def abort(self) -> None:
         """Have everything swept now. Returns at once; those who wait on a job wake as it ends."""

@@ -44,6 +44,8 @@ def boot(spec: ServerSpec) -> OwnServer:
         port = spec.port or resources.enter_context(lease_ports())
         supervisor = resources.enter_context(Supervisor())
         prefix = make_prefix(supervisor, is_private=spec.confinement is not None)
+        if spec.confinement:
+            supervisor.prepare_to_confine()
         if spec.furnish:
             spec.furnish(prefix)
         backends = resources.enter_context(closing(Backends(spec.backend)))

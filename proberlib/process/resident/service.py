@@ -7,7 +7,7 @@ import sys
 import time
 
 from proberlib.errors import ProberError
-from proberlib.process.channel import ABORT, FOLDER, START, Channel, readable
+from proberlib.process.channel import ABORT, FOLDER, START, WARM_UP, Channel, readable
 from proberlib.process.light import signal
 from proberlib.process.resident import tree
 from proberlib.process.resident.keeper import keep
@@ -93,6 +93,8 @@ class _Service:
             self._close()
         elif verb == ABORT:
             self._end("aborted")
+        elif verb == WARM_UP:
+            __import__("proberlib.process.sandbox.box")
         elif descriptors:
             asker = Channel.adopt(descriptors.pop(0))
             # The kernel may just have killed the job that the caller is asking about.
