@@ -105,7 +105,7 @@ def boolean_names():
             types[node.arg].add(ast.unparse(node.annotation))
         elif isinstance(node, ast.FunctionDef) and node.returns:
             types[node.name].add(ast.unparse(node.returns))
-    return {name for name, found in types.items() if found == {"bool"}}
+    return {name for name, found in types.items() if found <= {"bool", "ClassVar[bool]"}}
 
 
 def is_boolean(node):

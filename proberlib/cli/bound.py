@@ -26,7 +26,7 @@ from proberlib.errors import UsageError
 from proberlib.process import inherited
 from proberlib.process.bounded import fit_limits
 from proberlib.process.limits import Limits
-from proberlib.process.outcome import Outcome, write_outcomes
+from proberlib.process.outcome import ProcessOutcome, write_outcomes
 from proberlib.process.supervisor import CannotStart, RunEnded, Supervisor
 from proberlib.report.files import refuse_foreign
 from proberlib.scenario.output import OUTCOMES, claim_output
@@ -88,7 +88,7 @@ def _run_command(argv: list[str], env: dict[str, str], bounds: Limits, output: P
         # A command that exits 0 because it was interrupted has not passed.
         returncode = job.wait(0) or None
 
-    outcome = Outcome.of(os.path.basename(argv[0]), returncode, supervisor.close(), reason=reason)
+    outcome = ProcessOutcome.of(os.path.basename(argv[0]), returncode, supervisor.close(), reason=reason)
     _say(outcome.line())
     if output:
         write_outcomes(output / OUTCOMES, [outcome])

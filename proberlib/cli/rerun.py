@@ -13,7 +13,7 @@ from proberlib.settings import Settings
 from proberlib.verdict.secrets import HIDDEN, without_query_values
 
 if TYPE_CHECKING:
-    from proberlib.scenario.result import Result
+    from proberlib.scenario.result import ScenarioResult
 
 _FLAGS = ("nginx", "flavor", "nginx_version", "location", "http", "timeout", "max_memory", "memory_mechanism", "output")
 _HUNT_FLAGS = (
@@ -24,7 +24,7 @@ _HUNT_FLAGS = (
 )
 
 
-def rerun_command(settings: Settings, result: Result) -> str:
+def rerun_command(settings: Settings, result: ScenarioResult) -> str:
     """For bash, in the folder that this run was started in."""
     from proberlib.scenario.compat.variables import for_rerun
 

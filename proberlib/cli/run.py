@@ -26,7 +26,7 @@ from proberlib.scenario.batch import run_batch
 from proberlib.scenario.compat.variables import fixes_port_or_prefix
 from proberlib.scenario.directory import discover, passed_over, select
 from proberlib.scenario.output import OUTCOMES, claim_output
-from proberlib.scenario.result import Result, SkipPolicy
+from proberlib.scenario.result import ScenarioResult, SkipPolicy
 from proberlib.scenario.run import ScenarioRun, output_folder
 from proberlib.settings import Settings
 
@@ -80,7 +80,7 @@ def run(args: argparse.Namespace) -> int:
     )
     progress = Progress(len(scenarios), wanted=is_batch)
 
-    def show(result: Result) -> None:
+    def show(result: ScenarioResult) -> None:
         with progress.hidden():
             report.add(result)
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from proberlib.conf.tree import Conf
 from proberlib.hunting.examine import Notify, take_step
 from proberlib.hunting.operations import catalogue
-from proberlib.hunting.operations.catalogue import OPERATIONS, Scope
+from proberlib.hunting.operations.catalogue import OPERATIONS, RunsOn
 from proberlib.hunting.options import HuntOptions, TriedCallSites
 from proberlib.hunting.plan import mixes
 from proberlib.hunting.plan.exploration import Explored
@@ -69,7 +69,7 @@ class Campaign:
         self._options = replace(options, tried_call_sites=options.tried_call_sites or TriedCallSites())
         self._excuses = excuses_for(spec, options.accept)
         self._sightings = list(earlier)
-        is_sought = any(OPERATIONS[name].scope is not Scope.SERVER for name in chosen if name != "request")
+        is_sought = any(OPERATIONS[name].runs_on is not RunsOn.SERVER for name in chosen if name != "request")
         self._locations = replace(explored.locations, is_sought=is_sought)
         self._changes: Mapping[str, int] = {}
         self._observations: list[Observation] = []

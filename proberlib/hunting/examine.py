@@ -28,9 +28,9 @@ def take_step(
     kind = Mix if step.is_mix else OPERATIONS[step.operation].load()
     try:
         if step.operation == "faults":
-            from proberlib.hunting.faults.sweep import Sweep
+            from proberlib.hunting.faults.sweep import FaultSweep
 
-            return Sweep(supply, step, options, so_far).run()
+            return FaultSweep(supply, step, options, so_far).run()
         return examine(supply, lambda server: kind.for_step(server, step, options), familiar, so_far)
     except DoesNotApply as reason:
         return NotRun(step.operation, step.label().path, str(reason))

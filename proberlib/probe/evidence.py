@@ -41,7 +41,7 @@ class Change(NamedTuple):
         return _held(self.before, kind) - _held(self.after, kind)
 
 
-class Kind(NamedTuple):
+class EvidenceKind(NamedTuple):
     """How a reader's items of one kind become evidence."""
 
     words: Callable[[Item, int], str]
@@ -79,7 +79,7 @@ def in_words(facts: Iterable[Leftover | str]) -> list[str]:
     return [printable(line) for line in lines]
 
 
-def _lines(kind: Kind, leftovers: list[Leftover]) -> list[str]:
+def _lines(kind: EvidenceKind, leftovers: list[Leftover]) -> list[str]:
     if kind.heading:
         return [kind.heading + ", ".join(kind.words(*leftover) for leftover in leftovers[:_MAX_QUOTATIONS])]
     lines = [kind.words(*leftover) for leftover in leftovers[:_MAX_LINES_PER_KIND]]
@@ -95,16 +95,16 @@ def _held(processes: Sequence[ProcessSnapshot], kind: str) -> Counter[Item]:
     return total
 
 
-def _kinds_of(section: str) -> dict[str, Kind]:
+def _kinds_of(section: str) -> dict[str, EvidenceKind]:
     if section == gauges.COUNTED_BY_RUNNER:
         return {}
     return getattr(gauges.reader_of(section), "KINDS", {})
 
 
 @cache
-def _all_kinds() -> dict[str, Kind]:
+def _all_kinds() -> dict[str, EvidenceKind]:
     kinds = {name: kind for section in gauges.sections_of(None) for name, kind in _kinds_of(section).items()}
-    return {**kinds, "amount": Kind(lambda item, number: gauges.WATCHED[item.label].amount.format(number))}
+    return {**kinds, "amount": EvidenceKind(lambda item, number: gauges.WATCHED[item.label].amount.format(number))}
 
 
 def counted(count: int, noun: str, plural: str = "") -> str:

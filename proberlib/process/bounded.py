@@ -15,7 +15,7 @@ from typing import IO, Any, NamedTuple
 from proberlib.errors import ProberError
 from proberlib.parsing import parse_size
 from proberlib.process.limits import Limits
-from proberlib.process.outcome import Outcome
+from proberlib.process.outcome import ProcessOutcome
 from proberlib.process.sandbox.plan import Plan
 from proberlib.process.supervisor import RunEnded, Supervisor, command_words
 from proberlib.process.tail import Tail
@@ -25,7 +25,7 @@ Stream = int | IO[Any] | None
 
 
 @dataclass(frozen=True)
-class Completed(Outcome):
+class Completed(ProcessOutcome):
     returncode: int | None = None
     """As in subprocess. None only if the time ran out before the command could start."""
     stdout: str = field(default="", repr=False)
@@ -93,7 +93,7 @@ def run_within(
         except RunEnded:
             returncode = None
     return Completed(
-        **vars(Outcome.of(os.path.basename(words[0]), returncode, supervisor.close())),
+        **vars(ProcessOutcome.of(os.path.basename(words[0]), returncode, supervisor.close())),
         returncode=returncode,
         stdout=out.text(),
         stderr=err.text(),

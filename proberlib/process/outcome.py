@@ -88,7 +88,7 @@ class Ending:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ProcessOutcome:
     name: str
     status: Status
     exit_code: int | None = None
@@ -111,7 +111,7 @@ class Outcome:
         skipped: bool = False,
         reason: str | None = None,
         log: str | None = None,
-    ) -> Outcome:
+    ) -> ProcessOutcome:
         """A `returncode` of None, for a command that never ran or never ended, is not a pass."""
         status: Status = "failed"
         if ending.timed_out:
@@ -189,7 +189,7 @@ class Outcome:
         )
 
 
-def summarize(outcomes: Sequence[Outcome]) -> dict[str, int]:
+def summarize(outcomes: Sequence[ProcessOutcome]) -> dict[str, int]:
     """`out_of_memory` counts some of the `failed` a second time."""
     summary = dict.fromkeys(("passed", "failed", "skipped", "timeout", "out_of_memory"), 0)
     for outcome in outcomes:
@@ -199,7 +199,7 @@ def summarize(outcomes: Sequence[Outcome]) -> dict[str, int]:
     return summary
 
 
-def write_outcomes(path: Path, outcomes: Sequence[Outcome]) -> None:
+def write_outcomes(path: Path, outcomes: Sequence[ProcessOutcome]) -> None:
     """A reader sees the old file or the new one, never a part. Raises ProberError."""
     document = {"version": 1, "outcomes": [o.document() for o in outcomes], "summary": summarize(outcomes)}
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")

@@ -11,21 +11,21 @@ from typing import Any
 import pytest
 
 from proberlib.errors import ProberError
-from proberlib.process.outcome import MemoryReport, Outcome, Reaped, write_outcomes
+from proberlib.process.outcome import MemoryReport, ProcessOutcome, Reaped, write_outcomes
 from proberlib.report.files import refuse_foreign
 from proberlib.scenario.directory import Scenario
 from proberlib.scenario.output import OUTCOMES, claim_output
-from proberlib.scenario.result import Result
+from proberlib.scenario.result import ScenarioResult
 from proberlib.text import one_line
 
-RESULT = pytest.StashKey[Result]()
+RESULT = pytest.StashKey[ScenarioResult]()
 
 
 class Outcomes:
     def __init__(self, config: pytest.Config, scenarios: Sequence[Scenario], output: Path) -> None:
         self._gathers = not hasattr(config, "workerinput") and not config.getoption("collectonly")
         self._names = [scenario.name for scenario in scenarios]
-        self._outcomes: dict[str, Outcome] = {}
+        self._outcomes: dict[str, ProcessOutcome] = {}
         self._notes: list[str] = []
         self._write_error: str | None = None
         self.folder = Path(getattr(config, "workerinput", {}).get("prober_output", output))
@@ -62,7 +62,7 @@ class Outcomes:
         if self._gathers and (sent := getattr(report, "prober", None)):
             fields = sent["outcome"]
             memory, reaped = fields["memory"], [Reaped(**process) for process in fields["reaped"]]
-            outcome = Outcome(**{**fields, "memory": memory and MemoryReport(**memory), "reaped": reaped})
+            outcome = ProcessOutcome(**{**fields, "memory": memory and MemoryReport(**memory), "reaped": reaped})
             self._outcomes[outcome.name] = outcome
             self._notes += (f"{outcome.name} skipped a check: {reason}" for reason in sent["skipped_checks"])
             self._write()

@@ -10,7 +10,7 @@ from proberlib import tap
 from proberlib.process.outcome import summarize
 from proberlib.report import junit
 from proberlib.report.files import claim_reports, is_stored, write_reports
-from proberlib.scenario.result import Result, SkipPolicy
+from proberlib.scenario.result import ScenarioResult, SkipPolicy
 from proberlib.text import one_line
 
 
@@ -23,9 +23,9 @@ class BatchReporter:
     """A lone scenario has printed its own TAP already, so without `is_batch` little is added."""
 
     def __init__(
-        self, skips: SkipPolicy, junit_path: Path | None, rerun: Callable[[Result], str], is_batch: bool
+        self, skips: SkipPolicy, junit_path: Path | None, rerun: Callable[[ScenarioResult], str], is_batch: bool
     ) -> None:
-        self.results: list[Result] = []
+        self.results: list[ScenarioResult] = []
         self.failed = False
         self._skips = skips
         self._junit_path = junit_path
@@ -42,7 +42,7 @@ class BatchReporter:
         if self._is_batch and planned:
             tap.emit(tap.plan(planned))
 
-    def add(self, result: Result) -> None:
+    def add(self, result: ScenarioResult) -> None:
         self.results.append(result)
         objection = self._skips.objection(result)
         self._cases.append(_test_case(result, objection))
@@ -91,7 +91,7 @@ class BatchReporter:
         write_reports({self._junit_path: junit.render(cases)})
 
 
-def _test_case(result: Result, objection: str | None) -> junit.TestCase:
+def _test_case(result: ScenarioResult, objection: str | None) -> junit.TestCase:
     outcome = result.outcome
     case = junit.TestCase(outcome.name, outcome.duration_s, output=result.tail())
     if result.failed or objection:
@@ -101,7 +101,7 @@ def _test_case(result: Result, objection: str | None) -> junit.TestCase:
     return case
 
 
-def nested(number: int, result: Result, objection: str | None) -> Iterator[str]:
+def nested(number: int, result: ScenarioResult, objection: str | None) -> Iterator[str]:
     yield from map(tap.nested, result.lines())
     outcome = result.outcome
     if objection:
@@ -111,7 +111,7 @@ def nested(number: int, result: Result, objection: str | None) -> Iterator[str]:
         yield tap.result(not result.failed, number, outcome.name, skip=skip)
 
 
-def summary(results: Sequence[Result]) -> str:
+def summary(results: Sequence[ScenarioResult]) -> str:
     counts = summarize([result.outcome for result in results])
     parts = [f"{counts['passed']} passed", f"{counts['failed']} failed", f"{counts['skipped']} skipped"]
     if counts["out_of_memory"]:

@@ -27,7 +27,7 @@ class Reference(NamedTuple):
     may_be_replaced: bool
 
 
-class Failure(NamedTuple):
+class FailedCheck(NamedTuple):
     text: str
     path: str
     pair: tuple[Snapshot, Snapshot] | None = None
@@ -36,7 +36,7 @@ class Failure(NamedTuple):
         return evidence(*self.pair, [self.path]) if self.pair else []
 
 
-def lasting_failure(source: Source, references: list[Reference], tries: int) -> Failure | None:
+def lasting_failure(source: Source, references: list[Reference], tries: int) -> FailedCheck | None:
     paths = paths_of(comparison for reference in references for comparison in reference.comparisons)
     failure = None
     for attempt in range(tries):
@@ -49,7 +49,7 @@ def lasting_failure(source: Source, references: list[Reference], tries: int) -> 
     return failure
 
 
-def _first_failure(source: Source, reference: Reference, after: Snapshot, paths: list[str]) -> Failure | None:
+def _first_failure(source: Source, reference: Reference, after: Snapshot, paths: list[str]) -> FailedCheck | None:
     pair = None
     for comparison in reference.comparisons:
         path = comparison.path
@@ -62,7 +62,7 @@ def _first_failure(source: Source, reference: Reference, after: Snapshot, paths:
                 old, new = double(grown.before), double(grown.after)
                 if not holds(new - old, comparison):
                     change = f"{old:g} -> {new:g} is {new - old:+g}, {want(comparison)}"
-                    return Failure(f"{reference.directive} {grown.gauge}: {change}", grown.gauge, pair)
+                    return FailedCheck(f"{reference.directive} {grown.gauge}: {change}", grown.gauge, pair)
         except CheckFailed as error:
-            return Failure(f"{reference.directive} {path}: {error}", path)
+            return FailedCheck(f"{reference.directive} {path}: {error}", path)
     return None

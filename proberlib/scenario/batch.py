@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Protocol
 
 from proberlib.errors import ProberError
-from proberlib.process.outcome import Outcome, write_outcomes
+from proberlib.process.outcome import ProcessOutcome, write_outcomes
 from proberlib.scenario.output import OUTCOMES
-from proberlib.scenario.result import Result
+from proberlib.scenario.result import ScenarioResult
 from proberlib.scenario.run import ScenarioRun
 
 
@@ -24,19 +24,19 @@ class Onlooker(Protocol):
 def run_batch(
     runs: Sequence[ScenarioRun],
     output: Path,
-    report: Callable[[Result], None],
+    report: Callable[[ScenarioResult], None],
     *,
     jobs: int,
     onlooker: Onlooker,
 ) -> None:
     """outcomes.json is rewritten as each one ends, so an interrupted run keeps the outcomes so far."""
-    outcomes: dict[int, Outcome] = {}
+    outcomes: dict[int, ProcessOutcome] = {}
     recording = threading.Lock()
 
     def record() -> None:
         write_outcomes(output / OUTCOMES, [outcomes[index] for index in sorted(outcomes)])
 
-    def execute(index: int) -> Result:
+    def execute(index: int) -> ScenarioResult:
         onlooker.started(runs[index].scenario.name)
         result = runs[index].execute(output)
         # On a full disk the other scenarios still run. The caller writes the file again, and reports the error then.

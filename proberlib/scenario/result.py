@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import BinaryIO
 
-from proberlib.process.outcome import Outcome
+from proberlib.process.outcome import ProcessOutcome
 from proberlib.scenario.directory import Scenario
 from proberlib.scenario.driver_tap import NO_REASON
 
@@ -17,9 +17,9 @@ _TAIL_CHARACTERS = 256 << 10
 
 
 @dataclass(frozen=True)
-class Result:
+class ScenarioResult:
     scenario: Scenario
-    outcome: Outcome
+    outcome: ProcessOutcome
     skipped_checks: tuple[str, ...]
     """The reason for each test line that the driver skipped."""
     log: BinaryIO
@@ -49,7 +49,7 @@ class SkipPolicy:
     allowed: Collection[str] = ()
     """The names of the scenarios that may skip all the same."""
 
-    def objection(self, result: Result) -> str | None:
+    def objection(self, result: ScenarioResult) -> str | None:
         """Why this result's skip fails the run, or None."""
         if not self.forbidden or result.failed or not result.skipped or result.outcome.name in self.allowed:
             return None

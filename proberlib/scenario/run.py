@@ -10,12 +10,12 @@ from pathlib import Path
 from proberlib import tap
 from proberlib.errors import ProberError, UsageError
 from proberlib.process.limits import Limits
-from proberlib.process.outcome import Ending, Outcome
+from proberlib.process.outcome import Ending, ProcessOutcome
 from proberlib.process.supervisor import Supervisor
 from proberlib.scenario.compat.variables import build_warnings
 from proberlib.scenario.directory import Scenario
 from proberlib.scenario.output import DEFAULT_OUTPUT, ScenarioFiles
-from proberlib.scenario.result import Result
+from proberlib.scenario.result import ScenarioResult
 from proberlib.scenario.steps import Exit, Steps
 from proberlib.scenario.transcript import Transcript
 from proberlib.server.spec import ServerSpec
@@ -67,7 +67,7 @@ class ScenarioRun:
         if self._supervisor:
             self._supervisor.abort()
 
-    def execute(self, output: Path) -> Result:
+    def execute(self, output: Path) -> ScenarioResult:
         """Raises ProberError only if the limits cannot be enforced. The caller closes the result's log."""
         files = ScenarioFiles(output, self.scenario.name)
         with ExitStack() as on_error, Supervisor(self._limits) as supervisor, ExitStack() as cleanup:
@@ -88,12 +88,14 @@ class ScenarioRun:
             outcome = self._outcome(result, ending, transcript, files)
             _conclude(outcome, steps.prefix, transcript, files)
             on_error.pop_all()
-        return Result(self.scenario, outcome, tuple(transcript.tap.skipped_checks), transcript.log)
+        return ScenarioResult(self.scenario, outcome, tuple(transcript.tap.skipped_checks), transcript.log)
 
-    def _outcome(self, result: Exit, ending: Ending, transcript: Transcript, files: ScenarioFiles) -> Outcome:
+    def _outcome(self, result: Exit, ending: Ending, transcript: Transcript, files: ScenarioFiles) -> ProcessOutcome:
         transcript.say()
         name, log = self.scenario.name, files.log_name
-        outcome = Outcome.of(name, result.returncode, ending, skipped=result.skipped, reason=result.reason, log=log)
+        outcome = ProcessOutcome.of(
+            name, result.returncode, ending, skipped=result.skipped, reason=result.reason, log=log
+        )
         warnings = [*outcome.warnings, *self._warnings]
         if outcome.status == "passed":
             warnings += transcript.tap.doubts
@@ -118,7 +120,7 @@ def _run_steps(steps: Steps, supervisor: Supervisor, transcript: Transcript) -> 
     return result
 
 
-def _conclude(outcome: Outcome, prefix: Path | None, transcript: Transcript, files: ScenarioFiles) -> None:
+def _conclude(outcome: ProcessOutcome, prefix: Path | None, transcript: Transcript, files: ScenarioFiles) -> None:
     if outcome.failed and transcript.tap.looks_green:
         # Whoever reads only the TAP must see the failure too, and one more test line would break the driver's plan.
         transcript.say(*tap.bail_out(outcome.reason or "; ".join(outcome.causes()) or outcome.status))

@@ -67,12 +67,14 @@ def conf_text(block: Block) -> str:
         raise Skip("it has no `config` section")
     sections = ("main_config", "http_config", "config", "post_main_config")
     variables = block.settings.get("env_to_nginx")
+    if not isinstance(variables, list):
+        variables = []
     return _CONF.format(
         **{name: os.fsdecode(block.text(name)) for name in sections},
         **{name: os.fsdecode(block.setting(name)) for name in ("server_name", "config_preamble")},
         workers=min(int(block.number("workers")), _MOST_WORKERS) or 1,
         connections=max(int(block.number("worker_connections")), _LEAST_CONNECTIONS),
-        variables=" ".join(_env_directive(block, one) for one in (variables if isinstance(variables, list) else ())),
+        variables=" ".join(_env_directive(block, one) for one in variables),
         root_location="" if block.settings.get("no_root_location") else _ROOT_LOCATION,
         stream=_stream(block),
     )

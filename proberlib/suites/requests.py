@@ -88,7 +88,9 @@ def _piece(block: Block, section: str, value: Value, delay: float = 0.0) -> Piec
 
 def _request(block: Block, index: int, value: Value, connection: bytes) -> tuple[list[Piece], Expected]:
     """`value` is `METHOD [URL [VERSION]]` and then the body, or an array of pieces of that."""
-    pieces = [_piece(block, "request", one) for one in (value if isinstance(value, list) else [value])]
+    if not isinstance(value, list):
+        value = [value]
+    pieces = [_piece(block, "request", one) for one in value]
     written = b"".join(piece.data for piece in pieces)
     start = comments.end() if (comments := _COMMENTS.match(written)) else 0
     line, _, body = written[start:].partition(b"\n")

@@ -49,7 +49,7 @@ def test_the_time_that_a_tracer_holds_a_process_is_not_its_own(start):
     ptrace.seize(process.pid)
     ptrace.call(ptrace.Action.INTERRUPT, process.pid)
     ptrace.wait(process.pid)
-    with pytest.raises(progress.Starved):
+    with pytest.raises(progress.NoProcessorTime):
         hung(process.pid, 0.005)
     ptrace.call(ptrace.Action.DETACH, process.pid)
     process.send_signal(signal.SIGSTOP)

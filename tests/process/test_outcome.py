@@ -3,16 +3,16 @@ import signal
 
 import pytest
 
-from proberlib.process.outcome import Ending, MemoryReport, Outcome, Reaped, summarize, write_outcomes
+from proberlib.process.outcome import Ending, MemoryReport, ProcessOutcome, Reaped, summarize, write_outcomes
 from tests.process.trees import MIB
 
 KILLED = MemoryReport(256 * MIB, "cgroup", peak=256 * MIB, exceeded=True, oom_kill=1)
 SLEEP = Reaped(41, "sleep 300", "SIGTERM", "driver")
-GREEDY = Outcome.of("greedy", 1, Ending(False, KILLED, [SLEEP], 0.9), log="logs/greedy.log")
+GREEDY = ProcessOutcome.of("greedy", 1, Ending(False, KILLED, [SLEEP], 0.9), log="logs/greedy.log")
 
 
 def test_the_file_has_the_documented_keys_and_leaves_out_what_was_not_measured(tmp_path):
-    quick = Outcome.of("quick", 0, Ending(memory=MemoryReport(MIB, "watchdog", exceeded=False)))
+    quick = ProcessOutcome.of("quick", 0, Ending(memory=MemoryReport(MIB, "watchdog", exceeded=False)))
     write_outcomes(tmp_path / "outcomes.json", [GREEDY, quick])
     assert json.loads((tmp_path / "outcomes.json").read_text()) == json.loads("""
     {"version": 1,
@@ -42,7 +42,7 @@ def test_the_line_says_why():
 
 
 def test_the_line_stays_one_short_line_of_text():
-    line = Outcome.of("x", 0, Ending(reaped=[Reaped(1, "a\nok 1\x1b[2J", "SIGTERM", "driver")] * 50)).line()
+    line = ProcessOutcome.of("x", 0, Ending(reaped=[Reaped(1, "a\nok 1\x1b[2J", "SIGTERM", "driver")] * 50)).line()
     assert line.isprintable()
     assert line.endswith("and 45 more")
 
@@ -59,15 +59,15 @@ def test_the_line_stays_one_short_line_of_text():
     ],
 )
 def test_the_status_is_decided_as_without_a_limit(returncode, timed_out, skipped, status, memory):
-    outcome = Outcome.of("x", returncode, Ending(timed_out, memory), skipped=skipped)
+    outcome = ProcessOutcome.of("x", returncode, Ending(timed_out, memory), skipped=skipped)
     assert outcome.status == status
     assert summarize([outcome])["out_of_memory"] == (status == "failed" and memory is KILLED)
 
 
 def test_a_peak_at_the_limit_is_no_evidence():
     full = MemoryReport(MIB, "cgroup", peak=MIB, exceeded=False, oom_kill=0)
-    assert "out of memory" not in Outcome.of("x", -9, Ending(memory=full)).line()
+    assert "out of memory" not in ProcessOutcome.of("x", -9, Ending(memory=full)).line()
 
 
 def test_a_signal_without_a_name_gets_one():
-    assert Outcome.of("x", -signal.SIGRTMIN - 2, Ending()).signal == "SIGRTMIN+2"
+    assert ProcessOutcome.of("x", -signal.SIGRTMIN - 2, Ending()).signal == "SIGRTMIN+2"

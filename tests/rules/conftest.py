@@ -12,7 +12,7 @@ from proberlib.traffic.connection import Endpoint
 ACCESS_LOG = "log_format brief '$uri $status $request_time'; access_log @PREFIX@/logs/access.log brief;"
 
 
-class Result(NamedTuple):
+class ScenarioResult(NamedTuple):
     passed: list[bool]
     diagnostics: str
     evidence: str
@@ -42,7 +42,7 @@ class Rig:
     def run(self, *texts, **overrides):
         run_cases(cases_of(texts), self.settings(**overrides), tap := io.BytesIO(), evidence := io.BytesIO())
         lines = tap.getvalue().decode().splitlines()
-        return Result(
+        return ScenarioResult(
             [line.startswith("ok") for line in lines if line.startswith(("ok", "not ok"))],
             "\n".join(line[2:] for line in lines[:-1] if line.startswith("# ")),
             evidence.getvalue().decode(),

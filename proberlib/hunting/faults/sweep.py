@@ -17,7 +17,7 @@ from proberlib.hunting.faults.damage import Damaged
 from proberlib.hunting.faults.failing import FailingReload, FailingRequest
 from proberlib.hunting.faults.leaks import FailureLeaks
 from proberlib.hunting.measure import doubts
-from proberlib.hunting.measure.progress import Starved
+from proberlib.hunting.measure.progress import NoProcessorTime
 from proberlib.hunting.measure.sampler import Sampler
 from proberlib.hunting.operations import statuses
 from proberlib.hunting.operations.base import DoesNotApply
@@ -44,7 +44,7 @@ _TRIES = 3
 _NO_REPLY = "the client is left waiting, with no answer and no timeout"
 
 
-class Sweep:
+class FaultSweep:
     """A server that the caller holds is left with new workers, unless a failure has ended it."""
 
     def __init__(
@@ -86,7 +86,7 @@ class Sweep:
             self._doubts.append(doubts.cut_short(damage.incident, self._failing.failures))
         except GiveUp as reason:
             self._doubts.insert(0, reason.doubt)
-        except Starved as reason:
+        except NoProcessorTime as reason:
             self._doubts.insert(0, Doubt(DoubtKind.LIMIT, str(reason)))
         except NoSnapshot as reason:
             self._doubts.insert(0, Doubt(DoubtKind.CUT_SHORT, str(reason)))

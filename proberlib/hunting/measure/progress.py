@@ -38,7 +38,7 @@ class Hung(TimeoutError):
         self.pids = pids
 
 
-class Starved(ProberError):
+class NoProcessorTime(ProberError):
     def __init__(self) -> None:
         super().__init__("nginx got too little of a processor to tell whether it hangs; try on a quieter machine")
 
@@ -78,7 +78,7 @@ def at_work(workers: Collection[int]) -> list[int]:
 
 
 def hung(find_busy: Callable[[], list[int]], patience: float) -> list[int]:
-    """Wait for all processes to rest, and return those that hang instead. Raises Starved."""
+    """Wait for all processes to rest, and return those that hang instead. Raises NoProcessorTime."""
     clocks: dict[int, OwnTime] = {}
     stuck: list[int] = []
 
@@ -90,7 +90,7 @@ def hung(find_busy: Callable[[], list[int]], patience: float) -> list[int]:
         return bool(stuck) or not clocks
 
     if not wait_until(is_decided, _MOST_SLOWDOWN * patience, _POLL_SECONDS):
-        raise Starved
+        raise NoProcessorTime
     return stuck
 
 
@@ -104,7 +104,7 @@ def patiently(
 ) -> T:
     """Call `wait(seconds)`, which raises TimeoutError on silence, and call it again while the workers are at work.
 
-    Raises TimeoutError if they are silent at rest, Hung and Starved.
+    Raises TimeoutError if they are silent at rest, Hung and NoProcessorTime.
     """
     for _ in range(_MOST_WAITS):
         try:
@@ -119,4 +119,4 @@ def patiently(
         if stuck := hung(lambda: at_work(workers), patience):
             raise Hung(stuck)
         seconds *= 2
-    raise Starved
+    raise NoProcessorTime

@@ -136,7 +136,7 @@ class Trial:
                 raise _Stop(doubt=self._undecided("when the time ran out (--max-seconds), after"))
             try:
                 self._perform(until - self._ops)
-            except progress.Starved as error:
+            except progress.NoProcessorTime as error:
                 raise _Stop(doubt=Doubt(DoubtKind.LIMIT, str(error))) from None
             self._stop_at_logged_incidents()
 
@@ -261,7 +261,7 @@ class Trial:
 
     def _samples_amid_crashes(self) -> list[Sample]:
         samples = [self._start]
-        with suppress(NoSnapshot, TimeoutError, DoesNotApply, progress.Starved):
+        with suppress(NoSnapshot, TimeoutError, DoesNotApply, progress.NoProcessorTime):
             for ops in range(1, _OPS_AMID_CRASHES + 1):
                 self._ops += 1
                 with suppress(ConnectionError):

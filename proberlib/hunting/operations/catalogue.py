@@ -15,10 +15,10 @@ from proberlib.hunting.plan.workload import PathWorkload, Seen, Workload
 ALL = "all"
 
 
-class Scope(Enum):
+class RunsOn(Enum):
     """What an operation is run on.
 
-    A hunt takes the scopes in this order. Reloads come last, since they end the workers with whatever those had kept.
+    A hunt takes them in this order. Reloads come last, since they end the workers with whatever those had kept.
     """
 
     PATH = auto()
@@ -31,7 +31,7 @@ class Scope(Enum):
 class Entry(NamedTuple):
     home: str
     """The module and the class, which are imported only if the operation runs."""
-    scope: Scope
+    runs_on: RunsOn
     is_default: bool = False
 
     def load(self) -> type[Operation]:
@@ -40,25 +40,25 @@ class Entry(NamedTuple):
         return found
 
     def takes(self, workload: Workload) -> bool:
-        if self.scope is Scope.WORKLOAD:
+        if self.runs_on is RunsOn.WORKLOAD:
             return not workload.is_guessed or workload.seen in (Seen.SERVED, Seen.ALONE)
-        return isinstance(workload, PathWorkload) == (self.scope is Scope.PATH)
+        return isinstance(workload, PathWorkload) == (self.runs_on is RunsOn.PATH)
 
 
 OPERATIONS = {
-    "get": Entry("operations.request.Get", Scope.PATH, is_default=True),
-    "post": Entry("operations.request.Post", Scope.PATH, is_default=True),
-    "keepalive": Entry("operations.keepalive.KeepAlive", Scope.PATH, is_default=True),
-    "abort": Entry("operations.abort.Abort", Scope.PATH, is_default=True),
-    "http2": Entry("operations.http2.Http2", Scope.PATH, is_default=True),
-    "hold": Entry("operations.hold.Hold", Scope.PATH),
-    "websocket": Entry("operations.websocket.WebSockets", Scope.PATH),
-    "busy-reload": Entry("operations.busy_reload.BusyReload", Scope.PATH),
-    "request": Entry("operations.replay.GivenRequests", Scope.REQUEST, is_default=True),
-    "timers": Entry("operations.timers.Timers", Scope.WORKLOAD, is_default=True),
-    "upstream": Entry("operations.upstream.Upstream", Scope.WORKLOAD),
-    "faults": Entry("faults.failing.Failing", Scope.WORKLOAD),
-    "reload": Entry("operations.reload.Reload", Scope.SERVER, is_default=True),
+    "get": Entry("operations.request.Get", RunsOn.PATH, is_default=True),
+    "post": Entry("operations.request.Post", RunsOn.PATH, is_default=True),
+    "keepalive": Entry("operations.keepalive.KeepAlive", RunsOn.PATH, is_default=True),
+    "abort": Entry("operations.abort.Abort", RunsOn.PATH, is_default=True),
+    "http2": Entry("operations.http2.Http2", RunsOn.PATH, is_default=True),
+    "hold": Entry("operations.hold.Hold", RunsOn.PATH),
+    "websocket": Entry("operations.websocket.WebSockets", RunsOn.PATH),
+    "busy-reload": Entry("operations.busy_reload.BusyReload", RunsOn.PATH),
+    "request": Entry("operations.replay.GivenRequests", RunsOn.REQUEST, is_default=True),
+    "timers": Entry("operations.timers.Timers", RunsOn.WORKLOAD, is_default=True),
+    "upstream": Entry("operations.upstream.Upstream", RunsOn.WORKLOAD),
+    "faults": Entry("faults.failing.Failing", RunsOn.WORKLOAD),
+    "reload": Entry("operations.reload.Reload", RunsOn.SERVER, is_default=True),
 }
 
 
@@ -80,15 +80,15 @@ def choose(named: Collection[str]) -> list[str]:
 def steps_for(names: Sequence[str], workloads: Sequence[Workload]) -> list[Step]:
     """One step for each way of each of these operations, on each workload that it takes."""
     steps = []
-    for scope in (Scope.PATH, Scope.REQUEST, Scope.WORKLOAD):
+    for runs_on in (RunsOn.PATH, RunsOn.REQUEST, RunsOn.WORKLOAD):
         for workload in workloads:
             for name in names:
                 entry = OPERATIONS[name]
-                if entry.scope is scope and entry.takes(workload):
+                if entry.runs_on is runs_on and entry.takes(workload):
                     steps += [Step(name, (workload,), way) for way in entry.load().ways]
 
     first = next(iter(workloads), PathWorkload.of_path("/"))
-    steps += [Step(name, (first,), is_of_server=True) for name in names if OPERATIONS[name].scope is Scope.SERVER]
+    steps += [Step(name, (first,), is_of_server=True) for name in names if OPERATIONS[name].runs_on is RunsOn.SERVER]
     for name in names:
         steps += [Step(name, (first,), way, is_of_server=True) for way in OPERATIONS[name].load().server_ways]
     return steps

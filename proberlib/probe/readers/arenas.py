@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from proberlib.probe import spans
-from proberlib.probe.evidence import Change, Kind
+from proberlib.probe.evidence import Change, EvidenceKind
 from proberlib.probe.memory import PAGE_SIZE, Memory
 from proberlib.probe.procfs import Mapping
 from proberlib.probe.readers import heap, mappings
@@ -88,4 +88,4 @@ def _words(item: Item, size: int) -> str:
     return f"{size} kB more written in {place}, as when a module's own allocator hands them out in pieces"
 
 
-KINDS = {"arena": Kind(_words, _by_place)}
+KINDS = {"arena": EvidenceKind(_words, _by_place)}

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from proberlib.probe import procfs
-from proberlib.probe.evidence import Kind, counted
+from proberlib.probe.evidence import EvidenceKind, counted
 from proberlib.probe.sections import Process, Reading
 from proberlib.probe.snapshot import Item
 
@@ -54,4 +54,4 @@ def _words(item: Item, count: int) -> str:
     return f'{counted(count, "process", "processes")} named "{item.label}"{state}'
 
 
-KINDS = {"child": Kind(_words, shared=True)}
+KINDS = {"child": EvidenceKind(_words, shared=True)}

@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import pairwise
 
 from proberlib.probe import cycle
-from proberlib.probe.evidence import Kind, counted, handler_in_words
+from proberlib.probe.evidence import EvidenceKind, counted, handler_in_words
 from proberlib.probe.memory import MAX_NODES, Memory, UnknownLayout, Unreadable, require
 from proberlib.probe.sections import Process, Reading
 from proberlib.probe.snapshot import Detail, Item
@@ -82,4 +82,4 @@ def _words(item: Item, count: int) -> str:
     return f"{counted(count, 'connection')} {reader}"
 
 
-KINDS = {"connection": Kind(_words)}
+KINDS = {"connection": EvidenceKind(_words)}

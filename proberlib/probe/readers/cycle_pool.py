@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from proberlib.probe.cycle import Cycle
-from proberlib.probe.evidence import Kind, counted, handler_in_words
+from proberlib.probe.evidence import EvidenceKind, counted, handler_in_words
 from proberlib.probe.memory import PAGE_SIZE, Memory, printable_runs, require
 from proberlib.probe.sections import Process, Reading
 from proberlib.probe.snapshot import Item
@@ -15,8 +15,8 @@ _FIRST_HEADER = 80
 _LATER_HEADER = 32
 _LINK = 16
 KINDS = {
-    "cleanup": Kind(lambda item, n: f"{counted(n, 'cleanup handler')}: {handler_in_words(item.note)}"),
-    "pool text": Kind(lambda item, _: f'"{item.note}"', heading="new in the cycle pool: "),
+    "cleanup": EvidenceKind(lambda item, n: f"{counted(n, 'cleanup handler')}: {handler_in_words(item.note)}"),
+    "pool text": EvidenceKind(lambda item, _: f'"{item.note}"', heading="new in the cycle pool: "),
 }
 
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from proberlib.probe import procfs, sockets
-from proberlib.probe.evidence import Change, Kind, counted, without_numbers
+from proberlib.probe.evidence import Change, EvidenceKind, counted, without_numbers
 from proberlib.probe.sections import Process, Reading, unavailable
 from proberlib.probe.snapshot import Item, ProcessSnapshot
 
@@ -58,4 +58,4 @@ def _grouped(items: Counter[Item], processes: Sequence[ProcessSnapshot]) -> Coun
     return grouped
 
 
-KINDS = {"fd": Kind(lambda item, n: f"{counted(n, 'descriptor')}: {item.label}", _opened)}
+KINDS = {"fd": EvidenceKind(lambda item, n: f"{counted(n, 'descriptor')}: {item.label}", _opened)}

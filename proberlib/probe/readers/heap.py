@@ -8,7 +8,7 @@ from itertools import islice
 from proberlib.probe import cycle
 from proberlib.probe.allocators import asan, glibc
 from proberlib.probe.allocators.blocks import Blocks
-from proberlib.probe.evidence import Change, Kind, counted
+from proberlib.probe.evidence import Change, EvidenceKind, counted
 from proberlib.probe.gauges import Value
 from proberlib.probe.memory import Memory, Unreadable, printable_runs
 from proberlib.probe.sections import Process, Reading, unavailable
@@ -79,6 +79,6 @@ def _texts(change: Change) -> Counter[Item]:
 
 
 KINDS = {
-    "heap": Kind(lambda item, n: f"{counted(n, 'block')} of {item.label} bytes", _multiplied),
-    "heap text": Kind(lambda item, _: f'"{item.note}"', _texts, heading="the blocks hold: "),
+    "heap": EvidenceKind(lambda item, n: f"{counted(n, 'block')} of {item.label} bytes", _multiplied),
+    "heap text": EvidenceKind(lambda item, _: f'"{item.note}"', _texts, heading="the blocks hold: "),
 }

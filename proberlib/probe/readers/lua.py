@@ -12,7 +12,7 @@ from itertools import islice
 from proberlib.probe import procfs
 from proberlib.probe.allocators import luajit
 from proberlib.probe.allocators.lua_objects import ADDRESS, FUNCTION, STRING, TABLE, Census, LuaHeap
-from proberlib.probe.evidence import Change, Kind, counted
+from proberlib.probe.evidence import Change, EvidenceKind, counted
 from proberlib.probe.memory import Memory, UnknownLayout, Unreadable
 from proberlib.probe.sections import Process, Reading
 from proberlib.probe.snapshot import Item
@@ -98,6 +98,8 @@ def _children(heap: LuaHeap, value: int, name: str) -> Iterator[tuple[int, str]]
 
 
 KINDS = {
-    "lua table": Kind(lambda item, n: f"{counted(n, 'more entry', 'more entries')} in {item.label}", _grown_tables),
-    "lua": Kind(lambda item, n: f"{n} bytes in Lua objects of type {item.label}"),
+    "lua table": EvidenceKind(
+        lambda item, n: f"{counted(n, 'more entry', 'more entries')} in {item.label}", _grown_tables
+    ),
+    "lua": EvidenceKind(lambda item, n: f"{n} bytes in Lua objects of type {item.label}"),
 }

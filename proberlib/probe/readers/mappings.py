@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from proberlib.probe import procfs, spans
 from proberlib.probe.allocators import asan, luajit
-from proberlib.probe.evidence import Change, Kind, without_numbers
+from proberlib.probe.evidence import Change, EvidenceKind, without_numbers
 from proberlib.probe.procfs import Mapping
 from proberlib.probe.sections import Process, Reading
 from proberlib.probe.snapshot import Item
@@ -67,4 +67,4 @@ def _words(item: Item, size: int) -> str:
     return f"{size} kB mapped from {item.label}" if item.label else f"{size} kB mapped without write access"
 
 
-KINDS = {"mapping": Kind(_words, _grouped)}
+KINDS = {"mapping": EvidenceKind(_words, _grouped)}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from contextlib import suppress
 
-from proberlib.probe.evidence import Change, Kind, counted
+from proberlib.probe.evidence import Change, EvidenceKind, counted
 from proberlib.probe.memory import Unreadable
 from proberlib.probe.readers import cycle_pool, heap
 from proberlib.probe.sections import Process, Reading
@@ -38,4 +38,4 @@ def _words(item: Item, size: int) -> str:
     return f"{counted(size, 'byte')} in {counted(int(item.note), 'new pool')}"
 
 
-KINDS = {"pool": Kind(_words, _grown)}
+KINDS = {"pool": EvidenceKind(_words, _grown)}

@@ -6,12 +6,12 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 
-from proberlib.probe.evidence import Kind, counted, without_numbers
+from proberlib.probe.evidence import EvidenceKind, counted, without_numbers
 from proberlib.probe.memory import Memory, Unreadable, require
 from proberlib.probe.sections import Process, Reading
 from proberlib.probe.snapshot import Item
 
-KINDS = {"temp file": Kind(lambda item, n: f"{counted(n, 'file')} left behind: {item.label}", shared=True)}
+KINDS = {"temp file": EvidenceKind(lambda item, n: f"{counted(n, 'file')} left behind: {item.label}", shared=True)}
 
 
 def read(process: Process) -> Reading:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from collections import Counter
 
-from proberlib.probe.evidence import Kind, counted, handler_in_words
+from proberlib.probe.evidence import EvidenceKind, counted, handler_in_words
 from proberlib.probe.memory import MAX_NODES, Memory, require
 from proberlib.probe.readers.connections import EVENT_HANDLER
 from proberlib.probe.sections import Process, Reading
 from proberlib.probe.snapshot import Item
 
 EVENT_TIMER_NODE = 40
-KINDS = {"timer": Kind(lambda item, n: f"{counted(n, 'timer')} with handler {handler_in_words(item.note)}")}
+KINDS = {"timer": EvidenceKind(lambda item, n: f"{counted(n, 'timer')} with handler {handler_in_words(item.note)}")}
 
 
 def timer_nodes(memory: Memory) -> set[int]:

@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from proberlib.probe import gauges
-from proberlib.probe.evidence import Kind, counted
+from proberlib.probe.evidence import EvidenceKind, counted
 from proberlib.probe.gauges import Unavailable, UnavailableKind, Value
 from proberlib.probe.memory import PAGE_SIZE, Memory, Unreadable, require
 from proberlib.probe.sections import Process, Reading
@@ -169,4 +169,4 @@ def _words(item: Item, count: int) -> str:
     return f'{counted(count, "slot")} of {item.note} bytes in zone "{item.label}"'
 
 
-KINDS = {"slab": Kind(_words, shared=True)}
+KINDS = {"slab": EvidenceKind(_words, shared=True)}
