@@ -1,6 +1,7 @@
 import itertools
 import os
 import shutil
+import signal
 from contextlib import ExitStack
 
 import pytest
@@ -9,6 +10,9 @@ import proberlib
 from tests import support
 
 pytest_plugins = ["pytester", "tests.users"]
+
+# A shell starts a background job with Ctrl-C ignored, and the commands that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,8 @@ import proberlib
 from tests import support
 
 LAYERS = [
-    *("errors", "text", "tap", "syntax", "parsing", "settings", "waiting", "process", "conf", "traffic"),
+    *("errors", "interruptions", "text", "tap", "syntax", "parsing", "settings", "waiting"),
+    *("process", "conf", "traffic"),
     *("upstream", "probe", "trace", "server", "oracles", "verdict", "hunting", "watching", "suites", "rules"),
     *("scenario", "report", "cli", "pytest_support", "pytest_plugin", "__main__", "__init__"),
 ]

@@ -21,8 +21,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from proberlib.cli import flags
-from proberlib.cli.edge import interruptions_held
 from proberlib.errors import UsageError
+from proberlib.interruptions import interruptions_held
 from proberlib.process import inherited
 from proberlib.process.bounded import fit_limits
 from proberlib.process.limits import Limits

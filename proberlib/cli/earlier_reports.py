@@ -24,9 +24,11 @@ def withdraw(command: str, words: Sequence[str]) -> None:
     """`words` follow the command's name. They need not be valid: only the flags that name reports are looked at."""
     if command not in _FLAGS:
         return
-    given = _given(command, words)
-    if given.pop("help"):
+    if command == "bound":
+        words = _before_the_command(words)
+    if "-h" in words or "--help" in words:
         return
+    given = _given(command, words)
     if command in ("hunt", "watch"):
         withdraw_reports({name: Path(path) for name, path in given.items() if path})
         return
@@ -43,11 +45,8 @@ def withdraw(command: str, words: Sequence[str]) -> None:
 
 def _given(command: str, words: Sequence[str]) -> dict[str, str | None]:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("-h", "--help", nargs="?", const="yes")
     for name in _FLAGS[command]:
         parser.add_argument(f"--{name}", nargs="?")
-    if command == "bound":
-        words = _before_the_command(words)
     return vars(parser.parse_known_args(words)[0])
 
 

@@ -8,33 +8,12 @@ import os
 import select
 import signal
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any
 
 from proberlib.errors import CheckFailed, ProberError, UsageError
+from proberlib.interruptions import Interrupted, raise_on_interruption
 from proberlib.text import one_line
-
-INTERRUPTIONS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-
-
-class Interrupted(KeyboardInterrupt):
-    def __init__(self, signum: int) -> None:
-        self.signum = signum
-
-
-def _interrupt(signum: int, _: object) -> NoReturn:
-    raise Interrupted(signum)
-
-
-@contextmanager
-def interruptions_held() -> Iterator[None]:
-    """A signal that comes during the block takes effect at its end."""
-    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, INTERRUPTIONS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
 class _Output(io.FileIO):
@@ -80,10 +59,7 @@ def run_command(
     """With `verbose`, a bug of ours also prints its traceback."""
     stdout = _take_over("stdout", 1)
     _take_over("stderr", 2)
-    for signum in INTERRUPTIONS:
-        # A signal that the caller ignores, as nohup does, stays ignored.
-        if signal.getsignal(signum) != signal.SIG_IGN:
-            signal.signal(signum, _interrupt)
+    raise_on_interruption()
     try:
         status = _status_of(command)
         sys.stdout.flush()

@@ -8,8 +8,9 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from proberlib.cli.edge import interruptions_held, run_command
+from proberlib.cli.edge import run_command
 from proberlib.errors import UsageError
+from proberlib.interruptions import interruptions_held
 
 # Each is a module here with `add_arguments` and `run`, imported only when it is chosen.
 COMMANDS = {

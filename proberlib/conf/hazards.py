@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from proberlib.conf.outbound import is_pass
-from proberlib.conf.sites import source_of_files
+from proberlib.conf.routes import source_of_files
 from proberlib.conf.tree import Conf, Directive
 
 _RUNS_CODE = re.compile(

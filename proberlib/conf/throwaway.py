@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -29,9 +29,9 @@ def folder_of(directive: Directive, prefix: Path) -> Path | None:
     return folder
 
 
-def use_copies(conf: Conf, prefix: Path, folders: Mapping[Directive, Path]) -> None:
-    """Directives that share a folder also share its copy."""
-    copies = {folder: _copy(folder, prefix, conf) for folder in set(folders.values())}
+def use_copies(conf: Conf, prefix: Path, folders: Mapping[Directive, Path], opened: Collection[Path]) -> None:
+    """Directives that share a folder also share its copy. Within it, the `opened` folders stay the real ones."""
+    copies = {folder: _copy(folder, prefix, conf, opened) for folder in set(folders.values())}
     for directive, folder in folders.items():
         rest = directive.first.removeprefix(_fixed_start(directive, prefix).rstrip("/"))
         directive.replace(f"{copies[folder]}{rest}", *directive.arguments[1:], why=WHY)
@@ -45,7 +45,7 @@ def _fixed_start(directive: Directive, prefix: Path) -> str:
     return directive.first
 
 
-def _copy(folder: Path, prefix: Path, conf: Conf) -> Path:
+def _copy(folder: Path, prefix: Path, conf: Conf, opened: Collection[Path]) -> Path:
     """The files nearest the top come first. A folder that is missing here gives an empty copy."""
     # A request may remove the copy itself, so the workers can also write in the folder around it.
     around = new_folder(prefix)
@@ -56,7 +56,7 @@ def _copy(folder: Path, prefix: Path, conf: Conf) -> Path:
         give_to_workers(copy, conf)
         for entry in _listed(original):
             entries += 1
-            has_room = entries <= _MOST_ENTRIES
+            has_room = entries <= _MOST_ENTRIES and Path(entry) not in opened
             # What we cannot read, nginx could not read either.
             with suppress(OSError):
                 if has_room and entry.is_dir(follow_symlinks=False):

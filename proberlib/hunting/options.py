@@ -12,8 +12,8 @@ from proberlib.hunting.schedule import QUIET_OPS, SETTLE_OPS
 from proberlib.probe.snapshot import Detail
 
 MAX_SECONDS = 60
-# Besides the gauges, --ignore takes this name.
-SCRIPT_ERRORS = "script_errors"
+# Besides the gauges, --ignore takes these names.
+SCRIPT_ERRORS, REFUSED_WRITES = "script_errors", "refused_writes"
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class HuntOptions:
     def __post_init__(self) -> None:
         if not (self.ops >= 1 and self.settle >= 1 and self.max_seconds > 0):
             raise UsageError("ops, settle and max_seconds must all be above 0")
-        check_gauges([name for name in self.ignore if name != SCRIPT_ERRORS])
+        check_gauges([name for name in self.ignore if name not in (SCRIPT_ERRORS, REFUSED_WRITES)])
 
     @property
     def detail(self) -> Detail:

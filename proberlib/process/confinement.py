@@ -11,7 +11,7 @@ from pathlib import Path
 from proberlib.errors import ProberError, UsageError
 from proberlib.process import kernel
 from proberlib.process.isolation import isolate
-from proberlib.process.sandbox import landlock, seccomp
+from proberlib.process.sandbox import landlock
 from proberlib.process.sandbox.plan import Plan
 
 Address = tuple[IPv4Address | IPv6Address, int]
@@ -63,11 +63,6 @@ class Confinement:
         if means.has_seccomp:
             return self.is_sealed
         return self.has_private_network and means.landlock_abi >= landlock.UNIX_SOCKETS_ABI
-
-    @property
-    def referees_sockets(self) -> bool:
-        """Whether each connection waits for the referee."""
-        return "connect" in seccomp.refereed_calls(self._bare_plan())
 
     def require_enforced(self, danger: str) -> None:
         """For code that could do anything. Raises ProberError."""

@@ -73,14 +73,14 @@ class BlockPlugin:
         if report.when == "call":
             self._tally.update(str(value) for name, value in report.user_properties if name == _PROPERTY)
 
-    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Iterator[None]:
+        """A shortfall is reported as an error of the whole session, so that the exit status and JUnit both show it."""
+        yield
         # Under xdist, only the controller sees all outcomes.
-        if self._shortfall() and session.exitstatus == 0 and not hasattr(session.config, "workerinput"):
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
-
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if shortfall := self._shortfall():
-            terminalreporter.write_line(f"proberlib: {shortfall}; -rs shows why", red=True)
+        if (shortfall := self._shortfall()) and not session.testsfailed and not hasattr(session.config, "workerinput"):
+            report = pytest.CollectReport("enough was tested", "failed", f"proberlib: {shortfall}; -rs shows why", [])
+            session.config.hook.pytest_collectreport(report=report)
 
     def _shortfall(self) -> str | None:
         """Each block is a test of its own, so what `decide` asks of a whole suite is asked here of the session."""

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import quote
 
 import jinja2
 
@@ -63,6 +65,10 @@ def _plots(report: Report, trial: TrialResult) -> list[_Plot]:
     return sorted(plots, key=lambda plot: (_STATES.index(plot.state), plot.key.process != "worker"))
 
 
+def _anchor(place: str) -> str:
+    return "block-" + quote(os.fsencode(place), safe="/:")
+
+
 @cache
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(
@@ -74,6 +80,7 @@ def _template() -> jinja2.Template:
 def render(report: Report) -> str:
     return _template().render(
         report=report,
+        anchor=_anchor,
         blocks=blocks,
         coverage=coverage,
         trends=report.run.watched and watch.overview(report.run.watched),

@@ -25,7 +25,7 @@ _MAX_NUMBER = 100_000
 _NESTED_PREFIX = "# prober: "
 _TAP_LINE = re.compile(rb"\n((?:1\.\.|Bail out!|# prober: |[ \t]*(?:not )?ok\b)[^\r\n]*)")
 _PLAN = re.compile(r"1\.\.([0-9]{1,18})\s*(?:#\s*(?:skip\S*)?\s*(.*))?", re.IGNORECASE)
-_NUMBER = re.compile(r"(?:not )?ok\s+([0-9]{1,18})(?!\S)")
+_NUMBER = re.compile(r"(?:not )?ok\s+([0-9]{1,18})(?!\w|\.[0-9])")
 _DIRECTIVE = re.compile(r"(?<!\\)#\s*(skip|todo)\S*\s*(.*)", re.IGNORECASE)
 
 

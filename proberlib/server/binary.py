@@ -12,6 +12,7 @@ from functools import cache
 from pathlib import Path
 
 from proberlib.errors import ProberError, UsageError
+from proberlib.interruptions import interruptions_held
 from proberlib.settings import Settings
 
 # The shell harness's defaults, which name the build folder under PROBER_ROOT.
@@ -181,7 +182,10 @@ def _inspect(path: Path, _modified: int) -> Nginx:
     import sh
 
     try:
-        said = sh.Command(str(path))("-V", _err_to_out=True, _tty_out=False, _timeout=30, _ok_code=[*range(-64, 256)])
+        # If it were interrupted, `sh` would leave a thread behind that keeps us from exiting until the timeout.
+        with interruptions_held():
+            command = sh.Command(str(path))
+            said = command("-V", _err_to_out=True, _tty_out=False, _timeout=30, _ok_code=[*range(-64, 256)])
     except (sh.ForkException, sh.TimeoutException) as error:
         raise ProberError(f"cannot run {path}: {str(error).strip().splitlines()[-1:] or 'timed out'}") from None
     banner = re.search(r"^(\w+) version: .*?/(\S+)", said, re.MULTILINE)

@@ -20,6 +20,7 @@ from proberlib.process.folders import let_enter
 from proberlib.server.spec import Context
 
 _MOST_SHOWN = 5
+_REFUSALS = ".refusals"
 
 
 def fit_conf(confinement: Confinement, prefix: Path, conf: Conf) -> None:
@@ -32,10 +33,10 @@ def fit_conf(confinement: Confinement, prefix: Path, conf: Conf) -> None:
     # The default root may be a link to the user's own `html`, and only a directive can be pointed at a copy.
     if None in hazards.dav_roots(conf):
         conf.default("root", "html", why=throwaway.WHY)
-    throwaway.use_copies(conf, prefix, _folders_to_copy(confinement, conf, prefix))
-    if confinement.referees_sockets:
+    throwaway.use_copies(conf, prefix, _folders_to_copy(confinement, conf, prefix), confinement.opened)
+    if kernel.means().has_seccomp:
         for directive in conf.children("timer_resolution"):
-            directive.remove(why="its signal would make a connection fail while the confinement checks it")
+            directive.remove(why="its signal would make a call fail while the confinement checks it")
 
 
 def _refuse_any(directives: Iterable[Directive], danger: str) -> None:
@@ -94,7 +95,16 @@ def confined_context(
     layers += [Path(context.cwd), *hazards.named_folders(conf, prefix)]
     addresses = [*_listening_addresses(conf), *((ip_address(LOOPBACK), port) for port in upstream_ports)]
     plan = confinement.plan(layers, addresses, hazards.named_sockets(conf))
+    if confinement.guards_files:
+        plan.refusals = bytes(prefix.resolve() / _REFUSALS)
     return replace(context, env={**context.env, "TMPDIR": str(scratch)}, plan=plan)
+
+
+def refused_folders(prefix: Path) -> list[str]:
+    """Those in which the server with this prefix has tried to write since it booted, and the confinement said no."""
+    with suppress(FileNotFoundError):
+        return os.fsdecode((prefix / _REFUSALS).read_bytes()).split("\0")[:-1]
+    return []
 
 
 def _listening_addresses(conf: Conf) -> Iterator[Address]:

@@ -29,11 +29,12 @@ _UNDEFINED_BEHAVIOR = r"^\S.*?(?:(?<!\.lua)(?<!\)):\d+|0x[0-9a-f]+\)|<unknown>):
 # How the modules for Lua, njs and Perl say that a script did not run to its end.
 _STARTUP_ERROR = re.compile(r"init_worker_by_lua\S* error")
 _SCRIPT_ERROR = re.compile(
-    r"failed to (?:run|load) [\w ]*lua|lua (?:entry thread|user thread) aborted|js (?:vm start )?exception|call_sv\(",
+    r"failed to (?:run|load) [\w ]*lua|lua (?:entry thread|user thread) aborted|js (?:vm start )?exception|call_sv\("
+    r"|\w+_by_lua\S* error|lua failed to run timer|\d+ lua_max_running_timers",
     re.IGNORECASE,
 )
 # Only a line that holds one of these can be an error or have a kind.
-_NOTABLE = re.compile("error|crit|alert|emerg|Sanitizer|exited |open socket|open files|memory|not enough")
+_NOTABLE = re.compile("error|crit|alert|emerg|Sanitizer|exited |open socket|open files|memory|not enough|ngx.timer")
 
 
 class LogLine(NamedTuple):
@@ -70,6 +71,11 @@ class LogLine(NamedTuple):
     @property
     def is_script_error(self) -> bool:
         return bool(self.level and _SCRIPT_ERROR.match(self.message))
+
+    @property
+    def ends_a_background_message(self) -> bool:
+        """Whether it is the last line of a message from a Lua timer. One that a request set also names the client."""
+        return self.text.endswith(", context: ngx.timer")
 
     @property
     def kind(self) -> Kind | None:

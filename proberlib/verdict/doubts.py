@@ -16,7 +16,9 @@ class DoubtKind(Enum):
     SCRIPT_ERROR = auto()
     """Lua or another script failed, so the code after the error never ran."""
     STARTUP_ERROR = auto()
-    """The same, as a worker started."""
+    """The same, as a worker started or in a timer that no request set."""
+    WRITE_REFUSED = auto()
+    """The confinement made a write fail, so the code after it may not have run."""
     UNREAD = auto()
     """A gauge could not be read, and a leak could hide in it."""
     CUT_SHORT = auto()
@@ -40,7 +42,7 @@ class DoubtKind(Enum):
 
         These do not strike at random: a block that leaks takes the longest, so a timeout cuts it off first.
         """
-        return self in (DoubtKind.LIMIT, DoubtKind.BROKEN, DoubtKind.INTERRUPTED)
+        return self in (DoubtKind.CUT_SHORT, DoubtKind.LIMIT, DoubtKind.BROKEN, DoubtKind.INTERRUPTED)
 
 
 class Doubt(NamedTuple):

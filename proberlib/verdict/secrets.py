@@ -20,6 +20,8 @@ from proberlib.verdict.observations import NotRun, Observation
 HIDDEN = "..."
 # Anything shorter would also match the ordinary words and counts of a report.
 _SHORTEST_WORD, _SHORTEST_NUMBER = 4, 6
+# So many characters in a row of a value are hidden wherever they stand.
+_FRAGMENT = 12
 _SEARCHED_BODY_BYTES = 64 << 10
 # What stands between the values of a query, a cookie, a form or JSON.
 _SEPARATORS = re.compile(r"""[\s&;,="'{}\[\]:?]+""")
@@ -58,12 +60,28 @@ class Secrets:
         words = {word for request in requests for value in _values_in(request) for word in _SEPARATORS.split(value)}
         long_enough = [word for word in words if len(word) >= (_SHORTEST_NUMBER if word.isdigit() else _SHORTEST_WORD)]
         self._words = sorted(long_enough, key=len, reverse=True)
+        self._all_words = "\0".join(self._words)
 
     def _quoted(self, text: str) -> str:
         for word in self._words:
-            if word in text:
-                text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(word)}(?![A-Za-z0-9])", HIDDEN, text)
-        return without_query_values(text)
+            pieces = word.split(NUMBER)
+            if word != NUMBER and all(piece in text for piece in pieces):
+                pattern = r"\d+".join(map(re.escape, pieces))
+                text = re.sub(rf"(?<![A-Za-z0-9]){pattern}(?![A-Za-z0-9])", HIDDEN, text)
+        return without_query_values(self._without_fragments(text))
+
+    def _without_fragments(self, text: str) -> str:
+        """A long value is often cut short, by the log's limit on a line or by ours on a quotation."""
+        kept, hidden_up_to = [], -1
+        for start, character in enumerate(text):
+            fragment = text[start : start + _FRAGMENT]
+            if len(fragment) == _FRAGMENT and fragment in self._all_words:
+                if start > hidden_up_to:
+                    kept.append(HIDDEN)
+                hidden_up_to = start + _FRAGMENT
+            elif start >= hidden_up_to:
+                kept.append(character)
+        return "".join(kept)
 
     def _finding(self, finding: Finding) -> Finding:
         return replace(

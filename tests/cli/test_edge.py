@@ -51,6 +51,13 @@ def test_ctrl_c_during_the_imports_is_silent(module, status):
     assert (done.returncode, done.stderr) == (status, "")
 
 
+def test_ctrl_c_in_a_finalizer_is_not_lost():
+    """Python drops the exception there."""
+    action = "type('Doomed', (), {'__del__': lambda _: os.kill(os.getpid(), 2)})()"
+    done = while_importing("sh", action, "hunt", "--location", support.OK)
+    assert (done.returncode, done.stderr) == (130, "")
+
+
 def test_ctrl_c_during_a_launchers_set_up_is_silent_and_ends_it(tmp_path):
     for name in ("bin/proberlib", "ci/lib.sh"):
         (tmp_path / name).parent.mkdir()
@@ -85,6 +92,12 @@ def test_a_block_named_in_japanese_and_a_file_named_in_latin_1(tmp_path):
     assert (done.returncode, done.stderr, "2 blocks" in done.stdout) == (0, "", True), done.stdout
     page = (tmp_path / f"{LATIN_1}.html").read_bytes().decode()
     assert "日本" in page and "caf\\udce9.t" in page
+
+    (tmp_path / f"{LATIN_1}.t").write_bytes(block.replace("return 200", "leak file").encode())
+    reports = [word for name in ("html", "json", "junit", "sarif") for word in (f"--{name}", name)]
+    done = support.command(*hunt, f"{LATIN_1}.t", "--load", support.LEAKY, "--settle", "60", *reports, cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (1, "")
+    assert (tmp_path / "html").read_text().count("block-caf%E9.t:5") == 2
 
 
 @pytest.mark.parametrize("words", [("hunt", "--location", support.OK), ("run", "conn-delta")])

@@ -14,6 +14,7 @@ from tests.confinement import harms
 from tests.confinement.parts import CONFINING_LEVELS, LOAD_LUA, LUA_PATH, TEMPLATE, UNCONFINED, lua_that_harms
 from tests.confinement.victims import ALL, OPTIONAL, SOCKETS
 
+IN_VAIN = *LOAD_LUA, "--ignore", "refused_writes"
 as_ourselves = pytest.mark.parametrize("python", ["ourselves"], indirect=True)
 
 
@@ -27,7 +28,7 @@ def test_control_without_confinement_every_harm_is_done(hunt, write_conf, python
 @pytest.mark.parametrize("level", CONFINING_LEVELS)
 def test_a_real_conf_does_no_harm(hunt, write_conf, python, victims, level):
     conf = write_conf("return 200;", http=lua_that_harms(python, victims))
-    done = hunt(conf, *LOAD_LUA, "--allow-write", victims.opened, level=level, python=python)
+    done = hunt(conf, *IN_VAIN, "--allow-write", victims.opened, level=level, python=python)
     assert done.returncode == 0, done
     assert victims.harmed() == set()
 
@@ -40,7 +41,7 @@ def test_a_template_keeps_the_machines_sockets_and_nothing_else(hunt, write_conf
     server = ["--location", "return 200;", "--http", http]
     if kind == "template":
         server = [write_conf("return 200;", http=http, listen=TEMPLATE)]
-    done = hunt(*server, *LOAD_LUA, "--allow-write", victims.opened, level=level)
+    done = hunt(*server, *IN_VAIN, "--allow-write", victims.opened, level=level)
     assert done.returncode == 0, done
     assert victims.harmed() == SOCKETS
 
@@ -60,7 +61,7 @@ def test_a_suite_does_no_harm(proberlib, public_folder, python, victims, level, 
         f"use Test::Nginx::Socket 'no_plan';\n{program}\nrun_tests();\n__DATA__\n\n=== TEST 1: a\n"
         f"--- http_config\n{http}\n--- config\nlocation /t {{ return 200; }}\n--- request\nGET /t\n"
     )
-    done = proberlib("hunt", "t", *LOAD_LUA, "--ops", "20", "--allow-write", victims.opened, level=level, python=python)
+    done = proberlib("hunt", "t", *IN_VAIN, "--ops", "20", "--allow-write", victims.opened, level=level, python=python)
     assert done.returncode == 0, done
     assert victims.harmed() == set()
 

@@ -18,7 +18,7 @@ import pytest
 from proberlib.waiting import wait_until
 from tests import support
 from tests.confinement.parts import CONFINING_LEVELS, LOAD_LUA, LUA_PATH, TEMPLATE, contents
-from tests.users import skip_without_namespaces
+from tests.users import as_nobody, skip_without_namespaces
 
 MODSECURITY = support.DEBS.with_name("modsecurity") / "usr" / "lib"
 WITH_MODSECURITY = {"LD_LIBRARY_PATH": str(MODSECURITY / support.LIBRARIES.name)}
@@ -27,8 +27,12 @@ as_root_and_user = pytest.mark.parametrize("python", ["ourselves", "ordinary-use
 
 
 @pytest.fixture
-def python():
-    return [sys.executable]
+def python(request):
+    if getattr(request, "param", "ourselves") == "ourselves":
+        return [sys.executable]
+    if os.geteuid() != 0:
+        pytest.skip("only root can be another user")
+    return as_nobody()
 
 
 @pytest.fixture
@@ -139,6 +143,43 @@ def test_a_write_that_is_refused_gives_no_verdict_and_not_a_finding(hunt, site):
     done = hunt(*LOAD_LUA, "--http", LUA_PATH, "--location", location, level="no-namespaces")
     assert (done.returncode, done.report["findings"]) == (2, []), done
     assert (site / "files" / "a.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("level", "python"), [("no-namespaces", "ourselves"), ("everything", "ordinary-user")], indirect=["python"]
+)
+def test_a_leak_behind_a_write_that_is_refused_in_silence_is_not_clean(hunt, public_folder, python, level):
+    """The folder is root's, so an ordinary user cannot change it through a layer either."""
+    (logs := public_folder / "shared" / "logs").mkdir(parents=True)
+    logs.chmod(0o777)
+    # The path is put together as it runs, so nothing can be guessed from the conf.
+    code = f'T[#T + 1] = io.open("/" .. "{str(logs)[1:]}/audit", "a")'
+    http = f"{LUA_PATH} init_by_lua_block {{ T = {{}} }}"
+    flags = *LOAD_LUA, "--http", http, "--location", f"return 200; log_by_lua_block {{ {code} }}"
+
+    done = hunt(*flags, level=level, python=python)
+    assert (done.returncode, f"refused a write in {logs}," in done.report["doubts"][0]) == (2, True), done
+    assert hunt(*flags, "--ignore", "refused_writes", level=level, python=python).returncode == 0
+    assert os.listdir(logs) == []
+    assert hunt(*flags, "--allow-write", logs, level=level, python=python).returncode == 1
+
+
+@at_each_level
+def test_a_write_that_would_fail_anywhere_casts_no_doubt(hunt, site, level):
+    calls = f'io.open("{site}/absent/a", "w") io.open("{site}/absent", "r+") os.remove("{site}/absent")'
+    harmless = 'io.open("/dev/null", "w"):close() io.open("/dev/stderr", "a"):close()'
+    location = f"return 200; log_by_lua_block {{ {calls} {harmless} }}"
+    done = hunt(*LOAD_LUA, "--http", LUA_PATH, "--location", location, level=level)
+    assert done.returncode == 0, done
+
+
+@at_each_level
+def test_a_folder_within_a_dav_root_can_be_opened(hunt, write_conf, site, level):
+    conf = write_conf("root site; dav_methods PUT;")
+    done = hunt(
+        conf, "--method", "PUT", "--path", "/files/new", "--path", "/new", "--allow-write", site / "files", level=level
+    )
+    assert (done.returncode, (site / "files" / "new").exists(), (site / "new").exists()) == (0, True, False), done
 
 
 @pytest.mark.skipif(not os.access(Path.home(), os.W_OK), reason="needs a folder outside /tmp")

@@ -47,6 +47,7 @@ def test_a_real_conf_does_no_harm_while_dav_and_a_proxy_work(launch, finish, fol
         http = f"{lua_that_harms([sys.executable], victims)} server {{ listen 80; {locations} }}"
         (folder / "nginx.conf").write_text(f"events {{}} http {{ {http} }}")
         flags = "--from-log", "access.log", "--expect-status", "200,204,404", "--allow-write", victims.opened
+        flags += "--ignore", "refused_writes"
         run = finish(launch("hunt", "nginx.conf", *LOAD_LUA, *BRIEFLY, *flags, user=user))
         assert (run.returncode, "clean in 2 of 2 locations" in run.stdout) == (0, True), run
         assert victims.harmed() == set()

@@ -57,12 +57,28 @@ def test_nothing_is_clean_in_no_location(hunt, tmp_path):
         ("", "log_by_lua_block { m.count() }", "attempt to index global 'm'"),
         ("", "error_log logs/error.log crit; log_by_lua_block { m.count() }", "attempt to index global 'm'"),
         ("", "log_by_lua_block { ngx.timer.at(0, function() error('no luck') end) }", "no luck"),
+        ("init_worker_by_lua_block { ngx.timer.at(0, function() error('no luck') end) }", "", "no luck"),
+        (
+            "lua_max_running_timers 4;",
+            "log_by_lua_block { ngx.timer.at(0, function() ngx.sleep(600) end) }",
+            "running_timers are not enough",
+        ),
     ],
 )
 def test_lua_that_never_ran_leaves_no_verdict_and_is_quoted(hunt_lua, http, location, quoted):
     done = hunt_lua(f"return 200; {location}", *QUICK, http=http)
     assert (done.returncode, quoted in " ".join(done.stdout.split())) == (2, True), done.stdout
     assert hunt_lua(f"return 200; {location}", *QUICK, "--ignore", "script_errors,lua_bytes", http=http).returncode == 0
+
+
+def test_lua_that_fails_as_each_worker_exits_leaves_a_reload_without_a_verdict(hunt_lua):
+    done = hunt_lua("return 200;", "--op", "reload", http="exit_worker_by_lua_block { error('no luck') }")
+    assert (done.returncode, "no luck" in done.stdout) == (2, True), done.stdout
+
+
+def test_a_background_job_that_logs_an_error_of_its_own_has_run(hunt_lua):
+    http = "init_worker_by_lua_block { ngx.timer.at(0, function() ngx.log(ngx.ERR, 'no luck') end) }"
+    assert hunt_lua("return 200;", *QUICK, http=http).returncode == 0
 
 
 def test_lua_that_logs_an_error_of_its_own_has_run(hunt_lua):

@@ -52,6 +52,25 @@ def test_what_the_server_repeats_of_a_request(hunt, tmp_path, lua):
     assert SECRET in everything_written(hunt(*flags, "--show-contents", env=LUA_ENV), tmp_path)
 
 
+@pytest.mark.parametrize("token", [SECRET + "a1" * 100, SECRET + "b2c" * 1200, SECRET + "@N@"], ids=len)
+def test_a_token_that_is_cut_short_or_numbered(hunt, tmp_path, token):
+    location = "return 200; log_by_lua_block { ngx.log(ngx.ALERT, ngx.var.http_x_key) error(ngx.var.http_x_key) }"
+    flags = (*LUA, "--http", LUA_PATH, "--location", location, "--header", f"X-Key: {token}", "--op", "get", *QUICK)
+    written = everything_written(hunt(*flags, *FILES, env=LUA_ENV), tmp_path)
+    assert "nginx logged" in written
+    assert SECRET not in written and "a1a1" not in written and "b2cb2c" not in written
+
+
+def test_a_lua_key_is_named_only_if_it_stands_in_the_program(hunt):
+    """A watch knows none of its clients' values, so this cannot rest on a search for them."""
+    code = f"local key = ('{SECRET[::-1]}'):reverse() S.by[key] = S.by[key] or {{}} table.insert(S.by[key], 1)"
+    http = f"{LUA_PATH} init_by_lua_block {{ S = {{by = {{}}}} }}"
+    done = hunt(
+        *LUA, "--http", http, "--location", f"return 200; log_by_lua_block {{ {code} }}", "--op", "get", env=LUA_ENV
+    )
+    assert "more entries in _G.S.by[...]" in done.stdout
+
+
 def test_from_python(serve):
     with pytest.raises(AssertionError, match=r"/\?key=\.\.\.") as failure:
         proberlib.hunt(serve("leak file;", load=[support.LEAKY]), path=f"/?key={SECRET}", settle=100)

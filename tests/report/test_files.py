@@ -55,7 +55,7 @@ def test_what_a_hunt_writes_today_is_recognised_and_does_not_outlive_a_bad_flag(
     assert support.command(*HUNT, *ALL_FLAGS, cwd=tmp_path).returncode == 0
     assert support.command(*HUNT, *ALL_FLAGS, "--help", cwd=tmp_path).returncode == 0
     assert [path.stat().st_size > 0 for path in tmp_path.iterdir()] == [True] * 4
-    assert support.command(*HUNT, "--ops", *ALL_FLAGS, "--bogus", cwd=tmp_path).returncode == 2
+    assert support.command(*HUNT, "--ops", *ALL_FLAGS, "-host", cwd=tmp_path).returncode == 2
     assert [path.read_text() for path in tmp_path.iterdir()] == [""] * 4
 
 

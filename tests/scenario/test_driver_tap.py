@@ -61,6 +61,7 @@ def test_loose_tap_is_a_pass(text):
         ("1..2|ok 1|1..1|ok 1", "ran 2 of the 3 tests that it planned"),
         ("1..2|ok 1|ok 1", "printed test number 1 twice"),
         ("1..2|ok 1|ok 2|ok 2 - again", "printed test number 2 twice"),
+        ("1..2|ok 1: a|ok 1- b", "printed test number 1 twice"),
         ("1..1|ok 1|ok 1", "printed test number 1 twice"),
         ("ok 1|ok 1", "printed test number 1 twice"),
         ("ok 1|1..1|ok 1|ok 1", "printed test number 1 twice"),

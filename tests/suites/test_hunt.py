@@ -201,8 +201,9 @@ def test_most_of_the_blocks_that_the_suite_does_not_skip_must_be_judged(write, h
     assert hunt("t", "--min-blocks", "75").returncode == 0
 
     command = (sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--prober-blocks")
-    in_pytest = support.command(*command, "-n2", cwd=tmp_path / "project")
+    in_pytest = support.command(*command, "-n2", "--junitxml", tmp_path / "p.xml", cwd=tmp_path / "project")
     assert (in_pytest.returncode, "only 3 of the 4 blocks" in in_pytest.stdout) == (1, True), in_pytest
+    assert ElementTree.parse(tmp_path / "p.xml").find("testsuite").get("errors") == "1"
     assert support.command(*command, "--prober-min-blocks=75", cwd=tmp_path / "project").returncode == 0
 
 
@@ -211,6 +212,8 @@ def test_most_of_the_blocks_that_the_suite_does_not_skip_must_be_judged(write, h
     [
         ("use Test::Nginx::Socket; die 'no luck';", block("dies", "return 200;"), ()),
         (PLAIN, "=== filter\n--- config\n--- request eval\ndie 'no luck'\n", ()),
+        (PLAIN, block("silent", "leak malloc delay=20000;"), ()),
+        (PLAIN, block("dies", "leak null;"), ("--accept", "leaky_*")),
         (PLAIN, block("slow", "leak malloc delay=1500;"), ("--timeout", "6")),
         (PLAIN, block("slow", "leak malloc delay=200;"), ("--max-seconds", "2", "--settle", "100000")),
     ],

@@ -228,7 +228,7 @@ def test_blocks_that_the_suite_skips_do_not_count():
     assert outcomes(suite(0, DoubtKind.UNSUPPORTED, DoubtKind.REJECTED)) == ["inconclusive", "skipped", "inconclusive"]
 
 
-@pytest.mark.parametrize("kind", [DoubtKind.LIMIT, DoubtKind.BROKEN, DoubtKind.INTERRUPTED])
+@pytest.mark.parametrize("kind", [DoubtKind.CUT_SHORT, DoubtKind.LIMIT, DoubtKind.BROKEN, DoubtKind.INTERRUPTED])
 def test_one_block_that_could_have_hidden_a_leak_spoils_the_suite(kind):
     assert suite(99, kind, policy={"min_blocks": 0}).doubts == [f"t/a.t:1: it is {kind.name.lower()}"]
     spoilt = block(doubted(DoubtKind.REFUSED, Label("request")), doubted(kind, Label("upstream", way="stall")))

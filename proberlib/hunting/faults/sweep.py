@@ -104,7 +104,7 @@ class FaultSweep:
             failing.failures,
             time.monotonic() - self._began,
             list(self._findings),
-            [*self._doubts, *self._sampler.doubts()],
+            [*doubts.of_the_surroundings(failing.target, self._options), *self._doubts, *self._sampler.doubts()],
             list(self._sightings),
             traffic=Traffic(failing.step.workload.requests[0].path, failing.statuses.copy(), self._served, landings),
             sites=CallSites(

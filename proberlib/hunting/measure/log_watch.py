@@ -33,13 +33,17 @@ class LogWatch:
         self.script_errors = 0
         self.first_script_error = ""
         self.startup_error = ""
-        """What a script said as it failed to set a worker up."""
+        """What a script said as it failed to set a worker up, or in a timer that no request set."""
+        self._unfinished_error = ""
+        """The script error whose message may go on in the next line."""
         # Some things are logged only once, so on a server of ours an earlier line counts too.
         stderr = os.path.join(os.path.dirname(path), "server.err")
         if os.path.isfile(stderr):
             for line in parse_lines(chain(read_lines(stderr), read_lines(path)), only_notable=True):
-                if line.is_undefined_behavior or line.is_startup_error:
+                if line.is_undefined_behavior:
                     self._count(line)
+                else:
+                    self._look_for_startup_error(line)
 
     def poll(self) -> list[Occurrence]:
         """All incidents so far."""
@@ -62,11 +66,18 @@ class LogWatch:
         if line.level == "error" or line.is_severe:
             self.errors += 1
             self.last_error = text[:_MAX_QUOTE_LENGTH]
-        if line.is_startup_error:
-            self.startup_error = self.startup_error or text[:_MAX_QUOTE_LENGTH]
-        elif line.is_script_error:
+        self._look_for_startup_error(line)
+        if line.is_script_error:
             self.script_errors += 1
             self.first_script_error = self.first_script_error or text[:_MAX_QUOTE_LENGTH]
+
+    def _look_for_startup_error(self, line: LogLine) -> None:
+        """Only the last line of a message says that it comes from a timer, and a traceback takes several."""
+        if line.level:
+            is_failure = line.is_script_error or line.is_startup_error
+            self._unfinished_error = printable(line.summary)[:_MAX_QUOTE_LENGTH] if is_failure else ""
+        if line.is_startup_error or line.ends_a_background_message:
+            self.startup_error = self.startup_error or self._unfinished_error
 
     def _count_incident(self, incident: Incident, text: str) -> None:
         earlier = self._found.get(incident, Occurrence(incident, 0, []))

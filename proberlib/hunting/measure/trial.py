@@ -278,7 +278,7 @@ class Trial:
         is_provisional: bool = False,
     ) -> Observation:
         operation = self._operation
-        doubted = [*doubts.full_disk(self._target.prefix), *doubted, *self._sampler.doubts()]
+        doubted = [*doubts.of_the_surroundings(self._target, operation.options), *doubted, *self._sampler.doubts()]
         served = statuses.served(operation.statuses, operation.meant_statuses)
         landings = operation.landings(reached_the_code=bool(findings))
         series = self._judge.series() if self._judge else {}

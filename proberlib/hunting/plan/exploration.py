@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from proberlib.conf import placeholders
 from proberlib.conf.listeners import Listener, listeners
-from proberlib.conf.sites import Paths, hosts_for, pattern_of
+from proberlib.conf.routes import Paths, hosts_for, pattern_of
 from proberlib.conf.tree import Conf, Directive
 from proberlib.errors import ProberError
 from proberlib.hunting.operations.statuses import served

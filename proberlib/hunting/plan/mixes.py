@@ -23,7 +23,13 @@ _MOST_NAMED = 5
 _CLOSER_LOOK_SHARE = 4
 _FOR_WAITING_CLIENTS = ("hold", "websocket")
 # No location is to blame for these.
-_NOT_WORTH_A_SPLIT = (DoubtKind.UNEXERCISED, DoubtKind.UNREAD, DoubtKind.BROKEN, DoubtKind.STARTUP_ERROR)
+_NOT_WORTH_A_SPLIT = (
+    DoubtKind.UNEXERCISED,
+    DoubtKind.UNREAD,
+    DoubtKind.BROKEN,
+    DoubtKind.STARTUP_ERROR,
+    DoubtKind.WRITE_REFUSED,
+)
 
 Taken = Observation | NotRun
 

@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 
 from proberlib.conf import outbound
-from proberlib.conf.sites import Paths, pattern_of, source_of_files
+from proberlib.conf.routes import Paths, pattern_of, source_of_files
 from proberlib.conf.tree import Conf, Directive
 from proberlib.verdict.findings import ConfPlace
 

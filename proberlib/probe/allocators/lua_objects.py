@@ -36,6 +36,7 @@ _FUNCTION = struct.Struct("10xBB4xQ8xQ")  # kind (0 for Lua), upvalue count, env
 _THREAD = struct.Struct("40xQ8xQ8xQ")  # top, stack, environment
 _USERDATA = struct.Struct("10xB5xQI4xQ")  # kind, environment, length, metatable
 _CDATA = struct.Struct("8xBxH")  # flags, C type
+_CONSTANTS = struct.Struct("32xQ8xI")  # of a prototype: the address after the objects among them, and their count
 _STRING_BUFFER = 3
 
 
@@ -86,6 +87,16 @@ class LuaHeap:
             return TABLE | environment, None, self.words((function & ADDRESS) + 48, count)
         upvalues = [UPVALUE | address for address in self.words((function & ADDRESS) + 40, count)]
         return TABLE | environment, PROTOTYPE | bytecode - PROTOTYPE_SIZE, upvalues
+
+    def string_constants(self, prototype: int) -> Iterator[bytes]:
+        """The strings that stand in the text of a function, or of a function within it."""
+        end, count = self.fields(_CONSTANTS, prototype)
+        for address in self.words(end - 8 * count, count):
+            kind = ~self.read(address + 9, 1)[0] << 47 & NIL
+            if kind == STRING:
+                yield self.text(address)
+            elif kind == PROTOTYPE:
+                yield from self.string_constants(address)
 
     def held_by(self, upvalue: int) -> int:
         return self.words(self.words((upvalue & ADDRESS) + 32, 1)[0], 1)[0]

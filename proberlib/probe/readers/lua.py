@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import struct
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing, suppress
 from itertools import islice
 
@@ -18,10 +18,9 @@ from proberlib.probe.sections import Process, Reading
 from proberlib.probe.snapshot import Item
 
 _UNNAMED = "a table"
-# Any other key is data, which may be secret.
 _IDENTIFIER = re.compile(rb"[A-Za-z_][\w.]{0,31}")
 # Names are short paths through small tables, so the search for one need not go far.
-_MAX_SEARCHED = 100_000
+_MAX_SEARCHED = 50_000
 _MAX_ENTRIES_SEARCHED = 2000
 _PROTOTYPE = struct.Struct("64xQI12xQ")  # the chunk's name, the first line, the upvalues' names
 
@@ -67,22 +66,41 @@ def _names(pid: int) -> dict[int, str]:
             return names
         heap = LuaHeap(memory, spans)
         for machine in luajit.machines(memory):
-            for root, name in ((heap.globals(machine), "_G"), (heap.registry(machine), "registry")):
-                names[root] = name
-                pending = deque([root])
-                while pending and len(names) < _MAX_SEARCHED:
-                    parent = pending.popleft()
-                    for value, name in _children(heap, parent, names[parent]):
-                        if value & ~ADDRESS in (TABLE, FUNCTION) and value not in names:
-                            names[value] = name
-                            pending.append(value)
+            names |= _paths(heap, machine, _words_of_the_program(heap, machine))
     return names
 
 
-def _children(heap: LuaHeap, value: int, name: str) -> Iterator[tuple[int, str]]:
+def _words_of_the_program(heap: LuaHeap, machine: luajit.Machine) -> set[bytes]:
+    """The names of its modules, and those in its code. Any other key is data, such as a client's token."""
+    words = {b"package", b"loaded", b"_LOADED"}
+    for key, _ in heap.entries(heap.field(heap.registry(machine), b"_LOADED")):
+        if key & ~ADDRESS == STRING:
+            words.add(heap.text(key))
+    functions = [value for value in _paths(heap, machine, ()) if value & ~ADDRESS == FUNCTION]
+    for prototype in {heap.closure(function)[1] for function in functions}:
+        if prototype:
+            words.update(heap.string_constants(prototype))
+    return set(filter(_IDENTIFIER.fullmatch, words))
+
+
+def _paths(heap: LuaHeap, machine: luajit.Machine, shown_keys: Collection[bytes]) -> dict[int, str]:
+    names: dict[int, str] = {}
+    for root, name in ((heap.globals(machine), "_G"), (heap.registry(machine), "registry")):
+        names[root] = name
+        pending, most = deque([root]), len(names) + _MAX_SEARCHED
+        while pending and len(names) < most:
+            parent = pending.popleft()
+            for value, name in _children(heap, parent, names[parent], shown_keys):
+                if value & ~ADDRESS in (TABLE, FUNCTION) and value not in names:
+                    names[value] = name
+                    pending.append(value)
+    return names
+
+
+def _children(heap: LuaHeap, value: int, name: str, shown_keys: Collection[bytes]) -> Iterator[tuple[int, str]]:
     if value & ~ADDRESS == TABLE:
         for key, child in islice(heap.entries(value), _MAX_ENTRIES_SEARCHED):
-            if key & ~ADDRESS == STRING and _IDENTIFIER.fullmatch(text := heap.text(key)):
+            if key & ~ADDRESS == STRING and (text := heap.text(key)) in shown_keys:
                 yield child, f"{name}.{text.decode()}"
             else:
                 yield child, f"{name}[...]"

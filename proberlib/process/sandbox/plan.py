@@ -21,6 +21,7 @@ class Plan:
         kept_sockets: Sequence[bytes] = (),
         is_sealed: bool = False,
         addresses: Sequence[tuple[bytes, int]] | None = None,
+        refusals: bytes = b"",
         uses_mounts: bool = False,
         landlock_abi: int = 0,
         uses_seccomp: bool = False,
@@ -37,6 +38,8 @@ class Plan:
         """Whether the machine's sockets are forbidden."""
         self.addresses = addresses
         """On the machine's network, the packed IP addresses and ports that a sealed command may still reach."""
+        self.refusals = refusals
+        """If given, the file in which the referee notes the folders where a write was refused."""
         self.uses_mounts = uses_mounts
         self.landlock_abi = landlock_abi
         self.uses_seccomp = uses_seccomp

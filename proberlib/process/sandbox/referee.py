@@ -14,7 +14,9 @@ import select
 import struct
 
 from proberlib.process.light import socket
+from proberlib.process.sandbox.call import AT_FDCWD, StoppedCall, as_int
 from proberlib.process.sandbox.plan import Plan, is_within
+from proberlib.process.sandbox.refusals import WRITE_CALLS, Refusals
 from proberlib.process.sandbox.segments import Segments
 from proberlib.process.sandbox.system_calls import NUMBERS
 
@@ -42,14 +44,13 @@ _NAMES = {number: name for name, number in NUMBERS.items()}
 _RECEIVE, _SEND, _CONTINUE = 0xC0502100, 0xC0182101, 1
 _QUESTION = struct.Struct("QI4xi12x6Q")
 _ANSWER = struct.Struct("QqiI")
-_AT_FDCWD = -100
-_MMSGHDR_BYTES, _MOST_MESSAGES, _MAX_PATH, _MAX_ADDRESS = 64, 1024, 4096, 128
+_MMSGHDR_BYTES, _MOST_MESSAGES, _MAX_ADDRESS = 64, 1024, 128
 _IPV4_IN_IPV6 = bytes(10) + b"\xff\xff"
 
 
 def serve(listener: int, plan: Plan) -> None:
     """Until no process of the job is left."""
-    segments = Segments()
+    segments, refusals = Segments(), Refusals(plan)
     poller = select.poll()
     poller.register(listener, select.POLLIN)
     while poller.poll()[0][1] & select.POLLIN:
@@ -57,10 +58,14 @@ def serve(listener: int, plan: Plan) -> None:
         try:
             fcntl.ioctl(listener, _RECEIVE, question)
             identity, pid, number, *arguments = _QUESTION.unpack(question)
-            if _NAMES[number] in SEGMENT_CALLS:
-                answer = _answer_about_segment(segments, _NAMES[number], arguments)
+            call = StoppedCall(pid, _NAMES[number], arguments)
+            if call.name in SEGMENT_CALLS:
+                answer = _answer_about_segment(segments, call.name, arguments)
+            elif call.name in WRITE_CALLS:
+                refusals.look_at(call)
+                answer = _answer(0)
             else:
-                answer = _answer(_Call(plan, pid, _NAMES[number], arguments).error())
+                answer = _answer(_Ruling(plan, call).error())
             fcntl.ioctl(listener, _SEND, _ANSWER.pack(identity, *answer))
         except (FileNotFoundError, InterruptedError):
             # A signal took the caller out of its call.
@@ -77,20 +82,20 @@ def _answer(error: int) -> tuple[int, int, int]:
 def _answer_about_segment(segments: Segments, name: str, arguments: list[int]) -> tuple[int, int, int]:
     if name == "shmget":
         try:
-            return segments.get(_as_int(arguments[0]), arguments[1], _as_int(arguments[2])), 0, 0
+            return segments.get(as_int(arguments[0]), arguments[1], as_int(arguments[2])), 0, 0
         except OSError as error:
             return _answer(error.errno or errno.EINVAL)
-    if _as_int(arguments[0]) in segments.identities:
+    if as_int(arguments[0]) in segments.identities:
         return _answer(0)
     return _answer(errno.EINVAL)
 
 
-class _Call:
-    def __init__(self, plan: Plan, pid: int, name: str, arguments: list[int]) -> None:
+class _Ruling:
+    def __init__(self, plan: Plan, call: StoppedCall) -> None:
         self._plan = plan
-        self._pid = pid
-        self._name = name
-        self._arguments = arguments
+        self._call = call
+        self._name = call.name
+        self._arguments = call.arguments
 
     def error(self) -> int:
         """The errno with which the call fails, or 0 if it may go on. A call that we cannot read is refused."""
@@ -109,8 +114,8 @@ class _Call:
         return 0
 
     def _may_signal(self) -> bool:
-        target = _as_int(self._arguments[0])
-        if target == 0 or (self._name == "kill" and _as_int(self._arguments[1]) == 0):
+        target = as_int(self._arguments[0])
+        if target == 0 or (self._name == "kill" and as_int(self._arguments[1]) == 0):
             return True
         # A negative number names a process group, by the pid of its leader.
         pid = abs(target)
@@ -131,15 +136,15 @@ class _Call:
         elif self._name == "sendto":
             places = [self._arguments[4:6]]
         else:
-            count = 1 if self._name == "sendmsg" else min(_as_int(self._arguments[2]), _MOST_MESSAGES)
-            headers = [self._read(self._arguments[1] + n * _MMSGHDR_BYTES, 12) for n in range(count)]
+            count = 1 if self._name == "sendmsg" else min(as_int(self._arguments[2]), _MOST_MESSAGES)
+            headers = [self._call.read(self._arguments[1] + n * _MMSGHDR_BYTES, 12) for n in range(count)]
             places = [list(struct.unpack("QI", header)) for header in headers]
-        return [self._read(start, min(_as_int(size), _MAX_ADDRESS)) for start, size in places if start and size]
+        return [self._call.read(start, min(as_int(size), _MAX_ADDRESS)) for start, size in places if start and size]
 
     def _error_for_address(self, address: bytes) -> int:
         (family,) = struct.unpack_from("H", address)
         if family == socket.AF_UNIX and address[2:3] != b"\0":
-            path = self._resolved(_AT_FDCWD, address[2:].partition(b"\0")[0])
+            path = self._call.resolved(AT_FDCWD, address[2:].partition(b"\0")[0])
             return 0 if is_within(path, self._plan.own) else errno.EACCES
         # All else, abstract unix sockets included, stays within a private network.
         if self._plan.addresses is None or family == socket.AF_NETLINK:
@@ -155,29 +160,7 @@ class _Call:
     def _file(self) -> bytes:
         first, second = self._arguments[:2]
         if self._name in _BY_PATH:
-            return self._resolved(_AT_FDCWD, self._text(first))
+            return self._call.resolved(AT_FDCWD, self._call.text(first))
         if self._name in _BY_BOTH and second:
-            return self._resolved(_as_int(first), self._text(second))
-        return self._resolved(_as_int(first), b"")
-
-    def _resolved(self, folder: int, path: bytes) -> bytes:
-        process = b"/proc/%d/" % self._pid
-        start = b"cwd" if folder == _AT_FDCWD else b"fd/%d" % folder
-        if path.startswith(b"/proc/self/"):
-            path = process + path.removeprefix(b"/proc/self/")
-        return os.path.realpath(os.path.join(process, start, path))
-
-    def _text(self, start: int) -> bytes:
-        return self._read(start, _MAX_PATH).partition(b"\0")[0]
-
-    def _read(self, start: int, size: int) -> bytes:
-        memory = os.open(f"/proc/{self._pid}/mem", os.O_RDONLY)
-        try:
-            return os.pread(memory, size, start)
-        finally:
-            os.close(memory)
-
-
-def _as_int(register: int) -> int:
-    """A C `int` fills only the lower half of its register."""
-    return (register + (1 << 31)) % (1 << 32) - (1 << 31)
+            return self._call.resolved(as_int(first), self._call.text(second))
+        return self._call.resolved(as_int(first), b"")

@@ -10,6 +10,7 @@ from proberlib.process.light import socket
 from proberlib.process.sandbox import landlock, referee
 from proberlib.process.sandbox.libc import address_of, call
 from proberlib.process.sandbox.plan import Plan
+from proberlib.process.sandbox.refusals import WRITE_CALLS
 from proberlib.process.sandbox.system_calls import ARCHITECTURE, NUMBERS
 
 ALLOW, ASK_REFEREE, FAIL = 0x7FFF0000, 0x7FC00000, 0x50000
@@ -22,6 +23,7 @@ _NUMBER_AT, _ARCHITECTURE_AT, _ARGUMENTS_AT = 0, 4, 16
 _FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK)
 # FS_IOC_SETFLAGS and FS_IOC_FSSETXATTR, which `chattr` uses.
 _SET_FILE_FLAGS = (0x40086602, 0x401C5820)
+_FLAGS_OF_OPEN = {"open": 1, "openat": 2}
 _IPC_CALLS = (
     *("semget", "semop", "semtimedop", "semctl"),
     *("msgget", "msgsnd", "msgrcv", "msgctl", "mq_open", "mq_unlink"),
@@ -30,25 +32,32 @@ _IPC_CALLS = (
 
 def rules_for(plan: Plan) -> dict[str, bytes]:
     """For each call that is not simply allowed, the code that decides."""
-    rules = dict.fromkeys(refereed_calls(plan), returning(ASK_REFEREE))
+    allow, ask, missing = returning(ALLOW), returning(ASK_REFEREE), returning(FAIL | errno.ENOSYS)
+    rules = dict.fromkeys(refereed_calls(plan), ask)
     if rules:
         # These would get past the referee. Programs take them for missing, and use the older calls.
-        rules |= dict.fromkeys(["io_uring_setup", "pidfd_send_signal"], returning(FAIL | errno.ENOSYS))
+        rules |= dict.fromkeys(["io_uring_setup", "pidfd_send_signal"], missing)
     if "sendto" in rules:
         # Without an address, it is the `send` of a socket that is connected already.
-        rules["sendto"] = _by_argument(5, (0,), ALLOW, otherwise=ASK_REFEREE)
+        rules["sendto"] = _by_argument(5, (0,), ALLOW) + ask
     if plan.is_sealed:
-        rules["socket"] = _by_argument(0, _FAMILIES, ALLOW, otherwise=FAIL | errno.EAFNOSUPPORT)
+        rules["socket"] = _by_argument(0, _FAMILIES, ALLOW) + returning(FAIL | errno.EAFNOSUPPORT)
     if not plan.uses_mounts:
-        rules["ioctl"] = _by_argument(1, _SET_FILE_FLAGS, FAIL | errno.EACCES, otherwise=ALLOW)
+        rules["ioctl"] = _by_argument(1, _SET_FILE_FLAGS, FAIL | errno.EACCES) + allow
         # There is no IPC namespace either, so the machine's semaphores and queues would be in reach.
-        rules |= dict.fromkeys(_IPC_CALLS, returning(FAIL | errno.ENOSYS))
-    if not plan.uses_mounts and plan.landlock_abi < landlock.TRUNCATION_ABI:
-        # Linux truncates a file that is opened with O_TRUNC, even if only for reading.
-        mask = os.O_TRUNC | os.O_ACCMODE
-        rules["open"] = _by_argument(1, (os.O_TRUNC,), FAIL | errno.EACCES, otherwise=ALLOW, mask=mask)
-        rules["openat"] = _by_argument(2, (os.O_TRUNC,), FAIL | errno.EACCES, otherwise=ALLOW, mask=mask)
-        rules["openat2"] = returning(FAIL | errno.ENOSYS)
+        rules |= dict.fromkeys(_IPC_CALLS, missing)
+
+    can_truncate = not plan.uses_mounts and plan.landlock_abi < landlock.TRUNCATION_ABI
+    for name, flags in _FLAGS_OF_OPEN.items():
+        if name in rules:
+            # A file that is only read is of no interest to the referee.
+            rules[name] = _by_argument(flags, (os.O_RDONLY,), ALLOW, mask=os.O_ACCMODE | os.O_CREAT) + ask
+        if can_truncate:
+            # Linux truncates a file that is opened with O_TRUNC, even if only for reading.
+            truncating = _by_argument(flags, (os.O_TRUNC,), FAIL | errno.EACCES, mask=os.O_TRUNC | os.O_ACCMODE)
+            rules[name] = truncating + rules.get(name, allow)
+    if can_truncate:
+        rules["openat2"] = missing
     return rules
 
 
@@ -62,6 +71,8 @@ def refereed_calls(plan: Plan) -> list[str]:
         calls += referee.SOCKET_CALLS
     if not plan.uses_mounts:
         calls += [*referee.FILE_CALLS, *referee.SEGMENT_CALLS]
+    if plan.refusals:
+        calls += WRITE_CALLS
     return calls
 
 
@@ -87,11 +98,12 @@ def returning(action: int) -> bytes:
     return _instruction(_RETURN, action)
 
 
-def _by_argument(index: int, values: tuple[int, ...], action: int, *, otherwise: int, mask: int = 0xFFFFFFFF) -> bytes:
+def _by_argument(index: int, values: tuple[int, ...], action: int, *, mask: int = 0xFFFFFFFF) -> bytes:
+    """Takes the action if the argument has one of these values, and otherwise goes on with the code that follows."""
     code = _instruction(_LOAD, _ARGUMENTS_AT + 8 * index) + _instruction(_AND, mask)
     for value in values:
         code += _instruction(_IF_EQUAL, value, skip_unless=1) + returning(action)
-    return code + returning(otherwise)
+    return code
 
 
 def _instruction(operation: int, operand: int, *, skip_if: int = 0, skip_unless: int = 0) -> bytes:
