@@ -13,24 +13,32 @@ from proberlib.probe.snapshot import Snapshot
 from proberlib.verdict.findings import Key
 
 SEEDED = settings(derandomize=True, max_examples=200, deadline=None, database=None)
+FDS = Key("worker", "fds")
+BEFORE = dict(zip([5, 15, 50, 200, 500, 1000, 2000], [0, 5, 15, 50, 200, 500, 1000], strict=True))
 
 
 class Formulas:
     """Each gauge is a function from the operations so far to one value, or to one for each worker."""
 
-    def __init__(self, gauges, freed_by_timers=False):
-        self.gauges, self.freed_by_timers, self.ops = gauges, freed_by_timers, 0
+    def __init__(self, gauges, freed_by_timers=False, batch=0):
+        self.gauges, self.freed_by_timers, self.batch, self.ops = gauges, freed_by_timers, batch, 0
+        self.rested_against = []
 
     def sample_after(self, more_ops, previous=None, *, patient=False):
-        self.ops += more_ops
+        self.ops += max(more_ops, self.batch)
+        if patient:
+            self.rested_against.append(previous.ops)
         values = {name: at(0 if patient and self.freed_by_timers else self.ops) for name, at in self.gauges.items()}
-        tuples = {Key("worker", name): v if isinstance(v, tuple) else (v,) for name, v in values.items()}
+        tuples = {
+            Key("worker", name): v if isinstance(v, tuple) else (v,) for name, v in values.items() if v is not None
+        }
         return Sample(self.ops, Snapshot(()), tuples)
 
 
-def decide(schedule=None, freed_by_timers=False, **gauges):
+def decide(schedule=None, freed_by_timers=False, familiar=(), thorough=False, **gauges):
     subject = Formulas(gauges, freed_by_timers)
-    return Judge(schedule or Schedule.for_requests(), subject.sample_after(0)).decide(subject), subject.ops
+    judge = Judge(schedule or Schedule.for_requests(), subject.sample_after(0), familiar=familiar, thorough=thorough)
+    return judge.decide(subject), subject.ops
 
 
 def convicted(schedule=None, **gauges):
@@ -130,3 +138,102 @@ def test_growth_that_neither_persists_nor_stops_gets_no_verdict():
 def test_across_reloads_the_workers_count_together():
     assert convicted(Schedule.for_reloads(), fds=lambda ops: (ops, 0) if ops % 2 else (0, ops)) == {"fds"}
     assert decide(Schedule.for_reloads(), fds=lambda _: (4, 4)) == (Acquittal(quiet_since=0), 6)
+
+
+def test_a_familiar_leak_is_convicted_early_but_only_provisionally():
+    ruling, ops = decide(familiar=[FDS], fds=lambda ops: ops)
+    assert (ruling.keys, ruling.is_provisional, ops) == ({FDS}, True, 200)
+    ruling, ops = decide(familiar=[FDS], fds=lambda ops: ops, timers=lambda ops: ops)
+    assert (ruling.is_provisional, ops) == (False, 2010)
+
+
+@pytest.mark.parametrize(
+    ("thorough", "other", "at"),
+    [
+        (False, lambda ops: int(ops > 1500), 2000),
+        (True, lambda _: 0, 2000),
+        (True, lambda ops: int(ops > 1500), 4000),
+        (True, lambda ops: 10**6 - 10**15 // max(ops, 1000) ** 3, 8000),
+    ],
+    ids=["hasty", "nothing-else", "a-late-step", "never-clear"],
+)
+def test_a_thorough_judge_goes_on_while_another_gauge_is_in_doubt(thorough, other, at):
+    ruling, _ = decide(thorough=thorough, fds=lambda ops: ops, timers=other, threads=lambda _: 1)
+    assert ruling.last.ops == at
+
+
+def test_a_judge_is_not_thorough_unless_asked():
+    subject = Formulas({"fds": lambda ops: ops, "timers": lambda ops: int(ops > 1500)})
+    assert Judge(Schedule.for_requests(), subject.sample_after(0)).decide(subject).last.ops == 2000
+
+
+def test_checkpoints_that_a_batch_of_operations_has_passed_are_skipped():
+    subject = Formulas({"fds": lambda _: 0}, batch=50)
+    judge = Judge(Schedule.for_requests(), Sample(0, Snapshot(()), {FDS: (0,)}))
+    judge.decide(subject)
+    assert [sample.ops for sample in judge.samples] == [0, 50, 200, 500, 1000]
+
+
+def test_a_leak_beside_what_a_timer_frees_is_convicted_after_one_fresh_start():
+    class Sweeping(Formulas):
+        def sample_after(self, more_ops, previous=None, *, patient=False):
+            sample = super().sample_after(more_ops)
+            return sample._replace(values={FDS: (self.ops * (1 if patient else 2) - (0 if more_ops else 1),)})
+
+    subject = Sweeping({})
+    ruling = Judge(Schedule.for_requests(), subject.sample_after(0)).decide(subject)
+    assert (ruling.keys, subject.ops) == ({FDS}, 4010)
+
+
+def test_the_wait_for_timers_is_measured_against_the_sample_before_the_last():
+    """The sampler waits only while something is above the sample that it is given."""
+    subject = Formulas({"fds": lambda ops: ops})
+    Judge(Schedule.for_requests(), subject.sample_after(0)).decide(subject)
+    assert subject.rested_against == [1000]
+
+
+def test_a_gauge_that_could_not_be_read_once_is_left_out():
+    assert not convicted(fds=lambda _: 0, timers=lambda ops: None if ops == 50 else ops)
+
+
+@pytest.mark.parametrize(
+    ("padding", "per_thousand", "gauges"),
+    [(0, 1000, set()), (16, 1000, {"heap_bytes"}), (10**6, 16000, {"heap_bytes"})],
+)
+def test_where_few_blocks_changed_less_growth_passes_for_padding(monkeypatch, padding, per_thousand, gauges):
+    def padding_since(sample, earlier, _):
+        # Only the last window counts.
+        return padding if earlier.ops == BEFORE.get(sample.ops) else 0
+
+    monkeypatch.setattr(Sample, "padding_since", padding_since)
+    assert convicted(heap_bytes=lambda ops: per_thousand * ops // 1000) == gauges
+
+
+@pytest.mark.parametrize(
+    ("taken", "is_convicted"),
+    [
+        ({"heap_bytes": lambda _: 10**9, "mapped_kb": lambda _: 10**9}, False),
+        ({"heap_bytes": lambda ops: 1024 * ops}, True),
+        ({"heap_bytes": lambda ops: 1023 * ops}, False),
+        ({"mapped_kb": lambda ops: ops}, True),
+        ({"mapped_kb": lambda ops: min(ops, 1000)}, False),
+    ],
+)
+def test_an_arena_is_convicted_only_once_it_takes_half_as_much_memory_as_it_fills(taken, is_convicted):
+    ruling, _ = decide(arena_kb=lambda ops: 2 * ops, **taken)
+    assert (Key("worker", "arena_kb") in getattr(ruling, "keys", ())) == is_convicted
+
+
+def test_the_quiet_stretch_begins_where_the_last_gauge_stopped():
+    assert decide(fds=lambda ops: min(ops, 400), timers=lambda _: 0)[0] == Acquittal(quiet_since=500)
+
+
+def test_the_quiet_stretch_is_never_shorter_than_was_asked():
+    """The second worker is still filling its cache, behind the first."""
+    ruling, ops = decide(fds=lambda ops: (min(ops * 10, 500), ops // 10))
+    assert (ruling, ops) == (Acquittal(quiet_since=1200), 2000)
+
+
+def test_past_the_last_chance_a_suspect_need_not_grow_again():
+    schedule = Schedule(1, (1, 2, 4), quiet=4, horizon=1, heap_bytes_noise=0)
+    assert convicted(schedule, fds=lambda ops: min(ops, 4)) == {"fds"}
