@@ -12,6 +12,7 @@ from proberlib.verdict.doubts import Doubt, DoubtKind
 from proberlib.verdict.findings import Incident, Label
 from proberlib.verdict.known import known_leaks
 from proberlib.verdict.observations import CallSites, NotRun, Quiet, Traffic
+from proberlib.verdict.secrets import Secrets
 from tests.verdict.made_up import (
     IN_MODULE,
     IN_NGINX,
@@ -118,6 +119,19 @@ def test_a_known_leak_is_nginxs_even_if_a_module_compiled_the_regex():
     assert outcomes(decided(mixed, known=of_version(1, 22, 1), accept=["foo.so"])) == ["clean", "accepted"]
 
 
+def test_a_trial_with_a_known_leak_and_an_accepted_one_is_called_accepted():
+    known, accepted = leaking(REGEX, RELOAD, process="master"), leaking(label=RELOAD)
+    both = replace(known, sightings=[*known.sightings, *accepted.sightings])
+    report = decided(both, known=of_version(1, 22, 1), accept=["foo.so"])
+    assert (outcomes(report), report.trials[0].verdict) == (["clean", "accepted"], "clean")
+
+
+def test_a_known_leak_is_recognized_past_a_frame_that_has_no_name():
+    stripped = (library("malloc")._replace(function=None), *REGEX[1:])
+    report = decided(leaking(stripped, RELOAD, process="master"), known=of_version(1, 22, 1))
+    assert (outcomes(report), report.trials[0].verdict) == (["clean", "known"], "clean")
+
+
 def test_what_only_looks_like_a_known_leak_is_none():
     after_a_failure = leaking(REGEX, process="master")
     failed = after_a_failure.sightings[0]._replace(failure=Failure(IN_MODULE))
@@ -222,6 +236,14 @@ def test_four_fifths_of_a_suite_must_be_judged(kind):
     assert lack_of_blocks(1, 1, 100) is None
 
 
+def test_a_share_of_blocks_that_is_just_too_small_is_not_rounded_up():
+    assert suite(799, *[DoubtKind.REJECTED] * 201).verdict == "inconclusive"
+
+
+def test_a_block_whose_only_request_was_a_refused_guess_has_no_verdict():
+    assert outcomes(decided(blocks=[block(doubted(DoubtKind.UNEXERCISED))])) == ["inconclusive", "inconclusive"]
+
+
 def test_blocks_that_the_suite_skips_do_not_count():
     assert outcomes(suite(1, DoubtKind.SKIPPED, DoubtKind.SKIPPED)) == ["clean", "clean", "skipped", "skipped"]
     assert outcomes(suite(0, DoubtKind.SKIPPED)) == ["inconclusive", "skipped"]
@@ -252,6 +274,13 @@ def test_a_block_is_as_bad_as_its_worst_trial():
     assert len(report.trials) == 8
 
 
+@pytest.mark.parametrize(("secrets", "shown"), [(Secrets(), "/?token=..."), (None, "/?token=hunter2")])
+def test_the_values_of_a_query_are_hidden_unless_the_user_asks_to_see_them(secrets, shown):
+    path = "/?token=hunter2"
+    report = decided(clean(Label("get", path)), not_run=[NotRun("post", path)], policy={"secrets": secrets})
+    assert (report.trials[0].name, report.not_run[0].path) == (f"get {shown}", shown)
+
+
 def test_what_is_not_run_is_listed_once():
     timers = NotRun("timers", None, "none is pending")
     blocks = [replace(block(clean()), not_run=[timers])] * 2
@@ -266,4 +295,5 @@ def test_the_claim_is_the_weakest_of_the_trials_that_tested_something():
     assert claims(clean(), clean(POST, 50), clean(), clean(RELOAD, 1), refused) == [("request", 50), ("reload", 1)]
     assert claims(clean(), doubted()) == claims(clean(), leaking()) == []
     slow = clean(quiet=Quiet(5, clean(one_in=1).quiet.claims, is_shortened=True))
-    assert claims(blocks=[block(clean()), block(slow), block(clean(one_in=7), leaking())]) == [("request", 333)]
+    blocks = [block(clean()), block(clean(), slow), block(clean(one_in=7), leaking())]
+    assert claims(blocks=blocks) == [("request", 333)]
