@@ -34,6 +34,7 @@ def accounts(*findings, quiet=QUIET):
         (3, [growth(8), growth(16)], FEWEST),
         (0.01, [growth(2, 200, period=100)], FEWEST),
         (1, [growth(8, period=None)], QUIET),
+        (2, [growth(8), growth(8, period=None)], QUIET),
         (1.01, [growth(8)], QUIET),
         (1.99, [growth(8)], QUIET),
         (2, [growth(8)], MOST),
@@ -71,6 +72,16 @@ def test_the_finding_that_is_least_explained_decides():
 def test_rates_add_up_only_if_no_leak_that_a_hunt_could_convict_fits_in_the_gap(gained, growths, add_up):
     finding = found(gained / 1000)
     assert accounts(finding).add_up(finding, growths) == add_up
+
+
+def test_a_gap_as_large_as_the_slack_still_adds_up():
+    # Powers of two keep the arithmetic exact. The slack is half a block for rounding and half for a rare leak.
+    finding = found(1025 / 1024, ops=1024)
+    assert accounts(finding, quiet=2048).add_up(finding, [growth(8)])
+
+
+def test_a_growth_of_another_gauge_does_not_keep_a_rate_from_being_exact():
+    assert accounts(found(1)).ops_needed([growth(8), growth(8, gauge="fds", period=None)]) == FEWEST
 
 
 def test_a_longer_hunt_leaves_a_smaller_gap_and_a_shorter_one_no_larger():
