@@ -5,6 +5,7 @@ import re
 from dataclasses import replace
 from xml.etree import ElementTree
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -64,6 +65,37 @@ watches = st.builds(
     watched=st.just(Watched(7, 0, [], None)),
     command=st.just("watch"),
 )
+
+
+@pytest.mark.parametrize(
+    ("one", "state", "message"),
+    [
+        (block(clean()), "passed", ""),
+        (block(obstacle=DoubtKind.UNSUPPORTED), "skipped", "skipped: it is unsupported"),
+        (block(obstacle=DoubtKind.REJECTED), "skipped", "inconclusive: it is rejected"),
+        (block(obstacle=DoubtKind.LIMIT), "error", "it is limit"),
+    ],
+)
+def test_a_block_with_no_verdict_errs_only_if_it_spoils_the_run(one, state, message):
+    case = cases.case_of(decided(blocks=[one]).blocks[0])
+    assert (case.state, case.message) == (state, message)
+
+
+def test_a_failed_case_ends_with_the_command_that_repeats_it_if_there_is_one():
+    trial, in_suite = cases.cases(decided(leaking(), blocks=[block(leaking())]))
+    assert (trial.state, in_suite.state) == ("failure", "failure")
+    assert in_suite.output == f"{trial.output}\nrerun: hunt t/a.t:1"
+
+
+def test_an_operation_that_was_not_run_is_a_skipped_case_only_if_it_has_a_reason():
+    report = decided(clean(), not_run=[NotRun("hold"), NotRun("timers", "/", "none is pending")])
+    assert [(case.name, case.state) for case in cases.cases(report)] == [("get /", "passed"), ("timers /", "skipped")]
+
+
+@pytest.mark.parametrize(("is_surveyed", "skipped"), [(True, ["location /bb of example.org"]), (False, [])])
+def test_a_surveyed_location_that_was_not_reached_is_a_skipped_case(is_surveyed, skipped):
+    report = decided(clean(landings=PLACES[:1]), locations=replace(UNSURVEYED, is_surveyed=is_surveyed))
+    assert [case.name for case in cases.cases(report) if case.state == "skipped"] == skipped
 
 
 def by_failures(failed, erred):
