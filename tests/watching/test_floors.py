@@ -52,12 +52,68 @@ def test_too_few_points_say_nothing():
     assert state(lambda n: 0, count=1) == "unknown"
 
 
+def test_one_reading_shows_no_growth():
+    points = series(lambda n: 7, count=1)
+    assert judge(points, Margin()).per_second == 0
+    assert floors.judge_master(points, 0).state == "flat"
+
+
 def test_the_slack_is_the_largest_rise_that_is_no_leak():
     assert [state(lambda n: n, Margin(slack)) for slack in (23, 24)] == ["growing", "flat"]
 
 
 def test_what_comes_and_goes_widens_the_margin_by_twice_its_height():
     assert [state(lambda n, h=h: n + h * (n % 2), Margin()) for h in (12, 13)] == ["growing", "flat"]
+
+
+def test_what_comes_and_goes_for_only_half_of_the_watch_does_not_widen_the_margin():
+    assert judge(series(lambda n: 50 * (n % 2) * (8 <= n < 24)), Margin(4)).hidden == 4
+
+
+@pytest.mark.parametrize(
+    ("paces", "expected"),
+    [
+        ((100, 400, 400), "growing"),
+        ((99, 400, 400), "rising"),
+        ((400, 300, 200), "growing"),
+        ((400, 300, 199), "rising"),
+    ],
+)
+def test_a_steady_rise_keeps_a_third_of_its_average_pace_and_two_thirds_at_the_end(paces, expected):
+    # The steps lie between the floors at readings 4, 12, 20 and 28. The last pace goes on to the end.
+    values = [0] * 5
+    for pace, readings in zip(paces, (8, 8, 11), strict=True):
+        for _ in range(readings):
+            values.append(values[-1] + pace)
+    assert state(lambda n: values[n], ops=lambda n: 0) == expected
+
+
+@pytest.mark.parametrize(("end", "expected"), [(104, "flat"), (105, "rising")])
+def test_a_late_rise_counts_only_if_it_passes_an_earlier_floor_by_more_than_the_slack(end, expected):
+    assert state(lambda n: 100 * (12 <= n < 16) + end * (n >= 28)) == expected
+
+
+def test_a_cache_that_was_emptied_and_fills_again_is_no_leak():
+    assert state(lambda n: n % 100, count=200) == "flat"
+
+
+def test_what_comes_and_goes_does_not_hide_that_a_cache_has_become_full():
+    assert state(lambda n: 10 * min(n, 180) + 50 * (n % 2 == 0), count=200) == "rising"
+
+
+@pytest.mark.parametrize(("last_rise", "expected"), [(27, "growing"), (26, "rising")])
+def test_a_rise_has_stalled_only_after_twice_its_longest_wait(last_rise, expected):
+    # The gauge once takes two readings to rise, and the last reading is number 31.
+    assert state(lambda n: 100 * (min(n, last_rise) - (n == 10)), ops=lambda n: 0) == expected
+
+
+@pytest.mark.parametrize(("most_requests", "expected"), [(150, "growing"), (149, "rising")])
+def test_a_rise_has_stalled_only_after_twice_the_most_requests_that_a_step_took(most_requests, expected):
+    def requests(n):
+        return 100 * n + (most_requests - 100) * (n > 10)
+
+    # There are 300 requests after the last rise.
+    assert state(lambda n: 100 * min(n, 28), ops=requests) == expected
 
 
 def test_the_rate_is_that_of_the_floor():
@@ -78,8 +134,25 @@ def test_load_that_merely_wanders_explains_no_steady_growth():
     assert state(lambda n: 10 * n, Margin(0, 1000), load=lambda n: 5 + (n >= 28)) == "growing"
 
 
-def test_a_leak_that_begins_late_in_a_long_watch():
-    assert state(lambda n: max(n - 100, 0), count=200) == "growing"
+@pytest.mark.parametrize(("rise", "expected"), [(20, "flat"), (21, "settled")])
+def test_load_that_came_early_explains_its_share_of_an_early_rise(rise, expected):
+    assert state(lambda n: rise * (n >= 12), Margin(0, 2), load=lambda n: 10 * (n >= 12)) == expected
+
+
+def test_load_that_came_early_explains_no_late_rise():
+    assert state(lambda n: 20 * (n > 20), Margin(0, 2), load=lambda n: 10 * (n >= 12)) == "rising"
+
+
+def test_load_that_no_longer_lets_up_explains_a_higher_floor():
+    def load(n):
+        return 10 * (n > 20 or n % 4 > 0)
+
+    assert state(lambda n: 20 * (n > 20), Margin(0, 2), load=load) == "flat"
+
+
+@pytest.mark.parametrize("start", [100, 120])
+def test_a_leak_that_begins_late_in_a_long_watch(start):
+    assert state(lambda n: max(n - start, 0), count=200) == "growing"
 
 
 def test_load_that_is_seldom_at_its_floor_explains_growth_too():
@@ -100,6 +173,21 @@ def test_growth_that_stopped_is_measured_and_the_claim_covers_only_the_time_afte
 
 def test_a_leak_is_not_excused_because_the_traffic_ended():
     assert state(lambda n: min(n, 30), ops=lambda n: 100 * min(n, 30), count=200) == "growing"
+
+
+@pytest.mark.parametrize("served_before", [0, 1_000_000])
+@pytest.mark.parametrize(("burst", "expected"), [(1801, "growing"), (1800, "settled")])
+def test_a_trickle_of_up_to_a_tenth_of_the_average_traffic_is_idle(served_before, burst, expected):
+    def requests(n):
+        return served_before + n + burst * min(n, 30) // 30
+
+    # The trickle is one request a reading. With the larger burst, the 200 readings see 2000 requests in all.
+    assert state(lambda n: min(n, 30), ops=requests, count=200) == expected
+
+
+def test_a_leak_that_goes_on_without_traffic_is_measured_over_the_whole_watch():
+    trend = judge(series(lambda n: n, ops=lambda n: 100 * min(n, 50), count=200), Margin())
+    assert (trend.state, trend.growth) == ("growing", 150)
 
 
 def test_a_leak_that_slows_with_the_traffic_is_still_steady():
@@ -134,6 +222,20 @@ def test_a_day_fits_in_a_bounded_history_that_keeps_the_floor():
     assert all(point.value == point.seconds // 1000 and point.load == 0 for point in history.points)
     trend = judge(history.points, Margin(4, 2))
     assert (trend.state, round(trend.per_second, 4)) == ("growing", 0.001)
+
+
+def test_a_full_history_keeps_the_lower_of_each_two_readings_old_and_new():
+    readings = series(lambda n: 1000 - n, count=floors.MAX_POINTS + 4)
+    history = History()
+    for reading in readings:
+        history.add(reading)
+    assert history.points == readings[1::2]
+
+
+@pytest.mark.parametrize(("most", "expected"), [(2, [3, 1]), (9, [5, 3, 1, 8])])
+def test_thinning_keeps_the_floors_and_leaves_a_short_series_whole(most, expected):
+    points = series(lambda n: [5, 3, 1, 8][n], count=4)
+    assert [point.value for point in floors.thinned(points, most)] == expected
 
 
 @pytest.mark.parametrize(
