@@ -26,10 +26,23 @@ TARGETS = [
     Target("verdict/doubts.py", ["verdict/test_decide.py"]),
     Target("verdict/report.py", ["verdict/test_decide.py"], ["exit_code", "verdict", "is_in_the_claims", "doubts"]),
     Target("verdict/causes.py", ["verdict/test_decide.py", "verdict/test_causes.py"], _EXCUSING),
-    Target("report/cases.py", ["report/test_one_result.py", "report/test_hunt_reports.py"], ["case_of", "cases"]),
+    Target(
+        "report/cases.py",
+        ["report/test_one_result.py", "report/test_hunt_reports.py"],
+        ["case_of", "cases"],
+        harmless={"case_of: part.reason or '' -> part.reason": "A part that spoils the run always has a reason."},
+    ),
     Target("hunting/explain/accounts.py", ["hunting/test_accounts.py"]),
     Target("hunting/plan/mixes.py", ["hunting/test_mixes.py"]),
-    Target("watching/floors.py", ["watching/test_floors.py"]),
+    Target(
+        "watching/floors.py",
+        ["watching/test_floors.py"],
+        harmless={
+            "add: self._pending + 1 -> self._pending - 1": "Counting down comes back to zero as soon as counting up.",
+            "_largest_fall: True -> False": "Both sides of the strict zip are made from one list.",
+            "_has_stalled: True -> False": "Both sides of the strict zip are made from one list.",
+        },
+    ),
     Target("hunting/operations/statuses.py", ["hunting/test_statuses.py"]),
     Target(
         "server/error_log.py",
