@@ -18,7 +18,11 @@ _EXCUSING = (
 )
 
 TARGETS = [
-    Target("hunting/measure/judge.py", ["hunting/test_judge.py"]),
+    Target(
+        "hunting/measure/judge.py",
+        ["hunting/test_judge.py"],
+        harmless={"_still_growing: 4 -> 5": "It only sets how many samples the same stretch takes."},
+    ),
     Target("hunting/measure/series.py", ["hunting/test_judge.py"]),
     Target("verdict/decide.py", ["verdict/test_decide.py"]),
     Target("verdict/coverage.py", ["verdict/test_decide.py"], ["reaches", "_why_not"]),
@@ -48,6 +52,12 @@ TARGETS = [
         "server/error_log.py",
         ["server/test_error_log.py"],
         ["is_severe", "is_undefined_behavior", "kind", "parse_line", "_echoes_request", "_from_json", "parse_lines"],
+        harmless={
+            "is_undefined_behavior: self.is_stderr and ': runtime error: ' in self.text and bool(re.match("
+            "_UNDEFINED_BEHAVIOR, self.text)) -> self.is_stderr and bool(re.match(_UNDEFINED_BEHAVIOR, self.text))": (
+                "The search for the words only spares the slower pattern, which holds them too."
+            ),
+        },
     ),
     Target("scenario/driver_tap.py", ["scenario/test_driver_tap.py"]),
     Target("oracles/growth.py", ["oracles/test_baseline.py"]),

@@ -19,7 +19,7 @@ MAX_POINTS = 256
 # As parts of the average pace. A rise with a slower step is not steady, and one with a slower end is a cache.
 _LEAST_PACE = 1 / 3
 _LEAST_LAST_PACE = 2 / 3
-# A point with less than this part of the average traffic counts as idle.
+# A point with at most this part of the average traffic counts as idle.
 _IDLE = 10
 # A master may grow at fewer reloads than this because its conf did.
 _LEAST_RISES = 3

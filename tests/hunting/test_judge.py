@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from proberlib.hunting.measure.judge import Acquittal, Conviction, Judge
 from proberlib.hunting.measure.sampler import Sample
+from proberlib.hunting.measure.series import Point, Series
 from proberlib.hunting.schedule import Schedule
 from proberlib.probe.snapshot import Snapshot
 from proberlib.verdict.findings import Key
@@ -237,3 +238,57 @@ def test_the_quiet_stretch_is_never_shorter_than_was_asked():
 def test_past_the_last_chance_a_suspect_need_not_grow_again():
     schedule = Schedule(1, (1, 2, 4), quiet=4, horizon=1, heap_bytes_noise=0)
     assert convicted(schedule, fds=lambda ops: min(ops, 4)) == {"fds"}
+
+
+def test_across_reloads_the_last_worker_is_not_compared_with_the_first():
+    assert convicted(Schedule.for_reloads(), fds=lambda ops: (ops // 2, ops - ops // 2) if ops > 6 else (ops, 0))
+
+
+def test_before_any_window_a_judge_has_a_series_and_no_conviction():
+    judge = Judge(Schedule.for_requests(), Formulas({"heap_bytes": lambda _: 5}).sample_after(0))
+    assert (len(judge.series()), judge.conviction(2)) == (1, None)
+
+
+def test_only_an_arena_must_wait_for_more_memory_to_be_taken():
+    assert convicted(fds=lambda ops: ops, arena_kb=lambda ops: ops) == {"fds"}
+
+
+def series(*totals, ops=(0, 100, 200, 400, 800, 1600, 3200)):
+    points = zip(ops, totals, strict=False)
+    return Series([Point(at, total if isinstance(total, tuple) else (total,)) for at, total in points])
+
+
+def test_growth_is_from_the_first_point_to_the_last():
+    assert series(3, 9, 5).growth == 2
+
+
+@pytest.mark.parametrize(
+    ("one", "persists"),
+    [
+        (series(0, 1, 2, 3), True),
+        (series(9, 0, 4, 10, 20), True),
+        (series(10, 0, 4, 10, 20), False),
+        (series(0, 0, 20, 1, 5, 20, 40), False),
+        (series(0, 1, 2, 10, 14), True),
+        (series(0, 100, 200, 204, ops=(0, 1000, 2000, 2010)), True),
+        (series((0, 0), (5, 1), (9, 2), (9, 8)), False),
+    ],
+    ids=["steady", "past-a-high", "up-to-a-high", "up-to-a-late-high", "slower", "short-window", "only-a-laggard"],
+)
+def test_growth_persists_only_above_every_earlier_high_and_in_the_leading_worker(one, persists):
+    assert one.persists() == persists
+
+
+@pytest.mark.parametrize(
+    ("one", "quiet", "horizon", "is_quiet"),
+    [
+        (series(0, 0, 1, 1), 200, 400, True),
+        (series(0, 0, 1, 1), 201, 400, False),
+        (series((0, 0), (5, 1), (9, 2), (9, 8)), 200, 400, True),
+        (series((0, 0), (5, 1), (9, 2), (9, 8)), 200, 401, False),
+        (series((0, 0), (5, 1), (9, 2), (9, 8)), 201, 400, False),
+        (series(0, 0, 1, 1, ops=(0, 100, 390, 400)), 200, 400, False),
+    ],
+)
+def test_quiet_takes_a_whole_stretch_or_a_leader_that_has_stopped(one, quiet, horizon, is_quiet):
+    assert one.is_quiet(quiet, horizon) == is_quiet

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from proberlib.hunting.operations.mix import FIRST_ROUNDS
 from proberlib.hunting.options import HuntOptions
 from proberlib.hunting.plan import mixes
 from proberlib.hunting.plan.step import Step
@@ -123,3 +124,40 @@ def test_the_plan_mixes_default_operations_in_even_groups():
     assert plan(["hold"], locations(5)) == [("hold", 1)] * 5
     assert plan([], locations(1, Seen.HELD)) == [("hold", 1), ("reload", 1)]
     assert plan(["get", "hold"], locations(1, Seen.HELD)) == [("hold", 1)]
+
+
+def test_a_location_that_is_planned_alone_keeps_its_full_trial_and_makes_no_other_step_split():
+    hunt = Hunt(leaks_in(37))
+    list(hunt.splitter.take(Step("get", hunt.parts[37:38])))
+    assert hunt.take("post")[0].label.path != "/37"
+
+
+def test_a_mix_is_never_convicted_before_its_first_rounds_are_over():
+    hunt = Hunt(leaks_in(), 200)
+    hunt.take()
+    assert hunt.trials[0][1].settle == FIRST_ROUNDS[-1]
+
+
+def test_a_half_to_which_the_operation_does_not_apply_is_passed_on():
+    hunt = Hunt(lambda numbers, label, _: leaking(label=label) if 0 in numbers else NotRun("get"), 4)
+    taken = hunt.take()
+    assert (taken[0].label.path, taken[1:]) == ("/0", [NotRun("get")] * 3)
+
+
+def test_another_kind_of_trouble_is_named_however_many_locations_had_the_first():
+    def observe(numbers, label, _):
+        if min(numbers) < 50:
+            return doubted(DoubtKind.SCRIPT_ERROR, label)
+        return doubted(DoubtKind.LIMIT, label) if 77 in numbers else clean(label)
+
+    assert "/77" in [one.label.path for one in Hunt(observe).take() if one.doubts]
+
+
+def test_another_gauge_is_named_however_many_locations_leaked_the_first():
+    def observe(numbers, label, _):
+        seen = leaking(label=label)
+        if min(numbers) < 50:
+            return seen
+        return replace(seen, findings=[replace(seen.findings[0], gauge="threads")]) if 77 in numbers else clean(label)
+
+    assert "/77" in convicted(Hunt(observe).take())

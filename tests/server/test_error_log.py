@@ -130,3 +130,42 @@ def test_a_hunt_sees_a_crash_though_the_conf_logs_only_emerg(tmp_path):
         "proberlib", "hunt", tmp_path / "nginx.conf", "--load", support.LEAKY, "--op=get", "--no-trace"
     )
     assert (done.returncode, "exited on signal 11" in done.stdout) == (1, True), done.stdout
+
+
+def last_of(*texts):
+    return list(parse_lines(texts))[-1]
+
+
+def test_the_rest_of_a_clients_message_has_no_kind_but_stderr_has():
+    assert parse_line("Too many open files, client: 127.0.0.1, server: a").kind is None
+    assert parse_line("Too many open files").kind == "exhaustion"
+
+
+@pytest.mark.parametrize(
+    ("before", "level"),
+    [
+        ([f"{NOW} [error] 1#1: *5 open() /a"], None),
+        ([f"{NOW} [error] 1#1: *5 open() /a", "more of its path"], None),
+        ([f"{NOW} [error] 1#1: no connection"], "alert"),
+        ([f"{NOW} [debug] 1#1: *5 http header"], "alert"),
+        ([f"{NOW} [error] 1#1: *5 open() /a", "b failed, client: 127.0.0.1, server: a"], "alert"),
+    ],
+)
+def test_a_short_stamp_counts_unless_a_clients_message_is_unfinished(before, level):
+    assert last_of(*before, "nginx: [alert] trouble").level == level
+
+
+def test_a_line_that_follows_no_unfinished_one_keeps_its_level_whatever_the_request_holds():
+    line = f'{NOW} [alert] 1#1: *5 trouble, client: 127.0.0.1, server: a, request: "GET /%0A{NOW} [alert] 1#1: *5 "'
+    assert parse_line(line).level == "alert"
+
+
+def test_json_may_hold_a_raw_tab_and_needs_a_level():
+    assert parse_line('{"level": "crit", "message": "a\tb"}').message == "a\tb"
+    assert parse_line('{"message": "no level"}').level is None
+    assert parse_line("[1, 2]").level is None
+
+
+def test_ordinary_lines_are_passed_over_only_if_asked():
+    texts = [f"{NOW} [info] 1#1: hello", f"{NOW} [crit] 1#1: trouble"]
+    assert [len(list(lines)) for lines in (parse_lines(texts), parse_lines(texts, only_notable=True))] == [2, 1]

@@ -36,9 +36,11 @@ def sweep(pinned, folder, location, name, **parts):
     return json.loads((folder / f"{name}.json").read_text()), done.stdout
 
 
+@pytest.mark.timeout(3 * 3600)
 def test_no_false_hang(on_a_crowded_core, tmp_path, tls):
     def healthy(number):
-        parts = tls if number % 2 else {}
+        # A sweep over TLS takes five times as long.
+        parts = tls if number % 10 == 0 else {}
         return sweep(on_a_crowded_core, tmp_path, "leak careful;", f"healthy-{number}", **parts)
 
     with ThreadPoolExecutor(AT_ONCE) as hunts:

@@ -111,9 +111,9 @@ class Judge:
 
     def _noise(self, key: Key) -> int:
         """Where few blocks changed their size, padding explains little, and one that grows by a byte stands out."""
-        if key.gauge != "heap_bytes":
+        if key.gauge != "heap_bytes" or len(self.samples) == 1:
             return 0
-        padding = self.samples[-1].padding_since(self.samples[-2], key) if len(self.samples) > 1 else 0
+        padding = self.samples[-1].padding_since(self.samples[-2], key)
         return min(padding, self._schedule.heap_bytes_noise) or self._schedule.heap_bytes_noise
 
     def conviction(self, windows: int = WINDOWS) -> Conviction | None:

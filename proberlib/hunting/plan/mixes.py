@@ -101,9 +101,11 @@ class Splitter:
         settle = max(FIRST_ROUNDS[-1], self._options.settle // len(step.workloads))
         options = replace(self._options, ops=rounds, settle=settle)
         whole = self._attempt(step, replace(options, no_trace=True))
-        if isinstance(whole, Observation) and _trouble(whole):
+        if isinstance(whole, NotRun):
+            yield whole
+        elif _trouble(whole):
             yield from self._split(step, whole, options)
-        elif isinstance(whole, Observation) and whole.quiet.settled and rounds < self._closer_look:
+        elif whole.quiet.settled and rounds < self._closer_look:
             # So few rounds cannot tell growth that has stopped from a leak that is rare.
             yield from self._take(step, self._closer_look)
         else:
@@ -125,7 +127,7 @@ class Splitter:
 
 def _trouble(taken: Taken) -> tuple[object, ...]:
     """Equal for trials that went wrong in the same way, and empty for one that did not."""
-    if isinstance(taken, NotRun):
+    if not isinstance(taken, Observation):
         return ()
     gauges = frozenset(finding.gauge for finding in taken.findings)
     kinds = frozenset(doubt.kind for doubt in taken.doubts if doubt.kind not in _NOT_WORTH_A_SPLIT)
