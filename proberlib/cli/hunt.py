@@ -18,6 +18,7 @@ from __future__ import annotations
 
 import argparse
 import sys
+from dataclasses import replace
 
 from proberlib.cli import flags, hunt_reports, hunt_suite, request_flags
 from proberlib.cli.helper import integer
@@ -28,6 +29,7 @@ from proberlib.hunting.campaign import Campaign, excuses_for, with_edits_for
 from proberlib.hunting.operations.catalogue import OPERATIONS, choose
 from proberlib.hunting.options import MAX_SECONDS, REFUSED_WRITES, SCRIPT_ERRORS, HuntOptions
 from proberlib.hunting.plan.exploration import explore
+from proberlib.hunting.variety import catalogue as shapes
 from proberlib.parsing import parse_list, parse_seconds
 from proberlib.process.confinement import Confinement
 from proberlib.report.progress import Progress
@@ -38,6 +40,7 @@ from proberlib.upstream.script import PROTOCOLS
 from proberlib.verdict.decide import Policy, decide
 from proberlib.verdict.secrets import Secrets, without_query_values
 
+_MOST_WORKERS = 64
 ERROR_STATUS = hunt_reports.NO_VERDICT
 
 
@@ -57,6 +60,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help=f"some of {', '.join(OPERATIONS)}, or all ({defaults})",
     )
+    add("--shape", metavar="LIST", action="append", default=[], help="under variety, send only these shapes")
+    add("--workers", metavar="N", help="the number of workers (the conf's own; with --location 1, and 2 for variety)")
     add(
         "--backend",
         metavar="http|memcached|redis|echo|FILE",
@@ -143,6 +148,7 @@ def _options(args: argparse.Namespace, settings: Settings, default_ops: int) -> 
         no_trace=args.no_trace,
         fail_in=args.fail_in,
         fail_at=args.fail_at,
+        shape=[shape.name for shape in shapes.choose(_items(args.shape))] if args.shape else (),
         command=hunt_command(again),
     )
 
@@ -153,7 +159,13 @@ def run(args: argparse.Namespace) -> int:
     named = _items(args.op)
     if args.op and not named:
         raise UsageError(f"--op names no operation; there are {', '.join(OPERATIONS)}")
+    if args.shape and not named:
+        named = ["variety"]
+    if args.shape and "variety" not in choose(named):
+        raise UsageError("--shape needs --op variety")
     if hunt_suite.is_asked_for(args):
+        if args.workers is not None:
+            raise UsageError("--workers is not for a suite, whose files say how many each block has")
         return hunt_suite.run(args, settings, named, _options(args, settings, schedule.BLOCK_OPS), confinement)
     return _hunt_one_server(args, settings, named, confinement)
 
@@ -164,6 +176,8 @@ def _hunt_one_server(args: argparse.Namespace, settings: Settings, named: list[s
     if not (args.conf or settings.location or settings.http or settings.load or settings.module):
         raise UsageError("nothing to hunt in: give a CONF, or --load and --location")
     spec = ServerSpec.from_settings(settings, args.conf)
+    if args.workers is not None:
+        spec = replace(spec, workers=integer(args.workers, "--workers", 1, _MOST_WORKERS))
     asked, options = request_flags.read(args), _options(args, settings, schedule.QUIET_OPS)
     spec = hunted.confined(spec, confinement)
     asked = request_flags.without_harm(asked, spec, args.method)

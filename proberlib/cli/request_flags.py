@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from proberlib.errors import UsageError
-from proberlib.hunting.plan.workload import PathWorkload, Seen, Shape, Workload, from_flags
+from proberlib.hunting.plan.workload import Base, PathWorkload, Seen, Workload, from_flags
 from proberlib.server import hunted
 from proberlib.server.spec import ServerSpec
 from proberlib.text import read_up_to
@@ -48,15 +48,15 @@ class Asked(NamedTuple):
 
 
 def read(args: argparse.Namespace) -> Asked:
-    shape = Shape(args.host, tuple(map(_header, args.header)), args.method, _body(args.body))
-    root = PathWorkload.of_path("/", shape)
+    base = Base(args.host, tuple(map(_header, args.header)), args.method, _body(args.body))
+    root = PathWorkload.of_path("/", base)
     sequences = [[read_request(path) for path in _sequence(text)] for text in args.request]
-    given = from_flags(args.path, sequences, shape)
+    given = from_flags(args.path, sequences, base)
     if args.from_log is not None:
         logged = read_access_log(Path(args.from_log))
         for note in logged.notes:
             print(f"proberlib hunt: {note}", file=sys.stderr)
-        given += [PathWorkload.of_logged(request, shape) for request in logged.requests]
+        given += [PathWorkload.of_logged(request, base) for request in logged.requests]
         # The log says what the server is for, and `/` may be no part of that.
         root = replace(root, is_guessed=True, seen=Seen.SERVED)
     return Asked(given, None if args.path or args.request else root)

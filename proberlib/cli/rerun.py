@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _FLAGS = ("nginx", "flavor", "nginx_version", "location", "http", "timeout", "max_memory", "memory_mechanism", "output")
 _HUNT_FLAGS = (
-    *("nginx", "load", "location", "http", "op", "fail_in", "fail_at", "backend"),
+    *("nginx", "load", "location", "http", "op", "fail_in", "fail_at", "backend", "workers"),
     *("path", "host", "header", "method", "body", "request", "from_log"),
     *("expect_status", "ops", "settle", "max_seconds", "ignore", "accept", "no_trace"),
     *("timeout", "max_memory", "allow_write", "allow_unisolated"),

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from proberlib.conf.outbound import is_pass
+from proberlib.conf.outbound import host_of, is_pass
 from proberlib.conf.routes import source_of_files
 from proberlib.conf.tree import Conf, Directive
 
@@ -51,6 +51,18 @@ def ways_out(conf: Conf) -> Iterator[Directive]:
             continue
         elif any(map(_ADDRESS.search, directive.arguments)):
             yield directive
+
+
+def foreign_upstreams(conf: Conf, own_ports: Collection[int]) -> list[Directive]:
+    """The directives of a template that name a server which is none of ours. What its code connects to is not seen."""
+    groups = {upstream.first.lower() for upstream in conf.walk("upstream")}
+    ours = {f"{host}:{port}" for host in ("127.0.0.1", "localhost") for port in own_ports}
+    found = []
+    for directive in conf.walk():
+        is_member = directive.name == "server" and directive.context[-1:] == ("upstream",)
+        if (is_member or is_pass(directive)) and host_of(directive.first).lower() not in groups | ours:
+            found.append(directive)
+    return [*found, *(directive for directive in ways_out(conf) if not _RUNS_CODE.fullmatch(directive.name))]
 
 
 def dav_roots(conf: Conf) -> list[Directive | None]:
@@ -93,7 +105,7 @@ def _named_folders(conf: Conf, prefix: Path) -> Iterator[tuple[Directive, Path]]
     # A relative path leaves the prefix if it starts with one of our links to the files beside the conf.
     ways_up = {"..", *(path.name for path in prefix.iterdir() if path.is_symlink())}
     for directive in conf.walk():
-        names = _PATH_IN_TEXT.findall(_code_of(directive, prefix))
+        names = _PATH_IN_TEXT.findall(code_of(directive, prefix))
         if _may_write(directive):
             for word in directive.arguments:
                 names += _PATH_IN_TEXT.findall(word)
@@ -105,7 +117,7 @@ def _named_folders(conf: Conf, prefix: Path) -> Iterator[tuple[Directive, Path]]
                 yield directive, folder
 
 
-def _code_of(directive: Directive, prefix: Path) -> str:
+def code_of(directive: Directive, prefix: Path) -> str:
     """The code in its block, or in the file that it names."""
     if directive.script is not None:
         return directive.script

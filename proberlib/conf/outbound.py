@@ -102,6 +102,11 @@ class _Section:
         return f"{LOOPBACK}:{self._stand_in(protocol)}"
 
 
+def host_of(target: str) -> str:
+    """With its port."""
+    return _split_target(target)[1]
+
+
 def _split_target(written: str) -> tuple[str, str, str]:
     """The scheme with its slashes, the host with its port, and the URI."""
     before, slashes, after = written.partition("://")

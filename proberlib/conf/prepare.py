@@ -7,6 +7,7 @@ from pathlib import Path
 
 from proberlib.conf import additions, modsecurity, module_paths, paths, production
 from proberlib.conf.copies import CONF, Copies
+from proberlib.conf.page import HTML_PAGE
 from proberlib.conf.placeholders import LOAD, LOCATION, Filler, Placeholders
 from proberlib.conf.reader import read_conf, require_sound_syntax, within
 from proberlib.conf.tree import Conf
@@ -25,8 +26,6 @@ http {
     }
 }
 """
-# Long enough for gzip and other filters to take an interest.
-_INDEX_PAGE = "<!doctype html>\n<title>proberlib</title>\n" + "<p>A page for a filter module to work on.</p>\n" * 20
 
 
 def prepare(
@@ -99,4 +98,4 @@ def _write_index_page(prefix: Path) -> None:
     page = prefix / "html" / "index.html"
     if not page.parent.is_symlink() and not page.exists():
         page.parent.mkdir(exist_ok=True)
-        page.write_text(_INDEX_PAGE)
+        page.write_bytes(HTML_PAGE)

@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from proberlib.conf.tree import Conf
+from proberlib.errors import ProberError
 from proberlib.hunting.examine import Notify, take_step
 from proberlib.hunting.operations import catalogue
 from proberlib.hunting.operations.catalogue import OPERATIONS, RunsOn
-from proberlib.hunting.options import HuntOptions, TriedCallSites
+from proberlib.hunting.options import SCRIPT_ERRORS, HuntOptions, TriedCallSites
 from proberlib.hunting.plan import mixes
 from proberlib.hunting.plan.exploration import Explored
-from proberlib.hunting.plan.step import Step
+from proberlib.hunting.plan.step import ServerKind, Step
 from proberlib.hunting.servers import ServerSupply
+from proberlib.hunting.variety import plan as variety
+from proberlib.hunting.variety import suspects
+from proberlib.server import hunted
 from proberlib.server.backends import keep_upstreams_in_use
 from proberlib.server.boot import OwnServer
 from proberlib.server.spec import ServerSpec
+from proberlib.text import one_line
 from proberlib.verdict import causes
 from proberlib.verdict.causes import Excuses, Sighting
 from proberlib.verdict.doubts import DoubtKind
@@ -65,7 +69,9 @@ class Campaign:
     ) -> None:
         chosen = catalogue.choose(named)
         self.steps = mixes.plan(named, explored.workloads, explored.width)
-        self._supply = ServerSupply(with_edits_for(named, spec))
+        self._spec = with_edits_for(named, spec)
+        self._supply = ServerSupply(self._spec)
+        self._server_kind = ServerKind.PLAIN
         self._options = replace(options, tried_call_sites=options.tried_call_sites or TriedCallSites())
         self._excuses = excuses_for(spec, options.accept)
         self._sightings = list(earlier)
@@ -78,19 +84,57 @@ class Campaign:
         self._is_done = False
         planned = {*chosen, *(step.operation for step in self.steps)}
         self._not_run = [NotRun(name) for name in OPERATIONS if not named and name not in planned]
+        if "variety" in chosen:
+            steps, left_out = variety.steps_for(explored.workloads, options.shape)
+            self.steps += steps
+            self._not_run += left_out
 
     def run(self, started: Callable[[str], object] = str, finished: Callable[[str], object] = str) -> None:
         splitter = mixes.Splitter(self._options, self._take_alone, self._attempt)
-        with closing(self._supply):
+        try:
             for step in self.steps:
                 _log.debug("next: %s", step.label())
                 started(str(step.label()))
-                for taken in splitter.take(step):
+                for taken in self._take_shapes(step) if step.operation == "variety" else splitter.take(step):
                     self._record(taken)
                 finished(str(step.label()))
-            if self._observations:
-                self._observations[-1] = self._retire_server(self._observations[-1])
+            self._retire_last_server()
+        finally:
+            self._supply.close()
         self._is_done = True
+
+    def _take_shapes(self, step: Step) -> Iterator[Observation | NotRun]:
+        if step.server is not self._server_kind and (reason := self._move_to(step.server)):
+            yield variety.not_sent([part.shape.name for part in variety.parts_of(step)], reason)
+            return
+        yield from suspects.take(step, self._take_alone, may_hide_a_leak=bool(self._options.accept))
+
+    def _move_to(self, kind: ServerKind) -> str | None:
+        """Boot that kind of server, or return why not."""
+        spec = hunted.for_variety(self._spec)
+        if kind is ServerKind.SEALED:
+            spec = hunted.for_changing_shapes(self._spec)
+            if reason := hunted.why_unfit_for_changes(spec):
+                return reason
+            # Its code may fail for lack of a service that it can no longer reach.
+            self._options = replace(self._options, ignore=[*self._options.ignore, SCRIPT_ERRORS])
+        self._retire_last_server()
+        self._supply, self._server_kind = ServerSupply(spec), ServerKind.PLAIN
+        try:
+            self._supply.replace()
+        except ProberError as error:
+            # A conf that does not boot as it is, is the user's to hear about.
+            self._supply = ServerSupply(self._spec)
+            self._supply.replace()
+            if kind is ServerKind.SEALED:
+                return f"the conf does not boot once it is sealed off: {one_line(str(error))}"
+        self._server_kind = kind
+        return None
+
+    def _retire_last_server(self) -> None:
+        if self._observations:
+            self._observations[-1] = self._retire_server(self._observations[-1])
+        self._supply.close()
 
     def observed(self) -> Run:
         """Also after `run` was interrupted."""
@@ -115,7 +159,7 @@ class Campaign:
         familiar = [cause for cause in causes.group(self._sightings, self._excuses) if not cause.is_excused]
         keys = {finding.key for cause in familiar for finding in cause.findings}
         taken = self._attempt(step, self._options, keys, self._note_unfinished)
-        if isinstance(taken, Observation) and taken.is_provisional:
+        if isinstance(taken, Observation) and taken.is_provisional and not taken.suspects:
             signatures = {cause.signature for cause in familiar}
             is_all_familiar = all(sighting.signature in signatures for sighting in taken.sightings)
             if causes.unexplained(taken.findings, taken.sightings) or not is_all_familiar:

@@ -25,7 +25,9 @@ def take_step(
     supply: ServerSupply, step: Step, options: HuntOptions, familiar: Collection[Key] = (), so_far: Notify = id
 ) -> Observation | NotRun:
     """`so_far` is given the findings as soon as there are some, since the rest may be interrupted."""
-    kind = Mix if step.is_mix else OPERATIONS[step.operation].load()
+    kind = OPERATIONS[step.operation].load()
+    if step.is_mix and not kind.mixes_itself:
+        kind = Mix
     try:
         if step.operation == "faults":
             from proberlib.hunting.faults.sweep import FaultSweep
@@ -43,6 +45,8 @@ def examine(
         seen = Trial(rig.operation, familiar).run()
         if any(finding.incident in (Incident.HANG, Incident.RETIRING_WORKER) for finding in seen.findings):
             supply.can_quit = False
+        if seen.findings and (suspects := rig.operation.suspects(seen.findings)) is not None:
+            return replace(seen, suspects=suspects)
         if not seen.findings or rig.operation.options.no_trace:
             return seen
         if not seen.is_provisional:

@@ -18,6 +18,8 @@ from proberlib.hunting.plan.step import Step
 from proberlib.hunting.plan.workload import PathWorkload
 from proberlib.hunting.schedule import QUIET_OPS, SETTLE_OPS
 from proberlib.hunting.servers import ServerSupply
+from proberlib.hunting.variety import plan as variety
+from proberlib.hunting.variety import suspects
 from proberlib.server.boot import OwnServer
 from proberlib.server.server import Server, target_of
 from proberlib.verdict.decide import Policy, decide
@@ -43,6 +45,7 @@ def hunt(
     concurrency: int = 1,
     fail_in: Collection[str] | str = (),
     fail_at: str | None = None,
+    shape: Collection[str] | str = (),
 ) -> Report:
     """Repeat `operation` until it is clear whether it leaks, and fail with the evidence unless it is clean.
 
@@ -55,13 +58,20 @@ def hunt(
     target = target_of(server)
     patterns = [*target.accepted_causes, *_listed(accept)]
     options = HuntOptions(ops, settle, max_seconds, ignore, expect_status, show_contents, patterns, no_trace=not trace)
-    options = replace(options, fail_in=_listed(fail_in), fail_at=fail_at)
+    options = replace(options, fail_in=_listed(fail_in), fail_at=fail_at, shape=_listed(shape))
     workload = PathWorkload.of_path(path)
     taken: list[Observation | NotRun] = []
     if isinstance(operation, str):
-        for step in catalogue.steps_for(catalogue.choose([operation]), [workload]):
+
+        def take(step: Step) -> Observation | NotRun:
             with closing(ServerSupply.lending(target)) as supply:
-                taken.append(take_step(supply, step, options))
+                return take_step(supply, step, options)
+
+        chosen = catalogue.choose([operation])
+        taken += map(take, catalogue.steps_for(chosen, [workload]))
+        if "variety" in chosen:
+            for step in variety.steps_for([workload], options.shape)[0]:
+                taken += suspects.take(step, take, may_hide_a_leak=bool(patterns))
     elif callable(operation):
         name = getattr(operation, "__name__", "<lambda>").replace("<lambda>", "operation")
         step, function = Step(name, (replace(workload, name=""),)), _without_arguments(operation, server)

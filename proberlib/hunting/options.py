@@ -30,6 +30,7 @@ class HuntOptions:
     no_trace: bool = False
     fail_in: Collection[str] = ()
     fail_at: str | None = None
+    shape: Collection[str] = ()
     tried_call_sites: TriedCallSites | None = None
     command: str = ""
     """What runs this hunt again, once operations are added. Empty for a hunt from Python."""

@@ -25,7 +25,8 @@ def _place(place: ConfPlace) -> _Json:
 
 def _finding(finding: Finding) -> _Json:
     plain = {key: getattr(finding, key) for key in (*_FINDING_KEYS, *_WATCH_KEYS)}
-    return measured(plain | {"way": finding.way or None, "locations": list(map(_place, finding.locations)) or None})
+    optional = {"way": finding.way, "locations": list(map(_place, finding.locations)), "replay": finding.replay}
+    return measured(plain | {key: value for key, value in optional.items() if value})
 
 
 def _stack(stack: Stack) -> list[_Json]:
@@ -61,7 +62,7 @@ def _cause(cause: Cause, findings: set[int]) -> _Json:
             "stack": _stack(cause.stack),
             "failed": _stack(cause.failed) or None,
             "failure": cause.failure.words or None,
-            "replay": cause.failure.replay or None,
+            "replay": cause.replay or None,
             "locations": list(map(_place, cause.locations)) or None,
         }
     )

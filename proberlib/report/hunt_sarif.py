@@ -18,6 +18,8 @@ _RULES = {
     "leak": "Something is taken again and again, and never given back",
     "crash": "A worker process dies",
     "hang": "A worker process no longer returns to its event loop",
+    "stuck": "A request waits, and nothing could end the wait",
+    "reply": "A reply is cut short, badly framed or missing",
 }
 
 

@@ -82,10 +82,15 @@ def _about_causes(report: Report) -> list[str]:
 
 def _not_run(report: Report) -> list[str]:
     by_reason = defaultdict(list)
+    shapes: dict[str | None, list[str]] = defaultdict(list)
     for operation, path, reason in report.not_run:
-        by_reason[reason].append(joined(operation, path))
+        if operation == "variety" and path:
+            shapes[reason] += path.split(", ")
+        else:
+            by_reason[reason].append(joined(operation, path))
     unasked = by_reason.pop(None, [])
     lines = [f"Does not apply: {wording.few(names)}: {reason}." for reason, names in by_reason.items()]
+    lines += [f"Shapes left out: {wording.few(names)}: {reason}." for reason, names in shapes.items()]
     if unasked:
         lines.append(f"Not run: {', '.join(unasked)}; --op all runs every operation that applies.")
     return lines
@@ -110,4 +115,6 @@ def _ruled_out(report: Report) -> list[str]:
     text = f"{scope} rules out a leak of one {listed}, {', or '.join(rates)}."
     if "round" in rarest:
         text += " A round is one operation in each location of a mix; --ops raises their number."
+    if "tour" in rarest:
+        text += " A tour sends each shape once."
     return [text]

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from proberlib.conf.listeners import LOOPBACK
 from proberlib.conf.outbound import is_pass, protocol_of
+from proberlib.conf.page import HTML_PAGE
 from proberlib.conf.placeholders import BACKEND_PORT
 from proberlib.conf.tree import Conf, Directive
 from proberlib.errors import UsageError
@@ -17,19 +19,20 @@ if TYPE_CHECKING:
 
 
 class Backends:
-    """`chosen` is the script that --backend names."""
+    """`chosen` is the script that --backend names. With `serve_html`, the default page is a few kB of HTML."""
 
-    def __init__(self, chosen: Script | None = None) -> None:
+    def __init__(self, chosen: Script | None = None, *, serve_html: bool = False) -> None:
         self.running: dict[str, Backend] = {}
         """By protocol."""
         self._chosen = chosen
+        self._serve_html = serve_html
         self._datagram_port = 0
         self._resources = ExitStack()
 
     def port(self, protocol: str) -> int:
         """Of a server for this protocol. "udp" answers DNS and drops all else."""
         from proberlib.upstream.fake import Backend, DatagramSink
-        from proberlib.upstream.script import plain_script
+        from proberlib.upstream.script import WEB_PROTOCOLS, plain_script
 
         if protocol == "udp":
             if not self._datagram_port:
@@ -42,6 +45,8 @@ class Backends:
             script = self._chosen
             if script is None or script.proto != protocol:
                 script = plain_script(protocol)
+            if self._serve_html and protocol in WEB_PROTOCOLS and script == plain_script(protocol):
+                script = replace(script, default=HTML_PAGE, headers=[(b"Content-Type", b"text/html")])
             self.running[protocol] = self._resources.enter_context(closing(Backend(script)))
         return self.running[protocol].port
 

@@ -9,13 +9,16 @@ import signal
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import psutil
 
+from proberlib.conf import hazards
 from proberlib.conf.additions import ERROR_LOG
 from proberlib.conf.copies import CONF, Copies
 from proberlib.conf.listeners import listeners
+from proberlib.conf.tree import Directive
 from proberlib.errors import ProberError, UsageError
 from proberlib.probe import procfs, sockets
 from proberlib.probe.generation import GenerationCounter
@@ -48,7 +51,7 @@ def boot(spec: ServerSpec) -> OwnServer:
             supervisor.prepare_to_confine()
         if spec.furnish:
             spec.furnish(prefix)
-        backends = resources.enter_context(closing(Backends(spec.backend)))
+        backends = resources.enter_context(closing(Backends(spec.backend, serve_html=spec.confinement is not None)))
         copies = configure.write_conf(spec, prefix, port, ports_from(port, resources), backends)
         context = spec.context
         if spec.confinement:
@@ -179,6 +182,14 @@ class OwnServer(Target):
             endpoint, spec.patience, self.reader, master=self.master, prefix=str(folder), has_probe=spec.has_probe
         )
         self.endpoints = [configure.endpoint_of(listener, spec.nginx) for listener in listeners(self.conf)]
+
+    @cached_property
+    def foreign_upstreams(self) -> list[Directive]:
+        """The directives through which a request could reach a server that is none of ours."""
+        if self.spec.redirects_outbound:
+            return []
+        ports = [*self.backends.ports(), *(endpoint.port for endpoint in self.endpoints)]
+        return hazards.foreign_upstreams(self.conf, ports)
 
     def master(self) -> int:
         """After a binary upgrade, or a restart by a driver's own hand, only the pid files name the live one."""

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from proberlib.conf import listeners, outbound, prepare, production
+from proberlib.conf import listeners, outbound, prepare, production, varied
 from proberlib.conf.copies import CONF, Copies
 from proberlib.conf.listeners import Listener
 from proberlib.conf.placeholders import BACKEND_PORT, Placeholders, load_directives, placeholders_in
@@ -42,6 +42,19 @@ def write_conf(spec: ServerSpec, prefix: Path, port: int, ports: Iterator[int], 
     edits = list(spec.edits)
     if spec.is_real_conf:
         edits.insert(0, partial(production.move_listeners, ports=ports))
+    if spec.has_ways_in:
+        # The first of the ports is that of @PORT@.
+        next(ports)
+        has_directive = spec.nginx.is_at_least(1, 25, 1)
+        edits.append(
+            lambda conf: varied.add_ways_in(conf, ports, spec.nginx.configured, has_http2_directive=has_directive)
+        )
+    if spec.has_small_buffers:
+        edits.append(varied.shrink_send_buffers)
+    if spec.has_files_to_touch:
+        edits.append(partial(varied.copy_named_files, prefix=prefix))
+    if spec.workers:
+        edits.append(partial(varied.set_workers, count=spec.workers))
     if spec.redirects_outbound:
         edits.append(partial(outbound.redirect, stand_in=backends.port))
     edits += [

@@ -11,10 +11,10 @@ from proberlib.conf.placeholders import PORT, placeholders_in
 from proberlib.conf.prepare import Edit
 from proberlib.conf.tree import Conf
 from proberlib.process.confinement import Confinement, refusal
-from proberlib.server.boot import boot
+from proberlib.server.boot import OwnServer, boot
 from proberlib.server.spec import ServerSpec
 
-_READING_METHODS = ("GET", "HEAD", "OPTIONS", "POST", "PROPFIND")
+READING_METHODS = ("GET", "HEAD", "OPTIONS", "POST", "PROPFIND")
 
 
 def confined(spec: ServerSpec, confinement: Confinement) -> ServerSpec:
@@ -34,9 +34,42 @@ def confined(spec: ServerSpec, confinement: Confinement) -> ServerSpec:
     )
 
 
+def for_variety(spec: ServerSpec) -> ServerSpec:
+    """The minimal conf gains HTTP/2, a second worker and more ways into its location. Any gets small buffers."""
+    spec = replace(spec, has_small_buffers=True)
+    if not spec.is_minimal:
+        return spec
+    return replace(spec, has_ways_in=True, workers=spec.workers or 2)
+
+
+def for_changing_shapes(spec: ServerSpec) -> ServerSpec:
+    """As `for_variety`, and it can reach no socket of the machine, whatever its code tries."""
+    confinement = spec.confinement and replace(spec.confinement, is_sealed=True)
+    return replace(for_variety(spec), confinement=confinement, has_files_to_touch=True)
+
+
+def why_unfit_for_changes(spec: ServerSpec) -> str | None:
+    """Why such a server may not be sent a request of our own that could change something, by its confinement."""
+    confinement = spec.confinement
+    if confinement is None:
+        return "they could change something, and only the command `proberlib hunt` confines its servers"
+    if confinement.opened:
+        return "they could change what --allow-write has opened"
+    if not (confinement.guards_files and confinement.guards_sockets):
+        return "they could change something, which this kernel cannot prevent; see `proberlib doctor`"
+    return None
+
+
+def why_nothing_may_change(server: OwnServer) -> str | None:
+    """As `why_unfit_for_changes`, and by its conf too."""
+    for directive in server.foreign_upstreams:
+        return f"they could change something through the {directive.name} of line {directive.line}, which is not ours"
+    return why_unfit_for_changes(server.spec)
+
+
 def is_harmless(spec: ServerSpec, method: str) -> bool:
     """Whether a hunt may send this method unasked. A template would pass it on to a real upstream."""
-    if method in _READING_METHODS:
+    if method in READING_METHODS:
         return True
     return spec.confinement is not None and spec.confinement.guards_files and spec.confinement.guards_sockets
 
@@ -44,7 +77,7 @@ def is_harmless(spec: ServerSpec, method: str) -> bool:
 def check_method(spec: ServerSpec, method: str) -> None:
     """For a method that the user asked for. Raises ProberError if nothing would keep it from the user's files."""
     confinement = spec.confinement
-    if confinement is None or method in _READING_METHODS:
+    if confinement is None or method in READING_METHODS:
         return
     if not (confinement.guards_files or confinement.allow_unisolated):
         raise refusal(f"a {method} request could change your files")

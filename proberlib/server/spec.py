@@ -86,6 +86,12 @@ class ServerSpec:
     """Whether every pass, upstream, resolver and syslog target is pointed at a fake upstream, after `edits`."""
     edits: Sequence[Edit] = ()
     """Each changes the conf's tree, before the paths that it writes are moved into the prefix."""
+    workers: int | None = None
+    """In place of the conf's own number."""
+    has_ways_in: bool = False
+    """Whether the minimal conf gets the listener and the locations of `varied.add_ways_in`."""
+    has_small_buffers: bool = False
+    has_files_to_touch: bool = False
     furnish: Callable[[Path], None] | None = None
     """Puts files into each new prefix, before the conf is read."""
 
@@ -113,6 +119,10 @@ class ServerSpec:
             probe_zone=settings.probe_zone,
             backend=None if settings.backend is None else script_named(settings.backend),
         )
+
+    @property
+    def is_minimal(self) -> bool:
+        return self.conf_file is None and self.conf_text is None
 
     @property
     def has_probe(self) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from proberlib.conf.tree import Conf
-from proberlib.hunting.plan.workload import BlockWorkload, PathWorkload, Shape, Workload
+from proberlib.hunting.plan.workload import Base, BlockWorkload, PathWorkload, Workload
 from proberlib.process.confinement import Confinement
 from proberlib.server.spec import Context, ServerSpec
 from proberlib.server.target import LOOPBACK
@@ -73,7 +73,7 @@ def workloads(block: Block, heading: Heading) -> list[Workload]:
     endpoint = Endpoint(LOOPBACK, port, protocols=("stream",)) if port else None
     requests = [_as_request(exchange) for exchange in own if exchange.stream_port == port]
     last = requests[-1]
-    shape = Shape(last.host, last.headers, None if port else last.method, last.body or None)
+    asked = Base(last.host, last.headers, None if port else last.method, last.body or None)
     common: dict[str, Any] = {
         "name": heading.place,
         "expected": expected,
@@ -82,8 +82,8 @@ def workloads(block: Block, heading: Heading) -> list[Workload]:
         "expects_script_errors": any(map(block.has, _ABOUT_THE_LOG)),
     }
     found: list[Workload] = [BlockWorkload(given=tuple(requests), exchanges=tuple(own), **common)]
-    if _can_send(shape, last):
-        found.append(PathWorkload(path=last.path, shape=shape, is_guessed=True, **common))
+    if _can_send(asked, last):
+        found.append(PathWorkload(path=last.path, base=asked, is_guessed=True, **common))
     return found
 
 
@@ -94,10 +94,10 @@ def _as_request(exchange: Exchange) -> Request:
     return head.request.without(*_ADDED_BY_CLIENTS)._replace(body=rest[: head.content_length or 0], raw=exchange.data)
 
 
-def _can_send(shape: Shape, request: Request) -> bool:
+def _can_send(asked: Base, request: Request) -> bool:
     """A request that is malformed on purpose can go only as it is."""
     try:
-        shape.for_path(request.path)
+        asked.for_path(request.path)
     except ValueError:
         return False
     return True

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import struct
-from functools import partial
+from collections.abc import Callable
 from typing import NamedTuple
 
 from proberlib.probe.readers.connections import REQUEST_WORDS
 from proberlib.trace.ledger import Ledger
-from proberlib.trace.tracee import OnReturn, Thread, Tracee
+from proberlib.trace.tracee import Hook, OnReturn, Thread, Tracee
 from proberlib.trace.unwind import Place
 
 CONNECTION, REQUEST = "connection", "request"
@@ -17,6 +17,25 @@ _PHASES = ("ngx_http_core_generic_phase", "ngx_http_core_rewrite_phase", "ngx_ht
 _CONTENT_HANDLER = 6
 # A new request's `count` of 1, and the 51 subrequests that it may still make.
 _FRESH_COUNT = struct.pack("HB", 1, 51)
+
+
+def on_phases(hook: Callable[[Thread, bool], None]) -> dict[str, Hook]:
+    """The hooks for each call of a request's handler. `hook` is also told whether the phase is that of content."""
+    hooks: dict[str, Hook] = dict.fromkeys(_PHASES, lambda thread: hook(thread, False))
+    return hooks | {"ngx_http_core_content_phase": lambda thread: hook(thread, True)}
+
+
+def handler_of(thread: Thread, *, is_content: bool) -> Place | None:
+    """The function that this phase is about to call."""
+    memory, request = thread.process.memory, thread.registers.argument(0)
+    words = memory.words(request, REQUEST_WORDS)
+    handler = 0
+    if is_content and request in words:
+        handler = words[words.index(request) + _CONTENT_HANDLER]
+    # The phase's own handler is the second word of the second argument.
+    handler = handler or memory.word(thread.registers.argument(1) + 8)
+    holder = thread.process.objects.at(handler)
+    return Place(holder, handler - holder.start) if holder else None
 
 
 class _Call(NamedTuple):
@@ -41,8 +60,7 @@ class Connections(Ledger):
             {
                 "ngx_get_connection": self._get,
                 **dict.fromkeys(("ngx_free_connection", "ngx_close_connection"), self._free),
-                **dict.fromkeys(_PHASES, partial(self._call_handler, is_content=False)),
-                "ngx_http_core_content_phase": partial(self._call_handler, is_content=True),
+                **on_phases(self._call_handler),
             }
         )
 
@@ -64,14 +82,10 @@ class Connections(Ledger):
         main = words.index(request)
         if self._an_earlier_handler_kept_it(thread, (process.pid, taking.handle), self._references(data, 8 * main)):
             return
-        handler = words[main + _CONTENT_HANDLER]
-        if not (is_content and handler):
-            # The phase's own handler is the second word of the second argument.
-            handler = process.memory.word(thread.registers.argument(1) + 8)
         taking.resource = REQUEST
         taking.trail = thread.trail()
-        if holder := process.objects.at(handler):
-            taking.trail.callee = (Place(holder, handler - holder.start),)
+        if handler := handler_of(thread, is_content=is_content):
+            taking.trail.callee = (handler,)
 
     def _references(self, request: bytes, start: int) -> int:
         if self._count_at is None and (found := request.find(_FRESH_COUNT, start)) >= 0:

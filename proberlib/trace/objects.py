@@ -78,6 +78,12 @@ class Objects:
         mapping = self._mappings[bisect_right(self._starts, address) - 1]
         return mapping if mapping.start <= address < mapping.end else None
 
+    def is_module_code(self, address: int) -> bool:
+        """This is asked of many a word that is no address at all, so the mappings are not read again."""
+        mapping = self._known_mapping_at(address)
+        holder = self.by_path.get(mapping.path) if mapping and "x" in mapping.permissions else None
+        return holder is not None and holder.kind == "module"
+
     def at(self, address: int) -> Object | None:
         """The object whose code holds the address."""
         mapping = self.mapping_at(address)

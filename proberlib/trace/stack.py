@@ -50,16 +50,19 @@ class Leak(NamedTuple):
     """The bytes that were asked for, all together. None for a resource that has no size."""
     detail: str = ""
     """Which kind of that resource, such as a descriptor's file or a zone's name."""
+    is_within_request: bool = False
+    """It piles up while one request lasts, and is given back at its end. No count goes with that."""
 
 
 class Halt(NamedTuple):
-    """Where a process died, or where it is stuck."""
+    """Where a process died or hangs, or the last module code that a stuck request or a broken reply passed."""
 
-    kind: Literal["crash", "hang"]
+    kind: Literal["crash", "hang", "stuck", "reply"]
     stack: Stack
     signal: str | None = None
     """Such as "SIGSEGV". None for a hang, and for a process that exited of its own accord."""
     address: int | None = None
     """The address whose use raised the signal."""
     detail: str = ""
-    """For a hang that is no busy process: what the client saw."""
+    """Unless a process died or is busy: what the client saw."""
+    is_owner_unknown: bool = False

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 
 from proberlib.probe import procfs
@@ -29,10 +29,17 @@ class TimerTree:
 
     def run_all(self, timeout: float) -> int:
         """Return how many timers were pending, once the worker has run them. Raises TimeoutError and procfs.Gone."""
+        return self._run_up_to(max, timeout)
+
+    def run_next(self, timeout: float) -> int:
+        """As `run_all`, but time moves on only as far as the first timer."""
+        return self._run_up_to(min, timeout)
+
+    def _run_up_to(self, choose: Callable[[list[int]], int], timeout: float) -> int:
         with self._held_between_events(timeout):
             keys = {node: self._memory.word(node) for node in timer_nodes(self._memory)}
             # The same amount for all keeps the order of the tree.
-            amount = max([0, *(key - self._memory.word(self._now) for key in keys.values())])
+            amount = max(0, choose(list(keys.values()) or [0]) - self._memory.word(self._now))
             for node, key in keys.items():
                 os.pwrite(self._writer.fileno(), struct.pack("Q", (key - amount) % 2**64), node)
         self._await_rest(timeout)

@@ -59,5 +59,11 @@ def chunk_data(body: bytes) -> Iterator[bytes]:
     raise BadFraming("the body ends before its zero chunk")
 
 
+def chunked(data: bytes, size: int) -> bytes:
+    """In chunks of that size, with the zero chunk after them."""
+    pieces = (data[start : start + size] for start in range(0, len(data), size))
+    return b"".join([b"%x\r\n%s\r\n" % (len(piece), piece) for piece in pieces]) + b"0\r\n\r\n"
+
+
 def dechunk(body: bytes) -> bytes:
     return b"".join(chunk_data(body))

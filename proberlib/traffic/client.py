@@ -10,11 +10,13 @@ from typing import Literal
 
 from proberlib.traffic.connection import reset
 from proberlib.traffic.http1 import ResponseParser
-from proberlib.traffic.reading import Reader, Until, read_response, read_together
+from proberlib.traffic.reading import Reader, ReadPace, Until, read_response, read_together
 from proberlib.traffic.request import NO_STATUS, SESSION_STATUS, Request, Response
 
 # nginx logs a request and frees it just after it answers. If it never does, we wait only this long.
 CLOSE_SECONDS = 0.2
+
+_PIECE_BYTES = 16 << 10
 
 Cut = Literal["head", "body"]
 
@@ -54,6 +56,11 @@ class Client(ABC):
     @property
     def status(self) -> int:
         return self.response.status
+
+    @property
+    @abstractmethod
+    def defect(self) -> str | None:
+        """What would be wrong with that answer, if no more of it came."""
 
     @abstractmethod
     def await_close(self) -> None:
@@ -126,6 +133,17 @@ class Http1Client(Client):
     @property
     def response(self) -> Response:
         return self.parser.response
+
+    def receive_some(self, count: int, patience: float) -> None:
+        """Until that many bytes have arrived in all, or the reply has ended. Raises TimeoutError."""
+        reader = Reader(self.sock, patience, self.parser, pace=ReadPace(_PIECE_BYTES), enough=count)
+        read_together([reader])
+        if isinstance(reader.error, TimeoutError):
+            raise reader.error
+
+    @property
+    def defect(self) -> str | None:
+        return self.parser.defect
 
     def await_close(self) -> None:
         read_together([Reader(self.sock, CLOSE_SECONDS, self.parser, until="close")])

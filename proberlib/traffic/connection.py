@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 Protocol = Literal["http1", "http2", "stream"]
 DEFAULT_HOST = "prober"
+_ETHERNET_SEGMENT, _NARROW_WINDOW = 1400, 16 << 10
 
 
 class Endpoint(NamedTuple):
@@ -27,6 +28,8 @@ class Endpoint(NamedTuple):
     proxy_protocol: bool = False
     server_name: str | None = None
     """Sent as SNI, and as the Host of a request that names none."""
+    is_narrow: bool = False
+    """Connect as over a slow network. Otherwise our own buffer would take a large reply whole."""
 
     def __str__(self) -> str:
         return f"{self.host}:{self.port}"
@@ -51,6 +54,10 @@ class Endpoint(NamedTuple):
         try:
             sock.settimeout(timeout)
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if self.is_narrow:
+                # A window smaller than a segment of loopback would stall.
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, _ETHERNET_SEGMENT)
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _NARROW_WINDOW)
             if rcvbuf is not None:
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, rcvbuf)
             if source is not None:

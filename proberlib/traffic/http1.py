@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from proberlib.traffic.chunks import BadFraming, chunk_size
-from proberlib.traffic.request import MAX_RESPONSE_BYTES, Response
+from proberlib.traffic.request import MAX_RESPONSE_BYTES, NO_REPLY, Response
 
 _BLANK_LINE = b"\r\n\r\n"
 _SWITCHING_PROTOCOLS = 101
@@ -52,6 +52,25 @@ class ResponseParser:
     def surplus(self) -> bytes:
         """What came after the response's end: another response, or the protocol that a 101 switched to."""
         return bytes(self._unparsed) if self.complete else b""
+
+    @property
+    def defect(self) -> str | None:
+        """What would be wrong with the response, if no more of it came."""
+        if self.complete:
+            return None
+        response = self.response
+        if not response.raw:
+            return NO_REPLY
+        if response.head is None:
+            return "the reply ends within its head"
+        if not response.is_chunked and response.header("content-length") is None:
+            # It ends where the connection does.
+            return None
+        if self.unframed:
+            return f"the reply is badly framed: {self.unframed}"
+        if response.is_chunked:
+            return "the reply ends before its last chunk"
+        return f"the reply is {self._body_left} bytes shorter than its Content-Length"
 
     @property
     def keeps_alive(self) -> bool:

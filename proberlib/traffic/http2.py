@@ -18,7 +18,7 @@ from h2.settings import SettingCodes
 from proberlib.traffic.client import CLOSE_SECONDS, Client, Cut, unless_broken
 from proberlib.traffic.connection import DEFAULT_HOST
 from proberlib.traffic.reading import TIMEOUTS_PER_RESPONSE
-from proberlib.traffic.request import MAX_RESPONSE_BYTES, Request, Response, encoded
+from proberlib.traffic.request import MAX_RESPONSE_BYTES, NO_REPLY, Request, Response, encoded
 
 Fields = list[tuple[bytes, bytes]]
 
@@ -38,6 +38,8 @@ class Stream:
     head: bytes = b""
     body: bytearray = field(default_factory=bytearray)
     is_over: bool = False
+    is_whole: bool = False
+    """Whether the server ended it in the proper way."""
     unsent: bytes | None = None
     """The rest of a request that was left unfinished."""
 
@@ -70,6 +72,11 @@ class Http2Client(Client):
             self._last = self.begin(request, body_bytes)
             self.flush()
 
+    def send_fields(self, fields: Fields) -> None:
+        """A request with no body, whose headers go exactly as they are given."""
+        self._last = self.start(fields, ends=True)
+        self.flush()
+
     def send_rest(self) -> None:
         super().send_rest()
         if self._last.unsent is not None:
@@ -83,6 +90,12 @@ class Http2Client(Client):
     @property
     def response(self) -> Response:
         return self._last.response
+
+    @property
+    def defect(self) -> str | None:
+        if self._last.is_whole:
+            return None
+        return "the reply's HTTP/2 stream ends early, or not at its Content-Length" if self._last.head else NO_REPLY
 
     def await_close(self) -> None:
         self.half_close()
@@ -145,6 +158,11 @@ class Http2Client(Client):
         """From now on, flow control stops each response after the first byte of its body."""
         self._takes_bodies = False
         self._h2.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: 1})
+
+    def take_bodies(self, window: int) -> None:
+        """From now on, flow control lets that many bytes of each response through at a time."""
+        self._takes_bodies = True
+        self._h2.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: window})
 
     @property
     def most_streams(self) -> int:
@@ -213,6 +231,7 @@ class Http2Client(Client):
             (_, status), *fields = event.headers
             stream.head = b"".join([b"HTTP/2.0 %s\r\n" % status, *(b"%s: %s\r\n" % (n, v) for n, v in fields), b"\r\n"])
         elif stream and isinstance(event, events.StreamEnded | events.StreamReset):
+            stream.is_whole = isinstance(event, events.StreamEnded)
             self._end(stream.number)
 
     def _take_data(self, stream: Stream | None, event: events.DataReceived) -> None:

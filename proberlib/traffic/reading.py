@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import select
 import socket
 import time
@@ -35,6 +36,7 @@ class Reader:
     "end": the response's own end, if it has one, since a server may answer and never close;
     "framed end": the same, but a response that has none, or is cut short, is an error;
     "close": nothing.
+    With `enough`, it also stops once that many bytes have arrived.
     """
 
     def __init__(
@@ -46,6 +48,7 @@ class Reader:
         until: Until = "end",
         pace: ReadPace = FULL_SPEED,
         most_bytes: int | None = None,
+        enough: float = math.inf,
     ) -> None:
         self.sock = sock
         self.parser = parser
@@ -56,6 +59,7 @@ class Reader:
         self._pace = pace
         self._until = until
         self._most_bytes = most_bytes
+        self._enough = enough
         self._began = self.resume_at = time.monotonic()
         self._deadline = self._began + TIMEOUTS_PER_RESPONSE * timeout
 
@@ -108,7 +112,7 @@ class Reader:
             raise OSError(f"the response is longer than {self._most_bytes >> 20} MiB")
         if self._until == "framed end" and self.parser.unframed:
             raise BadFraming(self.parser.unframed)
-        self.done = self.parser.complete and self._until != "close"
+        self.done = (self.parser.complete and self._until != "close") or self.parser.received >= self._enough
         self.resume_at = now
         if len(data) == self._pace.size:
             self.resume_at += self._pace.ms / 1000

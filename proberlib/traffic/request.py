@@ -17,6 +17,7 @@ CLIENT_LEFT = 499
 # What nginx's $status says of a stream session that went well.
 SESSION_STATUS = 200
 MAX_RESPONSE_BYTES = 8 << 20
+NO_REPLY = "the client gets no reply"
 NUMBER = "@N@"
 TOKEN = r"[!#$%&'*+.^_`|~0-9A-Za-z-]+"
 

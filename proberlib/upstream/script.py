@@ -73,6 +73,8 @@ class Script:
     status: int = 200
     headers: list[tuple[bytes, bytes]] = field(default_factory=list)
     chunked: bool = False
+    chunk_bytes: int = 0
+    """If set, a chunked body is split into chunks of this size. Only a hunt sets it."""
     trailers: list[tuple[bytes, bytes]] = field(default_factory=list)
     interim: list[int] = field(default_factory=list)
     idle_ms: int = IDLE_MS

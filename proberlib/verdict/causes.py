@@ -113,12 +113,22 @@ class Cause:
     def owner(self) -> str:
         if self.known:
             return "nginx"
+        if isinstance(what := self.sightings[0].what, Halt) and what.is_owner_unknown:
+            return "unknown"
         # A worker may die in nginx, of a null pointer that the module with the failed call passed on.
         return owner(self.stack + self.failed)
 
     @property
     def findings(self) -> list[Finding]:
         return [finding for sighting in self.sightings for finding in sighting.findings]
+
+    @property
+    def replay(self) -> str:
+        """The command that brings it about by itself. Empty if a plain operation does so too."""
+        replays = [finding.replay for finding in self.findings]
+        if replays and all(replays):
+            return replays[0]
+        return self.failure.replay
 
     @property
     def locations(self) -> list[ConfPlace]:

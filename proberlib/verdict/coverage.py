@@ -27,6 +27,9 @@ class Locations:
     """Most production confs have a server that only redirects, which must not vouch for all the others."""
 
 
+_MOST_STATUSES = 4
+
+
 class Landing(NamedTuple):
     """How the requests of one trial were answered at one place."""
 
@@ -63,7 +66,12 @@ def by_name(statuses: Counter[int]) -> dict[str, int]:
 
 
 def statuses_in_words(statuses: Counter[int]) -> str:
-    return ", ".join(f"{name} x{count}" for name, count in by_name(statuses).items())
+    """Many are summed by their class, such as 4xx."""
+    counts = Counter[str]()
+    for name, count in by_name(statuses).items():
+        is_summed = len(statuses) > _MOST_STATUSES and name.isdigit()
+        counts[f"{name[0]}xx" if is_summed else name] += count
+    return ", ".join(f"{name} x{count}" for name, count in counts.items())
 
 
 def _why_not(statuses: Counter[int], obstacle: str | None) -> str:

@@ -68,6 +68,8 @@ def decide(run: Run, policy: Policy) -> Report:
     vouching = [trial for block in blocks if block.is_in_the_claims for trial in block.trials]
     if outcome is Outcome.CLEAN:
         vouching += own_trials
+    not_run = [*run.not_run, *(step for block in run.blocks for step in block.not_run)]
+    not_run += [step for observation in observations for step in observation.left_out]
     used = {pattern for cause in found for pattern in cause.accepted_by}
     return Report(
         outcome,
@@ -77,7 +79,7 @@ def decide(run: Run, policy: Policy) -> Report:
         parts=parts,
         blocks=blocks,
         trials=trials,
-        not_run=list(dict.fromkeys([*run.not_run, *(step for block in run.blocks for step in block.not_run)])),
+        not_run=list(dict.fromkeys(not_run)),
         shortfalls=shortfalls,
         coverage=reaches,
         claims=_claims(vouching),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import NamedTuple
 
@@ -22,6 +22,8 @@ class Kind(TextEnum):
 
     CRASH = "crash"
     HANG = "hang"
+    STUCK = "stuck"
+    REPLY = "reply"
     LEAK = "leak"
 
 
@@ -42,6 +44,9 @@ class Incident(TextEnum):
     UNDEFINED_BEHAVIOR = "undefined_behavior", Kind.CRASH, "UBSan reported undefined behavior"
     HANG = "hangs", Kind.HANG, "a worker hung"
     UNANSWERED = "unanswered", Kind.HANG, "a request got no answer"
+    STUCK_REQUEST = "stuck_requests", Kind.STUCK, "a request is stuck"
+    BROKEN_REPLY = "broken_replies", Kind.REPLY, "a reply was broken"
+    GROWTH_WITHIN = "growth_in_request", Kind.LEAK, "memory kept growing within one request"
     EXHAUSTION = "exhaustion", Kind.LEAK, "a worker ran out of descriptors, slots, timers or memory"
     RETIRING_WORKER = "retiring_workers", Kind.LEAK, "an old worker failed to exit"
     OPEN_SOCKETS = "open_sockets", Kind.LEAK, "sockets were left open"
@@ -98,6 +103,8 @@ class Finding:
     """Those that the operation's requests passed."""
     contents: Sequence[str] = ()
     """The part of the evidence that a stack does not tell: the Lua table that grew, or text from leaked memory."""
+    replay: str = ""
+    """For a shape of `variety`: the command that sends only that."""
     per_second: float | None = None
     """Only a watch gives this and the next two."""
     limit: int | None = None
@@ -143,6 +150,7 @@ class Label(NamedTuple):
     way: str = ""
     unit: str = "operation"
     locations: Sequence[ConfPlace] = ()
+    replay: str = ""
 
     def __str__(self) -> str:
         return joined(self.operation, self.path, self.way)
@@ -152,9 +160,8 @@ class Label(NamedTuple):
     ) -> Finding:
         """The finding for a gauge that rose by `amount` in `ops` operations."""
         per_op = round(amount / ops, 6)
-        return Finding(
-            self.operation, *key, per_op, list(evidence), ops, self.path, self.way, self.unit, self.locations, contents
-        )
+        finding = Finding(self.operation, key.process, key.gauge, per_op, list(evidence), ops, self.path, self.way)
+        return replace(finding, unit=self.unit, locations=self.locations, contents=contents, replay=self.replay)
 
     def occurrence(self, seen: Occurrence, ops: int) -> Finding:
         """The finding for an incident in a run of `ops` operations."""

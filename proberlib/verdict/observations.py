@@ -93,6 +93,10 @@ class Observation:
     not_measured: Mapping[str, str] = field(default_factory=dict)
     logged: Sequence[str] = ()
     """Severe log lines that are no finding."""
+    left_out: Sequence[NotRun] = ()
+    """The parts of its work that did not apply."""
+    suspects: Sequence[Sequence[int]] = ()
+    """For a mix that went wrong: the numbers of the parts that may be to blame. Those in one group behaved alike."""
 
 
 class NotRun(NamedTuple):

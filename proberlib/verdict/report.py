@@ -14,7 +14,7 @@ from proberlib.verdict.observations import BlockRun, CallSites, Claim, NotRun, O
 
 
 class Verdict(TextEnum):
-    """The answer for programs. A crash or a hang is a `leak` here."""
+    """The answer for programs. Every kind of bug is a `leak` here."""
 
     CLEAN = "clean"
     LEAK = "leak"
@@ -35,6 +35,8 @@ class Outcome(TextEnum):
     LEAK = "leak"
     CRASH = "crash"
     HANG = "hang"
+    STUCK = "stuck"
+    REPLY = "reply"
     INCONCLUSIVE = "inconclusive"
     SKIPPED = "skipped"
 
@@ -42,7 +44,7 @@ class Outcome(TextEnum):
     def verdict(self) -> Verdict:
         if self in (Outcome.ACCEPTED, Outcome.KNOWN):
             return Verdict.CLEAN
-        if self in (Outcome.CRASH, Outcome.HANG):
+        if self in (Outcome.CRASH, Outcome.HANG, Outcome.STUCK, Outcome.REPLY):
             return Verdict.LEAK
         return Verdict(self.value)
 

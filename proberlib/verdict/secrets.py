@@ -110,6 +110,7 @@ class Secrets:
                 for doubt in observation.doubts
             ],
             untraced=observation.untraced and without_query_values(observation.untraced),
+            left_out=[self.hidden_in_step(skipped) for skipped in observation.left_out],
             logged=[self._quoted(line) for line in observation.logged],
         )
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from proberlib.text import one_line
 from proberlib.trace.stack import Frame, Halt, Leak, Stack
 from proberlib.verdict.causes import Cause, Sighting, blamed
-from proberlib.verdict.findings import ConfPlace, Finding, joined
+from proberlib.verdict.findings import ConfPlace, Finding, Kind, joined
 
 _MAX_NAMED = 6
 # A rate this close to a whole number differs from it only by an operation at the edge of the tracing.
@@ -45,8 +45,8 @@ def describe(cause: Cause) -> list[str]:
     if cause.failed:
         lines += [f"  after {cause.failure.words} at:", *_indented(telling(cause.failed))]
     lines += [f"  {line}" for line in (*where(cause.locations), *_remarks(cause))]
-    if cause.failed:
-        lines.append(f"  replay: {cause.failure.replay}")
+    if cause.replay:
+        lines.append(f"  replay: {cause.replay}")
     return list(map(one_line, lines))
 
 
@@ -58,14 +58,16 @@ def _remarks(cause: Cause) -> list[str]:
     remarks: list[str] = []
     for finding in first_of_gauge.values():
         remarks += finding.contents
-        # After a failed call, the headline has said all that the incident would.
-        if finding.incident and not cause.failed:
+        # After a failed call, and of a single request, the headline has said all that the incident would.
+        if finding.incident and not cause.failed and cause.kind not in (Kind.STUCK, Kind.REPLY):
             remarks += [f"{finding.incident.words}:", *(f"  {line}" for line in finding.evidence)]
     return remarks
 
 
 def describe_finding(finding: Finding) -> list[str]:
     details = [*finding.evidence, *where(finding.locations)]
+    if finding.replay:
+        details.append(f"replay: {finding.replay}")
     return [one_line(str(finding)), *(f"    {one_line(line)}" for line in details)]
 
 
@@ -117,7 +119,7 @@ def few(names: Iterable[str]) -> str:
 
 
 def _halt(halt: Halt) -> str:
-    if halt.kind == "hang":
+    if halt.kind != "crash":
         return halt.detail or "a worker no longer returns to its event loop"
     if halt.signal is None:
         return "a worker exited"
@@ -129,6 +131,8 @@ def _halt(halt: Halt) -> str:
 def _leaks(cause: Cause) -> str:
     """The amounts of the trial that saw it first. One call can take several kinds of thing."""
     first = cause.sightings[0]
+    if isinstance(first.what, Leak) and first.what.is_within_request:
+        return "memory grows for as long as one request lasts"
     by_resource: dict[str, list[tuple[Leak, int]]] = defaultdict(list)
     for sighting in cause.sightings:
         if isinstance(sighting.what, Leak) and _trial_of(sighting) == _trial_of(first):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Sequence
 
-from proberlib.hunting.explain import inner_leaks
+from proberlib.hunting.explain import inner_leaks, one_request
 from proberlib.hunting.explain.leak_search import Found, LeakSearch, has_a_ledger
 from proberlib.hunting.explain.traced_run import TracedRun
 from proberlib.hunting.measure import progress
@@ -46,6 +46,12 @@ def _explain(rig: Rig, findings: Sequence[Finding]) -> list[Sighting]:
     if hang := by_gauge.get(Incident.HANG):
         return _hang(rig.operation.target, hang)
     sightings = _leaks(rig, findings)
+    if wronged := by_gauge.get(Incident.STUCK_REQUEST) or by_gauge.get(Incident.BROKEN_REPLY):
+        # A request that is stuck already would be taken for the new one.
+        rig.start_afresh(must=False)
+        sightings += one_request.last_module_code(rig.operation, wronged)
+    if growing := by_gauge.get(Incident.GROWTH_WITHIN):
+        sightings += one_request.growth_within(rig.operation, growing)
     if (arena := by_gauge.get("arena_kb")) and arena.process == "worker":
         # On a young server, an arena soon takes a block.
         rig.start_afresh(must=False)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from proberlib.errors import CheckFailed, ProberError
-from proberlib.hunting.operations.base import DoesNotApply, Operation
+from proberlib.hunting.operations.base import DoesNotApply, Misbehaved, Operation
 from proberlib.probe import procfs
 from proberlib.trace.halts import Halts
 from proberlib.trace.ledger import Ledger, Taking
@@ -29,6 +29,8 @@ class TracedRun:
         self._ledgers = [watcher for watcher in watchers if isinstance(watcher, Ledger)]
         self._deadline = time.monotonic() + operation.options.max_seconds * server.scale
         self.ops = 0
+        self.has_misbehaved = False
+        """Whether a client has seen a request stuck or a reply broken."""
         self.halts = Halts()
         workers = [worker.pid for worker in server.snapshot(["pid"]).workers if "worker" in processes]
         everyone = [*operation.watchers(), *watchers, self.halts]
@@ -49,7 +51,9 @@ class TracedRun:
         while self.ops < until:
             for ledger in self._ledgers:
                 ledger.op = self.ops + 1
-            done = time.monotonic() < self._deadline and perform_if_possible(self._operation, until - self.ops)
+            if time.monotonic() > self._deadline:
+                return False
+            done = perform_if_possible(self._operation, until - self.ops, self._note)
             if not done:
                 return False
             self.ops += done
@@ -58,15 +62,21 @@ class TracedRun:
                 wait_until(self._tracer.is_at_rest, self._server.timeout, interval=0.0001)
         return True
 
+    def _note(self, _: Misbehaved) -> None:
+        self.has_misbehaved = True
+
     def survivors(self) -> list[Taking]:
         """All that was taken and is still held."""
         return [taking for ledger in self._ledgers for taking in ledger.survivors()]
 
 
-def perform_if_possible(operation: Operation, count: int) -> int:
+def perform_if_possible(operation: Operation, count: int, note: Callable[[Misbehaved], object] = id) -> int:
     """The number of operations done, or 0 if the server can do no more. The trial has already told of that."""
     try:
         return operation.perform(count)
+    except Misbehaved as error:
+        note(error)
+        return 1
     except (ConnectionError, DoesNotApply):
         # A worker has died, and the master will start another.
         return 1 if procfs.is_alive(operation.target.master()) else 0

@@ -15,10 +15,10 @@ from typing import ClassVar
 
 from proberlib.hunting.faults.damage import Damaged, Inspector
 from proberlib.hunting.measure.progress import Hung
+from proberlib.hunting.measure.worker_timers import WorkerTimers
 from proberlib.hunting.operations.base import DoesNotApply, Operation
 from proberlib.hunting.operations.replay import NoService, traffic_for
 from proberlib.hunting.operations.request import RequestOperation
-from proberlib.hunting.operations.timers import WorkerTimers
 from proberlib.hunting.options import HuntOptions
 from proberlib.hunting.plan.step import Step
 from proberlib.hunting.plan.workload import BlockWorkload
@@ -77,6 +77,7 @@ class Failing(Operation):
     def move_to(self, target: Target) -> None:
         self.target, self.traffic = target, traffic_for(target, self.step, self.options)
         self.traffic.statuses = self.statuses
+        self.traffic.provokes_errors = True
 
     def find_workers(self) -> None:
         self.traffic.workers = [worker.pid for worker in self.target.snapshot(["pid"]).workers]
@@ -218,6 +219,7 @@ class FailingRequest(Failing):
             workload = replace(workload, exchanges=tuple(one._replace(timeout=0) for one in workload.exchanges))
         traffic = traffic_for(self.target, self.step.on(workload), self.options)
         traffic.timeout = seconds
+        traffic.provokes_errors = True
         return traffic
 
     def _pending_timers(self) -> int:

@@ -59,13 +59,19 @@ def check_gauges(names: Collection[str]) -> None:
 
 class Sampler:
     def __init__(
-        self, target: Target, ignore: Collection[str], detail: Detail, watches: Callable[[Key], bool] = lambda _: True
+        self,
+        target: Target,
+        ignore: Collection[str],
+        detail: Detail,
+        watches: Callable[[Key], bool] = lambda _: True,
+        *,
+        only: Collection[str] = GAUGES,
     ) -> None:
         self._watches = watches
         self.target = target
         self._detail = detail
         self.not_measured = _ignored(ignore)
-        self._names = [name for name in GAUGES if name not in self.not_measured]
+        self._names = [name for name in only if name not in self.not_measured]
         self._unread: dict[str, str] = {}
         """The gauges of `not_measured` that were not left out on purpose."""
         self._waited_in_vain: Counter[Key] = Counter()

@@ -18,7 +18,7 @@ from proberlib.hunting.measure.judge import Acquittal, Conviction, Judge
 from proberlib.hunting.measure.log_watch import LogWatch
 from proberlib.hunting.measure.sampler import Sample, Sampler
 from proberlib.hunting.operations import statuses
-from proberlib.hunting.operations.base import DoesNotApply, Operation
+from proberlib.hunting.operations.base import DoesNotApply, Misbehaved, Operation
 from proberlib.hunting.options import SCRIPT_ERRORS
 from proberlib.probe import procfs
 from proberlib.probe.gauges import WATCHED
@@ -151,6 +151,11 @@ class Trial:
             # A worker that dies after each reply looks like one that closes its connections.
             self._stop_if_harmed([])
             raise
+        except Misbehaved as error:
+            self._ops += 1
+            # A worker that dies leaves its client with a broken reply too.
+            self._stop_if_harmed([])
+            raise _Stop(error.occurrence) from None
         except progress.Hung as error:
             self._ops += 1
             self._stop_if_harmed(error.pids)
@@ -199,7 +204,7 @@ class Trial:
         # With no event in N tries, the rate is below 3/N at 95% confidence. Each worker counts by itself.
         one_in = max(1, int(telling_ops) // max(3, workers))
         watched = tuple(name for name in WATCHED if name not in self._sampler.not_measured)
-        quiet = Quiet(quiet_ops, [Claim(watched, operation.unit, one_in)], settled, is_shortened)
+        quiet = Quiet(quiet_ops, [Claim(watched, operation.label.unit, one_in)], settled, is_shortened)
         return self._observation([], doubted, quiet)
 
     def _began_to_log_errors(self, before_quiet: _Tally) -> bool:
@@ -247,7 +252,7 @@ class Trial:
             doubted = []
         elif not growth and Incident.EXHAUSTION in happened:
             growth = self._growth_since_the_start()
-        elif not growth and Incident.CRASH in happened and not self._replaces_workers:
+        elif not growth and Incident.CRASH in happened and not (self._replaces_workers or self._operation.step.is_mix):
             growth = suspects.between_crashes(label, self._samples_amid_crashes())
         return self._observation([*growth, *findings], doubted)
 
@@ -264,7 +269,7 @@ class Trial:
         with suppress(NoSnapshot, TimeoutError, DoesNotApply, progress.NoProcessorTime):
             for ops in range(1, _OPS_AMID_CRASHES + 1):
                 self._ops += 1
-                with suppress(ConnectionError):
+                with suppress(ConnectionError, Misbehaved):
                     self._operation.perform(1)
                 samples.append(self._sampler.look(ops))
         return samples
@@ -289,6 +294,7 @@ class Trial:
             findings,
             doubted,
             is_provisional=is_provisional,
+            left_out=operation.left_out(),
             traffic=Traffic(operation.step.workload.requests[0].path, operation.statuses.copy(), served, landings),
             quiet=quiet or Quiet(),
             series={key: [(point.ops, point.total) for point in one.points] for key, one in series.items()},

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from proberlib.hunting.operations.request import RequestOperation, fresh
+from proberlib.hunting.operations.request import RequestOperation, compressed, fresh
 from proberlib.hunting.options import HuntOptions
 from proberlib.hunting.plan.step import Step
 from proberlib.server.target import Target
@@ -19,16 +19,17 @@ class Abort(RequestOperation):
 
     def __init__(self, target: Target, step: Step, options: HuntOptions) -> None:
         super().__init__(target, step, options)
-        whole = self.requests[0]
+        whole, with_body = self.requests[0], compressed(step.path_workload.with_body())
         cuts: list[tuple[Request, Cut | None]] = [
             (whole, None),
-            (step.path_workload.with_body(), "body"),
+            (with_body, "body"),
+            (with_body, None),
             (whole, "head"),
         ]
         self._exits = itertools.cycle(itertools.product(self.endpoint.protocols, cuts, (Client.reset, Client.close)))
 
     def build(self) -> Sequence[Request]:
-        return [self.step.workload.requests[0]]
+        return [compressed(self.step.workload.requests[0])]
 
     def perform(self, count: int) -> int:
         # Whole requests come first, to learn the path's status and how long it takes.

@@ -13,11 +13,11 @@ from proberlib.hunting.plan.step import Step
 from proberlib.hunting.schedule import Schedule
 from proberlib.server.boot import OwnServer
 from proberlib.server.target import Target
-from proberlib.verdict.coverage import Landing, statuses_in_words
-from proberlib.verdict.doubts import Doubt, DoubtKind
-from proberlib.verdict.findings import Key, Label
+from proberlib.verdict.coverage import Landing
+from proberlib.verdict.doubts import Doubt
+from proberlib.verdict.findings import Finding, Key, Label, Occurrence
 from proberlib.verdict.known import known_leaks
-from proberlib.verdict.observations import Settled
+from proberlib.verdict.observations import NotRun, Settled
 
 if TYPE_CHECKING:
     from proberlib.trace.tracee import Watcher
@@ -27,8 +27,15 @@ class DoesNotApply(Exception):
     """Why the operation has nothing to do on this server. The report lists it as not run."""
 
 
+class Misbehaved(Exception):
+    """A client saw the server do wrong."""
+
+    def __init__(self, occurrence: Occurrence) -> None:
+        self.occurrence = occurrence
+
+
 class Operation(ABC):
-    """Belongs to one server. `__init__` and `perform` may raise DoesNotApply."""
+    """Belongs to one server. `__init__` and `perform` may raise DoesNotApply, and `perform` also Misbehaved."""
 
     unit: ClassVar[str] = "request"
     """What reports call one operation."""
@@ -42,6 +49,8 @@ class Operation(ABC):
     """Its clients or upstreams misbehave, so a script may rightly fail on them."""
     provokes_incidents: ClassVar[bool] = False
     """It makes nginx log that it has run out of things, so the log is no evidence."""
+    mixes_itself: ClassVar[bool] = False
+    """It takes a step with many workloads whole, where another would be run on each in turn."""
     is_users_own: ClassVar[bool] = False
     """It is the user's function, which knows one server only, and whose errors are the user's to see."""
 
@@ -98,9 +107,7 @@ class Operation(ABC):
         refusal = statuses.refusal(self.statuses, self.meant_statuses) or statuses.refusal(lately, self.meant_statuses)
         if not refusal:
             return []
-        if self.step.workload.is_guessed:
-            return [Doubt(DoubtKind.UNEXERCISED, refusal, brief=f"it answered {statuses_in_words(self.statuses)}")]
-        return [Doubt(DoubtKind.REFUSED, refusal)]
+        return [statuses.doubt_of(refusal, self.statuses, is_guessed=self.step.workload.is_guessed)]
 
     def share_that_counts(self) -> float:
         """Of the operations, the share that did any one thing which the trial is meant to test."""
@@ -113,6 +120,14 @@ class Operation(ABC):
         is_served = bool(self.statuses) and not statuses.refusal(self.statuses, self.meant_statuses)
         places = self.step.workload.places
         return [Landing(place, self.statuses.copy(), reached_the_code or is_served) for place in places]
+
+    def left_out(self) -> Sequence[NotRun]:
+        """The parts of its work that did not apply."""
+        return ()
+
+    def suspects(self, findings: Sequence[Finding]) -> Sequence[Sequence[int]] | None:
+        """See `Observation.suspects`. None if the findings are to be traced as they are. Their server still runs."""
+        return None
 
     def close(self) -> None:  # noqa: B027
         """Let go of what is held between operations."""

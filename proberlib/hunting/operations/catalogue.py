@@ -18,7 +18,7 @@ ALL = "all"
 class RunsOn(Enum):
     """What an operation is run on.
 
-    A hunt takes them in this order. Reloads come last, since they end the workers with whatever those had kept.
+    A hunt takes them in this order. Reloads come late, since they end the workers with whatever those had kept.
     """
 
     PATH = auto()
@@ -26,6 +26,8 @@ class RunsOn(Enum):
     WORKLOAD = auto()
     """Each path, and each given request."""
     SERVER = auto()
+    SHAPES = auto()
+    """Each shape of each workload, on servers of their own. `variety/plan.py` makes these steps."""
 
 
 class Entry(NamedTuple):
@@ -59,6 +61,7 @@ OPERATIONS = {
     "upstream": Entry("operations.upstream.Upstream", RunsOn.WORKLOAD),
     "faults": Entry("faults.failing.Failing", RunsOn.WORKLOAD),
     "reload": Entry("operations.reload.Reload", RunsOn.SERVER, is_default=True),
+    "variety": Entry("variety.operation.Variety", RunsOn.SHAPES, is_default=True),
 }
 
 

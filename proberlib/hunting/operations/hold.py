@@ -6,10 +6,12 @@ import itertools
 from collections.abc import Sequence
 
 from proberlib.hunting.measure.sampler import GRACE_SECONDS
+from proberlib.hunting.measure.stuck import WaitingClient
 from proberlib.hunting.operations.base import DoesNotApply
 from proberlib.hunting.operations.request import RequestOperation, fresh
 from proberlib.hunting.options import HuntOptions
 from proberlib.hunting.plan.step import Step
+from proberlib.server.boot import OwnServer
 from proberlib.server.target import Target
 from proberlib.traffic.client import Client
 from proberlib.traffic.request import CLIENT_LEFT, NO_STATUS, Request
@@ -39,6 +41,8 @@ class Hold(RequestOperation):
         return [request, request.with_default("Accept", "text/event-stream")]
 
     def perform(self, count: int) -> int:
+        if not self._held:
+            self._rule_out_a_stuck_request()
         # At first both requests go, since only one of them may have to wait.
         count = min(count, self.most_at_once) if self._held else len(self.requests)
         protocols, leaves, requests = zip(*itertools.islice(self._visits, count), strict=True)
@@ -53,6 +57,20 @@ class Hold(RequestOperation):
         self._require_waiting()
         self._await_room()
         return len(requests)
+
+    def _rule_out_a_stuck_request(self) -> None:
+        """One that is freed when its client leaves moves no gauge, and would pass for a long poll."""
+        if not (isinstance(self.target, OwnServer) and self.replies):
+            return
+        with self.connected([fresh(self.requests[0])]) as sending:
+            for client, request in sending:
+                client.send(request)
+                self.await_workers()
+                if not WaitingClient(self.target, self.workers, client, client.receive).is_awaited():
+                    try:
+                        client.receive()
+                    except TimeoutError:
+                        self.judge_wait(client, client.receive)
 
     def _look_at(self, client: Client) -> None:
         try:

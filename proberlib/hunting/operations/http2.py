@@ -3,27 +3,19 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from proberlib.hunting.operations.base import DoesNotApply
 from proberlib.hunting.operations.request import RequestOperation, fresh
 from proberlib.hunting.options import HuntOptions
 from proberlib.hunting.plan.step import Step
 from proberlib.server.target import Target
-from proberlib.traffic.http2 import Fields, Http2Client, Stream
+from proberlib.traffic.http2 import Http2Client
+from proberlib.traffic.http2_mishaps import MALFORMATIONS, Stage, reset_streams
 from proberlib.traffic.request import Request
 from proberlib.waiting import pause
 
 _FEWEST_TOGETHER = 3
-_MALFORMED: tuple[Callable[[Fields], Fields], ...] = (
-    lambda fields: [*fields, (b"Upper-Case", b"1")],
-    lambda fields: [*fields, (b"line", b"break\r\nx: 1")],
-    lambda fields: [*fields, (b":unknown", b"1")],
-    lambda fields: [*fields, (b"content-length", b"none")],
-    lambda fields: [*fields, (b"content-length", b"1"), (b"content-length", b"2")],
-    lambda fields: [(b":method", b"GET"), *fields],
-    lambda fields: [field for field in fields if field[0] != b":path"],
-)
 
 
 class Http2(RequestOperation):
@@ -38,10 +30,8 @@ class Http2(RequestOperation):
             raise DoesNotApply("the listener does not speak HTTP/2")
         super().__init__(target, step, options)
         self._client: Http2Client | None = None
-        self._damages = itertools.cycle(_MALFORMED)
-        self._stages = itertools.cycle(
-            (self._at_once, self._before_body, self._in_body, self._in_handler, self._in_reply)
-        )
+        self._malformations = itertools.cycle(MALFORMATIONS)
+        self._stages = itertools.cycle(Stage)
 
     def build(self) -> Sequence[Request]:
         return [self.step.workload.requests[0]]
@@ -86,44 +76,21 @@ class Http2(RequestOperation):
         self.statuses.update(stream.response.status for stream in streams)
 
     def _send_malformed(self, client: Http2Client) -> None:
-        stream = client.start(next(self._damages)(client.fields(fresh(self.requests[0]))), ends=True)
-        client.read_until(lambda: stream.is_over)
+        client.send_fields(next(self._malformations).applied_to(client.fields(fresh(self.requests[0]))))
+        try:
+            client.receive()
+        except TimeoutError:
+            self.judge_wait(client, client.receive, is_malformed=True)
+            raise
         client.await_server()
 
     def _reset(self, client: Http2Client, count: int) -> None:
-        streams = [stage(client) for stage in itertools.islice(self._stages, count)]
-        client.await_server()
-        for stream, awaits_reply in streams:
-            if not awaits_reply:
-                client.cancel(stream)
-        replying = [stream for stream, awaits_reply in streams if awaits_reply]
-        client.read_until(lambda: all(stream.head or stream.is_over for stream in replying))
-        for stream in replying:
-            client.cancel(stream)
-        client.await_server()
-        if not replying:
+        stages = list(itertools.islice(self._stages, count))
+        plain, with_body = self.requests[0], self.step.path_workload.with_body()
+        reset_streams(client, [(stage, fresh(with_body if stage.needs_body else plain)) for stage in stages])
+        if Stage.IN_REPLY not in stages:
             # A handler that overlooks the reset runs on. Outpacing it would fill the connection with streams.
             pause(self.latency)
-
-    # Each stage starts a stream, and says whether to await the head of its reply before the reset.
-
-    def _at_once(self, client: Http2Client) -> tuple[Stream, bool]:
-        stream = client.begin(fresh(self.requests[0]))
-        client.cancel(stream)
-        return stream, False
-
-    def _before_body(self, client: Http2Client) -> tuple[Stream, bool]:
-        return client.begin(fresh(self.step.path_workload.with_body()), body_bytes=0), False
-
-    def _in_body(self, client: Http2Client) -> tuple[Stream, bool]:
-        request = fresh(self.step.path_workload.with_body())
-        return client.begin(request, body_bytes=len(request.body) // 2), False
-
-    def _in_handler(self, client: Http2Client) -> tuple[Stream, bool]:
-        return client.begin(fresh(self.requests[0])), False
-
-    def _in_reply(self, client: Http2Client) -> tuple[Stream, bool]:
-        return client.begin(fresh(self.requests[0])), True
 
     def close(self) -> None:
         if self._client:

@@ -7,10 +7,13 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import cached_property
 from typing import TypeVar
 
 from proberlib.errors import GaugeUnavailable
-from proberlib.hunting.measure.progress import Hung, at_work, patiently
+from proberlib.hunting.measure.progress import Hung, at_work, hung, patiently
+from proberlib.hunting.measure.replies import ReplyJudge
+from proberlib.hunting.measure.stuck import WaitingClient
 from proberlib.hunting.operations.base import DoesNotApply, Operation
 from proberlib.hunting.operations.statuses import refusal
 from proberlib.hunting.options import HuntOptions
@@ -18,6 +21,7 @@ from proberlib.hunting.plan.step import Step
 from proberlib.hunting.plan.workload import PathWorkload
 from proberlib.probe import procfs
 from proberlib.probe.snapshot import ProcessSnapshot
+from proberlib.server.boot import OwnServer
 from proberlib.server.error_log import LogCursor
 from proberlib.server.target import Target
 from proberlib.traffic.client import Client, unless_broken
@@ -32,6 +36,7 @@ from proberlib.waiting import wait_until
 # Requests go one at a time, which keeps pools and caches at one size, unless that would take minutes.
 SLOW_SECONDS = 0.004
 _WIDE = 16
+_BRIEF_SECONDS = 0.05
 _TIMED = 9
 # Room left for each request in flight, so that we never exhaust the server ourselves. A proxied one holds three.
 _HELD_PER_REQUEST = 6
@@ -43,7 +48,7 @@ Sending = list[tuple[Client, Request]]
 
 
 class RequestOperation(Operation):
-    """The workload's own requests or, for a path, the one that its shape gives.
+    """The workload's own requests or, for a path, the one that its base gives.
 
     If the listener takes two protocols, the connections use them in turn.
     """
@@ -132,19 +137,43 @@ class RequestOperation(Operation):
             except Hung:
                 raise
             except TimeoutError as error:
+                if not self.provokes_errors:
+                    self.judge_wait(client, client.receive)
                 cure = "if clients are meant to wait here, use --op hold"
                 if self.endpoint.protocol == "stream":
                     cure = f"give a message that gets an answer with --body; {cure}"
                 raise TimeoutError(f"{error}; {cure}") from None
             self.statuses[client.status] += 1
+            # nginx may close a connection that it has kept just as the next request is on its way.
+            if self.replies and not self.provokes_errors and (client.response.raw or not keep_alive):
+                self.replies.check(client)
         if not self.is_timed:
             # The median, since a busy machine makes any single request look slow.
             self._timings.append(time.monotonic() - began)
             self.latency = sorted(self._timings)[(len(self._timings) - 1) // 2]
 
+    @cached_property
+    def replies(self) -> ReplyJudge | None:
+        """Only with the conf at hand can we tell which replies are meant. A stream has none."""
+        if isinstance(self.target, OwnServer) and self.endpoint.protocol != "stream":
+            return ReplyJudge(self.target, self.meant_statuses)
+        return None
+
+    def judge_wait(self, client: Client, receive: Callable[[float], object], *, is_malformed: bool = False) -> None:
+        """For a client that has waited a whole timeout in vain. Raises Misbehaved unless it was meant to wait."""
+        if isinstance(self.target, OwnServer) and self.replies:
+            WaitingClient(self.target, self.workers, client, receive).judge(self.replies, is_malformed=is_malformed)
+
     def await_workers(self) -> None:
         """Return once nginx has read what was sent: a request that it has not read never reaches the module."""
         wait_until(lambda: not at_work(self.workers), self.target.timeout, interval=0.0001)
+
+    def await_rest(self) -> None:
+        """As `await_workers`, for as long as that takes. Raises Hung."""
+        if wait_until(lambda: not at_work(self.workers), _BRIEF_SECONDS, interval=0.0001):
+            return
+        if stuck := hung(lambda: at_work(self.workers), self.target.timeout):
+            raise Hung(stuck)
 
     def open_descriptors(self) -> int:
         with suppress(procfs.Gone, PermissionError):
@@ -171,10 +200,10 @@ def _room(worker: ProcessSnapshot) -> int:
 class Get(RequestOperation):
     def build(self) -> Sequence[Request]:
         workload = self.step.path_workload
-        shape = workload.shape
-        if shape.method is None and self.endpoint.protocol != "stream":
-            shape = shape._replace(body=None)
-        return [compressed(shape.for_path(workload.path))]
+        base = workload.base
+        if base.method is None and self.endpoint.protocol != "stream":
+            base = base._replace(body=None)
+        return [compressed(base.for_path(workload.path))]
 
 
 class Post(RequestOperation):

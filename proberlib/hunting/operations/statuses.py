@@ -6,9 +6,11 @@ from collections import Counter
 from collections.abc import Collection
 
 from proberlib.traffic.request import NO_STATUS
+from proberlib.verdict.coverage import statuses_in_words
+from proberlib.verdict.doubts import Doubt, DoubtKind
 
 # nginx's name for closing the connection without a reply.
-_CLOSED = 444
+CLOSED = 444
 
 
 def served(statuses: Counter[int], expected: Collection[int]) -> int:
@@ -35,5 +37,12 @@ def refusal(statuses: Counter[int], expected: Collection[int]) -> str | None:
     return f"{cause}, so {effect}; {cure}"
 
 
+def doubt_of(refused: str, statuses: Counter[int], *, is_guessed: bool) -> Doubt:
+    """`refused` is from `refusal`. A request that the user did not ask for may be refused with no harm done."""
+    if is_guessed:
+        return Doubt(DoubtKind.UNEXERCISED, refused, brief=f"it answered {statuses_in_words(statuses)}")
+    return Doubt(DoubtKind.REFUSED, refused)
+
+
 def _as_configured(status: int) -> int:
-    return _CLOSED if status == NO_STATUS else status
+    return CLOSED if status == NO_STATUS else status

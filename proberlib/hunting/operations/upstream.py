@@ -12,10 +12,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from proberlib.errors import CheckFailed
+from proberlib.hunting.measure.worker_timers import WorkerTimers
 from proberlib.hunting.operations.base import DoesNotApply
 from proberlib.hunting.operations.request import RequestOperation, Sending
 from proberlib.hunting.operations.statuses import refusal
-from proberlib.hunting.operations.timers import WorkerTimers
 from proberlib.hunting.options import HuntOptions
 from proberlib.hunting.plan.step import Step
 from proberlib.probe import procfs

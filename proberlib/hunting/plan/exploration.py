@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing
@@ -16,7 +17,7 @@ from proberlib.errors import ProberError
 from proberlib.hunting.operations.statuses import served
 from proberlib.hunting.plan import mixes, obstacles
 from proberlib.hunting.plan.survey import Survey, Visit
-from proberlib.hunting.plan.workload import PathWorkload, Seen, Shape, Workload
+from proberlib.hunting.plan.workload import Base, PathWorkload, Seen, Workload
 from proberlib.server.boot import boot
 from proberlib.server.spec import ServerSpec
 from proberlib.traffic.request import Request
@@ -47,7 +48,7 @@ class _Door(NamedTuple):
 def explore(
     spec: ServerSpec, given: Sequence[Workload], root: PathWorkload | None, expected: Collection[int]
 ) -> Explored:
-    """With a `root`, the workload for `/`, every location also gets a request of its shape."""
+    """With a `root`, the workload for `/`, every location also gets a request of its base."""
     is_logged = any(workload.seen for workload in given)
     plain = _distinct([root, *given]) if root else given
     if not spec.conf_file:
@@ -90,9 +91,18 @@ def _distinct(workloads: Sequence[Workload]) -> list[Workload]:
     return kept
 
 
+def _likeness(blocks: Sequence[Directive]) -> str:
+    """Their own directives, without the paths, hosts and numbers in which like locations differ."""
+    own = (directive for block in dict.fromkeys(blocks) for directive in block.children() if directive.span)
+    words = [word for one in own for word in (*one.written, one.script or "") if one.name != "location"]
+    return (
+        re.sub(r"\d+", "", " ".join(word for word in words if "/" not in word or "\n" in word or " " in word)) or "none"
+    )
+
+
 def _all_in(place: ConfPlace, given: Sequence[Workload]) -> Explored:
     locations = Locations({place: None}, is_derived=any(workload.seen for workload in given))
-    return Explored([replace(workload, places=(place,)) for workload in given], locations)
+    return Explored([replace(workload, places=(place,), likeness=place.location) for workload in given], locations)
 
 
 def _only_place(template: Conf) -> ConfPlace | None:
@@ -142,7 +152,7 @@ class _Explorer:
         return not self._is_real and number != self._main, not listener.tls, not listener.http2
 
     def derive(self, root: PathWorkload) -> list[Workload]:
-        found: list[Workload] = [one for server in self._servers for one in self._derive_for(server, root.shape)]
+        found: list[Workload] = [one for server in self._servers for one in self._derive_for(server, root.base)]
         # What is done to the server as a whole uses the first.
         found.sort(key=lambda workload: workload.seen is not Seen.SERVED)
         if not self._is_real:
@@ -157,27 +167,27 @@ class _Explorer:
                 found[index] = replace(workload, name=f"{workload.name} on {self._address(workload.listener or 0)}")
         return found
 
-    def _derive_for(self, server: Directive, shape: Shape) -> Iterator[PathWorkload]:
+    def _derive_for(self, server: Directive, base: Base) -> Iterator[PathWorkload]:
         blocks = [block for block in (server, *server.walk("location")) if block in self._place_of]
-        doors = self._doors(server, shape.host)
+        doors = self._doors(server, base.host)
         if not doors:
-            self._note(blocks, obstacles.no_way_in(server, server in self._numbers, shape.host))
+            self._note(blocks, obstacles.no_way_in(server, server in self._numbers, base.host))
         elif server.context == ("stream",):
             for door in self._one_of_each_kind(doors):
                 name, places = f"stream {self._address(door.listener)}", self._places([server])
                 yield PathWorkload(
-                    name=name, path="/", shape=shape, listener=door.listener, places=places, seen=Seen.ALONE
+                    name=name, path="/", base=base, listener=door.listener, places=places, seen=Seen.ALONE
                 )
         else:
             found = []
             for block in blocks:
-                if obstacles.takes_requests(block, self._is_real) and (aimed := self._aim_at(block, doors, shape)):
+                if obstacles.takes_requests(block, self._is_real) and (aimed := self._aim_at(block, doors, base)):
                     found.append(aimed)
             # A server that answers before it chooses a location still runs code.
-            if not found and self._locate(doors[0], shape.for_path("/")).landing is None:
-                found = [self._tried(doors[0], "/", shape)[1]]
+            if not found and self._locate(doors[0], base.for_path("/")).landing is None:
+                found = [self._tried(doors[0], "/", base)[1]]
             yield from found
-            yield from self._on_other_listeners(found, doors, shape)
+            yield from self._on_other_listeners(found, doors, base)
 
     def _doors(self, server: Directive, host: str | None) -> list[_Door]:
         """For each of its listeners, a host that leads to it there. One that it merely redirects comes last."""
@@ -203,19 +213,19 @@ class _Explorer:
             self._behind[door] = server if trail is None else next(iter(trail), None)
         return self._behind[door] is server
 
-    def _aim_at(self, block: Directive, doors: Sequence[_Door], shape: Shape) -> PathWorkload | None:
+    def _aim_at(self, block: Directive, doors: Sequence[_Door], base: Base) -> PathWorkload | None:
         """Of the requests that land there, one that is served, else one that is redirected, else any."""
         paths, missed = self._paths.to(block), None
         for door in doors:
             landed: list[tuple[int, PathWorkload]] = []
             for path in paths:
-                located = self._locate(door, shape.for_path(path))
+                located = self._locate(door, base.for_path(path))
                 if located.trail is None:
                     return None
                 if block.name == "location" and located.landing is not block:
                     missed = missed or obstacles.missed(path, located.status, located.landing)
                     continue
-                landed.append(self._tried(door, path, shape, block))
+                landed.append(self._tried(door, path, base, block))
                 status, workload = landed[-1]
                 if workload.seen is not Seen.REFUSED and status not in _REDIRECTS:
                     return workload
@@ -228,28 +238,28 @@ class _Explorer:
         return None
 
     def _on_other_listeners(
-        self, found: list[PathWorkload], doors: Sequence[_Door], shape: Shape
+        self, found: list[PathWorkload], doors: Sequence[_Door], base: Base
     ) -> Iterator[PathWorkload]:
         """One request for each protocol that the server takes and no location's request uses."""
         used = {self._kind(workload.listener or 0) for workload in found}
         for path in [workload.path for workload in found if workload.seen is Seen.SERVED][:1]:
             for door in self._one_of_each_kind(doors):
                 if self._kind(door.listener) not in used:
-                    yield self._tried(door, path, shape)[1]
+                    yield self._tried(door, path, base)[1]
 
-    def _tried(self, door: _Door, path: str, shape: Shape, aim: Directive | None = None) -> tuple[int, PathWorkload]:
+    def _tried(self, door: _Door, path: str, base: Base, aim: Directive | None = None) -> tuple[int, PathWorkload]:
         """A request's status, and the workload that repeats it."""
-        shape = shape._replace(host=door.host)
-        visit = self._survey.visit(door.listener, shape.for_path(path))
+        base = base._replace(host=door.host)
+        visit = self._survey.visit(door.listener, base.for_path(path))
         seen = self._how_it_fared(visit)
         if aim and seen is Seen.HELD:
             self._note([aim], "it keeps clients waiting; use --op hold")
         name = f"{door.host or ''}{path}" if len(self._servers) > 1 else path
         places = self._places([*filter(None, [aim]), *(visit.trail or ())])
         workload = PathWorkload(
-            name=name, path=path, is_guessed=True, shape=shape, listener=door.listener, places=places, seen=seen
+            name=name, path=path, is_guessed=True, base=base, listener=door.listener, places=places, seen=seen
         )
-        return visit.status, workload
+        return visit.status, replace(workload, likeness=_likeness([*filter(None, [aim]), *visit.locations]))
 
     def note_the_unreached(self, workloads: Sequence[Workload]) -> None:
         reached = {place for workload in workloads for place in workload.places}
@@ -268,7 +278,8 @@ class _Explorer:
             visits = [self._survey.visit(door.listener, request) for request in aimed.requests]
             places = self._places([block for visit in (*located, *visits) for block in visit.trail or ()])
             seen = self._how_it_fared(visits[0]) if workload.seen else None
-            tried.append(replace(aimed, listener=door.listener, seen=seen, places=places))
+            likeness = _likeness([block for visit in visits for block in visit.locations])
+            tried.append(replace(aimed, listener=door.listener, seen=seen, places=places, likeness=likeness))
             if visits[0].trail is None or self._is_served(visits[0]):
                 return tried[-1]
         return tried[0]

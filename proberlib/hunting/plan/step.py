@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
+from enum import Enum, auto
 from typing import NamedTuple
 
 from proberlib.hunting.plan.workload import PathWorkload, Workload
 from proberlib.verdict.findings import Label
+
+
+class ServerKind(Enum):
+    """Which of a hunt's servers a step needs. See `server/hunted.py`."""
+
+    PLAIN = auto()
+    VARIED = auto()
+    SEALED = auto()
 
 
 class Step(NamedTuple):
@@ -16,6 +25,11 @@ class Step(NamedTuple):
     """Which of the operation's `ways`, if it has several."""
     is_of_server: bool = False
     """It acts on the server as a whole, and its workload only gives it some traffic."""
+    server: ServerKind = ServerKind.PLAIN
+    effort: float = 1
+    """For a mix of shapes: its share of the usual tours, which is less in a large conf."""
+    seeks_suspects: bool = True
+    """For a mix of shapes: whether a finding is to be pinned on single shapes, instead of being traced in the mix."""
 
     @property
     def is_mix(self) -> bool:

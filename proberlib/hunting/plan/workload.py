@@ -30,7 +30,7 @@ class Seen(Enum):
     """It gets trials of its own, and is never mixed with others."""
 
 
-class Shape(NamedTuple):
+class Base(NamedTuple):
     """What --host, --header, --method and --body ask of the requests. None leaves it to the operation."""
 
     host: str | None = None
@@ -54,7 +54,7 @@ class Shape(NamedTuple):
         return request._replace(host=ours.host or request.host, headers=kept + ours.headers, raw=None)
 
 
-UNSHAPED = Shape()
+PLAIN_BASE = Base()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +73,8 @@ class Workload(ABC):
     seen: Seen | None = None
     places: tuple[ConfPlace, ...] = ()
     """Those that its requests pass, in order."""
+    likeness: str = ""
+    """Equal for workloads whose locations have the same directives."""
 
     @property
     @abstractmethod
@@ -96,37 +98,37 @@ class PathWorkload(Workload):
     """A path, for which each operation builds its own requests."""
 
     path: str
-    shape: Shape = UNSHAPED
+    base: Base = PLAIN_BASE
 
     @classmethod
-    def of_path(cls, path: str, shape: Shape = UNSHAPED) -> PathWorkload:
+    def of_path(cls, path: str, base: Base = PLAIN_BASE) -> PathWorkload:
         """Raises UsageError."""
         if not path.startswith("/"):
             raise UsageError(f"a path starts with a slash, unlike {path!r}")
-        shape.for_path(path)
-        return cls(name=path, path=path, shape=shape)
+        base.for_path(path)
+        return cls(name=path, path=path, base=base)
 
     @classmethod
-    def of_logged(cls, request: Request, shape: Shape) -> PathWorkload:
+    def of_logged(cls, request: Request, base: Base) -> PathWorkload:
         """A log has no bodies, so a POST gets the one that the operation `post` sends."""
         name = f"{request.host or ''}{request.path}"
-        shape = shape._replace(host=shape.host or request.host)
+        base = base._replace(host=base.host or request.host)
         if request.method not in ("GET", "POST"):
             name = f"{request.method} {name}"
-            shape = shape._replace(method=shape.method or request.method)
-        return cls(name=name, path=request.path, shape=shape, is_guessed=True, seen=Seen.SERVED)
+            base = base._replace(method=base.method or request.method)
+        return cls(name=name, path=request.path, base=base, is_guessed=True, seen=Seen.SERVED)
 
     @property
     def requests(self) -> tuple[Request, ...]:
-        return (self.shape.for_path(self.path),)
+        return (self.base.for_path(self.path),)
 
     def with_body(self) -> Request:
         """A POST of 1 kB, unless the user gave a method or a body."""
-        body = _USUAL_BODY if self.shape.body is None else self.shape.body
-        return self.shape._replace(body=body).for_path(self.path)
+        body = _USUAL_BODY if self.base.body is None else self.base.body
+        return self.base._replace(body=body).for_path(self.path)
 
     def with_default_host(self, host: str | None) -> Workload:
-        return replace(self, shape=self.shape._replace(host=self.shape.host or host))
+        return replace(self, base=self.base._replace(host=self.base.host or host))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,17 +152,17 @@ class BlockWorkload(RequestWorkload):
     exchanges: tuple[Exchange, ...]
 
 
-def from_flags(paths: Sequence[str], sequences: Sequence[Sequence[RequestFile]], shape: Shape) -> list[Workload]:
+def from_flags(paths: Sequence[str], sequences: Sequence[Sequence[RequestFile]], base: Base) -> list[Workload]:
     """Each sequence of files is one operation. Without a path, the other operations go where the requests do."""
     given = []
     for files in sequences:
-        requests = tuple(shape.applied_to(file.request) for file in files)
+        requests = tuple(base.applied_to(file.request) for file in files)
         given.append(RequestWorkload(name=",".join(file.name for file in files), given=requests))
     if paths:
-        return [*(PathWorkload.of_path(path, shape) for path in dict.fromkeys(paths)), *given]
+        return [*(PathWorkload.of_path(path, base) for path in dict.fromkeys(paths)), *given]
 
     hosts = {request.path: request.host for workload in given for request in workload.requests}
     guessed = []
     for path, host in hosts.items():
-        guessed.append(PathWorkload(name=path, path=path, shape=shape._replace(host=host), is_guessed=True))
+        guessed.append(PathWorkload(name=path, path=path, base=base._replace(host=host), is_guessed=True))
     return [*guessed, *given]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import h11
 
+from proberlib.traffic.chunks import chunked
 from proberlib.upstream.conversation import (
     MAX_INPUT_BYTES,
     Command,
@@ -87,6 +88,9 @@ def _reply(parser: h11.Connection, request: h11.Request, store: Store) -> Reply:
     if body is None or request.method == b"HEAD":
         parser.send(h11.EndOfMessage())
         return Reply(head, len(head))
+    if modern and script.chunk_bytes:
+        parser.send(h11.EndOfMessage())
+        return Reply(head + chunked(body, script.chunk_bytes), len(head))
     framed = parser.send(h11.Data(data=body)) if body else b""
     framed += parser.send(h11.EndOfMessage(headers=script.trailers if modern else []))
     if not script.chunked:

@@ -1,0 +1,136 @@
+"""The edits that give the shapes of `variety` more ways into a server."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from proberlib.conf.listeners import LOOPBACK, listeners
+from proberlib.conf.paths import new_folder
+from proberlib.conf.tree import Conf, Directive
+
+# A request to one of these locations is passed on to the path in this header.
+TARGET_HEADER = "X-Proberlib-Target"
+_ROUTES = "/__proberlib/"
+SUBREQUEST, SUBREQUEST_IN_MEMORY = f"{_ROUTES}include", f"{_ROUTES}include-into-variable"
+AUTH_SUBREQUEST, BACKGROUND_SUBREQUEST = f"{_ROUTES}auth", f"{_ROUTES}mirror"
+REDIRECT, ERROR_PAGE = f"{_ROUTES}redirect", f"{_ROUTES}error"
+
+_WHY = "more ways into the location"
+_TARGET = "$http_x_proberlib_target"
+_TYPES = {"text/html": "html", "text/css": "css", "text/xml": "xml", "application/json": "json", "image/png": "png"}
+_SEND_BUFFER = "64k"
+_SOCKET_OPTION = re.compile(r"\w+=.*|bind|deferred|reuseport|multipath")
+_TOUCHED = ".touched"
+_MOST_TOUCHED, _LARGEST_TOUCHED = 8, 128 << 20
+# These files are read only as the conf is loaded, are written by nginx, or lead to others beside them.
+_NOT_TOUCHED = re.compile(
+    r"include|load_module|pid|alias|root|\w*_log|\w*ssl_\w+|modsecurity\w*|js_\w+|perl\w*|xslt\w+"
+)
+
+
+def add_ways_in(conf: Conf, ports: Iterator[int], configured: Mapping[str, str], *, has_http2_directive: bool) -> None:
+    """For the minimal conf, whose own server is the last. `configured` is from `nginx -V`."""
+    server = conf.blocks("http", "server")[-1]
+    if "with-http_v2_module" in configured:
+        if has_http2_directive:
+            server.add("http2", "on", why=_WHY)
+        else:
+            server.add("listen", f"{LOOPBACK}:{next(ports)}", "http2", why=_WHY)
+    if not server.effective("types"):
+        types = server.add("types", why=_WHY, block=True)
+        for name, extension in _TYPES.items():
+            types.add(name, extension, why=_WHY)
+    if not any(conf.walk("error_page")):
+        # The location then runs on requests that nginx gave up on within the head.
+        server.add("error_page", "400", "414", "494", "501", "505", "/", why=_WHY)
+        # It must not run a second time once a body has failed, which even nginx's own proxy does not survive.
+        server.children("location")[-1].add("error_page", "599", "/", why=_WHY)
+
+    def route(path: str, *directives: tuple[str, ...]) -> None:
+        location = server.add("location", "=", path, why=_WHY, block=True)
+        for name, *arguments in directives:
+            location.add(name, *arguments, why=_WHY)
+
+    route(REDIRECT, ("try_files", "/absent", _TARGET))
+    route(ERROR_PAGE, ("try_files", "/absent", "=404"), ("error_page", "404", "=", _TARGET))
+    if not {"without-http_ssi_module", "without-http_rewrite_module"} & configured.keys():
+        as_ssi = ("ssi", "on"), ("default_type", "text/html")
+        include = f'<!--# include virtual="{_TARGET}"'
+        route(SUBREQUEST, *as_ssi, ("return", "200", f"a {include} --> b {include} --> c"))
+        route(
+            SUBREQUEST_IN_MEMORY,
+            *as_ssi,
+            ("subrequest_output_buffer_size", "64k"),
+            ("return", "200", f'{include} set="a" -->'),
+        )
+    if "with-http_auth_request_module" in configured:
+        route(AUTH_SUBREQUEST, ("auth_request", REDIRECT), ("try_files", "/index.html", "=404"))
+    if "without-http_mirror_module" not in configured:
+        route(BACKGROUND_SUBREQUEST, ("mirror", REDIRECT), ("try_files", "/index.html", "=404"))
+
+
+def shrink_send_buffers(conf: Conf) -> None:
+    """On loopback the kernel would take megabytes of a reply, and nginx would never have to wait for its client."""
+    for listener in listeners(conf, "http"):
+        if listener.port and not listener.is_udp:
+            # nginx takes the options of a socket from only one `listen` of its address.
+            listen = max(listener.directives, key=lambda one: any(map(_SOCKET_OPTION.fullmatch, one.arguments)))
+            others = [word for word in listen.arguments if not word.startswith("sndbuf=")]
+            listen.replace(*others, f"sndbuf={_SEND_BUFFER}", why="small send buffers, so that a slow client shows")
+
+
+def routes_in(conf: Conf) -> set[str]:
+    return {location.arguments[-1] for location in conf.walk("location") if location.why == _WHY}
+
+
+def set_workers(conf: Conf, count: int) -> None:
+    why = "the number of workers"
+    for directive in conf.children("worker_processes", "worker_cpu_affinity"):
+        directive.remove(why=why)
+    conf.add("worker_processes", str(count), why=why)
+
+
+def copy_named_files(conf: Conf, prefix: Path) -> None:
+    """Point the conf at copies of the files that it names, so that those can be touched and the user's are not."""
+    copies: dict[str, Path] = {}
+    for directive in conf.walk():
+        for name in _named_files(directive):
+            if name not in copies and len(copies) < _MOST_TOUCHED:
+                copies[name] = _copy_among_links(Path(name), prefix)
+        words = [str(copies.get(word, word)) for word in directive.arguments]
+        if not _NOT_TOUCHED.fullmatch(directive.name):
+            directive.replace(*words, why="files replaced with copies that can be touched")
+    (prefix / _TOUCHED).write_bytes(b"".join(bytes(copy) + b"\0" for copy in copies.values()))
+
+
+def _named_files(directive: Directive) -> list[str]:
+    if _NOT_TOUCHED.fullmatch(directive.name) or directive.name == "location":
+        return []
+    files = [word for word in directive.arguments if word.startswith("/") and os.path.isfile(word)]
+    return [name for name in files if os.access(name, os.R_OK) and 0 < os.path.getsize(name) <= _LARGEST_TOUCHED]
+
+
+def _copy_among_links(file: Path, prefix: Path) -> Path:
+    """A module may look for other files beside it."""
+    folder = new_folder(prefix)
+    if os.access(file.parent, os.R_OK):
+        for neighbour in set(file.parent.iterdir()) - {file}:
+            (folder / neighbour.name).symlink_to(neighbour)
+    return Path(shutil.copy2(file, folder))
+
+
+def files_to_touch(prefix: Path) -> list[Path]:
+    listing = prefix / _TOUCHED
+    names = os.fsdecode(listing.read_bytes()).split("\0")[:-1] if listing.exists() else []
+    return [Path(name) for name in names]
+
+
+def touch_files(prefix: Path) -> None:
+    """nginx reads times in whole seconds, so each file moves on by one."""
+    for file in files_to_touch(prefix):
+        status = file.lstat()
+        os.utime(file, (status.st_atime, status.st_mtime + 1), follow_symlinks=False)

@@ -1,0 +1,70 @@
+"""Tells a broken reply from one that the conf asked for, or that an upstream spoiled."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from contextlib import suppress
+from functools import cached_property
+
+from proberlib.conf import intentions
+from proberlib.hunting.operations.base import Misbehaved
+from proberlib.hunting.operations.statuses import CLOSED
+from proberlib.server.boot import OwnServer
+from proberlib.traffic.client import Client
+from proberlib.traffic.encodings import decoding_error
+from proberlib.traffic.request import MAX_RESPONSE_BYTES, Response
+from proberlib.verdict.findings import Incident, Occurrence
+
+_LOG_TAIL_BYTES = 64 << 10
+
+
+def broken_reply(defect: str) -> Misbehaved:
+    return Misbehaved(Occurrence(Incident.BROKEN_REPLY, 1, [defect]))
+
+
+class ReplyJudge:
+    """`meant` are the statuses that the user expects."""
+
+    def __init__(self, server: OwnServer, meant: Collection[int]) -> None:
+        self._server = server
+        self._meant = meant
+        self._script = server.spec.backend
+        self.upstreams_behave = not ((self._script and self._script.faults) or server.foreign_upstreams)
+        """Whether we know that they do. If not, any defect may be theirs."""
+
+    def check(self, client: Client, *, is_precompressed: bool = False) -> None:
+        """For a client whose reply has ended, one way or another. Raises Misbehaved."""
+        if not self.upstreams_behave:
+            return
+        response, defect = client.response, client.defect
+        if defect and (response.raw or not self._closed_on_purpose()):
+            raise broken_reply(defect)
+        if not is_precompressed and (error := _encoding_defect(response)) and not self._declares_an_encoding():
+            raise broken_reply(error)
+
+    def _declares_an_encoding(self) -> bool:
+        is_scripted = self._script is not None and bool(self._script.headers)
+        return is_scripted or intentions.declares_an_encoding(self._server.conf, self._server.folder)
+
+    @cached_property
+    def _may_close(self) -> bool:
+        return CLOSED in self._meant or intentions.may_close_without_reply(self._server.conf, self._server.folder)
+
+    def _closed_on_purpose(self) -> bool:
+        """A module that drops a client by its own rules says so in the access log."""
+        if self._may_close:
+            return True
+        with suppress(OSError), (self._server.folder / "logs" / "access.log").open("rb") as log:
+            log.seek(max(0, log.seek(0, 2) - _LOG_TAIL_BYTES))
+            return b'" %d ' % CLOSED in log.read()
+        return False
+
+
+def _encoding_defect(response: Response) -> str | None:
+    """A range is only a part of an encoded stream, and the reply to HEAD has none of it."""
+    encoding = (response.header("content-encoding") or "").lower()
+    if not encoding or response.status == 206 or len(response.raw) >= MAX_RESPONSE_BYTES or not response.content:
+        return None
+    if error := decoding_error(encoding, response.content):
+        return f"the body does not decode as {encoding}: {error}"
+    return None

@@ -1,0 +1,130 @@
+"""Makes each shape ready for one server, or says why it must be left out there."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from proberlib.conf import varied
+from proberlib.hunting.operations.request import compressed, fresh
+from proberlib.hunting.variety.clients import Errand
+from proberlib.hunting.variety.pages import Page
+from proberlib.hunting.variety.plan import ShapedWorkload
+from proberlib.hunting.variety.shape import DATE, ETAG, Manner, Shape
+from proberlib.server import hunted
+from proberlib.server.boot import OwnServer
+from proberlib.traffic.connection import Endpoint
+from proberlib.traffic.request import Request, Response
+from proberlib.upstream.script import WEB_PROTOCOLS
+
+_FILES = "proberlib"
+_NO_VALIDATORS = {ETAG: '"v1"', DATE: "Thu, 01 Jan 2015 00:00:00 GMT"}
+_ANY_REPLY_WILL_DO = (Manner.READS_SLOWLY, Manner.STOPS_READING, Manner.LEAVES_IN_REPLY, Manner.RESETS_IN_REPLY)
+
+
+class Errands:
+    def __init__(self, server: OwnServer) -> None:
+        self._server = server
+        self._backends = [backend for name, backend in server.backends.running.items() if name != "echo"]
+        self._has_web_upstream = any(name in WEB_PROTOCOLS for name in server.backends.running)
+        self._routes = varied.routes_in(server.conf)
+        self._why_not_changing = hunted.why_nothing_may_change(server)
+        self._quick: dict[Endpoint, Endpoint] = {}
+        self._validators: dict[str, dict[str, str]] = {}
+        """By the name of a place, the ETag and the date of its plain reply."""
+        self._files: dict[Page, str] = {}
+
+    def why_left_out(self, part: ShapedWorkload) -> str | None:
+        """Empty for a shape that would only repeat the plain request here, which is not worth a word."""
+        shape, base = part.shape, part.requests[-1]
+        if self._why_not_changing and shape.could_change_things(base):
+            return self._why_not_changing
+        if part.endpoint_on(self._server).protocol == "stream":
+            return "a stream listener has no requests to vary"
+        if not self._endpoint(part):
+            return f"the listener does not speak {'HTTP/2' if shape.protocol == 'http2' else 'HTTP/1'}"
+        if shape.route and shape.route not in self._routes:
+            return "only the conf that --location makes has a way there"
+        if shape.manner is Manner.AFTER_FILES_CHANGE and not varied.files_to_touch(self._server.folder):
+            return ""
+        if shape.page and shape.manner not in _ANY_REPLY_WILL_DO and not self._can_serve(shape.page, base):
+            return "no fake upstream or file of ours gives the reply"
+        return None
+
+    def _can_serve(self, page: Page, base: Request) -> bool:
+        if self._has_web_upstream:
+            return True
+        if self._backends:
+            # A value in memcached or Redis has no head.
+            return page.status == 200 and not page.headers
+        return page.can_be_a_file and self._serves_our_files(base)
+
+    def _serves_our_files(self, base: Request) -> bool:
+        return self._server.spec.is_minimal and base.path.partition("?")[0] == "/"
+
+    def _endpoint(self, part: ShapedWorkload) -> Endpoint | None:
+        own = part.endpoint_on(self._server)
+        wanted = part.shape.protocol or ("http1" if "http1" in own.protocols else "http2")
+        # The minimal conf has one server, whose second listener speaks HTTP/2.
+        others = self._server.endpoints[-1:] if self._routes else ()
+        for endpoint in (own, *others):
+            if wanted in endpoint.protocols:
+                if endpoint not in self._quick:
+                    self._quick[endpoint] = endpoint.with_quick_handshakes(self._server.timeout)
+                return self._quick[endpoint].preferring(wanted)
+        return None
+
+    def knows_validators(self, part: ShapedWorkload) -> bool:
+        return part.name in self._validators
+
+    def learn_validators(self, part: ShapedWorkload, reply: Response) -> None:
+        found = {ETAG: reply.header("etag"), DATE: reply.header("last-modified")}
+        self._validators[part.name] = {name: value or _NO_VALIDATORS[name] for name, value in found.items()}
+
+    @contextmanager
+    def prepared(self, part: ShapedWorkload, shape: Shape) -> Iterator[Errand]:
+        """Meanwhile the fake upstreams answer with the shape's page."""
+        errand = self._errand(part, shape)
+        if shape.page is None:
+            yield errand
+            return
+        for backend in self._backends:
+            backend.play(shape.page.played_on(backend.script))
+        try:
+            yield errand
+        finally:
+            for backend in self._backends:
+                backend.play(backend.script)
+                backend.resume()
+
+    def _errand(self, part: ShapedWorkload, shape: Shape) -> Errand:
+        base = compressed(fresh(part.requests[-1]))
+        words = self._validators.get(part.name, _NO_VALIDATORS)
+        request = shape.applied_to(base, compressed(fresh(part.with_body)), words)
+        if shape.page:
+            request = request._replace(path=self._path_to(shape.page, shape.name, request))
+        if shape.route:
+            request = request.with_default(varied.TARGET_HEADER, request.path)._replace(path=shape.route)
+        endpoint = self._endpoint(part.with_shape(shape))
+        assert endpoint, "such a shape is left out"
+        if shape.garbles:
+            raw = request._replace(host=request.host or endpoint.server_name).http1()
+            request = request._replace(raw=raw.replace(*shape.garbles, 1))
+        return Errand(shape, endpoint, request, base)
+
+    def _path_to(self, page: Page, name: str, request: Request) -> str:
+        path, mark, query = request.path.partition("?")
+        if self._serves_our_files(request) and page.can_be_a_file:
+            return f"/{self._file_for(page)}{mark}{query}"
+        if self._backends:
+            # A cache must not answer with the page of another shape.
+            return f"{path}?{'&'.join(filter(None, [query, f'reply={name}-{page.size}']))}"
+        return request.path
+
+    def _file_for(self, page: Page) -> str:
+        if page not in self._files:
+            self._files[page] = name = f"{_FILES}/{page.make.__name__}-{page.size}.{page.extension}"
+            file = self._server.folder / "html" / name
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(page.content)
+        return self._files[page]

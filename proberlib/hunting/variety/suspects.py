@@ -1,0 +1,89 @@
+"""Finds the shapes behind the growth of a mix, and gives them trials of their own. It touches no server itself.
+
+Halving the mix, as is done for locations, would take a dozen trials for one shape in 200. The gauges are exact, so it
+is quicker to read them after each shape of two more tours. A bug that every request has would then make every shape a
+suspect. So shapes that moved the gauges alike form a group, and only the first of each is tried.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
+
+from proberlib.hunting.measure.sampler import Sample
+from proberlib.hunting.plan.step import Step
+from proberlib.hunting.variety import plan
+from proberlib.hunting.variety.request_shapes import PLAIN
+from proberlib.verdict.findings import Key
+from proberlib.verdict.observations import NotRun, Observation
+
+Taken = Observation | NotRun
+
+# A module with more bugs than this shows the others once these are fixed.
+_MOST_TRIED = 10
+_TOO_MANY = "too many other shapes went wrong first"
+
+
+def that_grow(numbers: Sequence[int], send: Callable[[int], object], look: Callable[[], Sample]) -> list[list[int]]:
+    """The shapes after which a gauge rose in both of two tours, in groups."""
+    first = _rises(numbers, send, look)
+    second = _rises([number for number in numbers if first[number]], send, look)
+    groups = defaultdict(list)
+    for number, rises in second.items():
+        steady = {key: min(rise, first[number][key]) for key, rise in sorted(rises.items()) if key in first[number]}
+        if steady:
+            # A shape that makes three requests leaks three times as much, in the same proportions.
+            unit = min(steady.values())
+            groups[tuple((key, Fraction(rise, unit)) for key, rise in steady.items())].append(number)
+    return list(groups.values())
+
+
+def _rises(
+    numbers: Sequence[int], send: Callable[[int], object], look: Callable[[], Sample]
+) -> dict[int, dict[Key, int]]:
+    rises, before = {}, look()
+    for number in numbers:
+        send(number)
+        after = look()
+        rises[number] = {key: sum(after.values[key]) - sum(before.values[key]) for key in after.above(before)}
+        before = after
+    return rises
+
+
+def take(step: Step, attempt: Callable[[Step], Taken], *, may_hide_a_leak: bool) -> Iterator[Taken]:
+    """The trials that a step comes to. `may_hide_a_leak` says that a leak could be accepted, and pass for another."""
+    tried = 0
+    while step.workloads:
+        whole = attempt(step)
+        if isinstance(whole, NotRun) or not (step.is_mix and step.seeks_suspects and whole.findings):
+            yield whole
+            return
+        if tried >= _MOST_TRIED:
+            yield plan.not_sent([part.shape.name for part in plan.parts_of(step)], _TOO_MANY)
+            return
+
+        parts, cleared = plan.parts_of(step), set[int]()
+        is_growth = not any(finding.incident for finding in whole.findings)
+        for group in whole.suspects[: _MOST_TRIED - tried]:
+            tried += 1
+            yield (alone := attempt(step.on(parts[group[0]])))
+            has_findings = isinstance(alone, Observation) and bool(alone.findings)
+            if has_findings or is_growth:
+                cleared.update(group)
+            if has_findings and may_hide_a_leak and group[1:]:
+                yield attempt(step.on(*(parts[number] for number in group[1:]))._replace(seeks_suspects=False))
+            if has_findings and not is_growth:
+                culprit = parts[group[0]]
+                # The same shape would most likely show the same bug in each other place.
+                cleared.update(number for number, part in enumerate(parts) if part.shape is culprit.shape)
+                if culprit.shape is PLAIN:
+                    # Every other shape for that place would go the same way.
+                    cleared.update(number for number, part in enumerate(parts) if part.name == culprit.name)
+                    yield plan.not_sent([f"those for {culprit.name}"], "the plain request goes wrong there")
+                break
+
+        step = step.on(*(part for number, part in enumerate(parts) if number not in cleared))
+        if not cleared:
+            # The growth is rare, or it takes several shapes together. The mix gets a full trial, and the tracer.
+            step = step._replace(seeks_suspects=False)
