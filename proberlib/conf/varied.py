@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 
 from proberlib.conf.listeners import LOOPBACK, listeners
@@ -16,7 +17,7 @@ from proberlib.conf.tree import Conf, Directive
 TARGET_HEADER = "X-Proberlib-Target"
 _ROUTES = "/__proberlib/"
 SUBREQUEST, SUBREQUEST_IN_MEMORY = f"{_ROUTES}include", f"{_ROUTES}include-into-variable"
-AUTH_SUBREQUEST, BACKGROUND_SUBREQUEST = f"{_ROUTES}auth", f"{_ROUTES}mirror"
+AUTH_SUBREQUEST, _HALF_MADE = f"{_ROUTES}auth", f"{_ROUTES}half-made"
 REDIRECT, ERROR_PAGE = f"{_ROUTES}redirect", f"{_ROUTES}error"
 
 _WHY = "more ways into the location"
@@ -44,20 +45,14 @@ def add_ways_in(conf: Conf, ports: Iterator[int], configured: Mapping[str, str],
         types = server.add("types", why=_WHY, block=True)
         for name, extension in _TYPES.items():
             types.add(name, extension, why=_WHY)
-    if not any(conf.walk("error_page")):
-        # The location then runs on requests that nginx gave up on within the head.
-        server.add("error_page", "400", "414", "494", "501", "505", "/", why=_WHY)
-        # It must not run a second time once a body has failed, which even nginx's own proxy does not survive.
-        server.children("location")[-1].add("error_page", "599", "/", why=_WHY)
+    has_rewrite = "without-http_rewrite_module" not in configured
+    if has_rewrite and not any(conf.walk("error_page")):
+        _lead_refused_requests_in(server, has_http2="with-http_v2_module" in configured)
 
-    def route(path: str, *directives: tuple[str, ...]) -> None:
-        location = server.add("location", "=", path, why=_WHY, block=True)
-        for name, *arguments in directives:
-            location.add(name, *arguments, why=_WHY)
-
+    route = partial(_add_location, server)
     route(REDIRECT, ("try_files", "/absent", _TARGET))
     route(ERROR_PAGE, ("try_files", "/absent", "=404"), ("error_page", "404", "=", _TARGET))
-    if not {"without-http_ssi_module", "without-http_rewrite_module"} & configured.keys():
+    if has_rewrite and "without-http_ssi_module" not in configured:
         as_ssi = ("ssi", "on"), ("default_type", "text/html")
         include = f'<!--# include virtual="{_TARGET}"'
         route(SUBREQUEST, *as_ssi, ("return", "200", f"a {include} --> b {include} --> c"))
@@ -69,8 +64,26 @@ def add_ways_in(conf: Conf, ports: Iterator[int], configured: Mapping[str, str],
         )
     if "with-http_auth_request_module" in configured:
         route(AUTH_SUBREQUEST, ("auth_request", REDIRECT), ("try_files", "/index.html", "=404"))
-    if "without-http_mirror_module" not in configured:
-        route(BACKGROUND_SUBREQUEST, ("mirror", REDIRECT), ("try_files", "/index.html", "=404"))
+
+
+def _add_location(server: Directive, path: str, *directives: tuple[str, ...]) -> Directive:
+    location = server.add("location", "=", path, why=_WHY, block=True)
+    for name, *arguments in directives:
+        location.add(name, *arguments, why=_WHY)
+    return location
+
+
+def _lead_refused_requests_in(server: Directive, *, has_http2: bool) -> None:
+    """The user's location then runs on a request that nginx gave up on within its head.
+
+    Two cases are kept out, since they set off bugs of nginx's own that would be blamed on the module. Its proxy crashes
+    if it runs again after a body has failed. And on a malformed HTTP/2 stream, it never runs a subrequest.
+    """
+    server.children("location")[-1].add("error_page", "599", "/", why=_WHY)
+    server.add("error_page", "400", "414", "494", "501", "505", _HALF_MADE, why=_WHY)
+    location = _add_location(server, _HALF_MADE, ("try_files", "/absent", "/"))
+    if has_http2:
+        location.add("if", "($http2)", why=_WHY, block=True).add("return", "400", why=_WHY)
 
 
 def shrink_send_buffers(conf: Conf) -> None:

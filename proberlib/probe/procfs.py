@@ -126,6 +126,14 @@ def is_in_event_wait(pid: int) -> bool:
     return _WAITING_CALLS is None or call in _WAITING_CALLS
 
 
+def sleeps_in_library(pid: int) -> bool:
+    """Whether a worker that uses epoll is in another wait, such as PAM's `select`, which passes for rest."""
+    uses_epoll = "anon_inode:[eventpoll]" in descriptor_targets(pid)
+    call = read(pid, "syscall").split()
+    # The first argument of every wait of epoll's is its descriptor.
+    return uses_epoll and (len(call) < 2 or descriptor_target(pid, int(call[1], 16)) != "anon_inode:[eventpoll]")
+
+
 def children(pid: int, thread: int | None = None) -> list[int]:
     try:
         return sorted(map(int, read(pid, f"task/{thread or pid}/children").split()))

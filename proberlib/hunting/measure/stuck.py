@@ -109,7 +109,7 @@ class WaitingClient:
         return None
 
     def has_help_outside(self) -> bool:
-        """Whether a connection, a thread or a child may be at work for it. If we cannot see, one may."""
+        """Whether a connection, a thread, a child or a library may be at work for it. If we cannot see, one may."""
         backends = self._server.backends
         if any(backend.activity().stalled for backend in backends.running.values()):
             return True
@@ -117,7 +117,7 @@ class WaitingClient:
         with suppress(procfs.Gone, PermissionError):
             of_the_master = set(procfs.descriptor_targets(self._server.master()))
             for pid in self._workers:
-                if procfs.children(pid) or procfs.status_field(pid, "Threads") != "1":
+                if procfs.children(pid) or procfs.status_field(pid, "Threads") != "1" or procfs.sleeps_in_library(pid):
                     return True
                 tcp = sockets.tcp_sockets(pid)
                 for target in set(procfs.descriptor_targets(pid)) - of_the_master:

@@ -98,7 +98,6 @@ SERVER = (
     Shape("subrequest", route=varied.SUBREQUEST),
     Shape("subrequest-in-memory", route=varied.SUBREQUEST_IN_MEMORY),
     Shape("subrequest-for-auth", route=varied.AUTH_SUBREQUEST),
-    Shape("subrequest-in-background", route=varied.BACKGROUND_SUBREQUEST, sends_own_body=True),
     Shape("internal-redirect", route=varied.REDIRECT),
     Shape("internal-redirect-with-body", route=varied.REDIRECT, sends_own_body=True),
     Shape("error-page", route=varied.ERROR_PAGE),

@@ -43,6 +43,15 @@ class Errand(NamedTuple):
     endpoint: Endpoint
     request: Request
     plain: Request
+    is_plain_served: bool
+
+    @property
+    def deserves_whole_reply(self) -> bool:
+        shape = self.shape
+        if shape.manner in (Manner.MALFORMED, Manner.HALF_CLOSES) or (shape.page and not shape.page.is_proper):
+            return False
+        # A filter that refuses a reply ends the connection at once, with whatever is yet to be sent on it.
+        return self.is_plain_served or not (shape.route or shape.manner is Manner.READS_SLOWLY)
 
 
 class Visitor:
@@ -118,16 +127,15 @@ class Visitor:
             return True
         self.await_workers()
         self.await_quiet()
-        return _ends(receive, seconds)
+        return _ends(receive, seconds / 10)
 
-    def take_reply(self, errand: Errand, client: Client) -> None:
-        """Read it to its end, and judge it."""
+    def take_reply(self, errand: Errand, client: Client, *, may_close: bool = False) -> None:
+        """Read it to its end, and judge it. A server `may_close` a connection on which it has answered before."""
         self.wait(errand, client, client.receive)
         self.last = client.response
         self._operation.statuses[client.status] += 1
         page, replies = errand.shape.page, self._operation.replies
-        is_judged = errand.shape.manner not in (Manner.MALFORMED, Manner.HALF_CLOSES) and (not page or page.is_proper)
-        if replies and is_judged:
+        if replies and errand.deserves_whole_reply and (client.response.raw or not may_close):
             replies.check(client, is_precompressed=page is not None and page.is_precompressed)
 
     def plainly(self, errand: Errand) -> None:
@@ -158,10 +166,10 @@ class Visitor:
             messages = [client.encode(request, keep_alive=True) for request in requests]
             if is_pipelined:
                 messages = [b"".join(messages), *(b"" for _ in messages[1:])]
-            for request, message in zip(requests, messages, strict=True):
+            for number, (request, message) in enumerate(zip(requests, messages, strict=True)):
                 client.write(message)
                 client.expect_reply(request.method)
-                self.take_reply(errand, client)
+                self.take_reply(errand, client, may_close=number > 0)
                 if not client.parser.complete or "close" in (client.response.header("connection") or "").lower():
                     return
 

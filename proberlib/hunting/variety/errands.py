@@ -18,7 +18,7 @@ from proberlib.traffic.request import Request, Response
 from proberlib.upstream.script import WEB_PROTOCOLS
 
 _FILES = "proberlib"
-_NO_VALIDATORS = {ETAG: '"v1"', DATE: "Thu, 01 Jan 2015 00:00:00 GMT"}
+_ANY_ETAG, _ANY_DATE = '"v1"', "Thu, 01 Jan 2015 00:00:00 GMT"
 _ANY_REPLY_WILL_DO = (Manner.READS_SLOWLY, Manner.STOPS_READING, Manner.LEAVES_IN_REPLY, Manner.RESETS_IN_REPLY)
 
 
@@ -30,8 +30,8 @@ class Errands:
         self._routes = varied.routes_in(server.conf)
         self._why_not_changing = hunted.why_nothing_may_change(server)
         self._quick: dict[Endpoint, Endpoint] = {}
-        self._validators: dict[str, dict[str, str]] = {}
-        """By the name of a place, the ETag and the date of its plain reply."""
+        self.plain_replies: dict[str, Response] = {}
+        """By the name of the place. The operation puts each here before it sends any other shape there."""
         self._files: dict[Page, str] = {}
 
     def why_left_out(self, part: ShapedWorkload) -> str | None:
@@ -74,13 +74,6 @@ class Errands:
                 return self._quick[endpoint].preferring(wanted)
         return None
 
-    def knows_validators(self, part: ShapedWorkload) -> bool:
-        return part.name in self._validators
-
-    def learn_validators(self, part: ShapedWorkload, reply: Response) -> None:
-        found = {ETAG: reply.header("etag"), DATE: reply.header("last-modified")}
-        self._validators[part.name] = {name: value or _NO_VALIDATORS[name] for name, value in found.items()}
-
     @contextmanager
     def prepared(self, part: ShapedWorkload, shape: Shape) -> Iterator[Errand]:
         """Meanwhile the fake upstreams answer with the shape's page."""
@@ -99,7 +92,8 @@ class Errands:
 
     def _errand(self, part: ShapedWorkload, shape: Shape) -> Errand:
         base = compressed(fresh(part.requests[-1]))
-        words = self._validators.get(part.name, _NO_VALIDATORS)
+        plain = self.plain_replies.get(part.name, Response(b""))
+        words = {ETAG: plain.header("etag") or _ANY_ETAG, DATE: plain.header("last-modified") or _ANY_DATE}
         request = shape.applied_to(base, compressed(fresh(part.with_body)), words)
         if shape.page:
             request = request._replace(path=self._path_to(shape.page, shape.name, request))
@@ -110,7 +104,7 @@ class Errands:
         if shape.garbles:
             raw = request._replace(host=request.host or endpoint.server_name).http1()
             request = request._replace(raw=raw.replace(*shape.garbles, 1))
-        return Errand(shape, endpoint, request, base)
+        return Errand(shape, endpoint, request, base, is_plain_served=plain.status < 400)
 
     def _path_to(self, page: Page, name: str, request: Request) -> str:
         path, mark, query = request.path.partition("?")

@@ -94,11 +94,11 @@ class Variety(RequestOperation):
 
     def _send(self, number: int) -> None:
         part = self._parts[number]
-        if not self._errands.knows_validators(part):
+        if part.name not in self._errands.plain_replies:
             if not self._send_shape(part, PLAIN):
                 self._leave_out_place(part.name)
                 return
-            self._errands.learn_validators(part, self._visitor.last)
+            self._errands.plain_replies[part.name] = self._visitor.last
         for earlier in part.requests[:-1]:
             with self.connected([earlier]) as sending:
                 self.exchange(sending)
