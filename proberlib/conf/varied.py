@@ -11,6 +11,7 @@ from pathlib import Path
 
 from proberlib.conf.listeners import LOOPBACK, listeners
 from proberlib.conf.paths import new_folder
+from proberlib.conf.placeholders import BACKEND_PORT
 from proberlib.conf.tree import Conf, Directive
 
 # A request to one of these locations is passed on to the path in this header.
@@ -19,6 +20,8 @@ _ROUTES = "/__proberlib/"
 SUBREQUEST, SUBREQUEST_IN_MEMORY = f"{_ROUTES}include", f"{_ROUTES}include-into-variable"
 AUTH_SUBREQUEST, _HALF_MADE = f"{_ROUTES}auth", f"{_ROUTES}half-made"
 REDIRECT, ERROR_PAGE = f"{_ROUTES}redirect", f"{_ROUTES}error"
+# This one lies within the user's location, whose filters it inherits, and leads to a fake upstream.
+UPSTREAM = f"{_ROUTES}upstream/"
 
 _WHY = "more ways into the location"
 _TARGET = "$http_x_proberlib_target"
@@ -45,6 +48,10 @@ def add_ways_in(conf: Conf, ports: Iterator[int], configured: Mapping[str, str],
         types = server.add("types", why=_WHY, block=True)
         for name, extension in _TYPES.items():
             types.add(name, extension, why=_WHY)
+    if "without-http_proxy_module" not in configured and not _names_a_fake_upstream(conf):
+        within = server.children("location")[-1].add("location", "^~", UPSTREAM, why=_WHY, block=True)
+        within.add("proxy_pass", f"http://{LOOPBACK}:{BACKEND_PORT}", why=_WHY)
+        within.add("proxy_http_version", "1.1", why=_WHY)
     has_rewrite = "without-http_rewrite_module" not in configured
     if has_rewrite and not any(conf.walk("error_page")):
         _lead_refused_requests_in(server, has_http2="with-http_v2_module" in configured)
@@ -64,6 +71,10 @@ def add_ways_in(conf: Conf, ports: Iterator[int], configured: Mapping[str, str],
         )
     if "with-http_auth_request_module" in configured:
         route(AUTH_SUBREQUEST, ("auth_request", REDIRECT), ("try_files", "/index.html", "=404"))
+
+
+def _names_a_fake_upstream(conf: Conf) -> bool:
+    return any(BACKEND_PORT in f"{directive} {directive.script}" for directive in conf.everything())
 
 
 def _add_location(server: Directive, path: str, *directives: tuple[str, ...]) -> Directive:

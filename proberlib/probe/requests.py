@@ -20,7 +20,7 @@ _POOL_BYTES, _END, _NEXT_BLOCK, _CLEANUP = 80, 1, 2, 8
 # In ngx_http_request_t, in words.
 _CONNECTION, _READ_HANDLER = 1, 6
 # In ngx_event_t, the bit by which nginx holds a reply back on purpose, as `limit_rate` does.
-_DELAYED = 1 << 11
+_DELAYED = 1 << 12
 _NO_DESCRIPTOR = 0xFFFFFFFF
 
 

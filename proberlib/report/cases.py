@@ -29,9 +29,10 @@ def case_of(part: Part) -> TestCase:
 
 def cases(report: Report) -> list[TestCase]:
     found = [case_of(part) for part in report.parts]
-    for name, path, reason in report.run.not_run:
-        if reason:
-            found.append(TestCase(joined(name, path), 0, "skipped", reason))
+    for skipped in report.run.not_run:
+        if skipped.reason:
+            name = joined(skipped.operation, skipped.path, wording.few(skipped.shapes or ()))
+            found.append(TestCase(name, 0, "skipped", skipped.reason))
     for reach in report.coverage:
         if reach.reason and report.run.locations.is_surveyed:
             found.append(TestCase(wording.name_of(reach.place), 0, "skipped", reach.reason))

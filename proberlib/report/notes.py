@@ -40,8 +40,13 @@ def _about_trials(report: Report) -> list[str]:
         is_in_the_table = report.run.locations.is_derived and seen.label.locations
         if trial.outcome is Outcome.CLEAN and trial.unexercised and not is_in_the_table:
             lines.append(f"Not exercised: {trial.name}: {trial.unexercised}.")
-        if grown := [f"{key.process} {key.gauge} {growth:+}" for key, growth, _ in seen.quiet.settled if growth > 0]:
-            by_ops = max(settled.by_ops for settled in seen.quiet.settled)
+        settled = [one for one in seen.quiet.settled if one.growth > 0]
+        if seen.label.unit == "tour":
+            # The first large replies always write to buffers that small ones had left untouched.
+            settled = [one for one in settled if one.key.gauge != "arena_kb"]
+        if settled:
+            grown = [f"{key.process} {key.gauge} {growth:+}" for key, growth, _ in settled]
+            by_ops = max(one.by_ops for one in settled)
             lines.append(f"Settled: {trial.name}: {', '.join(grown)} within {by_ops} operations, then no more.")
     return lines
 
@@ -83,11 +88,11 @@ def _about_causes(report: Report) -> list[str]:
 def _not_run(report: Report) -> list[str]:
     by_reason = defaultdict(list)
     shapes: dict[str | None, list[str]] = defaultdict(list)
-    for operation, path, reason in report.not_run:
-        if operation == "variety" and path:
-            shapes[reason] += path.split(", ")
+    for skipped in report.not_run:
+        if skipped.shapes:
+            shapes[skipped.reason] += skipped.shapes
         else:
-            by_reason[reason].append(joined(operation, path))
+            by_reason[skipped.reason].append(joined(skipped.operation, skipped.path))
     unasked = by_reason.pop(None, [])
     lines = [f"Does not apply: {wording.few(names)}: {reason}." for reason, names in by_reason.items()]
     lines += [f"Shapes left out: {wording.few(names)}: {reason}." for reason, names in shapes.items()]

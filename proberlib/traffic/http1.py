@@ -70,7 +70,7 @@ class ResponseParser:
             return f"the reply is badly framed: {self.unframed}"
         if response.is_chunked:
             return "the reply ends before its last chunk"
-        return f"the reply is {self._body_left} bytes shorter than its Content-Length"
+        return f"the reply is shorter than its Content-Length, by {self._body_left}"
 
     @property
     def keeps_alive(self) -> bool:

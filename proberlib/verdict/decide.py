@@ -98,7 +98,7 @@ def _without_secrets(run: Run, secrets: Secrets) -> Run:
 
 def _worst_bug(found: Iterable[Cause], unexplained: Iterable[Finding]) -> Outcome | None:
     kinds = {cause.kind for cause in found if not cause.is_excused} | {finding.kind for finding in unexplained}
-    return next((Outcome(kind.value) for kind in Kind if kind in kinds), None)
+    return next((Outcome(kind.words) for kind in Kind if kind in kinds), None)
 
 
 def _passing(excused: Sequence[Cause]) -> Outcome:

@@ -26,6 +26,10 @@ class Kind(TextEnum):
     REPLY = "reply"
     LEAK = "leak"
 
+    @property
+    def words(self) -> str:
+        return {Kind.STUCK: "stuck request", Kind.REPLY: "broken reply"}.get(self, self.value)
+
 
 class Incident(TextEnum):
     """What can go wrong in a server other than growth. The value takes the place of a gauge's name in a finding."""

@@ -104,6 +104,8 @@ class NotRun(NamedTuple):
     path: str | None = None
     reason: str | None = None
     """Why it does not apply. None for one that is no default and was not asked for."""
+    shapes: tuple[str, ...] | None = None
+    """Of `variety`: those that were left out, while others may have been sent."""
 
 
 @dataclass(frozen=True)

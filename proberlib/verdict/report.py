@@ -35,8 +35,8 @@ class Outcome(TextEnum):
     LEAK = "leak"
     CRASH = "crash"
     HANG = "hang"
-    STUCK = "stuck"
-    REPLY = "reply"
+    STUCK = "stuck request"
+    REPLY = "broken reply"
     INCONCLUSIVE = "inconclusive"
     SKIPPED = "skipped"
 
@@ -163,5 +163,7 @@ class Report(Result):
         lines = [line for cause in self.causes for line in wording.describe(cause)]
         lines += [line for finding in self.findings for line in wording.describe_finding(finding)]
         lines += self.doubts
-        lines += [f"{joined(name, path)} does not apply: {reason}" for name, path, reason in self.not_run if reason]
+        for skipped in self.not_run:
+            if skipped.reason and not skipped.shapes:
+                lines.append(f"{joined(skipped.operation, skipped.path)} does not apply: {skipped.reason}")
         raise CheckFailed(f"{self.run.command}: {self.outcome}", lines)

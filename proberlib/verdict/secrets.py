@@ -115,4 +115,5 @@ class Secrets:
         )
 
     def hidden_in_step(self, skipped: NotRun) -> NotRun:
-        return skipped._replace(path=skipped.path and without_query_values(skipped.path))
+        shapes = skipped.shapes and tuple(map(without_query_values, skipped.shapes))
+        return skipped._replace(path=skipped.path and without_query_values(skipped.path), shapes=shapes)

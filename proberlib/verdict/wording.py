@@ -19,7 +19,7 @@ def headline(cause: Cause) -> str:
     """Such as `leak in foo.so: 1 heap block of 16 bytes a request`."""
     what = cause.sightings[0].what
     details = _halt(what) if isinstance(what, Halt) else _leaks(cause)
-    return f"{cause.kind} in {cause.owner}: {details}"
+    return f"{cause.kind.words} in {cause.owner}: {details}"
 
 
 def seen_in(cause: Cause) -> str:

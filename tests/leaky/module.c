@@ -189,8 +189,17 @@ ngx_module_t  ngx_http_leaky_module = {
     .init_process = leaky_init_process
 };
 
-extern ngx_module_t  ngx_http_leaky_fetch_module;
+extern ngx_module_t  ngx_http_leaky_fetch_module, ngx_http_leaky_filter_module, ngx_http_leaky_conditions_module;
 
 /* load_module looks these up. nginx's own build would generate them. */
-ngx_module_t  *ngx_modules[] = { &ngx_http_leaky_module, &ngx_http_leaky_fetch_module, NULL };
-char          *ngx_module_names[] = { "ngx_http_leaky_module", "ngx_http_leaky_fetch_module", NULL };
+ngx_module_t  *ngx_modules[] = {
+    &ngx_http_leaky_module, &ngx_http_leaky_fetch_module, &ngx_http_leaky_filter_module,
+    &ngx_http_leaky_conditions_module, NULL
+};
+
+char  *ngx_module_names[] = {
+    "ngx_http_leaky_module", "ngx_http_leaky_fetch_module", "ngx_http_leaky_filter_module",
+    "ngx_http_leaky_conditions_module", NULL
+};
+
+char  *ngx_module_order[] = { "ngx_http_leaky_filter_module", "ngx_http_copy_filter_module", NULL };

@@ -29,10 +29,13 @@ class _LastModuleCode(Watcher):
         self.places: tuple[Place, ...] = ()
 
     def attach(self, process: Tracee) -> None:
-        process.hook_nginx(on_phases(self._note_handler))
+        process.hook_nginx({"ngx_http_create_request": self._forget, **on_phases(self._note_handler)})
         # A filter shows as it hands the reply on, and a handler as it ends the request.
         called_by_modules = ("ngx_http_write_filter", "ngx_http_finalize_request", "ngx_http_read_client_request_body")
         process.hook_nginx(dict.fromkeys(called_by_modules, self._note_caller))
+
+    def _forget(self, _: Thread) -> None:
+        self.places = ()
 
     def _note_handler(self, thread: Thread, is_content: bool) -> None:
         handler = handler_of(thread, is_content=is_content)

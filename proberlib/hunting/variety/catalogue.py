@@ -46,6 +46,7 @@ _REPLIES = {
     "image-malformed": Page("png", pages.half_of_image),
     "chunked": Page("html", pages.html, 20 * _KB, chunk_bytes=700, headers=(("Vary", "Accept"),)),
     "chunked-empty": Page("html", pages.html, 0, chunk_bytes=1, headers=(("Vary", "Accept"),)),
+    "unbuffered": Page("html", pages.prose, 100 * _KB, chunk_bytes=3000, headers=(("X-Accel-Buffering", "no"),)),
     "compressed": Page("html", pages.compressed_html, 20 * _KB, headers=(("Content-Encoding", "gzip"),)),
     "cacheable": _html(3000, 200, ("Cache-Control", "max-age=3600"), ("ETag", '"v1"'), ("Vary", "Accept-Encoding")),
     "cookies": _html(3000, 200, ("Set-Cookie", "a=1; Path=/; HttpOnly"), ("Set-Cookie", "b"), ("X-Empty", "")),

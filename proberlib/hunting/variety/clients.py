@@ -7,7 +7,7 @@ import signal
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from proberlib.conf import varied
 from proberlib.hunting.measure.progress import Hung, patiently
@@ -30,6 +30,8 @@ _STUCK_SECONDS = 0.25
 _MOST_TIMERS = 8
 _PIPELINED, _CROWD, _STREAMS, _PIECES = 3, 6, 3, 5
 _SLOW_STEP_BYTES, _SLOW_STEPS = 24 << 10, 5
+
+T = TypeVar("T")
 
 
 class MeantToWait(Exception):
@@ -65,6 +67,9 @@ class Visitor:
         self.last = Response(b"")
 
     def run(self, errand: Errand) -> None:
+        self.hurrying(partial(_ACTS[errand.shape.manner], self, errand))
+
+    def hurrying(self, act: Callable[[], T]) -> T:
         """Raises Misbehaved, MeantToWait and Hung.
 
         A reply that waits for a timer is not waited for: the timer is run at once. That may also be a timeout which
@@ -73,12 +78,12 @@ class Visitor:
         replies = self._operation.replies
         self._may_hurry, self._has_hurried = replies is not None and replies.upstreams_behave, False
         try:
-            _ACTS[errand.shape.manner](self, errand)
+            return act()
         except Misbehaved:
             if not self._has_hurried:
                 raise
             self._may_hurry = False
-            _ACTS[errand.shape.manner](self, errand)
+            return act()
 
     @contextmanager
     def connected(self, errand: Errand, *, is_narrow: bool = False) -> Iterator[Client]:

@@ -52,6 +52,8 @@ class Errands:
         return None
 
     def _can_serve(self, page: Page, base: Request) -> bool:
+        if varied.UPSTREAM in self._routes:
+            return self._serves_our_files(base)
         if self._has_web_upstream:
             return True
         if self._backends:
@@ -110,6 +112,8 @@ class Errands:
         path, mark, query = request.path.partition("?")
         if self._serves_our_files(request) and page.can_be_a_file:
             return f"/{self._file_for(page)}{mark}{query}"
+        if varied.UPSTREAM in self._routes:
+            return f"{varied.UPSTREAM}{name}{mark}{query}" if self._serves_our_files(request) else request.path
         if self._backends:
             # A cache must not answer with the page of another shape.
             return f"{path}?{'&'.join(filter(None, [query, f'reply={name}-{page.size}']))}"

@@ -63,6 +63,9 @@ class LongExchange:
             raise Misbehaved(Occurrence(Incident.GROWTH_WITHIN, 1, [evidence]))
 
     def _stops(self, errand: Errand, eighths: Sequence[int]) -> list[Stop]:
+        return self._visitor.hurrying(partial(self._exchange, errand, eighths))
+
+    def _exchange(self, errand: Errand, eighths: Sequence[int]) -> list[Stop]:
         with self._visitor.connected(errand, is_narrow=errand.shape.page is not None) as client:
             assert isinstance(client, Http1Client)
             if page := errand.shape.page:

@@ -71,7 +71,7 @@ def parts_of(step: Step) -> list[ShapedWorkload]:
 
 
 def not_sent(names: Sequence[str], reason: str) -> NotRun:
-    return NotRun(NAME, ", ".join(dict.fromkeys(names)), reason)
+    return NotRun(NAME, None, reason, tuple(dict.fromkeys(names)))
 
 
 def steps_for(workloads: Sequence[Workload], named: Collection[str]) -> tuple[list[Step], list[NotRun]]:
