@@ -159,6 +159,8 @@ def run(args: argparse.Namespace) -> int:
     named = _items(args.op)
     if args.op and not named:
         raise UsageError(f"--op names no operation; there are {', '.join(OPERATIONS)}")
+    if args.shape and not _items(args.shape):
+        raise UsageError("--shape names no shape")
     if args.shape and not named:
         named = ["variety"]
     if args.shape and "variety" not in choose(named):

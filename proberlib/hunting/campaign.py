@@ -30,6 +30,7 @@ from proberlib.verdict.findings import Incident, Key, Occurrence
 from proberlib.verdict.known import known_leaks
 from proberlib.verdict.observations import NotRun, Observation, Run
 
+_KEEP_SOCKETS = ("connections_used", Incident.STUCK_REQUEST)
 _log = logging.getLogger(__name__)
 
 
@@ -95,7 +96,10 @@ class Campaign:
             for step in self.steps:
                 _log.debug("next: %s", step.label())
                 started(str(step.label()))
-                for taken in self._take_shapes(step) if step.operation == "variety" else splitter.take(step):
+                take = splitter.take
+                if step.operation == "variety":
+                    take = self._take_shapes
+                for taken in take(step):
                     self._record(taken)
                 finished(str(step.label()))
             self._retire_last_server()
@@ -104,6 +108,13 @@ class Campaign:
         self._is_done = True
 
     def _take_shapes(self, step: Step) -> Iterator[Observation | NotRun]:
+        spoiled = suspects.spoiled_places(self._observations)
+        parts = variety.parts_of(step)
+        if names := [part.name for part in parts if part.name in spoiled]:
+            yield suspects.not_sent_to(names)
+        step = step.on(*(part for part in parts if part.name not in spoiled))
+        if not step.workloads:
+            return
         if step.server is not self._server_kind and (reason := self._move_to(step.server)):
             yield variety.not_sent([part.shape.name for part in variety.parts_of(step)], reason)
             return
@@ -199,7 +210,7 @@ def _with_last_words(seen: Observation, last_words: Sequence[Occurrence]) -> Obs
         findings.append(late)
         # Sockets that were left open are those of the leaked connections, if there are any.
         for index, sighting in enumerate(sightings):
-            leaks_connections = any(finding.gauge == "connections_used" for finding in sighting.findings)
+            leaks_connections = any(finding.gauge in _KEEP_SOCKETS for finding in sighting.findings)
             if leaks_connections and late.incident is Incident.OPEN_SOCKETS:
                 sightings[index] = sighting._replace(findings=[*sighting.findings, late])
     return replace(seen, findings=findings, sightings=sightings)

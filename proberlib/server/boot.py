@@ -30,6 +30,7 @@ from proberlib.server.configure import ConfFacts
 from proberlib.server.confining import confined_context
 from proberlib.server.logs import LogTail, read_lines
 from proberlib.server.ports import lease_ports, ports_from
+from proberlib.server.runaways import RunawayGuard
 from proberlib.server.spec import Context, ServerSpec
 from proberlib.server.target import LOOPBACK, Target
 from proberlib.traffic.connection import Endpoint
@@ -59,6 +60,8 @@ def boot(spec: ServerSpec) -> OwnServer:
         with _explained_by(copies):
             server = _start(spec, context, supervisor, copies, port, resources)
         server.backends = backends
+        if spec.confinement:
+            resources.enter_context(closing(RunawayGuard(server.master, is_ours)))
         server.resources.enter_context(resources.pop_all())
         return server
 

@@ -64,6 +64,8 @@ class Halts(Watcher):
         with suppress(ProcessLookupError):
             for count in range(_SAMPLES):
                 os.kill(pid, DOORBELL)
+                # It may have been stopped for taking too much memory.
+                os.kill(pid, signal.SIGCONT)
                 if not wait_until(lambda: len(samples) > count, timeout, interval=0.0005):  # noqa: B023
                     break
         return _in_common(self._samples.pop(pid))

@@ -33,7 +33,7 @@ MALFORMATIONS = (
 )
 
 
-class Stage(Enum):
+class StreamStage(Enum):
     """How far a stream has come when the client resets it."""
 
     AT_ONCE = "at-once"
@@ -44,22 +44,22 @@ class Stage(Enum):
 
     @property
     def needs_body(self) -> bool:
-        return self in (Stage.BEFORE_BODY, Stage.IN_BODY)
+        return self in (StreamStage.BEFORE_BODY, StreamStage.IN_BODY)
 
 
-def reset_streams(client: Http2Client, plan: Iterable[tuple[Stage, Request]]) -> None:
+def reset_streams(client: Http2Client, plan: Iterable[tuple[StreamStage, Request]]) -> None:
     """The client must refuse bodies, or a short reply would be over before its reset. Raises TimeoutError."""
     early, replying = [], []
     for stage, request in plan:
-        if stage is Stage.BEFORE_BODY:
+        if stage is StreamStage.BEFORE_BODY:
             stream = client.begin(request, body_bytes=0)
-        elif stage is Stage.IN_BODY:
+        elif stage is StreamStage.IN_BODY:
             stream = client.begin(request, body_bytes=len(request.content) // 2)
         else:
             stream = client.begin(request)
-        if stage is Stage.AT_ONCE:
+        if stage is StreamStage.AT_ONCE:
             client.cancel(stream)
-        elif stage is Stage.IN_REPLY:
+        elif stage is StreamStage.IN_REPLY:
             replying.append(stream)
         else:
             early.append(stream)

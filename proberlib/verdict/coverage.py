@@ -27,7 +27,7 @@ class Locations:
     """Most production confs have a server that only redirects, which must not vouch for all the others."""
 
 
-_MOST_STATUSES = 4
+_MOST_STATUSES = 6
 
 
 class Landing(NamedTuple):

@@ -12,8 +12,9 @@ def test_a_periodic_timer_is_run_by_default(hunt, tmp_path, kind, gauges, worker
     (tmp_path / "a.conf").write_text(support.conf(f"leak {kind} on=period;", workers=workers))
     done = hunt("a.conf", "--load", support.LEAKY, *QUICK)
     assert "timers" in [trial["operation"] for trial in done.report["operations"]]
-    assert (done.returncode, done.gauges) == (len(gauges), gauges), done.stdout
-    assert [(f["operation"], f["per_op"]) for f in done.report["findings"]] == [("timers", 928)] * len(gauges)
+    assert (done.returncode, len(done.report["causes"])) == (len(gauges), len(gauges)), done.stdout
+    found = [(f["gauge"], f["per_op"]) for f in done.report["findings"] if f["operation"] == "timers"]
+    assert found == [(gauge, 928) for gauge in gauges]
 
 
 def test_without_a_pending_timer_it_does_not_apply(hunt):

@@ -6,12 +6,12 @@ from tests import support
 
 
 def test_a_finding_gives_the_next_operation_a_fresh_server(hunt_leak):
-    done = hunt_leak("leak malloc on=post;")
+    done = hunt_leak("leak malloc on=post;", "--op", "get,post,keepalive,abort,reload")
     assert [(trial["operation"], trial["verdict"]) for trial in done.report["operations"]] == [
         ("get", "clean"),
         ("post", "leak"),
         ("keepalive", "clean"),
-        # A third of the aborted requests are POSTs.
+        # Half of the aborted requests are POSTs.
         ("abort", "leak"),
         ("reload", "clean"),
     ]
@@ -31,8 +31,8 @@ def test_keepalive_is_sampled_while_the_connection_is_open(hunt_leak):
 
 def test_an_abort_while_the_reply_is_awaited_reaches_a_slow_handler(hunt_leak):
     done = hunt_leak("leak timer on=abort delay=10;", "--op", "abort", "--settle", "500")
-    # Of the three cuts, the one in the head never gets to the module.
-    assert [(f["gauge"], f["per_op"]) for f in done.report["findings"]] == [("timers", pytest.approx(2 / 3, abs=0.05))]
+    # Of the four cuts, the one in the head never gets to the module.
+    assert [(f["gauge"], f["per_op"]) for f in done.report["findings"]] == [("timers", pytest.approx(3 / 4, abs=0.05))]
 
 
 def test_growth_that_stops_is_reported_as_settled(hunt_leak):

@@ -145,6 +145,19 @@ leaky_create_conditions_conf(ngx_conf_t *cf)
     return location;
 }
 
+static char *
+leaky_merge_conditions_conf(ngx_conf_t *cf, void *parent, void *child)
+{
+    leaky_conditions_conf_t  *outer = parent, *location = child;
+
+    if (location->rule.kind == NULL) {
+        location->condition = outer->condition;
+        location->rule = outer->rule;
+    }
+
+    return NGX_CONF_OK;
+}
+
 static ngx_command_t  leaky_conditions_commands[] = {
     { ngx_string("leaky_if"), NGX_HTTP_LOC_CONF|NGX_CONF_TAKE2, leaky_if, NGX_HTTP_LOC_CONF_OFFSET, 0, NULL },
 
@@ -156,7 +169,8 @@ static ngx_command_t  leaky_conditions_commands[] = {
 
 static ngx_http_module_t  leaky_conditions_context = {
     .postconfiguration = leaky_join_log_phase,
-    .create_loc_conf = leaky_create_conditions_conf
+    .create_loc_conf = leaky_create_conditions_conf,
+    .merge_loc_conf = leaky_merge_conditions_conf
 };
 
 ngx_module_t  ngx_http_leaky_conditions_module = {

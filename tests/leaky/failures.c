@@ -82,6 +82,15 @@ leaky_plant_hang(leaky_rule_t *rule, ngx_http_request_t *r)
     }
 }
 
+/* As a filter does whose chain of buffers has become a circle. */
+static void
+leaky_plant_devour(leaky_rule_t *rule, ngx_http_request_t *r)
+{
+    for ( ;; ) {
+        leaky_lose_block(64 << 10, rule->seen);
+    }
+}
+
 static void
 leaky_ignore_clients(ngx_event_t *ev)
 {
@@ -120,4 +129,5 @@ LEAKY_KIND(crash, leaky_plant_crash);
 LEAKY_KIND(use_after_free, leaky_plant_use_after_free);
 LEAKY_KIND(alert, leaky_plant_alert);
 LEAKY_KIND(hang, leaky_plant_hang);
+LEAKY_KIND(devour, leaky_plant_devour);
 LEAKY_KIND(deaf, leaky_plant_deaf);

@@ -223,6 +223,18 @@ leaky_create_filter_conf(ngx_conf_t *cf)
     return location;
 }
 
+static char *
+leaky_merge_filter_conf(ngx_conf_t *cf, void *parent, void *child)
+{
+    leaky_filter_conf_t  *outer = parent, *location = child;
+
+    if (location->bug == NGX_CONF_UNSET_UINT && location->watched.len == 0) {
+        *location = *outer;
+    }
+
+    return NGX_CONF_OK;
+}
+
 static ngx_command_t  leaky_filter_commands[] = {
     { ngx_string("leaky_filter"), NGX_HTTP_LOC_CONF|NGX_CONF_TAKE1,
       leaky_filter, NGX_HTTP_LOC_CONF_OFFSET, offsetof(leaky_filter_conf_t, bug), leaky_filter_bugs },
@@ -235,7 +247,8 @@ static ngx_command_t  leaky_filter_commands[] = {
 
 static ngx_http_module_t  leaky_filter_context = {
     .postconfiguration = leaky_join_filters,
-    .create_loc_conf = leaky_create_filter_conf
+    .create_loc_conf = leaky_create_filter_conf,
+    .merge_loc_conf = leaky_merge_filter_conf
 };
 
 ngx_module_t  ngx_http_leaky_filter_module = {

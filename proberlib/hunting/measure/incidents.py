@@ -23,7 +23,14 @@ def _occurrence(incident: Incident, evidence: Sequence[str]) -> Occurrence | Non
 
 
 def hangs(workers: Sequence[int]) -> Occurrence | None:
-    return _occurrence(Incident.HANG, [f"worker {pid} does not return to its event loop" for pid in workers])
+    evidence = []
+    for pid in workers:
+        text = f"worker {pid} does not return to its event loop"
+        with suppress(procfs.Gone):
+            if procfs.status(pid).state == "T":
+                text += f", and was stopped with {procfs.anonymous_kb(pid) >> 10} MB of memory"
+        evidence.append(text)
+    return _occurrence(Incident.HANG, evidence)
 
 
 def lost_workers(before: Snapshot, after: Snapshot) -> Occurrence | None:

@@ -5,17 +5,21 @@ from __future__ import annotations
 from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
+from http import HTTPStatus
 
 from proberlib.conf import intentions
+from proberlib.errors import GaugeUnavailable
 from proberlib.hunting.operations.base import Misbehaved
 from proberlib.hunting.operations.statuses import CLOSED
 from proberlib.server.boot import OwnServer
-from proberlib.traffic.client import Client
+from proberlib.traffic.client import Client, Http1Client
 from proberlib.traffic.encodings import decoding_error
 from proberlib.traffic.request import MAX_RESPONSE_BYTES, Response
 from proberlib.verdict.findings import Incident, Occurrence
 
 _LOG_TAIL_BYTES = 64 << 10
+# nginx begins when 1 slot in 16 is left, and by the time we look it has freed some.
+_SCARCE_SHARE = 4
 
 
 def broken_reply(defect: str) -> Misbehaved:
@@ -42,6 +46,11 @@ class ReplyJudge:
         if not is_precompressed and (error := _encoding_defect(response)) and not self._declares_an_encoding():
             raise broken_reply(error)
 
+    def check_nothing_follows(self, client: Http1Client) -> None:
+        """For a client that sent one request and no more. Raises Misbehaved."""
+        if self.upstreams_behave and client.parser.surplus and client.status != HTTPStatus.SWITCHING_PROTOCOLS:
+            raise broken_reply("more bytes follow the end of the reply")
+
     def _declares_an_encoding(self) -> bool:
         is_scripted = self._script is not None and bool(self._script.headers)
         return is_scripted or intentions.declares_an_encoding(self._server.conf, self._server.folder)
@@ -50,9 +59,17 @@ class ReplyJudge:
     def _may_close(self) -> bool:
         return CLOSED in self._meant or intentions.may_close_without_reply(self._server.conf, self._server.folder)
 
+    def _is_short_of_connections(self) -> bool:
+        """nginx then closes those that have yet to send a request. The leak behind that is the finding."""
+        with suppress(GaugeUnavailable):
+            for worker in self._server.snapshot(["connections.free", "connections.total"]).workers:
+                if worker.number("connections.free") <= worker.number("connections.total") // _SCARCE_SHARE:
+                    return True
+        return False
+
     def _closed_on_purpose(self) -> bool:
         """A module that drops a client by its own rules says so in the access log."""
-        if self._may_close:
+        if self._may_close or self._is_short_of_connections():
             return True
         with suppress(OSError), (self._server.folder / "logs" / "access.log").open("rb") as log:
             log.seek(max(0, log.seek(0, 2) - _LOG_TAIL_BYTES))

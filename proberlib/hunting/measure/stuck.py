@@ -22,7 +22,6 @@ from proberlib.probe import procfs, sockets
 from proberlib.probe.memory import Unreadable
 from proberlib.probe.requests import OpenRequest, open_requests
 from proberlib.server.boot import OwnServer
-from proberlib.trace.objects import Objects
 from proberlib.traffic.client import Client
 from proberlib.verdict.findings import Incident, Occurrence
 from proberlib.waiting import wait_until
@@ -101,6 +100,9 @@ class WaitingClient:
         return False
 
     def _open_requests(self) -> list[OpenRequest] | None:
+        # A hunt in which no client waits never loads this.
+        from proberlib.trace.objects import Objects
+
         found = []
         with suppress(Unreadable, PermissionError, procfs.Gone, FileNotFoundError):
             for pid in self._workers:

@@ -11,7 +11,7 @@ from proberlib.hunting.options import HuntOptions
 from proberlib.hunting.plan.step import Step
 from proberlib.server.target import Target
 from proberlib.traffic.http2 import Http2Client
-from proberlib.traffic.http2_mishaps import MALFORMATIONS, Stage, reset_streams
+from proberlib.traffic.http2_mishaps import MALFORMATIONS, StreamStage, reset_streams
 from proberlib.traffic.request import Request
 from proberlib.waiting import pause
 
@@ -31,7 +31,7 @@ class Http2(RequestOperation):
         super().__init__(target, step, options)
         self._client: Http2Client | None = None
         self._malformations = itertools.cycle(MALFORMATIONS)
-        self._stages = itertools.cycle(Stage)
+        self._stages = itertools.cycle(StreamStage)
 
     def build(self) -> Sequence[Request]:
         return [self.step.workload.requests[0]]
@@ -88,7 +88,7 @@ class Http2(RequestOperation):
         stages = list(itertools.islice(self._stages, count))
         plain, with_body = self.requests[0], self.step.path_workload.with_body()
         reset_streams(client, [(stage, fresh(with_body if stage.needs_body else plain)) for stage in stages])
-        if Stage.IN_REPLY not in stages:
+        if StreamStage.IN_REPLY not in stages:
             # A handler that overlooks the reset runs on. Outpacing it would fill the connection with streams.
             pause(self.latency)
 

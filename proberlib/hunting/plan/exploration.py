@@ -27,6 +27,7 @@ from proberlib.verdict.findings import ConfPlace
 # `keepalive` holds a connection to each location in each protocol, and nginx may keep one to its upstream.
 _SLOTS_FOR_A_PART = 4
 _DEFAULT_SLOTS = 512
+_NESTED_LOCATION = re.compile(r"(^|[;{}\n])\s*location\s")
 _REDIRECTS = range(300, 400)
 
 
@@ -52,9 +53,11 @@ def explore(
     is_logged = any(workload.seen for workload in given)
     plain = _distinct([root, *given]) if root else given
     if not spec.conf_file:
-        return _all_in(ConfPlace("", "/", "--location", 1, 0), plain) if is_logged else Explored(plain)
-    if not spec.is_real_conf and (place := _only_place(placeholders.preview(spec.conf_file, spec.location, spec.http))):
-        return _all_in(place, plain)
+        if not (root and _NESTED_LOCATION.search(spec.location)):
+            return _all_in(ConfPlace("", "/", "--location", 1, 0), plain) if is_logged else Explored(plain)
+    elif not spec.is_real_conf:
+        if place := _only_place(placeholders.preview(spec.conf_file, spec.location, spec.http)):
+            return _all_in(place, plain)
     try:
         survey = Survey(spec)
     except ProberError as error:

@@ -151,6 +151,9 @@ class Visitor:
                 client.send(errand.request)
             self._end_any_stall(errand)
             self.take_reply(errand, client)
+            replies = self._operation.replies
+            if replies and errand.deserves_whole_reply and isinstance(client, Http1Client):
+                replies.check_nothing_follows(client)
 
     def _end_any_stall(self, errand: Errand) -> None:
         page = errand.shape.page

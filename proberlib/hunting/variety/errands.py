@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 
 from proberlib.conf import varied
 from proberlib.hunting.operations.request import compressed, fresh
+from proberlib.hunting.variety import pages
 from proberlib.hunting.variety.clients import Errand
-from proberlib.hunting.variety.pages import Page
+from proberlib.hunting.variety.pages import Reply
 from proberlib.hunting.variety.plan import ShapedWorkload
 from proberlib.hunting.variety.shape import DATE, ETAG, Manner, Shape
 from proberlib.server import hunted
@@ -32,7 +34,7 @@ class Errands:
         self._quick: dict[Endpoint, Endpoint] = {}
         self.plain_replies: dict[str, Response] = {}
         """By the name of the place. The operation puts each here before it sends any other shape there."""
-        self._files: dict[Page, str] = {}
+        self._files: dict[Reply, str] = {}
 
     def why_left_out(self, part: ShapedWorkload) -> str | None:
         """Empty for a shape that would only repeat the plain request here, which is not worth a word."""
@@ -47,11 +49,13 @@ class Errands:
             return "only the conf that --location makes has a way there"
         if shape.manner is Manner.AFTER_FILES_CHANGE and not varied.files_to_touch(self._server.folder):
             return ""
+        if shape.lists_folder and not self._serves_our_files(base):
+            return ""
         if shape.page and shape.manner not in _ANY_REPLY_WILL_DO and not self._can_serve(shape.page, base):
             return "no fake upstream or file of ours gives the reply"
         return None
 
-    def _can_serve(self, page: Page, base: Request) -> bool:
+    def _can_serve(self, page: Reply, base: Request) -> bool:
         if varied.UPSTREAM in self._routes:
             return self._serves_our_files(base)
         if self._has_web_upstream:
@@ -99,6 +103,8 @@ class Errands:
         request = shape.applied_to(base, compressed(fresh(part.with_body)), words)
         if shape.page:
             request = request._replace(path=self._path_to(shape.page, shape.name, request))
+        if shape.lists_folder:
+            request = request._replace(path=self._listed_folder)
         if shape.route:
             request = request.with_default(varied.TARGET_HEADER, request.path)._replace(path=shape.route)
         endpoint = self._endpoint(part.with_shape(shape))
@@ -108,7 +114,7 @@ class Errands:
             request = request._replace(raw=raw.replace(*shape.garbles, 1))
         return Errand(shape, endpoint, request, base, is_plain_served=plain.status < 400)
 
-    def _path_to(self, page: Page, name: str, request: Request) -> str:
+    def _path_to(self, page: Reply, name: str, request: Request) -> str:
         path, mark, query = request.path.partition("?")
         if self._serves_our_files(request) and page.can_be_a_file:
             return f"/{self._file_for(page)}{mark}{query}"
@@ -119,7 +125,13 @@ class Errands:
             return f"{path}?{'&'.join(filter(None, [query, f'reply={name}-{page.size}']))}"
         return request.path
 
-    def _file_for(self, page: Page) -> str:
+    @cached_property
+    def _listed_folder(self) -> str:
+        name = f"{_FILES}/folder/"
+        pages.fill_folder(self._server.folder / "html" / name)
+        return f"/{name}"
+
+    def _file_for(self, page: Reply) -> str:
         if page not in self._files:
             self._files[page] = name = f"{_FILES}/{page.make.__name__}-{page.size}.{page.extension}"
             file = self._server.folder / "html" / name

@@ -33,6 +33,7 @@ from proberlib.verdict.observations import NotRun, Settled
 from proberlib.verdict.wording import few
 
 _KEPT_WAITING = "clients are kept waiting there, which --op hold is for"
+_TIMED_TOURS = 3
 _LONG = (Manner.TAKES_LONG_REPLY, Manner.SENDS_LONG_UPLOAD)
 
 
@@ -69,13 +70,22 @@ class Variety(RequestOperation):
     def _require_parts(self) -> None:
         if not self._parts:
             reasons = [f"{few(names)}: {reason}" for reason, names in self._left_out.items()]
-            raise DoesNotApply("; ".join(reasons) or "its shapes would only repeat the plain request")
+            raise DoesNotApply("; ".join(reasons) or plan.ONLY_REPEATS)
 
     @property
     def label(self) -> Label:
         return plan.label_of(self.step, list(self._parts.values()), self.options)
 
     def perform(self, count: int) -> int:
+        if self.step.is_mix or self._tours or plan.parts_of(self.step)[0].shape.manner in _LONG:
+            self._tour_seconds = self._tour()
+            return 1
+        # The schedule depends on this time, and the first request is always slow.
+        self._tour_seconds = min(self._tour() for _ in range(_TIMED_TOURS))
+        return _TIMED_TOURS
+
+    def _tour(self) -> float:
+        """Return the seconds that it took."""
         began, self._is_between_tours = time.monotonic(), False
         self.workers = self._living_workers()
         for number in list(self._parts):
@@ -84,8 +94,7 @@ class Variety(RequestOperation):
                 self._send(number)
         self._require_parts()
         self._tours, self._is_between_tours = self._tours + 1, True
-        self._tour_seconds = time.monotonic() - began
-        return 1
+        return time.monotonic() - began
 
     def _living_workers(self) -> list[int]:
         if all(map(procfs.is_alive, self.workers)):

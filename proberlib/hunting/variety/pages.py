@@ -5,12 +5,14 @@ from __future__ import annotations
 import base64
 import gzip
 import json
+import os
 import random
 import struct
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 
 from proberlib.conf.page import HTML_PAGE
 from proberlib.upstream.script import Fault, Script
@@ -25,10 +27,14 @@ _TYPES = {
     "bin": "application/octet-stream",
 }
 _IMAGE_SIDE = 64
+_ODD_NAMES = ("n" * 250, "a b&<c>\"'%?#.txt", "caf\u00e9" * 20, ".hidden", "no-extension")
+_FILES_IN_FOLDER = 24
+# Steps of this length come to every day of the week and every month.
+_SECONDS_BETWEEN_FILES = 30 * 24 * 3600 + 600
 
 
 @dataclass(frozen=True)
-class Page:
+class Reply:
     extension: str
     make: Callable[[int], bytes]
     size: int = 0
@@ -134,3 +140,13 @@ def image(_: int) -> bytes:
 
 def half_of_image(size: int) -> bytes:
     return image(size)[: len(image(size)) // 2]
+
+
+def fill_folder(folder: Path) -> None:
+    """With entries of unlike names, sizes and dates, for a module that lists them."""
+    (folder / "inner").mkdir(parents=True, exist_ok=True)
+    names = [*_ODD_NAMES, *(f"file-{number}.txt" for number in range(_FILES_IN_FOLDER))]
+    for number, name in enumerate(names):
+        file = folder / os.fsdecode(name.encode())
+        file.write_bytes(b"x" * number**2)
+        os.utime(file, (0, number * _SECONDS_BETWEEN_FILES))

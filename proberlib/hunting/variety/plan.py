@@ -21,6 +21,7 @@ from proberlib.verdict.observations import NotRun
 from proberlib.verdict.secrets import without_query_values
 
 NAME = "variety"
+ONLY_REPEATS = "its shapes would only repeat the plain request"
 # So many places get every shape. More of them share the shapes out, which bounds the time.
 _MOST_FULL_PLACES = 12
 # A mix has the shapes of this many places at most, since a tour that looks for suspects is slow.
@@ -28,8 +29,8 @@ _PLACES_PER_MIX = 3
 # At the default --ops, with one place: the tours without growth that make a mix clean, and the time that they may take.
 _QUIET_TOURS, _QUIET_SECONDS = 5, 1.0
 _TOURS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 14, 16, 20, 24, 28, 32)
-# A trial of one slow shape gets this share of --max-seconds to show that its growth goes on.
-_SHARE_OF_TIME = 8
+# A trial of one shape gets this share of --max-seconds to show that its growth goes on. A heavy one gets less.
+_SHARE_OF_TIME, _SHARE_IF_HEAVY = 2, 8
 _FEWEST_OPS = 50
 
 
@@ -117,10 +118,11 @@ def shared_out(places: Sequence[Workload], shapes: Sequence[Shape]) -> tuple[lis
 
 
 def schedule_for(step: Step, parts: int, options: HuntOptions, workers: int, tour_seconds: float) -> Schedule:
-    """`tour_seconds` is what the first operation took."""
+    """`tour_seconds` is what one operation takes."""
     usual = Schedule.for_requests(options.ops, options.settle, workers)
     if not step.is_mix:
-        most = max(_FEWEST_OPS, int(options.max_seconds / _SHARE_OF_TIME / max(tour_seconds, 1e-6)))
+        share = _SHARE_IF_HEAVY if parts_of(step)[0].shape.is_heavy else _SHARE_OF_TIME
+        most = max(_FEWEST_OPS, int(options.max_seconds / share / max(tour_seconds, 1e-6)))
         horizon, quiet = min(usual.horizon, most), min(usual.quiet, most // 2)
         checkpoints = tuple(sorted({*usual.first_checkpoints, quiet, horizon}))
         return replace(

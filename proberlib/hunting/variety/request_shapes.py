@@ -15,6 +15,11 @@ _FORM = (("Content-Type", "application/x-www-form-urlencoded"),)
 _JSON = (("Content-Type", "application/json"),)
 _XML = (("Content-Type", "application/xml"),)
 _MULTIPART = (("Content-Type", "multipart/form-data; boundary=----proberlib"),)
+_PART_OF_A_FILE = (
+    ("Content-Type", "application/octet-stream"),
+    ("Content-Disposition", 'attachment; filename="a.bin"'),
+    ("Content-Range", "bytes 0-4/10"),
+)
 _BROWSER = "Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/120.0 Safari/537.36"
 _PROPERTIES = b'<?xml version="1.0"?><propfind xmlns="DAV:"><prop><getcontentlength/><displayname/></prop></propfind>'
 _LOCK = b'<lockinfo xmlns="DAV:"><lockscope><exclusive/></lockscope><locktype><write/></locktype></lockinfo>'
@@ -49,6 +54,7 @@ METHODS = (
     Shape("propfind-malformed", "PROPFIND", headers=_XML, body=_PROPERTIES[:-30]),
     Shape("http-1.0", garbles=_HTTP_1_0, protocol="http1"),
     Shape("http-1.0-no-host", garbles=(b" HTTP/1.1\r\nHost:", b" HTTP/1.0\r\nX-Host:"), protocol="http1"),
+    _malformed("http-0.9", b" HTTP/1.1\r\n", b"\r\n"),
     Shape("pipelined", manner=Manner.PIPELINES, protocol="http1"),
     Shape("head-then-get", "HEAD", manner=Manner.ASKS_AGAIN, protocol="http1"),
     Shape("head-in-pieces", manner=Manner.SENDS_IN_PIECES, protocol="http1"),
@@ -72,6 +78,7 @@ CHANGING_METHODS = (
     Shape("unlock", "UNLOCK", headers=(("Lock-Token", "<urn:1>"),), below="proberlib-locked.txt"),
     Shape("purge", "PURGE", after=PLAIN),
     Shape("purge-absent", "PURGE", below="absent"),
+    Shape("purge-wildcard", "PURGE", below="*", after=PLAIN),
 )
 
 RANGES = (
@@ -133,6 +140,10 @@ PATHS = (
     Shape("path-absent", below="absent.html"),
     Shape("path-escapes", below="a%20b//./c/../%25%3F%22%3C%C3%A9%FF%0A"),
     Shape("path-long", below="/".join(["p" * 200] * 15)),
+    # nginx takes 8 kB, and each of these characters grows when it is escaped.
+    Shape("path-longest", below='"' * 7500),
+    Shape("folder", lists_folder=True),
+    Shape("folder-propfind", "PROPFIND", headers=(("Depth", "1"),), lists_folder=True),
 )
 
 REJECTED = (
@@ -174,6 +185,7 @@ BODIES = (
     ),
     Shape("body-cut-short", sends_own_body=True, manner=Manner.LEAVES_IN_BODY),
     Shape("body-binary", body=pages.noise(3000), headers=(("Content-Type", "application/octet-stream"),)),
+    Shape("body-part", body=b"12345", headers=_PART_OF_A_FILE),
     Shape("form", body=b"name=value&id=1&text=a+b%20c", headers=_FORM),
     Shape("form-malformed", body=b"=&a&b=%&c=%zz&&a=1&a=\0\xff&name", headers=_FORM),
     Shape("form-large", body=b"name=value&text=" + b"x" * _SPOOLED, headers=_FORM),

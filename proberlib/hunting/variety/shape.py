@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from proberlib.hunting.variety.pages import Page
+from proberlib.hunting.variety.pages import Reply
 from proberlib.server.hunted import READING_METHODS
 from proberlib.traffic.chunks import chunked
 from proberlib.traffic.connection import Protocol
-from proberlib.traffic.http2_mishaps import Malformation, Stage
+from proberlib.traffic.http2_mishaps import Malformation, StreamStage
 from proberlib.traffic.request import Request
 
 Headers = tuple[tuple[str, str], ...]
@@ -18,6 +18,7 @@ Headers = tuple[tuple[str, str], ...]
 ETAG, DATE, URL = "@ETAG@", "@DATE@", "@URL@"
 # What the request is about if its path is a folder, for a method that needs a file.
 _FILE = "proberlib.txt"
+_HEAVY_BYTES = 64 << 10
 _OF_THE_BODY = ("Content-Length", "Content-Type", "Transfer-Encoding", "Content-Encoding")
 
 
@@ -72,13 +73,21 @@ class Shape:
     protocol: Protocol | None = None
     """If it can be sent in only one."""
     malformation: Malformation | None = None
-    stage: Stage | None = None
-    page: Page | None = None
+    stage: StreamStage | None = None
+    page: Reply | None = None
     """What the upstream answers, or the file that is asked for."""
+    lists_folder: bool = False
+    """It asks for a folder of unlike files, which has no index page."""
     route: str = ""
     """A location of the minimal conf that leads on to the base's path."""
     after: Shape | None = None
     """What must be sent first, as a file must be put before it can be moved."""
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether it takes many times as long as the plain request, on any machine."""
+        size = self.page.size if self.page else len(self.body or b"")
+        return size > _HEAVY_BYTES or self.manner not in (Manner.PLAIN, Manner.MALFORMED)
 
     def could_change_things(self, base: Request) -> bool:
         is_changing = (self.method or base.method) not in READING_METHODS

@@ -51,11 +51,23 @@ def _rises(
     return rises
 
 
+def spoiled_places(observations: Sequence[Observation]) -> set[str | None]:
+    """Where the plain request crashes, hangs or never ends, each shape would only show that again, and slowly."""
+    findings = [finding for seen in observations for finding in seen.findings if finding.operation == "get"]
+    return {finding.path for finding in findings if finding.incident or finding.gauge == "connections_used"}
+
+
+def not_sent_to(places: Sequence[str]) -> NotRun:
+    return plan.not_sent([f"those for {name}" for name in places], "the plain request goes wrong there")
+
+
 def take(step: Step, attempt: Callable[[Step], Taken], *, may_hide_a_leak: bool) -> Iterator[Taken]:
     """The trials that a step comes to. `may_hide_a_leak` says that a leak could be accepted, and pass for another."""
     tried = 0
     while step.workloads:
         whole = attempt(step)
+        if isinstance(whole, NotRun) and tried and whole.reason == plan.ONLY_REPEATS:
+            return
         if isinstance(whole, NotRun) or not (step.is_mix and step.seeks_suspects and whole.findings):
             yield whole
             return
@@ -71,7 +83,9 @@ def take(step: Step, attempt: Callable[[Step], Taken], *, may_hide_a_leak: bool)
             has_findings = isinstance(alone, Observation) and bool(alone.findings)
             if has_findings or is_growth:
                 cleared.update(group)
-            if has_findings and may_hide_a_leak and group[1:]:
+            # Growth that stops by itself, as when a cache fills, says nothing of the rest of its group either.
+            is_rest_open = may_hide_a_leak if has_findings else is_growth
+            if is_rest_open and group[1:]:
                 yield attempt(step.on(*(parts[number] for number in group[1:]))._replace(seeks_suspects=False))
             if has_findings and not is_growth:
                 culprit = parts[group[0]]
@@ -80,7 +94,7 @@ def take(step: Step, attempt: Callable[[Step], Taken], *, may_hide_a_leak: bool)
                 if culprit.shape is PLAIN:
                     # Every other shape for that place would go the same way.
                     cleared.update(number for number, part in enumerate(parts) if part.name == culprit.name)
-                    yield plan.not_sent([f"those for {culprit.name}"], "the plain request goes wrong there")
+                    yield not_sent_to([culprit.name])
                 break
 
         step = step.on(*(part for number, part in enumerate(parts) if number not in cleared))

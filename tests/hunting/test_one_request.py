@@ -1,0 +1,105 @@
+"""Stuck requests, broken replies and growth within one request. Each has a twin that only looks like it."""
+
+import pytest
+
+from tests import support
+from tests.hunting.cases import MODULE
+from tests.hunting.test_variety import PASS, shapes_in
+
+WAITING = ("--path", "/?wait")
+
+
+def causes_of(done):
+    return [(cause["kind"], cause["owner"]) for cause in done.report["causes"]]
+
+
+@pytest.mark.parametrize(
+    ("location", "flags", "words"),
+    [
+        ("leaky_wait forgotten;", ("--op", "get", *WAITING), "it gets no reply, and it has no timer"),
+        ("leaky_wait forgotten;", ("--op", "hold", *WAITING), "it gets no reply, and it has no timer"),
+        ("leaky_wait forgotten;", ("--shape", "plain,query"), "it gets no reply, and it has no timer"),
+        ("leaky_wait heedless_poll;", ("--op", "get", *WAITING), "still open after its client has left"),
+        ("leaky_filter stalled;", ("--shape", "plain,reply-megabytes"), "its reply stops halfway"),
+    ],
+)
+def test_a_request_that_nothing_can_end_is_stuck(hunt_leak, location, flags, words):
+    done = hunt_leak(location, *flags)
+    assert (done.returncode, done.report["verdict"], causes_of(done)) == (1, "leak", [("stuck", MODULE)]), done.stdout
+    assert words in done.stdout and "PROBER_PROBE_TIMEOUT" not in done.stdout
+    assert done.stdout.endswith("verdict: stuck request\n")
+
+
+@pytest.mark.parametrize("how", ["poll", "slow"])
+def test_a_long_poll_is_healthy(hunt_leak, how):
+    location = f"leaky_wait {how};"
+    assert hunt_leak(location, "--op", "hold", "--ops", "100", *WAITING).returncode == 0
+    assert hunt_leak(location, "--shape", "plain,query").returncode == 0
+
+
+def test_a_shape_that_must_wait_is_named_as_left_out(hunt_leak):
+    done = hunt_leak("leaky_wait poll;", "--shape", "plain,query")
+    assert [skipped["shapes"] for skipped in done.report["not_run"]] == [["query"]]
+    assert "Shapes left out: query: clients are kept waiting there" in done.stdout
+
+
+def test_a_poll_that_outlives_its_client_is_found_by_the_shape_that_waits(hunt_leak):
+    done = hunt_leak("leaky_wait heedless_poll;", "--shape", "plain,query")
+    assert (done.returncode, causes_of(done), shapes_in(done.report)) == (1, [("stuck", MODULE)], {"query"})
+
+
+@pytest.mark.parametrize(
+    ("bug", "shape", "words"),
+    [
+        ("short", "reply-megabytes", "shorter than its Content-Length, by 1"),
+        ("endless", "reply-megabytes", "ends before its last chunk"),
+        ("mislabelled", "reply-json", "does not decode as gzip"),
+        ("silent", "head", "the client gets no reply"),
+    ],
+)
+def test_a_reply_that_a_filter_spoils_is_broken(hunt_leak, bug, shape, words):
+    done = hunt_leak(f"leaky_filter {bug};", "--shape", f"plain,{shape}")
+    # A filter that refuses a reply calls nothing of nginx's, so it is on no stack.
+    owner = "unknown" if bug == "silent" else MODULE
+    assert (done.returncode, causes_of(done), shapes_in(done.report)) == (1, [("reply", owner)], {shape}), done.stdout
+    assert f"broken reply in {owner}: " in done.stdout and words in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("location", "shapes"),
+    [
+        (PASS, "reply-cut,reply-cut-chunked,reply-stalls"),
+        ("if ($request_method = HEAD) { return 444; }", "head"),
+        ("add_header Content-Encoding gzip;", "reply-json"),
+        ("limit_rate 50k;", "reply-incompressible"),
+    ],
+)
+def test_a_reply_that_the_upstream_or_the_conf_spoils_or_delays_is_not(hunt, location, shapes):
+    done = hunt("--location", location, "--shape", f"plain,{shapes}")
+    assert (done.returncode, done.gauges) == (0, []), done.stdout
+
+
+@pytest.mark.parametrize("what", ["reply", "upload"])
+def test_growth_within_one_request_is_traced_to_its_line(hunt_leak, what):
+    done = hunt_leak(f"leaky_filter hoards_{what}; {PASS}", "--shape", "long-reply,long-upload")
+    assert (done.returncode, done.gauges, shapes_in(done.report)) == (1, ["growth_in_request"], {f"long-{what}"})
+    assert done.report["causes"][0]["stack"][0]["function"] == "leaky_hoard", done.stdout
+
+
+def test_a_body_that_fills_a_buffer_of_fixed_size_is_no_growth(hunt):
+    done = hunt("--location", f"client_body_buffer_size 2m; {PASS}", "--shape", "long-reply,long-upload")
+    assert (done.returncode, done.gauges) == (0, []), done.stdout
+
+
+@pytest.mark.skipif(bool(support.OTHER_NGINX), reason="these are bugs of Debian 12's nginx")
+class TestBugsOfStockNginx:
+    def test_a_malformed_stream_that_error_page_drops_never_ends(self, hunt, tmp_path):
+        server = "error_page 400 = /drop; location = /drop { return 444; }"
+        (tmp_path / "a.conf").write_text(support.conf(listen="http2", server=server))
+        done = hunt("a.conf", "--op", "variety")
+        assert (done.returncode, set(causes_of(done))) == (1, {("stuck", "nginx")}), done.stdout
+
+    def test_sub_filter_grows_within_a_long_unbuffered_reply(self, hunt):
+        filters = "sub_filter_types *; sub_filter_once off; sub_filter old new;"
+        done = hunt("--location", f"{PASS} proxy_http_version 1.1; proxy_buffering off; {filters}", "--op", "variety")
+        assert (done.returncode, done.gauges, causes_of(done)) == (1, ["growth_in_request"], [("leak", "nginx")])
