@@ -30,7 +30,6 @@ from proberlib.verdict.findings import Incident, Key, Occurrence
 from proberlib.verdict.known import known_leaks
 from proberlib.verdict.observations import NotRun, Observation, Run
 
-_KEEP_SOCKETS = ("connections_used", Incident.STUCK_REQUEST)
 _log = logging.getLogger(__name__)
 
 
@@ -210,7 +209,7 @@ def _with_last_words(seen: Observation, last_words: Sequence[Occurrence]) -> Obs
         findings.append(late)
         # Sockets that were left open are those of the leaked connections, if there are any.
         for index, sighting in enumerate(sightings):
-            leaks_connections = any(finding.gauge in _KEEP_SOCKETS for finding in sighting.findings)
+            leaks_connections = any(finding.gauge == "connections_used" for finding in sighting.findings)
             if leaks_connections and late.incident is Incident.OPEN_SOCKETS:
                 sightings[index] = sighting._replace(findings=[*sighting.findings, late])
     return replace(seen, findings=findings, sightings=sightings)

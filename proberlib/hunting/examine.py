@@ -18,6 +18,8 @@ from proberlib.trace.stack import Untraceable
 from proberlib.verdict.findings import Incident, Key
 from proberlib.verdict.observations import NotRun, Observation
 
+_KEEP_A_WORKER_ALIVE = (Incident.HANG, Incident.RETIRING_WORKER, Incident.STUCK_REQUEST)
+
 Notify = Callable[[Observation], object]
 
 
@@ -35,6 +37,8 @@ def take_step(
             return FaultSweep(supply, step, options, so_far).run()
         return examine(supply, lambda server: kind.for_step(server, step, options), familiar, so_far)
     except DoesNotApply as reason:
+        if reason.shapes:
+            return NotRun(step.operation, None, str(reason), reason.shapes)
         return NotRun(step.operation, step.label().path, str(reason))
 
 
@@ -43,8 +47,8 @@ def examine(
 ) -> Observation:
     with closing(Rig(supply, set_up)) as rig:
         seen = Trial(rig.operation, familiar).run()
-        if any(finding.incident in (Incident.HANG, Incident.RETIRING_WORKER) for finding in seen.findings):
-            supply.can_quit = False
+        is_held_up = any(finding.incident in _KEEP_A_WORKER_ALIVE for finding in seen.findings)
+        supply.can_quit = supply.can_quit and not is_held_up
         if seen.findings and (suspects := rig.operation.suspects(seen.findings)) is not None:
             return replace(seen, suspects=suspects)
         if not seen.findings or rig.operation.options.no_trace:
@@ -59,3 +63,6 @@ def examine(
             return replace(seen, sightings=explain(rig, seen.findings))
         except Untraceable as reason:
             return replace(seen, untraced=str(reason))
+        finally:
+            # The tracer may have brought the same about on a new server.
+            supply.can_quit = supply.can_quit and not is_held_up

@@ -16,6 +16,7 @@ from proberlib.traffic.request import NO_STATUS, SESSION_STATUS, Request, Respon
 # nginx logs a request and frees it just after it answers. If it never does, we wait only this long.
 CLOSE_SECONDS = 0.2
 
+_LOOK_SECONDS = 0.0001
 _PIECE_BYTES = 16 << 10
 
 Cut = Literal["head", "body"]
@@ -133,6 +134,11 @@ class Http1Client(Client):
     @property
     def response(self) -> Response:
         return self.parser.response
+
+    def receive_surplus(self) -> bytes:
+        """What the server has sent past the end of its reply by now."""
+        read_together([Reader(self.sock, _LOOK_SECONDS, self.parser, until="close", enough=self.parser.received + 1)])
+        return self.parser.surplus
 
     def receive_some(self, count: int, patience: float) -> None:
         """Until that many bytes have arrived in all, or the reply has ended. Raises TimeoutError."""

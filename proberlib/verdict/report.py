@@ -164,6 +164,6 @@ class Report(Result):
         lines += [line for finding in self.findings for line in wording.describe_finding(finding)]
         lines += self.doubts
         for skipped in self.not_run:
-            if skipped.reason and not skipped.shapes:
+            if skipped.reason:
                 lines.append(f"{joined(skipped.operation, skipped.path)} does not apply: {skipped.reason}")
         raise CheckFailed(f"{self.run.command}: {self.outcome}", lines)

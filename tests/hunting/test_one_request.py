@@ -52,6 +52,7 @@ def test_a_poll_that_outlives_its_client_is_found_by_the_shape_that_waits(hunt_l
     ("bug", "shape", "words"),
     [
         ("short", "reply-megabytes", "shorter than its Content-Length, by 1"),
+        ("long", "reply-megabytes", "more bytes follow the end of the reply"),
         ("endless", "reply-megabytes", "ends before its last chunk"),
         ("mislabelled", "reply-json", "does not decode as gzip"),
         ("silent", "head", "the client gets no reply"),
@@ -71,6 +72,7 @@ def test_a_reply_that_a_filter_spoils_is_broken(hunt_leak, bug, shape, words):
         (PASS, "reply-cut,reply-cut-chunked,reply-stalls"),
         ("if ($request_method = HEAD) { return 444; }", "head"),
         ("add_header Content-Encoding gzip;", "reply-json"),
+        (f'set $a {"x" * 1000}; return 200 "{"$a" * 100}";', "subrequest-in-memory"),
         ("limit_rate 50k;", "reply-incompressible"),
     ],
 )

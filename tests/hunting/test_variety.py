@@ -131,6 +131,24 @@ def test_a_real_conf_gets_shapes_in_each_location_and_the_replay_names_the_place
     assert "Shapes left out: subrequest, " in done.stdout
 
 
+def test_the_locations_within_location_are_visited(hunt_leak):
+    done = hunt_leak("return 200;\nlocation /status { leaky_if $http_if_range null; return 200; }", *QUICK)
+    (cause,) = done.report["causes"]
+    assert [(place["location"], place["file"]) for place in cause["locations"]] == [("/status", "--location")]
+
+
+def test_where_the_plain_request_never_ends_no_shape_is_sent(hunt_leak):
+    done = hunt_leak("leak request;", "--op", "get,variety")
+    assert [trial["operation"] for trial in done.report["operations"]] == ["get"]
+    assert "Shapes left out: those for /: the plain request goes wrong there." in done.stdout
+
+
+def test_a_cache_that_fills_does_not_hide_a_shape_that_leaks_blocks_of_the_same_size(hunt):
+    *flags, location = when("$http_range", "bytes=-5", "malloc")
+    done = hunt("--load", support.LEAKY, *flags, f"{location} leak malloc first=500;", "--op", "variety", "--no-trace")
+    assert done.returncode == 1, done.stdout
+
+
 def test_a_location_that_refuses_the_plain_request_gets_no_verdict_from_its_shapes(hunt):
     assert hunt("--location", "return 403;", "--op", "variety").returncode == 2
 

@@ -9,7 +9,8 @@
 
 enum {
     LEAKY_HEALTHY = 1, LEAKY_AGAIN, LEAKY_SUBREQUEST, LEAKY_REDIRECT, LEAKY_SECOND_WORKER,
-    LEAKY_SHORT, LEAKY_ENDLESS, LEAKY_MISLABELLED, LEAKY_SILENT, LEAKY_STALLED, LEAKY_HOARDS_REPLY, LEAKY_HOARDS_UPLOAD
+    LEAKY_SHORT, LEAKY_LONG, LEAKY_ENDLESS, LEAKY_MISLABELLED, LEAKY_SILENT, LEAKY_STALLED,
+    LEAKY_HOARDS_REPLY, LEAKY_HOARDS_UPLOAD
 };
 
 static ngx_conf_enum_t  leaky_filter_bugs[] = {
@@ -19,6 +20,7 @@ static ngx_conf_enum_t  leaky_filter_bugs[] = {
     { ngx_string("redirect"), LEAKY_REDIRECT },
     { ngx_string("second_worker"), LEAKY_SECOND_WORKER },
     { ngx_string("short"), LEAKY_SHORT },
+    { ngx_string("long"), LEAKY_LONG },
     { ngx_string("endless"), LEAKY_ENDLESS },
     { ngx_string("mislabelled"), LEAKY_MISLABELLED },
     { ngx_string("silent"), LEAKY_SILENT },
@@ -114,6 +116,10 @@ leaky_header_filter(ngx_http_request_t *r)
         r->headers_out.content_length_n++;
     }
 
+    if (bug == LEAKY_LONG && is_large) {
+        r->headers_out.content_length_n--;
+    }
+
     if ((bug == LEAKY_ENDLESS || bug == LEAKY_STALLED) && is_large) {
         ngx_http_clear_content_length(r);
         ngx_http_set_ctx(r, r, ngx_http_leaky_filter_module);
@@ -160,6 +166,10 @@ leaky_body_filter(ngx_http_request_t *r, ngx_chain_t *in)
 
     if (ngx_http_get_module_ctx(r, ngx_http_leaky_filter_module) && leaky_swallow_end(in) && bug == LEAKY_STALLED) {
         r->connection->buffered |= LEAKY_BUFFERED;
+    }
+
+    if ((r->connection->buffered & LEAKY_BUFFERED) && in == NULL && r->out == NULL) {
+        return NGX_AGAIN;
     }
 
     ngx_int_t  rc = leaky_next_body_filter(r, in);

@@ -47,8 +47,8 @@ class ReplyJudge:
             raise broken_reply(error)
 
     def check_nothing_follows(self, client: Http1Client) -> None:
-        """For a client that sent one request and no more. Raises Misbehaved."""
-        if self.upstreams_behave and client.parser.surplus and client.status != HTTPStatus.SWITCHING_PROTOCOLS:
+        """For a client that sent one request and no more, once the workers are at rest. Raises Misbehaved."""
+        if self.upstreams_behave and client.status != HTTPStatus.SWITCHING_PROTOCOLS and client.receive_surplus():
             raise broken_reply("more bytes follow the end of the reply")
 
     def _declares_an_encoding(self) -> bool:

@@ -84,6 +84,11 @@ class WaitingClient:
                 return
             if not is_awaited:
                 raise _stuck(f"{self._so_far()}, and it has no timer and no upstream that could end the wait")
+        self.leave()
+
+    def leave(self) -> None:
+        """For one that was meant to wait. Raises Misbehaved if its request is kept all the same."""
+        self._client.close()
         if self._outlives_its_client():
             raise _stuck(f"{self._so_far()}, and it is still open after its client has left and all timers have run")
 

@@ -26,6 +26,11 @@ if TYPE_CHECKING:
 class DoesNotApply(Exception):
     """Why the operation has nothing to do on this server. The report lists it as not run."""
 
+    def __init__(self, reason: str, shapes: tuple[str, ...] | None = None) -> None:
+        super().__init__(reason)
+        self.shapes = shapes
+        """Of `variety`: those that it was to send."""
+
 
 class Misbehaved(Exception):
     """A client saw the server do wrong."""

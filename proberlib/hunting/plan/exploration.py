@@ -28,6 +28,7 @@ from proberlib.verdict.findings import ConfPlace
 _SLOTS_FOR_A_PART = 4
 _DEFAULT_SLOTS = 512
 _NESTED_LOCATION = re.compile(r"(^|[;{}\n])\s*location\s")
+_OF_THE_FLAG = ConfPlace("", "/", "--location", 1, 0)
 _REDIRECTS = range(300, 400)
 
 
@@ -52,12 +53,11 @@ def explore(
     """With a `root`, the workload for `/`, every location also gets a request of its base."""
     is_logged = any(workload.seen for workload in given)
     plain = _distinct([root, *given]) if root else given
-    if not spec.conf_file:
-        if not (root and _NESTED_LOCATION.search(spec.location)):
-            return _all_in(ConfPlace("", "/", "--location", 1, 0), plain) if is_logged else Explored(plain)
-    elif not spec.is_real_conf:
-        if place := _only_place(placeholders.preview(spec.conf_file, spec.location, spec.http)):
-            return _all_in(place, plain)
+    if spec.is_minimal and not (root and _NESTED_LOCATION.search(spec.location)):
+        return _all_in(_OF_THE_FLAG, plain) if is_logged else Explored(plain)
+    template = None if spec.is_real_conf else spec.conf_file
+    if template and (place := _only_place(placeholders.preview(template, spec.location, spec.http))):
+        return _all_in(place, plain)
     try:
         survey = Survey(spec)
     except ProberError as error:
@@ -146,7 +146,11 @@ class _Explorer:
         self._place_of: dict[Directive, ConfPlace] = {}
         self.obstacles: dict[ConfPlace, str | None] = {}
         for number, block in enumerate(obstacles.places_in(conf)):
-            place = self._place_of[block] = obstacles.place_of(block, conf, main.port, number)
+            place = obstacles.place_of(block, conf, main.port, number)
+            if spec.is_minimal:
+                # The user has no such file to look at.
+                place = place._replace(file=_OF_THE_FLAG.file, line=_OF_THE_FLAG.line)
+            self._place_of[block] = place
             self.obstacles[place] = obstacles.in_conf(block, self._is_real)
 
     def _preference(self, number: int) -> tuple[bool, ...]:

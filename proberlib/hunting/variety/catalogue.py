@@ -8,24 +8,24 @@ from collections.abc import Collection
 from proberlib.conf import varied
 from proberlib.errors import UsageError
 from proberlib.hunting.variety import pages, request_shapes
-from proberlib.hunting.variety.pages import Reply
+from proberlib.hunting.variety.pages import ServedPage
 from proberlib.hunting.variety.shape import Manner, Shape
 from proberlib.traffic.http2_mishaps import MALFORMATIONS, StreamStage
 from proberlib.upstream.script import Fault
 
 _KB, _MB = 1 << 10, 1 << 20
 # More than a narrow connection holds, whether or not it is compressed.
-_TOO_MUCH_AT_ONCE = Reply("html", pages.prose, 200 * _KB)
-LONG_REPLY = Reply("html", pages.prose, 1536 * _KB, chunk_bytes=32)
+_TOO_MUCH_AT_ONCE = ServedPage("html", pages.prose, 200 * _KB)
+LONG_REPLY = ServedPage("html", pages.prose, 1536 * _KB, chunk_bytes=32)
 
 
-def _html(size: int = 3000, status: int = 200, *headers: tuple[str, str]) -> Reply:
-    return Reply("html", pages.html, size, status, headers)
+def _html(size: int = 3000, status: int = 200, *headers: tuple[str, str]) -> ServedPage:
+    return ServedPage("html", pages.html, size, status, headers)
 
 
-def _spoiled(action: str, then: str | None = None, *, chunk_bytes: int = 0) -> Reply:
+def _spoiled(action: str, then: str | None = None, *, chunk_bytes: int = 0) -> ServedPage:
     fault = Fault("*", None, action, after="half-body", then=then, pieces=3, ms=0)
-    return Reply("html", pages.html, 20 * _KB, chunk_bytes=chunk_bytes, fault=fault)
+    return ServedPage("html", pages.html, 20 * _KB, chunk_bytes=chunk_bytes, fault=fault)
 
 
 _REPLIES = {
@@ -34,20 +34,20 @@ _REPLIES = {
     # nginx reads an upstream in buffers of 4 or 8 kB, and a file in buffers of 32 kB.
     **{f"{size}k": _html(size * _KB) for size in (4, 8, 32, 64)},
     "megabytes": _html(2 * _MB + 1),
-    "one-line": Reply("html", pages.one_line, 40 * _KB),
-    "incompressible": Reply("html", pages.noise, 128 * _KB),
-    "json": Reply("json", pages.in_json, 50),
-    "xml": Reply("xml", pages.in_xml, 50),
-    "xml-malformed": Reply("xml", pages.half_of_xml, 50),
-    "css": Reply("css", pages.style, 50),
-    "text": Reply("txt", pages.prose, 3000),
-    "binary": Reply("bin", pages.noise, 3000),
-    "image": Reply("png", pages.image),
-    "image-malformed": Reply("png", pages.half_of_image),
-    "chunked": Reply("html", pages.html, 20 * _KB, chunk_bytes=700, headers=(("Vary", "Accept"),)),
-    "chunked-empty": Reply("html", pages.html, 0, chunk_bytes=1, headers=(("Vary", "Accept"),)),
-    "unbuffered": Reply("html", pages.prose, 100 * _KB, chunk_bytes=3000, headers=(("X-Accel-Buffering", "no"),)),
-    "compressed": Reply("html", pages.compressed_html, 20 * _KB, headers=(("Content-Encoding", "gzip"),)),
+    "one-line": ServedPage("html", pages.one_line, 40 * _KB),
+    "incompressible": ServedPage("html", pages.noise, 128 * _KB),
+    "json": ServedPage("json", pages.in_json, 50),
+    "xml": ServedPage("xml", pages.in_xml, 50),
+    "xml-malformed": ServedPage("xml", pages.half_of_xml, 50),
+    "css": ServedPage("css", pages.style, 50),
+    "text": ServedPage("txt", pages.prose, 3000),
+    "binary": ServedPage("bin", pages.noise, 3000),
+    "image": ServedPage("png", pages.image),
+    "image-malformed": ServedPage("png", pages.half_of_image),
+    "chunked": ServedPage("html", pages.html, 20 * _KB, chunk_bytes=700, headers=(("Vary", "Accept"),)),
+    "chunked-empty": ServedPage("html", pages.html, 0, chunk_bytes=1, headers=(("Vary", "Accept"),)),
+    "unbuffered": ServedPage("html", pages.prose, 100 * _KB, chunk_bytes=3000, headers=(("X-Accel-Buffering", "no"),)),
+    "compressed": ServedPage("html", pages.compressed_html, 20 * _KB, headers=(("Content-Encoding", "gzip"),)),
     "cacheable": _html(3000, 200, ("Cache-Control", "max-age=3600"), ("ETag", '"v1"'), ("Vary", "Accept-Encoding")),
     "cookies": _html(3000, 200, ("Set-Cookie", "a=1; Path=/; HttpOnly"), ("Set-Cookie", "b"), ("X-Empty", "")),
     "empty-type": _html(3000, 200, ("Content-Type", "")),

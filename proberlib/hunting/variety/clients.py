@@ -52,6 +52,9 @@ class Errand(NamedTuple):
         shape = self.shape
         if shape.manner in (Manner.MALFORMED, Manner.HALF_CLOSES) or (shape.page and not shape.page.is_proper):
             return False
+        # nginx drops the client if the reply is too long for the variable.
+        if shape.route == varied.SUBREQUEST_IN_MEMORY:
+            return False
         # A filter that refuses a reply ends the connection at once, with whatever is yet to be sent on it.
         return self.is_plain_served or not (shape.route or shape.manner is Manner.READS_SLOWLY)
 
@@ -114,6 +117,7 @@ class Visitor:
             if waiting.hurry(_MOST_TIMERS):
                 return
             if errand.shape.manner is not Manner.MALFORMED and waiting.is_awaited():
+                waiting.leave()
                 raise MeantToWait
         seconds = operation.timeout
         if self._has_hurried and not waiting.has_help_outside():
@@ -153,6 +157,7 @@ class Visitor:
             self.take_reply(errand, client)
             replies = self._operation.replies
             if replies and errand.deserves_whole_reply and isinstance(client, Http1Client):
+                self.await_workers()
                 replies.check_nothing_follows(client)
 
     def _end_any_stall(self, errand: Errand) -> None:

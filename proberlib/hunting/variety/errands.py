@@ -10,7 +10,7 @@ from proberlib.conf import varied
 from proberlib.hunting.operations.request import compressed, fresh
 from proberlib.hunting.variety import pages
 from proberlib.hunting.variety.clients import Errand
-from proberlib.hunting.variety.pages import Reply
+from proberlib.hunting.variety.pages import ServedPage
 from proberlib.hunting.variety.plan import ShapedWorkload
 from proberlib.hunting.variety.shape import DATE, ETAG, Manner, Shape
 from proberlib.server import hunted
@@ -34,7 +34,7 @@ class Errands:
         self._quick: dict[Endpoint, Endpoint] = {}
         self.plain_replies: dict[str, Response] = {}
         """By the name of the place. The operation puts each here before it sends any other shape there."""
-        self._files: dict[Reply, str] = {}
+        self._files: dict[ServedPage, str] = {}
 
     def why_left_out(self, part: ShapedWorkload) -> str | None:
         """Empty for a shape that would only repeat the plain request here, which is not worth a word."""
@@ -55,7 +55,7 @@ class Errands:
             return "no fake upstream or file of ours gives the reply"
         return None
 
-    def _can_serve(self, page: Reply, base: Request) -> bool:
+    def _can_serve(self, page: ServedPage, base: Request) -> bool:
         if varied.UPSTREAM in self._routes:
             return self._serves_our_files(base)
         if self._has_web_upstream:
@@ -114,7 +114,7 @@ class Errands:
             request = request._replace(raw=raw.replace(*shape.garbles, 1))
         return Errand(shape, endpoint, request, base, is_plain_served=plain.status < 400)
 
-    def _path_to(self, page: Reply, name: str, request: Request) -> str:
+    def _path_to(self, page: ServedPage, name: str, request: Request) -> str:
         path, mark, query = request.path.partition("?")
         if self._serves_our_files(request) and page.can_be_a_file:
             return f"/{self._file_for(page)}{mark}{query}"
@@ -131,7 +131,7 @@ class Errands:
         pages.fill_folder(self._server.folder / "html" / name)
         return f"/{name}"
 
-    def _file_for(self, page: Reply) -> str:
+    def _file_for(self, page: ServedPage) -> str:
         if page not in self._files:
             self._files[page] = name = f"{_FILES}/{page.make.__name__}-{page.size}.{page.extension}"
             file = self._server.folder / "html" / name

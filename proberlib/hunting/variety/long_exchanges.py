@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from proberlib.hunting.operations.base import Misbehaved
 from proberlib.hunting.variety.clients import Errand, Visitor
-from proberlib.hunting.variety.pages import Reply
+from proberlib.hunting.variety.pages import ServedPage
 from proberlib.hunting.variety.shape import Manner
 from proberlib.server.boot import OwnServer
 from proberlib.traffic.client import Http1Client
@@ -40,7 +40,7 @@ def keeps_pace(stops: Sequence[Stop], expected: int) -> bool:
     return len(stops) == expected and all(grown * _TOLERATED_SHARE > passed for grown, passed in growths)
 
 
-def lengthened(page: Reply) -> Reply:
+def lengthened(page: ServedPage) -> ServedPage:
     """Past the window of a compressor, and past the limit up to which a firewall keeps a body."""
     return replace(page, size=_TIMES_LONGER * page.size)
 

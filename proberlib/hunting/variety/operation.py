@@ -6,8 +6,9 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
-from proberlib.conf import intentions
+from proberlib.conf import hazards, intentions
 from proberlib.hunting.measure.sampler import GAUGES, Sampler
 from proberlib.hunting.operations import statuses
 from proberlib.hunting.operations.base import DoesNotApply, Misbehaved
@@ -28,9 +29,8 @@ from proberlib.server.boot import OwnServer
 from proberlib.server.target import Target
 from proberlib.verdict.coverage import Landing
 from proberlib.verdict.doubts import Doubt
-from proberlib.verdict.findings import Finding, Label
+from proberlib.verdict.findings import Finding, Key, Label
 from proberlib.verdict.observations import NotRun, Settled
-from proberlib.verdict.wording import few
 
 _KEPT_WAITING = "clients are kept waiting there, which --op hold is for"
 _TIMED_TOURS = 3
@@ -69,8 +69,8 @@ class Variety(RequestOperation):
 
     def _require_parts(self) -> None:
         if not self._parts:
-            reasons = [f"{few(names)}: {reason}" for reason, names in self._left_out.items()]
-            raise DoesNotApply("; ".join(reasons) or plan.ONLY_REPEATS)
+            names = dict.fromkeys(name for names in self._left_out.values() for name in names)
+            raise DoesNotApply("; ".join(self._left_out) or plan.ONLY_REPEATS, tuple(names))
 
     @property
     def label(self) -> Label:
@@ -154,6 +154,14 @@ class Variety(RequestOperation):
 
     def schedule(self, workers: int) -> Schedule:
         return plan.schedule_for(self.step, len(self._parts), self.options, workers, self._tour_seconds)
+
+    def watches(self, key: Key) -> bool:
+        """A module with a store is meant to keep what is uploaded to it."""
+        return key.gauge != "temp_files" or not self._has_a_store
+
+    @cached_property
+    def _has_a_store(self) -> bool:
+        return any(hazards.stores(self._server.conf, self._server.folder))
 
     def review(self, lately: Counter[int], settled: Sequence[Settled]) -> list[Doubt]:
         """Many a shape deserves its 4xx, so only the plain request must be served, and only where the user named it."""

@@ -34,7 +34,7 @@ _SECONDS_BETWEEN_FILES = 30 * 24 * 3600 + 600
 
 
 @dataclass(frozen=True)
-class Reply:
+class ServedPage:
     extension: str
     make: Callable[[int], bytes]
     size: int = 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from proberlib.hunting.variety.pages import Reply
+from proberlib.hunting.variety.pages import ServedPage
 from proberlib.server.hunted import READING_METHODS
 from proberlib.traffic.chunks import chunked
 from proberlib.traffic.connection import Protocol
@@ -74,7 +74,7 @@ class Shape:
     """If it can be sent in only one."""
     malformation: Malformation | None = None
     stage: StreamStage | None = None
-    page: Reply | None = None
+    page: ServedPage | None = None
     """What the upstream answers, or the file that is asked for."""
     lists_folder: bool = False
     """It asks for a folder of unlike files, which has no index page."""
