@@ -14,7 +14,7 @@ from proberlib.waiting import pause
 from tests import support
 
 from .figure import Figure
-from .runs import hunt, medians
+from .runs import hunt, medians, the_release
 
 # From small to large: the bytes asked of malloc, and on one request in how many.
 LEAKS = [(1, 100), (1, 1), (16, 1), (256, 1), (1024, 1), (2048, 1), (4096, 1), (8192, 1)]
@@ -76,8 +76,13 @@ def _snapshot_ms(requests: int = 0, **parts: object) -> tuple[float, int]:
 def figures() -> Iterator[Figure]:
     leak = "leak malloc size=16;"
     works = _hunt("leak none;", status=0), _hunt("leak none;", "--no-trace", status=0), _hunt(leak, status=1)
-    healthy, untraced, leaky = medians(*works, rounds=7)
-    yield Figure("a default hunt of a healthy server", f"{healthy:.1f} s", "under 3 s", healthy < 3)
+    with the_release() as source:
+        healthy, untraced, leaky, released = medians(
+            *works, lambda: hunt("--location", "leak none;", status=0, source=source), rounds=7
+        )
+    measured = f"{healthy / released:.2f}x ({healthy:.1f} s against {released:.1f} s)"
+    name = "a default hunt of a healthy server, against the release's"
+    yield Figure(name, measured, "at most 2x", healthy <= 2 * released)
     yield Figure(
         "the same, against `--no-trace`", f"{healthy / untraced:.2f}x", "at most 1.1x", healthy <= 1.1 * untraced
     )

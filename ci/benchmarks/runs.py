@@ -1,9 +1,12 @@
 """Runs `proberlib hunt` for the groups that time it."""
 
+import compileall
 import json
 import statistics
+import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +14,30 @@ from tests import support
 
 from .timing import seconds
 
+RELEASE = "c56d3f6"
 
-def hunt(*arguments: object, status: int, cwd: Path | None = None) -> dict[str, Any]:
-    """The JSON report. Raises if the hunt ends in another way than `status`."""
+
+def hunt(*arguments: object, status: int, cwd: Path | None = None, source: Path | None = None) -> dict[str, Any]:
+    """The JSON report. Raises if the hunt ends in another way than `status`. `source` holds another proberlib."""
+    env = {"PYTHONPATH": str(source)} if source else {}
     with tempfile.NamedTemporaryFile() as report:
-        done = support.command(
-            "proberlib", "hunt", *arguments, "--load", support.LEAKY, "--json", report.name, cwd=cwd, timeout=600
-        )
+        flags = ["--load", support.LEAKY, "--json", report.name]
+        done = support.command("proberlib", "hunt", *arguments, *flags, cwd=cwd, env=env, timeout=600)
         if done.returncode != status:
             raise RuntimeError(done.stdout + done.stderr)
         return json.load(report)
+
+
+@contextmanager
+def the_release() -> Iterator[Path]:
+    """A folder with the released source, from this clone's history."""
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.run(["git", "archive", RELEASE, "proberlib"], cwd=support.ROOT, capture_output=True)
+        if archive.returncode:
+            raise RuntimeError(f"this needs a clone that has commit {RELEASE}: {archive.stderr.decode()}")
+        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+        compileall.compile_dir(folder, quiet=1)
+        yield Path(folder)
 
 
 def medians(*works: Callable[[], object], rounds: int) -> list[float]:

@@ -31,7 +31,12 @@ leaks = st.builds(
     process=st.sampled_from(["worker", "master"]),
     doubts=st.lists(st.builds(Doubt, kinds, st.just("it is doubted")), max_size=1),
 )
-halts = st.builds(halted, st.sampled_from([Incident.CRASH, Incident.HANG]), stacks, labels)
+halts = st.builds(
+    halted,
+    st.sampled_from([Incident.CRASH, Incident.HANG, Incident.STUCK_REQUEST, Incident.BROKEN_REPLY]),
+    stacks,
+    labels,
+)
 # Most are clean, or nearly every run would be red.
 observations = st.one_of(
     cleans, cleans.map(replace), cleans.map(replace), st.builds(doubted, kinds, labels), leaks, halts

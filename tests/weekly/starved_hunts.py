@@ -30,7 +30,7 @@ def on_a_crowded_core():
 def sweep(pinned, folder, location, name, **parts):
     (folder / f"{name}.conf").write_text(support.conf(location, **parts))
     command = [*pinned, support.SCRIPTS / "proberlib", "hunt", f"{name}.conf", "--load", support.LEAKY]
-    flags = ["--path", "/", "--op", "faults", "--json", f"{name}.json"]
+    flags = ["--path", "/", "--op", "faults", "--max-seconds", "1500", "--json", f"{name}.json"]
     done = subprocess.run([*command, *flags], cwd=folder, capture_output=True, text=True, timeout=1800)
     assert done.stdout, done.stderr
     return json.loads((folder / f"{name}.json").read_text()), done.stdout

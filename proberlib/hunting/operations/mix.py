@@ -33,7 +33,7 @@ class Mix(Operation):
     def __init__(self, target: Target, step: Step, options: HuntOptions) -> None:
         super().__init__(target, step, options)
         self._running: list[Operation] = []
-        self._reason = DoesNotApply()
+        self._reason = DoesNotApply("the mix has no part")
         with ExitStack() as opened:
             for workload in step.workloads:
                 self._open(step.on(workload), opened)
