@@ -126,6 +126,12 @@ def test_shapes_that_grow_in_the_same_proportions_are_one_group_and_a_single_ris
     assert suspects.that_grow(range(7), gauges.send, gauges.look) == [[1, 3], [4], [5]]
 
 
+@pytest.mark.parametrize(("count", "groups"), [(7, []), (8, [list(range(8))])])
+def test_a_rise_that_many_shapes_share_needs_no_second_look(count, groups):
+    gauges = Gauges({number: {HEAP: 1} for number in range(count)}, once=range(count))
+    assert suspects.that_grow(range(count), gauges.send, gauges.look) == groups
+
+
 def tried(names, crashing=(), leaking=(), settling=(), may_hide_a_leak=False):
     """What `take` yields, each as the names of its shapes and whether it has findings."""
 

@@ -1,4 +1,4 @@
-"""Every module that Debian packages is clean with ordinary settings, but for its real leaks. `ci/weekly` runs this."""
+"""Every module that Debian packages is clean with ordinary settings, but for its real bugs. `ci/weekly` runs this."""
 
 import json
 from typing import NamedTuple
@@ -21,6 +21,8 @@ class Use(NamedTuple):
     flags: tuple[str, ...] = ()
     leaks: tuple[tuple[str, str], ...] = ()
     """The operation and the gauge of each real leak."""
+    bugs: tuple[tuple[str, str], ...] = ()
+    """The shape and the gauge of each real bug that `variety` finds under --location."""
 
 
 def stream(server, more=""):
@@ -35,14 +37,14 @@ USES = {
         f"{PASS} proxy_cache c; proxy_cache_valid 1h; proxy_cache_purge PURGE from all;",
         "proxy_cache_path cache keys_zone=c:1m;",
     ),
-    "ngx_http_dav_ext": Use("dav_ext_methods PROPFIND OPTIONS;", flags=("--method", "PROPFIND", "--op", "get,reload")),
+    "ngx_http_dav_ext": Use("dav_ext_methods PROPFIND OPTIONS;", flags=("--method", "PROPFIND")),
     "ngx_http_echo": Use("echo a; echo_flush; echo $request_uri;"),
     "ngx_http_fancyindex": Use("fancyindex on; index absent;"),
     "ngx_http_geoip": Use('return 200 "$geoip_country_code";'),
     "ngx_http_geoip2": Use(support.OK),
     "ngx_http_headers_more_filter": Use("more_set_headers 'Server: a'; more_set_input_headers 'A: b';"),
     "ngx_http_image_filter": Use("empty_gif; image_filter resize 1 1;", flags=("--expect-status", "415")),
-    "ngx_http_js": Use("js_content main.hello;", "js_import main.js;"),
+    "ngx_http_js": Use("js_content main.hello;", "js_import FOLDER/main.js;"),
     "ngx_http_lua": Use("content_by_lua_block { ngx.say(ngx.md5(ngx.now())) }", support.LUA["http"], ("ndk_http",)),
     "ngx_http_memc": Use("set $memc_key a; set $memc_cmd get; memc_pass 127.0.0.1:@BACKEND_PORT@;"),
     "ngx_http_modsecurity": Use("modsecurity on; modsecurity_rules 'SecRuleEngine On';"),
@@ -50,7 +52,7 @@ USES = {
         """perl 'sub { my $r = shift; $r->send_http_header; $r->print("a"); 0 }';""", f"perl_modules {PERL};"
     ),
     "ngx_http_set_misc": Use("set_md5 $a $uri; set_encode_base64 $b $a; return 200 $b;", needs=("ndk_http",)),
-    "ngx_http_srcache_filter": Use("srcache_fetch GET /none; srcache_store PUT /none;", flags=("--op", "get,reload")),
+    "ngx_http_srcache_filter": Use("srcache_fetch GET /none; srcache_store PUT /none;"),
     "ngx_http_subs_filter": Use("subs_filter a b;"),
     "ngx_http_uploadprogress": Use(f"{PASS} track_uploads up 30s;", "upload_progress up 1m;"),
     "ngx_http_upstream_fair": Use("proxy_pass http://app;", "upstream app { fair; server 127.0.0.1:@BACKEND_PORT@; }"),
@@ -66,24 +68,38 @@ USES = {
 }
 
 
-@pytest.mark.parametrize("name", USES)
-def test_the_module_has_only_its_known_leaks(tmp_path, name):
+def hunt(folder, name, *arguments):
+    """The shape or else the operation of each finding with its gauge, and the text."""
     use = USES[name]
-    (tmp_path / "main.js").write_text("export default {hello: r => r.return(200, r.uri)};")
+    (folder / "main.js").write_text("export default {hello: r => r.return(200, r.uri)};")
     namespace = 'xmlns:xsl="http://www.w3.org/1999/XSL/Transform"'
-    (tmp_path / "a.xslt").write_text(f'<b xsl:version="1.0" {namespace}><xsl:value-of select="name(*)"/></b>')
-    parts = {"http": use.http, "main": use.main}
-    (tmp_path / "a.conf").write_text(support.conf(use.location.replace("FOLDER", str(tmp_path)), **parts))
+    (folder / "a.xslt").write_text(f'<b xsl:version="1.0" {namespace}><xsl:value-of select="name(*)"/></b>')
     modules = [UNPACKED / "usr/lib/nginx/modules" / f"{one}_module.so" for one in (*use.needs, name)]
     libraries = UNPACKED / support.LIBRARIES.relative_to(support.DEBS)
-    env = {
-        "LD_LIBRARY_PATH": f"{libraries}:{UNPACKED / 'lib' / libraries.name}",
-    }
+    env = {"LD_LIBRARY_PATH": f"{libraries}:{UNPACKED / 'lib' / libraries.name}"}
     flags = [*(word for module in modules for word in ("--load", module)), *use.flags, "--path", "/"]
     # The conf has fixed ports, so the hunt gets a network of its own.
-    hunt = "import sys; from proberlib.process.isolation import isolate; from proberlib.cli.main import main\n"
-    hunt += "sys.exit(isolate() or main())"
-    done = support.command("python", "-c", hunt, "hunt", "a.conf", *flags, "--json", "r.json", env=env, cwd=tmp_path)
-    assert done.returncode == bool(use.leaks), done.stdout + done.stderr
-    findings = json.loads((tmp_path / "r.json").read_text())["findings"]
-    assert {(finding["operation"], finding["gauge"]) for finding in findings} == set(use.leaks), done.stdout
+    program = "import sys; from proberlib.process.isolation import isolate; from proberlib.cli.main import main\n"
+    program += "sys.exit(isolate() or main())"
+    done = support.command("python", "-c", program, "hunt", *arguments, *flags, "--json", "r.json", env=env, cwd=folder)
+    assert done.stdout, done.stderr
+    findings = json.loads((folder / "r.json").read_text())["findings"]
+    assert done.returncode == bool(findings), done.stdout
+    return {(finding.get("way") or finding["operation"], finding["gauge"]) for finding in findings}, done.stdout
+
+
+@pytest.mark.parametrize("name", USES)
+def test_in_a_conf_the_module_has_only_its_known_bugs(tmp_path, name):
+    use = USES[name]
+    conf = support.conf(use.location, http=use.http, main=use.main)
+    (tmp_path / "a.conf").write_text(conf.replace("FOLDER", str(tmp_path)))
+    found, text = hunt(tmp_path, name, "a.conf")
+    assert set(use.leaks) <= found <= {*use.leaks, *use.bugs}, text
+
+
+@pytest.mark.parametrize("name", [name for name, use in USES.items() if not use.main])
+def test_and_so_it_has_with_every_shape(tmp_path, name):
+    use = USES[name]
+    location, http = (text.replace("FOLDER", str(tmp_path)) for text in (use.location, use.http))
+    found, text = hunt(tmp_path, name, "--location", location, "--http", http, "--op", "variety")
+    assert found == set(use.bugs), text

@@ -27,7 +27,7 @@ _MOST_FULL_PLACES = 12
 # A mix has the shapes of this many places at most, since a tour that looks for suspects is slow.
 _PLACES_PER_MIX = 3
 # At the default --ops, with one place: the tours without growth that make a mix clean, and the time that they may take.
-_QUIET_TOURS, _QUIET_SECONDS = 5, 1.0
+_QUIET_TOURS, _QUIET_SECONDS = 3, 1.0
 _TOURS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 14, 16, 20, 24, 28, 32)
 # A trial of one shape gets this share of --max-seconds to show that its growth goes on. A heavy one gets less.
 _SHARE_OF_TIME, _SHARE_IF_HEAVY = 2, 8
@@ -132,7 +132,7 @@ def schedule_for(step: Step, parts: int, options: HuntOptions, workers: int, tou
     tours = min(_QUIET_TOURS * step.effort, _QUIET_SECONDS / max(tour_seconds / 2, 1e-6))
     quiet = max(2, round(tours * options.ops / QUIET_OPS))
     # A suspect gets its own trial, in which a cache has time to fill. So the mix need not wait for that.
-    horizon = 4 if step.seeks_suspects else max(16, usual.horizon // parts)
+    horizon = 3 if step.seeks_suspects else max(16, usual.horizon // parts)
     return replace(usual, warmup=1, first_checkpoints=_TOURS, quiet=quiet, horizon=horizon)
 
 

@@ -1,7 +1,7 @@
 """Finds the shapes behind the growth of a mix, and gives them trials of their own. It touches no server itself.
 
 Halving the mix, as is done for locations, would take a dozen trials for one shape in 200. The gauges are exact, so it
-is quicker to read them after each shape of two more tours. A bug that every request has would then make every shape a
+is quicker to read them after each shape of another tour. A bug that every request has would then make every shape a
 suspect. So shapes that moved the gauges alike form a group, and only the first of each is tried.
 """
 
@@ -22,20 +22,26 @@ Taken = Observation | NotRun
 
 # A module with more bugs than this shows the others once these are fixed.
 _MOST_TRIED = 10
+_MANY = 8
 _TOO_MANY = "too many other shapes went wrong first"
 
 
 def that_grow(numbers: Sequence[int], send: Callable[[int], object], look: Callable[[], Sample]) -> list[list[int]]:
-    """The shapes after which a gauge rose in both of two tours, in groups."""
-    first = _rises(numbers, send, look)
-    second = _rises([number for number in numbers if first[number]], send, look)
+    """The shapes after which a gauge rises, in groups. Unless many shapes agree, a rise must come twice to count."""
+    rises = _rises(numbers, send, look)
+    doubtful = sorted(number for group in _grouped(rises) if len(group) < _MANY for number in group)
+    for number, again in _rises(doubtful, send, look).items():
+        rises[number] = {key: min(rise, again[key]) for key, rise in rises[number].items() if key in again}
+    return _grouped(rises)
+
+
+def _grouped(rises: dict[int, dict[Key, int]]) -> list[list[int]]:
     groups = defaultdict(list)
-    for number, rises in second.items():
-        steady = {key: min(rise, first[number][key]) for key, rise in sorted(rises.items()) if key in first[number]}
-        if steady:
+    for number, by_gauge in rises.items():
+        if by_gauge:
             # A shape that makes three requests leaks three times as much, in the same proportions.
-            unit = min(steady.values())
-            groups[tuple((key, Fraction(rise, unit)) for key, rise in steady.items())].append(number)
+            unit = min(by_gauge.values())
+            groups[frozenset((key, Fraction(rise, unit)) for key, rise in by_gauge.items())].append(number)
     return list(groups.values())
 
 
