@@ -21,8 +21,8 @@ class Use(NamedTuple):
     flags: tuple[str, ...] = ()
     leaks: tuple[tuple[str, str], ...] = ()
     """The operation and the gauge of each real leak."""
-    bugs: tuple[tuple[str, str], ...] = ()
-    """The shape and the gauge of each real bug that `variety` finds under --location."""
+    bug: str = ""
+    """The gauge of a real bug that `variety` finds under --location."""
 
 
 def stream(server, more=""):
@@ -36,10 +36,13 @@ USES = {
     "ngx_http_cache_purge": Use(
         f"{PASS} proxy_cache c; proxy_cache_valid 1h; proxy_cache_purge PURGE from all;",
         "proxy_cache_path cache keys_zone=c:1m;",
+        # Its copy of the proxy's settings is laid out for an older nginx, so any PURGE crashes.
+        bug="crashes",
     ),
-    "ngx_http_dav_ext": Use("dav_ext_methods PROPFIND OPTIONS;", flags=("--method", "PROPFIND")),
+    "ngx_http_dav_ext": Use("dav_ext_methods PROPFIND OPTIONS;", flags=("--expect-status", "405")),
     "ngx_http_echo": Use("echo a; echo_flush; echo $request_uri;"),
-    "ngx_http_fancyindex": Use("fancyindex on; index absent;"),
+    # As a subrequest, it still marks its last buffer as the end of the whole reply.
+    "ngx_http_fancyindex": Use("fancyindex on; index absent;", bug="broken_replies"),
     "ngx_http_geoip": Use('return 200 "$geoip_country_code";'),
     "ngx_http_geoip2": Use(support.OK),
     "ngx_http_headers_more_filter": Use("more_set_headers 'Server: a'; more_set_input_headers 'A: b';"),
@@ -47,7 +50,8 @@ USES = {
     "ngx_http_js": Use("js_content main.hello;", "js_import FOLDER/main.js;"),
     "ngx_http_lua": Use("content_by_lua_block { ngx.say(ngx.md5(ngx.now())) }", support.LUA["http"], ("ndk_http",)),
     "ngx_http_memc": Use("set $memc_key a; set $memc_cmd get; memc_pass 127.0.0.1:@BACKEND_PORT@;"),
-    "ngx_http_modsecurity": Use("modsecurity on; modsecurity_rules 'SecRuleEngine On';"),
+    # In a subrequest, it reads a body that is not there.
+    "ngx_http_modsecurity": Use("modsecurity on; modsecurity_rules 'SecRuleEngine On';", bug="crashes"),
     "ngx_http_perl": Use(
         """perl 'sub { my $r = shift; $r->send_http_header; $r->print("a"); 0 }';""", f"perl_modules {PERL};"
     ),
@@ -57,7 +61,10 @@ USES = {
     "ngx_http_uploadprogress": Use(f"{PASS} track_uploads up 30s;", "upload_progress up 1m;"),
     "ngx_http_upstream_fair": Use("proxy_pass http://app;", "upstream app { fair; server 127.0.0.1:@BACKEND_PORT@; }"),
     "ngx_http_xslt_filter": Use("default_type text/xml; xslt_stylesheet FOLDER/a.xslt; return 200 '<a/>';"),
-    "ngx_nchan": Use("nchan_publisher; nchan_channel_id a;", flags=("--expect-status", "404"), leaks=ON_RELOAD),
+    # A publisher never answers a method that it does not know, such as HEAD.
+    "ngx_nchan": Use(
+        "nchan_publisher; nchan_channel_id a;", flags=("--expect-status", "404"), leaks=ON_RELOAD, bug="broken_replies"
+    ),
     "ngx_mail": Use(support.OK),
     "ngx_rtmp": Use(
         support.OK, main="rtmp { server { listen 127.0.0.1:1935; application a { live on; } } }", leaks=ON_RELOAD
@@ -69,7 +76,7 @@ USES = {
 
 
 def hunt(folder, name, *arguments):
-    """The shape or else the operation of each finding with its gauge, and the text."""
+    """The operation and the gauge of each finding, and the text."""
     use = USES[name]
     (folder / "main.js").write_text("export default {hello: r => r.return(200, r.uri)};")
     namespace = 'xmlns:xsl="http://www.w3.org/1999/XSL/Transform"'
@@ -85,7 +92,7 @@ def hunt(folder, name, *arguments):
     assert done.stdout, done.stderr
     findings = json.loads((folder / "r.json").read_text())["findings"]
     assert done.returncode == bool(findings), done.stdout
-    return {(finding.get("way") or finding["operation"], finding["gauge"]) for finding in findings}, done.stdout
+    return {(finding["operation"], finding["gauge"]) for finding in findings}, done.stdout
 
 
 @pytest.mark.parametrize("name", USES)
@@ -94,7 +101,7 @@ def test_in_a_conf_the_module_has_only_its_known_bugs(tmp_path, name):
     conf = support.conf(use.location, http=use.http, main=use.main)
     (tmp_path / "a.conf").write_text(conf.replace("FOLDER", str(tmp_path)))
     found, text = hunt(tmp_path, name, "a.conf")
-    assert set(use.leaks) <= found <= {*use.leaks, *use.bugs}, text
+    assert set(use.leaks) <= found <= {*use.leaks, ("variety", use.bug)}, text
 
 
 @pytest.mark.parametrize("name", [name for name, use in USES.items() if not use.main])
@@ -102,4 +109,4 @@ def test_and_so_it_has_with_every_shape(tmp_path, name):
     use = USES[name]
     location, http = (text.replace("FOLDER", str(tmp_path)) for text in (use.location, use.http))
     found, text = hunt(tmp_path, name, "--location", location, "--http", http, "--op", "variety")
-    assert found == set(use.bugs), text
+    assert {gauge for _, gauge in found} == {use.bug} - {""}, text

@@ -47,8 +47,11 @@ class ReplyJudge:
             raise broken_reply(error)
 
     def check_nothing_follows(self, client: Http1Client) -> None:
-        """For a client that sent one request and no more, once the workers are at rest. Raises Misbehaved."""
-        if self.upstreams_behave and client.status != HTTPStatus.SWITCHING_PROTOCOLS and client.receive_surplus():
+        """For a client that sent one request other than HEAD, once the workers are at rest. Raises Misbehaved.
+
+        The client of a page then has only a part of it. After an error page, it has lost nothing.
+        """
+        if self.upstreams_behave and client.status == HTTPStatus.OK and client.receive_surplus():
             raise broken_reply("more bytes follow the end of the reply")
 
     def _declares_an_encoding(self) -> bool:

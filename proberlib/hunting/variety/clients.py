@@ -156,7 +156,8 @@ class Visitor:
             self._end_any_stall(errand)
             self.take_reply(errand, client)
             replies = self._operation.replies
-            if replies and errand.deserves_whole_reply and isinstance(client, Http1Client):
+            has_page = errand.deserves_whole_reply and errand.request.method != "HEAD"
+            if replies and has_page and isinstance(client, Http1Client):
                 self.await_workers()
                 replies.check_nothing_follows(client)
 
