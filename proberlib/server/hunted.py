@@ -62,9 +62,13 @@ def why_unfit_for_changes(spec: ServerSpec) -> str | None:
 
 def why_nothing_may_change(server: OwnServer) -> str | None:
     """As `why_unfit_for_changes`, and by its conf too."""
+    return why_upstreams_must_be_spared(server) or why_unfit_for_changes(server.spec)
+
+
+def why_upstreams_must_be_spared(server: OwnServer) -> str | None:
     for directive in server.foreign_upstreams:
         return f"they could change something through the {directive.name} of line {directive.line}, which is not ours"
-    return why_unfit_for_changes(server.spec)
+    return None
 
 
 def is_harmless(spec: ServerSpec, method: str) -> bool:

@@ -84,6 +84,12 @@ def test_none_goes_through_a_templates_own_upstream(tmp_path, upstream, location
     assert (done.returncode, left_out(report), upstream.methods) == (0, CHANGING, {"GET", "HEAD"}), done.stdout
 
 
+def test_nor_does_a_body_of_our_invention(tmp_path, upstream):
+    location = f"proxy_pass http://127.0.0.1:{upstream.server_port};"
+    done = support.command("proberlib", "hunt", "--location", location, "--shape", "plain,form,json,multipart")
+    assert (upstream.methods, "Shapes left out: form, json, multipart" in done.stdout) == ({"GET"}, True), done.stdout
+
+
 def test_nor_through_a_socket_that_a_script_opens(tmp_path, upstream):
     lua = f"""
         local socket = ngx.socket.tcp()

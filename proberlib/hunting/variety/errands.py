@@ -41,6 +41,9 @@ class Errands:
         shape, base = part.shape, part.requests[-1]
         if self._why_not_changing and shape.could_change_things(base):
             return self._why_not_changing
+        # A real application might store a form or a file that we made up.
+        if shape.body is not None and (reason := hunted.why_upstreams_must_be_spared(self._server)):
+            return reason
         if part.endpoint_on(self._server).protocol == "stream":
             return "a stream listener has no requests to vary"
         if not self._endpoint(part):
