@@ -111,7 +111,7 @@ def by_failures(failed, erred):
 
 def shown(report):
     """The verdict that a reader takes from each output."""
-    as_verdict = {"crash": "leak", "hang": "leak"}
+    as_verdict = {"crash": "leak", "hang": "leak", "stuck": "leak", "broken": "leak"}
     text = hunt_text.render(report)
     word = re.match(r"verdict: (\w+)", text.splitlines()[-1])[1]
     title = re.search(r"<title>proberlib \w+: (\w+)", hunt_html.render(report))[1]

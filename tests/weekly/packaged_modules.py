@@ -110,3 +110,12 @@ def test_and_so_it_has_with_every_shape(tmp_path, name):
     location, http = (text.replace("FOLDER", str(tmp_path)) for text in (use.location, use.http))
     found, text = hunt(tmp_path, name, "--location", location, "--http", http, "--op", "variety")
     assert {gauge for _, gauge in found} == {use.bug} - {""}, text
+
+
+def test_njs_crashes_on_a_condition_that_is_not_met(tmp_path):
+    """The 412 makes the first `return` throw, and takes away the state that the second one needs."""
+    handler = "r => { try { r.return(200, 'a') } catch (e) { r.return(500, 'b') } }"
+    (tmp_path / "careful.js").write_text(f"export default {{hello: {handler}}};")
+    flags = "--location", "js_content careful.hello;", "--http", f"js_import {tmp_path}/careful.js;"
+    found, text = hunt(tmp_path, "ngx_http_js", *flags)
+    assert (found, "variety if-match" in text) == ({("variety", "crashes")}, True), text
