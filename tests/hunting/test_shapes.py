@@ -8,7 +8,7 @@ import pytest
 import zstandard
 
 from proberlib.hunting.options import HuntOptions
-from proberlib.hunting.plan.step import ServerKind, Step
+from proberlib.hunting.plan.step import ServerKind
 from proberlib.hunting.plan.workload import Base, PathWorkload
 from proberlib.hunting.variety import catalogue, plan, suspects
 from proberlib.hunting.variety.catalogue import SHAPES
@@ -101,15 +101,15 @@ class Gauges:
     """Each shape adds its amounts whenever it is sent. Those of `once` do so only the first time."""
 
     def __init__(self, amounts, once=()):
-        self._amounts, self._once, self._totals = dict(amounts), once, Counter({HEAP: 0, FDS: 0})
+        self._amounts, self._once, self.totals = dict(amounts), once, Counter({HEAP: 0, FDS: 0})
 
     def send(self, number):
-        self._totals.update(self._amounts.get(number, {}))
+        self.totals.update(self._amounts.get(number, {}))
         if number in self._once:
             self._amounts[number] = {}
 
     def look(self):
-        return Reading({key: [total] for key, total in self._totals.items()})
+        return Reading({key: [total] for key, total in self.totals.items()})
 
 
 class Reading:
@@ -147,7 +147,6 @@ def tried(names, crashing=(), leaking=(), settling=(), may_hide_a_leak=False):
         return Observation(label, findings=findings, suspects=groups)
 
     (step,), _ = plan.steps_for([ROOT], names)
-    assert isinstance(step, Step)
     taken = suspects.take(step, attempt, may_hide_a_leak=may_hide_a_leak)
     return [one.reason if isinstance(one, NotRun) else (one.label.way, bool(one.findings)) for one in taken]
 
@@ -181,6 +180,108 @@ def test_the_search_ends_after_ten_shapes():
     names = list(SHAPES)[1:15]
     taken = tried(names, crashing=names)
     assert (len(taken), taken[-1]) == (11, "too many other shapes went wrong first")
+
+
+def scripted(answers, names=FOUR, places=(ROOT,)):
+    """The steps that `take` attempts when it gets these answers in turn, and after them only clean ones.
+
+    A step is its shapes, with a star if it seeks no suspects. An answer is a NotRun, or the findings and the suspects.
+    """
+    answers, attempted = list(answers), []
+
+    def attempt(step):
+        shapes = " ".join(part.shape.name for part in plan.parts_of(step))
+        attempted.append(shapes if step.seeks_suspects else f"{shapes} *")
+        assert len(attempted) < 30
+        answer = answers.pop(0) if answers else ([], [])
+        return answer if isinstance(answer, NotRun) else Observation(GET, findings=answer[0], suspects=answer[1])
+
+    (step,), _ = plan.steps_for(places, names)
+    return attempted, list(suspects.take(step, attempt, may_hide_a_leak=False))
+
+
+GET = Label("get", "/")
+GROWTH, CRASH = GET.growth(HEAP, 1, 1, []), GET.occurrence(Occurrence(Incident.CRASH, 1, []), 1)
+CLEAN, ALL = ([], []), " ".join(FOUR)
+REPEATS, WAITS = NotRun("variety", reason=plan.ONLY_REPEATS), NotRun("variety", reason="they wait")
+
+
+@pytest.mark.parametrize(
+    ("answers", "attempted", "yielded"),
+    [
+        pytest.param([([GROWTH], []), ([GROWTH], [])], [ALL, f"{ALL} *"], 1, id="growth-with-no-suspect"),
+        pytest.param([([CRASH], [[1], [0]])], [ALL, "head", "plain", f"{ALL} *"], 3, id="a-crash-that-takes-two"),
+        pytest.param([([CRASH], [[1]]), WAITS], [ALL, "head", f"{ALL} *"], 2, id="a-suspect-that-cannot-be-sent"),
+        pytest.param([([GROWTH], [[1]])], [ALL, "head", "plain options range"], 2, id="one-shape-that-settles"),
+        pytest.param(
+            [([GROWTH, CRASH], [[2], [1]]), ([CRASH], [])],
+            [ALL, "options", "plain head range"],
+            2,
+            id="the-first-culprit-of-a-crash-is-enough",
+        ),
+        pytest.param(
+            [([GROWTH], [[1], [2]]), ([GROWTH], []), ([GROWTH], [])],
+            [ALL, "head", "options", "plain range"],
+            3,
+            id="each-group-that-grows-is-tried",
+        ),
+        pytest.param(
+            [([GROWTH], [[1, 2, 3]]), ([GROWTH], []), ([GROWTH], [])], [ALL, "head", "plain"], 2, id="the-last-shape"
+        ),
+        pytest.param([REPEATS], [ALL], 1, id="nothing-to-send-at-all"),
+        pytest.param([([CRASH], [[1]]), ([CRASH], []), REPEATS], [ALL, "head", "plain options range"], 1, id="no-rest"),
+        pytest.param(
+            [([CRASH], [[1]]), ([CRASH], []), WAITS], [ALL, "head", "plain options range"], 2, id="rest-waits"
+        ),
+    ],
+)
+def test_what_is_tried_next(answers, attempted, yielded):
+    steps, taken = scripted(answers)
+    assert (steps, len(taken)) == (attempted, yielded)
+
+
+def test_a_mix_that_is_clean_names_no_suspects():
+    assert scripted([([], [[1]])])[0] == [ALL]
+
+
+def test_the_ten_trials_are_counted_over_all_rounds():
+    names = list(SHAPES)[1:15]
+    attempted, _ = scripted([([GROWTH], [[0]]), CLEAN, ([GROWTH], [[number] for number in range(12)])], names)
+    assert len([shapes for shapes in attempted if " " not in shapes]) == 10
+
+
+def test_a_shape_that_crashes_is_not_tried_again_in_other_places():
+    attempted, _ = scripted([([CRASH], [[1]]), ([CRASH], [])], ["plain", "head"], places(2, 2))
+    assert attempted == ["plain head plain head", "head", "plain plain"]
+
+
+@pytest.mark.parametrize(
+    ("finding", "spoiled"),
+    [
+        (CRASH, {"/"}),
+        (GET.growth(Key("worker", "connections_used"), 1, 1, []), {"/"}),
+        (GROWTH, set()),
+        (Label("post", "/").occurrence(Occurrence(Incident.CRASH, 1, []), 1), set()),
+    ],
+)
+def test_a_place_is_spoiled_only_if_its_plain_request_fails_or_never_ends(finding, spoiled):
+    assert suspects.spoiled_places([Observation(GET, findings=[finding])]) == spoiled
+
+
+def test_touching_files_counts_as_a_change():
+    assert SHAPES["files-touched"].could_change_things(BASE) and not SHAPES["logs-reopened"].could_change_things(BASE)
+
+
+def test_a_first_rise_that_is_larger_than_the_steady_one_does_not_split_a_group():
+    gauges = Gauges({0: {HEAP: 1, FDS: 1}, 1: {HEAP: 1, FDS: 1}})
+    extra = [{HEAP: 5}]
+
+    def send(number):
+        gauges.send(number)
+        if extra:
+            gauges.totals.update(extra.pop())
+
+    assert suspects.that_grow([0, 1], send, gauges.look) == [[0, 1]]
 
 
 @pytest.mark.parametrize(
