@@ -41,9 +41,7 @@ TARGETS = [
     Target(
         "hunting/variety/suspects.py",
         ["hunting/test_shapes.py"],
-        harmless={
-            "_grouped: min(by_gauge.values()) -> max(by_gauge.values())": "Any one rise will do as the unit of the proportions."
-        },
+        harmless={"_grouped: min(by_gauge.values()) -> max(by_gauge.values())": "Any one rise will do as the unit."},
     ),
     Target("hunting/variety/long_exchanges.py", ["hunting/test_shapes.py"], ["keeps_pace"]),
     Target("hunting/variety/shape.py", ["hunting/test_shapes.py"], ["could_change_things"]),

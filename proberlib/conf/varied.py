@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shutil
+import time
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -30,6 +31,7 @@ _SEND_BUFFER = "64k"
 _SOCKET_OPTION = re.compile(r"\w+=.*|bind|deferred|reuseport|multipath")
 _TOUCHED = ".touched"
 _MOST_TOUCHED, _LARGEST_TOUCHED = 8, 128 << 20
+_REREADS, _PERIOD = re.compile(r"\w*(reload|refresh)\w*"), re.compile(r"[1-9]\d*[smhd]?")
 # These files are read only as the conf is loaded, are written by nginx, or lead to others beside them.
 _NOT_TOUCHED = re.compile(
     r"include|load_module|pid|alias|root|\w*_log|\w*ssl_\w+|modsecurity\w*|js_\w+|perl\w*|xslt\w+"
@@ -128,7 +130,17 @@ def copy_named_files(conf: Conf, prefix: Path) -> None:
         words = [str(copies.get(word, word)) for word in directive.arguments]
         if not _NOT_TOUCHED.fullmatch(directive.name):
             directive.replace(*words, why="files replaced with copies that can be touched")
+    if copies:
+        for directive in periods_of_rereading(conf):
+            directive.replace("1s", why="a file that is touched is read again within a second")
     (prefix / _TOUCHED).write_bytes(b"".join(bytes(copy) + b"\0" for copy in copies.values()))
+
+
+def periods_of_rereading(conf: Conf) -> list[Directive]:
+    """Those that, by their name, say how often a module looks whether its file has changed."""
+    in_tables = [line for table in conf.walk("geoip2") for line in table.children()]
+    named = [directive for directive in (*conf.walk(), *in_tables) if _REREADS.fullmatch(directive.name)]
+    return [directive for directive in named if _PERIOD.fullmatch(" ".join(directive.arguments))]
 
 
 def _named_files(directive: Directive) -> list[str]:
@@ -154,7 +166,7 @@ def files_to_touch(prefix: Path) -> list[Path]:
 
 
 def touch_files(prefix: Path) -> None:
-    """nginx reads times in whole seconds, so each file moves on by one."""
+    """A module compares a file's time, in whole seconds, with its last one or with the time when it read the file."""
     for file in files_to_touch(prefix):
         status = file.lstat()
-        os.utime(file, (status.st_atime, status.st_mtime + 1), follow_symlinks=False)
+        os.utime(file, (status.st_atime, max(status.st_mtime, time.time()) + 1), follow_symlinks=False)

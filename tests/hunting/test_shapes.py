@@ -228,6 +228,12 @@ REPEATS, WAITS = NotRun("variety", reason=plan.ONLY_REPEATS), NotRun("variety", 
         pytest.param(
             [([GROWTH], [[1, 2, 3]]), ([GROWTH], []), ([GROWTH], [])], [ALL, "head", "plain"], 2, id="the-last-shape"
         ),
+        pytest.param(
+            [([GROWTH], [[0, 1, 2]])], [ALL, "plain", "head options *", "range"], 3, id="a-group-that-settles"
+        ),
+        pytest.param(
+            [([CRASH], [[1, 2]]), ([CRASH], [])], [ALL, "head", "plain range"], 2, id="a-group-that-crashes-alike"
+        ),
         pytest.param([REPEATS], [ALL], 1, id="nothing-to-send-at-all"),
         pytest.param([([CRASH], [[1]]), ([CRASH], []), REPEATS], [ALL, "head", "plain options range"], 1, id="no-rest"),
         pytest.param(

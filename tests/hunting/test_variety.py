@@ -1,5 +1,6 @@
 """A planted bug for each family of shapes, which `variety` must find without being told what sets it off."""
 
+import os
 import shlex
 
 import pytest
@@ -101,10 +102,18 @@ def test_there_are_two_workers_unless_the_user_says_otherwise(hunt_leak, flags, 
 
 def test_a_file_that_the_conf_names_is_touched_only_as_a_copy(hunt_leak, tmp_path):
     (watched := tmp_path / "countries.db").write_text("data")
+    os.utime(watched, (0, 1000))
     before = watched.stat().st_mtime_ns
     done = hunt_leak(f"leaky_watch {watched};", *QUICK, "--workers", "1")
     assert (done.returncode, shapes_in(done.report)) == (1, {"files-touched"}), done.stdout
     assert watched.stat().st_mtime_ns == before
+
+
+def test_a_module_that_looks_at_its_file_once_an_hour_does_so_in_the_hunt(hunt_leak, tmp_path):
+    (watched := tmp_path / "countries.db").write_text("data")
+    flags = "--shape", "files-touched", "--workers", "1", "--no-trace"
+    done = hunt_leak(f"leaky_watch {watched}; leaky_refresh 1h;", *flags)
+    assert (done.returncode, done.gauges) == (1, ["heap_chunks"]), done.stdout
 
 
 def test_the_users_own_request_is_the_base(hunt, tmp_path):

@@ -34,6 +34,8 @@ typedef struct {
     ngx_uint_t   bug;
     ngx_str_t    watched;           /* the file of leaky_watch */
     time_t       watched_time;
+    time_t       period;            /* of leaky_refresh */
+    time_t       looked;
 } leaky_filter_conf_t;
 
 extern ngx_module_t  ngx_http_leaky_filter_module;
@@ -58,9 +60,13 @@ leaky_read_if_changed(ngx_http_request_t *r)
     leaky_filter_conf_t  *location = ngx_http_get_module_loc_conf(r, ngx_http_leaky_filter_module);
     struct stat           status;
 
-    if (location->watched.len && stat((char *) location->watched.data, &status) == 0
-        && status.st_mtime != location->watched_time)
-    {
+    if (location->watched.len == 0 || ngx_time() < location->looked + location->period) {
+        return;
+    }
+
+    location->looked = ngx_time();
+
+    if (stat((char *) location->watched.data, &status) == 0 && status.st_mtime > location->watched_time) {
         location->watched_time = status.st_mtime;
         leaky_lose_block(LEAKY_BLOCK, 0);
     }
@@ -228,6 +234,8 @@ leaky_create_filter_conf(ngx_conf_t *cf)
 
     if (location) {
         location->bug = NGX_CONF_UNSET_UINT;
+        location->period = NGX_CONF_UNSET;
+        location->watched_time = location->looked = ngx_time();
     }
 
     return location;
@@ -251,6 +259,9 @@ static ngx_command_t  leaky_filter_commands[] = {
 
     { ngx_string("leaky_watch"), NGX_HTTP_LOC_CONF|NGX_CONF_TAKE1,
       leaky_watch, NGX_HTTP_LOC_CONF_OFFSET, offsetof(leaky_filter_conf_t, watched), NULL },
+
+    { ngx_string("leaky_refresh"), NGX_HTTP_LOC_CONF|NGX_CONF_TAKE1,
+      ngx_conf_set_sec_slot, NGX_HTTP_LOC_CONF_OFFSET, offsetof(leaky_filter_conf_t, period), NULL },
 
     ngx_null_command
 };

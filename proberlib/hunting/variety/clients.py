@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
@@ -22,12 +23,14 @@ from proberlib.traffic.dial import open_client
 from proberlib.traffic.http2 import Http2Client
 from proberlib.traffic.http2_mishaps import reset_streams
 from proberlib.traffic.request import NO_STATUS, Request, Response
+from proberlib.waiting import wait_until
 
 # After this much silence from workers at rest, a reply is probably waiting for a timer.
 _HASTE_SECONDS = 0.01
 # With nothing at work for a request, only the kernel can still have something on its way.
 _STUCK_SECONDS = 0.25
 _MOST_TIMERS = 8
+_LONGEST_SECOND = 1.1
 _PIPELINED, _CROWD, _STREAMS, _PIECES = 3, 6, 3, 5
 _SLOW_STEP_BYTES, _SLOW_STEPS = 24 << 10, 5
 
@@ -67,7 +70,11 @@ class Visitor:
         self._server = server
         self._may_hurry = False
         self._has_hurried = False
+        self._has_awaited_a_second = False
         self.last = Response(b"")
+
+    def begin_tour(self) -> None:
+        self._has_awaited_a_second = False
 
     def run(self, errand: Errand) -> None:
         self.hurrying(partial(_ACTS[errand.shape.manner], self, errand))
@@ -289,7 +296,14 @@ class Visitor:
 
     def after_files_change(self, errand: Errand) -> None:
         varied.touch_files(self._server.folder)
-        self.plainly(errand)
+        # Such a module goes by the clock on the wall, which we cannot move. To wait once in a tour is enough.
+        if not self._has_awaited_a_second and varied.periods_of_rereading(self._server.conf):
+            self._has_awaited_a_second = True
+            second = int(time.time())
+            wait_until(lambda: int(time.time()) > second, _LONGEST_SECOND)
+        # A module may look at its file only as a request ends, so the next one is the first to use what it read.
+        for _ in range(2):
+            self.plainly(errand)
 
 
 def _ends(receive: Callable[[float], object], seconds: float) -> bool:

@@ -88,6 +88,7 @@ class Variety(RequestOperation):
         """Return the seconds that it took."""
         began, self._is_between_tours = time.monotonic(), False
         self.workers = self._living_workers()
+        self._visitor.begin_tour()
         for number in list(self._parts):
             if number in self._parts:
                 self._latest = [number, *self._latest[:1]]
@@ -200,5 +201,7 @@ class Variety(RequestOperation):
             return ()
 
     def _send_if_still_there(self, number: int) -> None:
+        # Each shape is judged by itself here, as if it were a whole tour.
+        self._visitor.begin_tour()
         if number in self._parts:
             self._send(number)

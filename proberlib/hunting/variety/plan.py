@@ -31,7 +31,7 @@ _QUIET_TOURS, _QUIET_SECONDS = 3, 1.0
 _TOURS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 14, 16, 20, 24, 28, 32)
 # A trial of one shape gets this share of --max-seconds to show that its growth goes on. A heavy one gets less.
 _SHARE_OF_TIME, _SHARE_IF_HEAVY = 2, 8
-_FEWEST_OPS = 50
+_FEWEST_OPS = 12
 
 
 @dataclass(frozen=True, kw_only=True)
