@@ -61,6 +61,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"some of {', '.join(OPERATIONS)}, or all ({defaults})",
     )
     add("--shape", metavar="LIST", action="append", default=[], help="under variety, send only these shapes")
+    add(
+        "--max-memory",
+        metavar="SIZE",
+        help="what a worker may gain at one go (1/8 of what is free), or all processes of a block may use (2G)",
+    )
     add("--workers", metavar="N", help="the number of workers (the conf's own; with --location 1, and 2 for variety)")
     add(
         "--backend",
@@ -178,6 +183,9 @@ def _hunt_one_server(args: argparse.Namespace, settings: Settings, named: list[s
     if not (args.conf or settings.location or settings.http or settings.load or settings.module):
         raise UsageError("nothing to hunt in: give a CONF, or --load and --location")
     spec = ServerSpec.from_settings(settings, args.conf)
+    # The setting of the same name is for scenarios and blocks.
+    if args.max_memory is not None:
+        spec = replace(spec, memory_allowance=settings.max_memory)
     if args.workers is not None:
         spec = replace(spec, workers=integer(args.workers, "--workers", 1, _MOST_WORKERS))
     asked, options = request_flags.read(args), _options(args, settings, schedule.QUIET_OPS)

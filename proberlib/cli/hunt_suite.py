@@ -20,7 +20,7 @@ from proberlib.verdict.doubts import Doubt, DoubtKind
 from proberlib.verdict.observations import BlockRun, Run
 from proberlib.verdict.report import Report
 
-_OWN_FLAGS: tuple[str, ...] = ("block", "jobs", "shard", "min_blocks", "timeout", "max_memory")
+_OWN_FLAGS: tuple[str, ...] = ("block", "jobs", "shard", "min_blocks", "timeout")
 # A block brings its own conf and requests.
 _NOT_FOR_BLOCKS = ("location", "http", "path", "host", "header", "method", "body", "request", "from_log", "show_diff")
 _SECONDS_BETWEEN_LINES = 30
@@ -33,7 +33,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--jobs", "-j", metavar="N", help="hunt this many blocks at a time, besides those that sleep (the cores)")
     add("--shard", metavar="I/N", help="hunt the Ith of N shares of the blocks, counting from 1")
     add("--timeout", metavar="SECONDS", help="give up on a block after this (ten times --max-seconds)")
-    add("--max-memory", metavar="SIZE", help="for all the processes of a block together (2G)")
     add("--min-blocks", metavar="PERCENT", help=f"the share of the blocks that must reach a verdict ({MIN_BLOCKS})")
 
 

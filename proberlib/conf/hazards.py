@@ -1,7 +1,7 @@
 """Guesses from a conf what its server may write and reach.
 
-The kernel does the confining. These guesses only choose the folders that get a throwaway layer or copy, and the
-confs to refuse where the kernel cannot confine.
+The kernel does the confining. These guesses choose the folders that get a throwaway layer or copy, the confs to refuse
+where the kernel cannot confine, and the upstreams that are real and must be spared our invented requests.
 """
 
 from __future__ import annotations

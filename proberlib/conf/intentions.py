@@ -3,21 +3,43 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 from proberlib.conf.hazards import code_of
-from proberlib.conf.tree import Conf
+from proberlib.conf.tree import Conf, Directive
 
-_CLOSES = re.compile(r"\b444\b|HTTP_CLOSE|ngx\.ERROR|\b(require|dofile)\b")
+# With these statuses, nginx closes the connection and sends nothing.
+_CLOSING = ("444", "499", "408")
+_CODE_THAT_CLOSES = re.compile(r"\b(444|499|408|require|dofile)\b|HTTP_CLOSE|HTTP_REQUEST_TIMEOUT|ngx\.ERROR")
 
 
 def _texts(conf: Conf, prefix: Path) -> list[str]:
     return [f"{directive} {code_of(directive, prefix)}" for directive in conf.everything() if not directive.removed]
 
 
-def may_close_without_reply(conf: Conf, prefix: Path) -> bool:
-    """As `return 444` does. Code that other code loads is not read, and so it may."""
-    return any(map(_CLOSES.search, _texts(conf, prefix)))
+def may_close_without_reply(conf: Conf, prefix: Path, servers: Collection[Directive]) -> bool:
+    """As `return 444` does, in one of these servers or else in any. Code that other code loads always may."""
+    for directive in conf.everything():
+        is_elsewhere = any(outer.name == "server" and outer not in servers for outer in directive.outwards())
+        if directive.removed or (servers and is_elsewhere):
+            continue
+        # An argument with blanks in it may be code too, as that of `perl` is.
+        code = " ".join([code_of(directive, prefix), *(word for word in directive.arguments if " " in word)])
+        if _names_a_closing_status(directive) or _CODE_THAT_CLOSES.search(code):
+            return True
+    return False
+
+
+def _names_a_closing_status(directive: Directive) -> bool:
+    if directive.name in ("error_page", "try_files"):
+        return any(f"={status}" in directive.arguments for status in _CLOSING)
+    is_no_status = directive.name == "listen" or "header" in directive.name
+    return not is_no_status and any(re.split("[=:]", word)[-1] in _CLOSING for word in directive.arguments)
+
+
+def runs_lua(conf: Conf) -> bool:
+    return any("_by_lua" in directive.name for directive in conf.everything())
 
 
 def declares_an_encoding(conf: Conf, prefix: Path) -> bool:

@@ -85,7 +85,8 @@ class Campaign:
         planned = {*chosen, *(step.operation for step in self.steps)}
         self._not_run = [NotRun(name) for name in OPERATIONS if not named and name not in planned]
         if "variety" in chosen:
-            steps, left_out = variety.steps_for(explored.workloads, options.shape)
+            can_seal = not hunted.why_unfit_for_changes(hunted.for_changing_shapes(self._spec))
+            steps, left_out = variety.steps_for(explored.workloads, options.shape, can_seal=can_seal)
             self.steps += steps
             self._not_run += left_out
 
@@ -109,8 +110,7 @@ class Campaign:
     def _take_shapes(self, step: Step) -> Iterator[Observation | NotRun]:
         spoiled = suspects.spoiled_places(self._observations)
         parts = variety.parts_of(step)
-        if names := [part.name for part in parts if part.name in spoiled]:
-            yield suspects.not_sent_to(names)
+        yield from (suspects.not_sent_to(part.name) for part in parts if part.name in spoiled)
         step = step.on(*(part for part in parts if part.name not in spoiled))
         if not step.workloads:
             return

@@ -37,7 +37,7 @@ def take_step(
             return FaultSweep(supply, step, options, so_far).run()
         return examine(supply, lambda server: kind.for_step(server, step, options), familiar, so_far)
     except DoesNotApply as reason:
-        if reason.shapes:
+        if reason.shapes is not None:
             return NotRun(step.operation, None, str(reason), reason.shapes)
         return NotRun(step.operation, step.label().path, str(reason))
 

@@ -10,6 +10,7 @@ from proberlib.report import blocks, watch
 from proberlib.text import one_line
 from proberlib.verdict import wording
 from proberlib.verdict.findings import joined
+from proberlib.verdict.observations import NotRun
 from proberlib.verdict.report import Outcome, Report
 
 
@@ -87,15 +88,18 @@ def _about_causes(report: Report) -> list[str]:
 
 def _not_run(report: Report) -> list[str]:
     by_reason = defaultdict(list)
-    shapes: dict[str | None, list[str]] = defaultdict(list)
+    shapes: dict[str | None, list[NotRun]] = defaultdict(list)
     for skipped in report.not_run:
         if skipped.shapes:
-            shapes[skipped.reason] += skipped.shapes
+            shapes[skipped.reason].append(skipped)
         else:
             by_reason[skipped.reason].append(joined(skipped.operation, skipped.path))
     unasked = by_reason.pop(None, [])
     lines = [f"Does not apply: {wording.few(names)}: {reason}." for reason, names in by_reason.items()]
-    lines += [f"Shapes left out: {wording.few(names)}: {reason}." for reason, names in shapes.items()]
+    for reason, alike in shapes.items():
+        names = wording.few(name for skipped in alike for name in skipped.shapes or ())
+        places = wording.few(place for skipped in alike if skipped.path for place in skipped.path.split(", "))
+        lines.append(f"Shapes left out{places and f' at {places}'}: {names}: {reason}.")
     if unasked:
         lines.append(f"Not run: {', '.join(unasked)}; --op all runs every operation that applies.")
     return lines

@@ -61,7 +61,7 @@ def boot(spec: ServerSpec) -> OwnServer:
             server = _start(spec, context, supervisor, copies, port, resources)
         server.backends = backends
         if spec.confinement:
-            resources.enter_context(closing(RunawayGuard(server.master, is_ours)))
+            resources.enter_context(closing(RunawayGuard(server.master, is_ours, spec.memory_allowance)))
         server.resources.enter_context(resources.pop_all())
         return server
 

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from proberlib.conf import listeners, outbound, prepare, production, varied
+from proberlib.conf import listeners, outbound, prepare, production, touched, varied
 from proberlib.conf.copies import CONF, Copies
 from proberlib.conf.listeners import Listener
 from proberlib.conf.placeholders import BACKEND_PORT, Placeholders, load_directives, placeholders_in
@@ -52,7 +52,7 @@ def write_conf(spec: ServerSpec, prefix: Path, port: int, ports: Iterator[int], 
     if spec.has_small_buffers:
         edits.append(varied.shrink_send_buffers)
     if spec.has_files_to_touch:
-        edits.append(partial(varied.copy_named_files, prefix=prefix))
+        edits.append(partial(touched.copy_named_files, prefix=prefix))
     if spec.workers:
         edits.append(partial(varied.set_workers, count=spec.workers))
     if spec.redirects_outbound:

@@ -12,16 +12,23 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
+import psutil
+
 from proberlib.probe import procfs
 
 _POLL_SECONDS = 0.02
-_ALLOWANCE_KB = 512 << 10
+_SHARE_OF_THE_MACHINE, _LEAST_ALLOWANCE = 8, 256 << 20
 
 
 class RunawayGuard:
-    """Watches the workers of whichever process `master` names, from now until `close`. They must be at rest now."""
+    """Watches the workers of whichever process `master` names, from now until `close`. They must be at rest now.
 
-    def __init__(self, master: Callable[[], int], is_ours: Callable[[int], bool]) -> None:
+    `allowance` is the bytes that one may gain before it comes to rest again.
+    """
+
+    def __init__(self, master: Callable[[], int], is_ours: Callable[[int], bool], allowance: int | None) -> None:
+        usual = max(_LEAST_ALLOWANCE, psutil.virtual_memory().available // _SHARE_OF_THE_MACHINE)
+        self._allowance_kb = (allowance or usual) >> 10
         self._master = master
         self._is_ours = is_ours
         self._most_at_rest_kb = 0
@@ -55,5 +62,5 @@ class RunawayGuard:
         if procfs.are_at_rest([pid]):
             self._most_at_rest_kb = size_kb
         # After a reload, a new worker may hold the memory of two confs.
-        elif size_kb > 2 * self._most_at_rest_kb + _ALLOWANCE_KB and self._is_ours(pid):
+        elif size_kb > 2 * self._most_at_rest_kb + self._allowance_kb and self._is_ours(pid):
             os.kill(pid, signal.SIGSTOP)

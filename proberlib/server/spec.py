@@ -67,6 +67,8 @@ class ServerSpec:
     patience: Patience = field(default_factory=Patience)
     confinement: Confinement | None = None
     """Every server of the `hunt` command has one. See `hunted.confined`."""
+    memory_allowance: int | None = None
+    """For such a server: see `RunawayGuard`."""
 
     # Its conf. With neither a file nor a text, `location` and `http` fill a minimal one.
     conf_file: Path | None = None

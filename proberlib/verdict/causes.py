@@ -55,7 +55,14 @@ class Sighting(NamedTuple):
         own = tuple((frame.object, frame.file or "", frame.line or frame.offset) for frame in blamed(self.what.stack))
         # Without lines, two calls in one function that fail to the same effect could not be told apart in a report.
         failed = tuple((frame.line or 0, _name(frame)) for frame in blamed(self.failure.stack))
-        return self.kind, own, failed
+        return self.kind, own, failed, self.symptom
+
+    @property
+    def symptom(self) -> str:
+        """What the client saw, where there is no stack to tell one stuck request or broken reply from another."""
+        if not self.what.stack and self.kind in (Kind.STUCK, Kind.REPLY) and isinstance(self.what, Halt):
+            return re.sub(r"\d+", "", self.what.detail or "")
+        return ""
 
 
 def blamed(stack: Stack) -> Stack:
@@ -192,7 +199,7 @@ def group(sightings: Iterable[Sighting], excuses: Excuses) -> list[Cause]:
     namesakes: Counter[str] = Counter()
     ids = {}
     for signature in sorted(by_signature):
-        names = _lasting_names(by_signature[signature][0])
+        names = _lasting_names(by_signature[signature][0]) + by_signature[signature][0].symptom
         namesakes[names] += 1
         ids[signature] = hashlib.sha256(f"{names} {namesakes[names]}".encode(errors="replace")).hexdigest()[:6]
     return [Cause(ids[signature], seen, excuses) for signature, seen in by_signature.items()]

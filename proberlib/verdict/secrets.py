@@ -115,5 +115,4 @@ class Secrets:
         )
 
     def hidden_in_step(self, skipped: NotRun) -> NotRun:
-        shapes = skipped.shapes and tuple(map(without_query_values, skipped.shapes))
-        return skipped._replace(path=skipped.path and without_query_values(skipped.path), shapes=shapes)
+        return skipped._replace(path=skipped.path and without_query_values(skipped.path))

@@ -86,8 +86,9 @@ def test_none_goes_through_a_templates_own_upstream(tmp_path, upstream, location
 
 def test_nor_does_a_body_of_our_invention(tmp_path, upstream):
     location = f"proxy_pass http://127.0.0.1:{upstream.server_port};"
-    done = support.command("proberlib", "hunt", "--location", location, "--shape", "plain,form,json,multipart")
-    assert (upstream.methods, "Shapes left out: form, json, multipart" in done.stdout) == ({"GET"}, True), done.stdout
+    done = support.command("proberlib", "hunt", "--location", location, "--shape", "plain,body-chunked,json")
+    assert (upstream.methods, "Shapes left out: body-chunked, json" in done.stdout) == ({"GET"}, True), done.stdout
+    assert "Does not apply: the check for broken replies: the proxy_pass" in done.stdout
 
 
 def test_nor_through_a_socket_that_a_script_opens(tmp_path, upstream):
@@ -96,13 +97,15 @@ def test_nor_through_a_socket_that_a_script_opens(tmp_path, upstream):
         if socket:connect("127.0.0.1", {upstream.server_port}) then
             socket:send(ngx.req.get_method() .. " / HTTP/1.0\\r\\n\\r\\n")
             socket:receive()
+            return ngx.say("ok")
         end
-        ngx.say("ok")
+        ngx.exit(502)
     """
     loads = [word for module in support.LUA["load"] for word in ("--load", module)]
     flags = (*loads, "--http", support.LUA["http"], "--location", f"content_by_lua_block {{ {lua} }}")
-    hunt(tmp_path, *flags, env=support.LUA["env"])
-    assert upstream.methods == {"GET", "HEAD"}
+    done = support.command("proberlib", "hunt", *flags, "--op", "variety", env=support.LUA["env"])
+    assert (done.returncode, upstream.methods) == (0, {"GET", "HEAD", "OPTIONS", "PROPFIND"}), done.stdout
+    assert "Not exercised: variety / " in done.stdout
 
 
 def test_none_goes_to_a_server_in_python(serve, site):

@@ -2,6 +2,8 @@
 
 import pytest
 
+from proberlib.trace.stack import Halt
+from proberlib.verdict.causes import Excuses, Sighting, group
 from tests import support
 from tests.hunting.cases import MODULE
 from tests.hunting.test_variety import PASS, shapes_in
@@ -71,6 +73,8 @@ def test_a_reply_that_a_filter_spoils_is_broken(hunt_leak, bug, shape, words):
     [
         (PASS, "reply-cut,reply-cut-chunked,reply-stalls"),
         ("if ($request_method = HEAD) { return 444; }", "head"),
+        ("if ($request_method = HEAD) { return 499; }", "head"),
+        ("if ($request_method = HEAD) { return 408; }", "head"),
         ("add_header Content-Encoding gzip;", "reply-json"),
         (f'set $a {"x" * 1000}; return 200 "{"$a" * 100}";', "subrequest-in-memory"),
         ("limit_rate 50k;", "reply-incompressible"),
@@ -79,6 +83,29 @@ def test_a_reply_that_a_filter_spoils_is_broken(hunt_leak, bug, shape, words):
 def test_a_reply_that_the_upstream_or_the_conf_spoils_or_delays_is_not(hunt, location, shapes):
     done = hunt("--location", location, "--shape", f"plain,{shapes}")
     assert (done.returncode, done.gauges) == (0, []), done.stdout
+
+
+@pytest.mark.parametrize("limit", ["keepalive_timeout 0;", "http2_max_concurrent_streams 1;"])
+def test_a_stream_that_the_server_may_refuse_is_no_broken_reply(hunt, tmp_path, limit):
+    (tmp_path / "a.conf").write_text(support.conf(listen="http2", http=limit))
+    done = hunt("a.conf", "--op", "http2,variety", "--ops", "100")
+    assert done.gauges == [], done.stdout
+
+
+def test_a_444_in_another_server_excuses_nothing(hunt, tmp_path):
+    own = "server { listen 80; server_name a.test; location / { add_header A 444; leak none; leaky_filter BUG; } }"
+    conf = f"events {{}} http {{ server {{ listen 80 default_server; return 444; }} {own} }}"
+    for bug, gauges in ("silent", {"broken_replies"}), ("none", set()):
+        (tmp_path / "a.conf").write_text(conf.replace("BUG", bug))
+        done = hunt("a.conf", "--load", support.LEAKY, "--shape", "plain,head,http-1.0-no-host,no-host")
+        assert set(done.gauges) == gauges, done.stdout
+
+
+def test_two_symptoms_with_no_stack_are_two_causes():
+    def cause_id(detail):
+        return group([Sighting(Halt("reply", (), detail=detail), 1, "worker", [])], Excuses())[0].id
+
+    assert cause_id("it is short, by 1") == cause_id("it is short, by 20") != cause_id("there is none")
 
 
 @pytest.mark.parametrize("what", ["reply", "upload"])

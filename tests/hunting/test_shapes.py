@@ -16,6 +16,7 @@ from proberlib.hunting.variety.long_exchanges import Stop, keeps_pace
 from proberlib.hunting.variety.shape import DATE, ETAG
 from proberlib.traffic.encodings import decoding_error
 from proberlib.traffic.request import Request
+from proberlib.verdict.doubts import Doubt, DoubtKind
 from proberlib.verdict.findings import Incident, Key, Label, Occurrence
 from proberlib.verdict.observations import NotRun, Observation
 
@@ -203,7 +204,7 @@ def scripted(answers, names=FOUR, places=(ROOT,)):
 GET = Label("get", "/")
 GROWTH, CRASH = GET.growth(HEAP, 1, 1, []), GET.occurrence(Occurrence(Incident.CRASH, 1, []), 1)
 CLEAN, ALL = ([], []), " ".join(FOUR)
-REPEATS, WAITS = NotRun("variety", reason=plan.ONLY_REPEATS), NotRun("variety", reason="they wait")
+REPEATS, WAITS = NotRun("variety", reason="they repeat", shapes=()), NotRun("variety", reason="they wait")
 
 
 @pytest.mark.parametrize(
@@ -230,9 +231,6 @@ REPEATS, WAITS = NotRun("variety", reason=plan.ONLY_REPEATS), NotRun("variety", 
         ),
         pytest.param(
             [([GROWTH], [[0, 1, 2]])], [ALL, "plain", "head options *", "range"], 3, id="a-group-that-settles"
-        ),
-        pytest.param(
-            [([CRASH], [[1, 2]]), ([CRASH], [])], [ALL, "head", "plain range"], 2, id="a-group-that-crashes-alike"
         ),
         pytest.param([REPEATS], [ALL], 1, id="nothing-to-send-at-all"),
         pytest.param([([CRASH], [[1]]), ([CRASH], []), REPEATS], [ALL, "head", "plain options range"], 1, id="no-rest"),
@@ -272,6 +270,21 @@ def test_a_shape_that_crashes_is_not_tried_again_in_other_places():
 )
 def test_a_place_is_spoiled_only_if_its_plain_request_fails_or_never_ends(finding, spoiled):
     assert suspects.spoiled_places([Observation(GET, findings=[finding])]) == spoiled
+
+
+@pytest.mark.parametrize(("can_seal", "server"), [(True, ServerKind.SEALED), (False, ServerKind.VARIED)])
+def test_an_invented_body_goes_to_the_sealed_server_if_there_is_one(can_seal, server):
+    (step,), _ = plan.steps_for([ROOT], ["json", "body-chunked"], can_seal=can_seal)
+    assert step.server is server
+
+
+@pytest.mark.parametrize(("shape", "doubts"), [(1, [DoubtKind.UNREAD]), (0, [DoubtKind.CUT_SHORT, DoubtKind.UNREAD])])
+def test_only_an_incident_of_the_plain_request_cuts_the_measuring_short(shape, doubts):
+    seen = [Doubt(DoubtKind.CUT_SHORT, ""), Doubt(DoubtKind.UNREAD, "")]
+    (step,), _ = plan.steps_for([ROOT], FOUR)
+    answer = Observation(GET, findings=[CRASH], doubts=seen, suspects=[[shape]])
+    first = next(suspects.take(step, lambda _: answer, may_hide_a_leak=False))
+    assert [doubt.kind for doubt in first.doubts] == doubts
 
 
 def test_touching_files_counts_as_a_change():

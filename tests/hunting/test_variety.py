@@ -137,7 +137,7 @@ def test_a_real_conf_gets_shapes_in_each_location_and_the_replay_names_the_place
     (cause,) = done.report["causes"]
     assert [place["location"] for place in cause["locations"]] == ["/b"], done.stdout
     assert "--shape if-range --path /b" in cause["replay"]
-    assert "Shapes left out: subrequest, " in done.stdout
+    assert "Shapes left out at /a, /b: subrequest, " in done.stdout
 
 
 def test_the_locations_within_location_are_visited(hunt_leak):
@@ -146,10 +146,21 @@ def test_the_locations_within_location_are_visited(hunt_leak):
     assert [(place["location"], place["file"]) for place in cause["locations"]] == [("/status", "--location")]
 
 
+def test_a_path_of_the_users_does_not_cost_a_filter_its_replies(hunt_leak):
+    done = hunt_leak("leaky_filter short;", "--path", "/index.html", "--shape", "plain,reply-megabytes")
+    assert (done.returncode, done.gauges) == (1, ["broken_replies"]), done.stdout
+
+
+def test_a_bug_in_one_shape_can_be_accepted(hunt_leak):
+    flags = "leaky_filter mislabelled;", "--shape", "plain,head,reply-json"
+    (cause,) = hunt_leak(*flags).report["causes"]
+    assert hunt_leak(*flags, "--accept", cause["id"]).returncode == 0
+
+
 def test_where_the_plain_request_never_ends_no_shape_is_sent(hunt_leak):
     done = hunt_leak("leak request;", "--op", "get,variety")
     assert [trial["operation"] for trial in done.report["operations"]] == ["get"]
-    assert "Shapes left out: those for /: the plain request goes wrong there." in done.stdout
+    assert "Does not apply: variety /: the plain request goes wrong there." in done.stdout
 
 
 def test_a_cache_that_fills_does_not_hide_a_shape_that_leaks_blocks_of_the_same_size(hunt):
@@ -163,11 +174,11 @@ def test_a_location_that_refuses_the_plain_request_gets_no_verdict_from_its_shap
 
 
 def test_a_loop_that_takes_memory_is_stopped_early_and_still_gets_its_line(hunt_leak):
-    done = hunt_leak("leak devour;", "--op", "get")
+    done = hunt_leak("leak devour;", "--op", "get", "--max-memory", "200M")
     (cause,), (finding,) = done.report["causes"], done.report["findings"]
     assert cause["kind"] == "hang" and "leaky_plant_devour" in [frame.get("function") for frame in cause["stack"]]
     # Left alone, it stops at 1,024 MB.
-    assert 512 <= int(finding["evidence"][0].split("stopped with ")[1].split()[0]) < 1000
+    assert 200 <= int(finding["evidence"][0].split("stopped with ")[1].split()[0]) < 1000
 
 
 @pytest.mark.parametrize(

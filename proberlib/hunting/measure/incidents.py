@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 
+from proberlib.conf.intentions import runs_lua
 from proberlib.conf.tree import Conf
 from proberlib.errors import GaugeUnavailable
 from proberlib.probe import procfs
@@ -28,7 +29,7 @@ def hangs(workers: Sequence[int]) -> Occurrence | None:
         text = f"worker {pid} does not return to its event loop"
         with suppress(procfs.Gone):
             if procfs.status(pid).state == "T":
-                text += f", and was stopped with {procfs.anonymous_kb(pid) >> 10} MB of memory"
+                text += f", and was stopped with {procfs.anonymous_kb(pid) >> 10} MB of memory; see --max-memory"
         evidence.append(text)
     return _occurrence(Incident.HANG, evidence)
 
@@ -51,7 +52,7 @@ def full_descriptor_tables(before: Snapshot, after: Snapshot) -> Occurrence | No
 
 def most_lua_timers(conf: Conf) -> int | None:
     """How many timers Lua may have pending in one worker. None if the conf runs no Lua."""
-    if not any("_by_lua" in directive.name for directive in conf.everything()):
+    if not runs_lua(conf):
         return None
     limits = [int(directive.first) for directive in conf.walk(_LUA_TIMERS) if directive.first.isdecimal()]
     return min(limits, default=_USUAL_LUA_TIMERS)

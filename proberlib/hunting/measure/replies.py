@@ -11,11 +11,12 @@ from proberlib.conf import intentions
 from proberlib.errors import GaugeUnavailable
 from proberlib.hunting.operations.base import Misbehaved
 from proberlib.hunting.operations.statuses import CLOSED
+from proberlib.hunting.plan import obstacles
 from proberlib.server.boot import OwnServer
 from proberlib.traffic.client import Client, Http1Client
 from proberlib.traffic.encodings import decoding_error
 from proberlib.traffic.request import MAX_RESPONSE_BYTES, Response
-from proberlib.verdict.findings import Incident, Occurrence
+from proberlib.verdict.findings import ConfPlace, Incident, Occurrence
 
 _LOG_TAIL_BYTES = 64 << 10
 # nginx begins when 1 slot in 16 is left, and by the time we look it has freed some.
@@ -27,9 +28,10 @@ def broken_reply(defect: str) -> Misbehaved:
 
 
 class ReplyJudge:
-    """`meant` are the statuses that the user expects."""
+    """`meant` are the statuses that the user expects, and `places` are where the requests land, if that is known."""
 
-    def __init__(self, server: OwnServer, meant: Collection[int]) -> None:
+    def __init__(self, server: OwnServer, meant: Collection[int], places: Collection[ConfPlace]) -> None:
+        self._places = places
         self._server = server
         self._meant = meant
         self._script = server.spec.backend
@@ -60,7 +62,12 @@ class ReplyJudge:
 
     @cached_property
     def _may_close(self) -> bool:
-        return CLOSED in self._meant or intentions.may_close_without_reply(self._server.conf, self._server.folder)
+        conf, servers = self._server.conf, []
+        # The minimal conf has one server, and gains locations after its places were numbered.
+        if not self._server.spec.is_minimal:
+            blocks = obstacles.places_in(conf)
+            servers = [outer for place in self._places for outer in blocks[place.number].outwards()]
+        return CLOSED in self._meant or intentions.may_close_without_reply(conf, self._server.folder, set(servers))
 
     def _is_short_of_connections(self) -> bool:
         """nginx then closes those that have yet to send a request. The leak behind that is the finding."""

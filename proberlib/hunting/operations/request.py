@@ -156,7 +156,7 @@ class RequestOperation(Operation):
     def replies(self) -> ReplyJudge | None:
         """Only with the conf at hand can we tell which replies are meant. A stream has none."""
         if isinstance(self.target, OwnServer) and self.endpoint.protocol != "stream":
-            return ReplyJudge(self.target, self.meant_statuses)
+            return ReplyJudge(self.target, self.meant_statuses, self.step.label().locations)
         return None
 
     def judge_wait(self, client: Client, receive: Callable[[float], object], *, is_malformed: bool = False) -> None:

@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from proberlib.conf import varied
+from proberlib.conf import touched, varied
 from proberlib.hunting.measure.progress import Hung, patiently
 from proberlib.hunting.measure.stuck import WaitingClient, await_quiet
 from proberlib.hunting.operations.base import Misbehaved
@@ -34,6 +34,10 @@ _LONGEST_SECOND = 1.1
 _PIPELINED, _CROWD, _STREAMS, _PIECES = 3, 6, 3, 5
 _SLOW_STEP_BYTES, _SLOW_STEPS = 24 << 10, 5
 
+# A server may refuse streams beyond its limit. And a handler that drops the body only once it has begun its reply, as
+# Lua does for each script, makes nginx write `100 Continue` into that reply.
+_TAKES_ANY_REPLY = (Manner.MALFORMED, Manner.HALF_CLOSES, Manner.OPENS_STREAMS, Manner.AWAITS_CONTINUE)
+
 T = TypeVar("T")
 
 
@@ -53,7 +57,7 @@ class Errand(NamedTuple):
     @property
     def deserves_whole_reply(self) -> bool:
         shape = self.shape
-        if shape.manner in (Manner.MALFORMED, Manner.HALF_CLOSES) or (shape.page and not shape.page.is_proper):
+        if shape.manner in _TAKES_ANY_REPLY or (shape.page and not shape.page.is_proper):
             return False
         # nginx drops the client if the reply is too long for the variable.
         if shape.route == varied.SUBREQUEST_IN_MEMORY:
@@ -295,9 +299,9 @@ class Visitor:
         self.plainly(errand)
 
     def after_files_change(self, errand: Errand) -> None:
-        varied.touch_files(self._server.folder)
+        touched.touch_files(self._server.folder)
         # Such a module goes by the clock on the wall, which we cannot move. To wait once in a tour is enough.
-        if not self._has_awaited_a_second and varied.periods_of_rereading(self._server.conf):
+        if not self._has_awaited_a_second and touched.periods_of_rereading(self._server.conf):
             self._has_awaited_a_second = True
             second = int(time.time())
             wait_until(lambda: int(time.time()) > second, _LONGEST_SECOND)

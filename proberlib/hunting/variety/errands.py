@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
-from proberlib.conf import varied
+from proberlib.conf import intentions, touched, varied
 from proberlib.hunting.operations.request import compressed, fresh
 from proberlib.hunting.variety import pages
 from proberlib.hunting.variety.clients import Errand
@@ -36,13 +36,17 @@ class Errands:
         """By the name of the place. The operation puts each here before it sends any other shape there."""
         self._files: dict[ServedPage, str] = {}
 
+    def only_repeats(self, part: ShapedWorkload) -> bool:
+        """Whether the shape would be no more than the plain request here. That is not worth a word in the report."""
+        if part.shape.manner is Manner.AFTER_FILES_CHANGE:
+            return not touched.files_to_touch(self._server.folder)
+        return part.shape.lists_folder and not self._serves_our_files(part)
+
     def why_left_out(self, part: ShapedWorkload) -> str | None:
-        """Empty for a shape that would only repeat the plain request here, which is not worth a word."""
         shape, base = part.shape, part.requests[-1]
         if self._why_not_changing and shape.could_change_things(base):
             return self._why_not_changing
-        # A real application might store a form or a file that we made up.
-        if shape.body is not None and (reason := hunted.why_upstreams_must_be_spared(self._server)):
+        if shape.invents_a_body(base) and (reason := hunted.why_upstreams_must_be_spared(self._server)):
             return reason
         if part.endpoint_on(self._server).protocol == "stream":
             return "a stream listener has no requests to vary"
@@ -50,26 +54,30 @@ class Errands:
             return f"the listener does not speak {'HTTP/2' if shape.protocol == 'http2' else 'HTTP/1'}"
         if shape.route and shape.route not in self._routes:
             return "only the conf that --location makes has a way there"
-        if shape.manner is Manner.AFTER_FILES_CHANGE and not varied.files_to_touch(self._server.folder):
-            return ""
-        if shape.lists_folder and not self._serves_our_files(base):
-            return ""
-        if shape.page and shape.manner not in _ANY_REPLY_WILL_DO and not self._can_serve(shape.page, base):
+        if shape.route in varied.THROUGH_SSI and intentions.runs_lua(self._server.conf):
+            return "they go through SSI, which the Lua module does not support"
+        if shape.page and shape.manner not in _ANY_REPLY_WILL_DO and not self._can_serve(shape.page, part):
             return "no fake upstream or file of ours gives the reply"
         return None
 
-    def _can_serve(self, page: ServedPage, base: Request) -> bool:
+    def _can_serve(self, page: ServedPage, part: ShapedWorkload) -> bool:
         if varied.UPSTREAM in self._routes:
-            return self._serves_our_files(base)
+            return self._serves_our_files(part)
         if self._has_web_upstream:
             return True
         if self._backends:
             # A value in memcached or Redis has no head.
             return page.status == 200 and not page.headers
-        return page.can_be_a_file and self._serves_our_files(base)
+        return page.can_be_a_file and self._serves_our_files(part)
 
-    def _serves_our_files(self, base: Request) -> bool:
-        return self._server.spec.is_minimal and base.path.partition("?")[0] == "/"
+    def _serves_our_files(self, part: ShapedWorkload) -> bool:
+        """Whether a reply may come from another path than that of the base, in the outermost location."""
+        if not self._server.spec.is_minimal:
+            return False
+        if part.requests[-1].path.partition("?")[0] == "/":
+            return True
+        # With no upstream in the conf, the user's path has only one reply to give.
+        return varied.UPSTREAM in self._routes and not part.seen
 
     def _endpoint(self, part: ShapedWorkload) -> Endpoint | None:
         own = part.endpoint_on(self._server)
@@ -105,7 +113,7 @@ class Errands:
         words = {ETAG: plain.header("etag") or _ANY_ETAG, DATE: plain.header("last-modified") or _ANY_DATE}
         request = shape.applied_to(base, compressed(fresh(part.with_body)), words)
         if shape.page:
-            request = request._replace(path=self._path_to(shape.page, shape.name, request))
+            request = request._replace(path=self._path_to(shape.page, part, request))
         if shape.lists_folder:
             request = request._replace(path=self._listed_folder)
         if shape.route:
@@ -117,12 +125,13 @@ class Errands:
             request = request._replace(raw=raw.replace(*shape.garbles, 1))
         return Errand(shape, endpoint, request, base, is_plain_served=plain.status < 400)
 
-    def _path_to(self, page: ServedPage, name: str, request: Request) -> str:
+    def _path_to(self, page: ServedPage, part: ShapedWorkload, request: Request) -> str:
+        name = part.shape.name
         path, mark, query = request.path.partition("?")
-        if self._serves_our_files(request) and page.can_be_a_file:
+        if self._serves_our_files(part) and page.can_be_a_file:
             return f"/{self._file_for(page)}{mark}{query}"
         if varied.UPSTREAM in self._routes:
-            return f"{varied.UPSTREAM}{name}{mark}{query}" if self._serves_our_files(request) else request.path
+            return f"{varied.UPSTREAM}{name}{mark}{query}" if self._serves_our_files(part) else request.path
         if self._backends:
             # A cache must not answer with the page of another shape.
             return f"{path}?{'&'.join(filter(None, [query, f'reply={name}-{page.size}']))}"

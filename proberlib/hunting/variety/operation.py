@@ -14,7 +14,7 @@ from proberlib.hunting.operations import statuses
 from proberlib.hunting.operations.base import DoesNotApply, Misbehaved
 from proberlib.hunting.operations.request import RequestOperation
 from proberlib.hunting.options import HuntOptions
-from proberlib.hunting.plan.step import Step
+from proberlib.hunting.plan.step import ServerKind, Step
 from proberlib.hunting.schedule import Schedule
 from proberlib.hunting.variety import long_exchanges, plan, suspects
 from proberlib.hunting.variety.clients import MeantToWait, Visitor
@@ -31,6 +31,7 @@ from proberlib.verdict.coverage import Landing
 from proberlib.verdict.doubts import Doubt
 from proberlib.verdict.findings import Finding, Key, Label
 from proberlib.verdict.observations import NotRun, Settled
+from proberlib.verdict.wording import few
 
 _KEPT_WAITING = "clients are kept waiting there, which --op hold is for"
 _TIMED_TOURS = 3
@@ -50,14 +51,15 @@ class Variety(RequestOperation):
         self._errands = Errands(target)
         self._parts: dict[int, ShapedWorkload] = {}
         """Those that are sent, by their numbers in the step."""
-        self._left_out: defaultdict[str, list[str]] = defaultdict(list)
-        """For each reason, the names of the shapes."""
+        self._left_out: defaultdict[str, list[ShapedWorkload]] = defaultdict(list)
+        """By the reason."""
         for number, part in enumerate(plan.parts_of(step)):
-            reason = self._errands.why_left_out(part)
-            if reason is None:
+            if self._errands.only_repeats(part):
+                continue
+            if reason := self._errands.why_left_out(part):
+                self._left_out[reason].append(part)
+            else:
                 self._parts[number] = part
-            elif reason:
-                self._left_out[reason].append(part.shape.name)
         self._plain_statuses: defaultdict[str, Counter[int]] = defaultdict(Counter)
         """By the name of the place."""
         self._latest: list[int] = []
@@ -69,8 +71,9 @@ class Variety(RequestOperation):
 
     def _require_parts(self) -> None:
         if not self._parts:
-            names = dict.fromkeys(name for names in self._left_out.values() for name in names)
-            raise DoesNotApply("; ".join(self._left_out) or plan.ONLY_REPEATS, tuple(names))
+            names = dict.fromkeys(part.shape.name for parts in self._left_out.values() for part in parts)
+            reason = "; ".join(self._left_out) or "its shapes would only repeat the plain request"
+            raise DoesNotApply(reason, tuple(names))
 
     @property
     def label(self) -> Label:
@@ -115,10 +118,10 @@ class Variety(RequestOperation):
         if part.shape.after:
             self._send_shape(part, part.shape.after)
         if not self._send_shape(part, part.shape):
-            self._left_out[_KEPT_WAITING].append(self._parts.pop(number).shape.name)
+            self._left_out[_KEPT_WAITING].append(self._parts.pop(number))
 
     def _leave_out_place(self, name: str) -> None:
-        self._left_out[_KEPT_WAITING].append(f"those for {name}")
+        self._left_out[_KEPT_WAITING] += [part for part in self._parts.values() if part.name == name]
         self._parts = {number: part for number, part in self._parts.items() if part.name != name}
 
     def _send_shape(self, part: ShapedWorkload, shape: Shape) -> bool:
@@ -170,7 +173,9 @@ class Variety(RequestOperation):
         for part in {part.name: part for part in self._parts.values()}.values():
             answers, meant = self._plain_statuses[part.name], {*self.options.expect_status, *part.expected}
             if refusal := statuses.refusal(answers, meant):
-                doubts.append(statuses.doubt_of(refusal, answers, is_guessed=part.is_guessed))
+                # Once it is sealed off, a handler may fail for lack of a real service. That is our doing.
+                is_guessed = part.is_guessed or self.step.server is ServerKind.SEALED
+                doubts.append(statuses.doubt_of(refusal, answers, is_guessed=is_guessed))
         return doubts if len(doubts) == len(self._plain_statuses) else []
 
     def landings(self, *, reached_the_code: bool) -> list[Landing]:
@@ -183,7 +188,15 @@ class Variety(RequestOperation):
         return found
 
     def left_out(self) -> Sequence[NotRun]:
-        return [plan.not_sent(names, reason) for reason, names in self._left_out.items()]
+        found, places = [], {part.name for part in plan.parts_of(self.step)}
+        for reason, parts in self._left_out.items():
+            names = [part.name for part in parts]
+            where = few(names) if set(names) != places or self.step.workload.seen else None
+            found.append(plan.not_sent([part.shape.name for part in parts], reason, where))
+        for directive in self._server.foreign_upstreams[:1]:
+            reason = f"the {directive.name} of line {directive.line} is not ours, and could be to blame"
+            found.append(NotRun("the check for broken replies", None, reason))
+        return found
 
     def suspects(self, findings: Sequence[Finding]) -> Sequence[Sequence[int]] | None:
         if not (self.step.is_mix and self.step.seeks_suspects):

@@ -21,7 +21,6 @@ from proberlib.verdict.observations import NotRun
 from proberlib.verdict.secrets import without_query_values
 
 NAME = "variety"
-ONLY_REPEATS = "its shapes would only repeat the plain request"
 # So many places get every shape. More of them share the shapes out, which bounds the time.
 _MOST_FULL_PLACES = 12
 # A mix has the shapes of this many places at most, since a tour that looks for suspects is slow.
@@ -71,12 +70,14 @@ def parts_of(step: Step) -> list[ShapedWorkload]:
     return [workload for workload in step.workloads if isinstance(workload, ShapedWorkload)]
 
 
-def not_sent(names: Sequence[str], reason: str) -> NotRun:
-    return NotRun(NAME, None, reason, tuple(dict.fromkeys(names)))
+def not_sent(names: Sequence[str], reason: str, where: str | None = None) -> NotRun:
+    return NotRun(NAME, where, reason, tuple(dict.fromkeys(names)))
 
 
-def steps_for(workloads: Sequence[Workload], named: Collection[str]) -> tuple[list[Step], list[NotRun]]:
-    """The steps, and what they leave out. `named` are the shapes of --shape."""
+def steps_for(
+    workloads: Sequence[Workload], named: Collection[str], *, can_seal: bool = False
+) -> tuple[list[Step], list[NotRun]]:
+    """The steps, and what they leave out. `named` is --shape, and `can_seal` says if there is a sealed server."""
     shapes = catalogue.choose(named)
     places = [workload for workload in workloads if workload.seen is not Seen.HELD]
     # A place whose plain request is refused may still take others, but it is the last to get any.
@@ -84,8 +85,12 @@ def steps_for(workloads: Sequence[Workload], named: Collection[str]) -> tuple[li
     parts, left_out = shared_out(places, shapes)
     by_server: dict[ServerKind, list[ShapedWorkload]] = {ServerKind.VARIED: [], ServerKind.SEALED: []}
     for part in parts:
-        could_change_things = part.shape.could_change_things(part.requests[-1])
-        by_server[ServerKind.SEALED if could_change_things else ServerKind.VARIED].append(part)
+        base = part.requests[-1]
+        # A script could pass a body on to a real service, of which the conf says nothing.
+        if part.shape.could_change_things(base) or (can_seal and part.shape.invents_a_body(base)):
+            by_server[ServerKind.SEALED].append(part)
+        else:
+            by_server[ServerKind.VARIED].append(part)
 
     steps, width = [], _PLACES_PER_MIX * len(catalogue.SHAPES)
     effort = min(1, _PLACES_PER_MIX / max(1, len(places)))
@@ -114,7 +119,7 @@ def shared_out(places: Sequence[Workload], shapes: Sequence[Shape]) -> tuple[lis
         f"the {len(places)} locations are of {counted(len(kinds), 'kind')}, and {share} went to one location of each"
         " kind; a --path gets them all"
     )
-    return parts, [not_sent(["most shapes in most locations"], reason)]
+    return parts, [not_sent([shape.name for shape in shapes], reason, "most locations")]
 
 
 def schedule_for(step: Step, parts: int, options: HuntOptions, workers: int, tour_seconds: float) -> Schedule:

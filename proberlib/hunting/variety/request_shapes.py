@@ -53,7 +53,7 @@ METHODS = (
     Shape("propfind-with-body", "PROPFIND", headers=(("Depth", "0"), *_XML), body=_PROPERTIES),
     Shape("propfind-malformed", "PROPFIND", headers=_XML, body=_PROPERTIES[:-30]),
     Shape("http-1.0", garbles=_HTTP_1_0, protocol="http1"),
-    Shape("http-1.0-no-host", garbles=(b" HTTP/1.1\r\nHost:", b" HTTP/1.0\r\nX-Host:"), protocol="http1"),
+    _malformed("http-1.0-no-host", b" HTTP/1.1\r\nHost:", b" HTTP/1.0\r\nX-Host:"),
     _malformed("http-0.9", b" HTTP/1.1\r\n", b"\r\n"),
     Shape("pipelined", manner=Manner.PIPELINES, protocol="http1"),
     Shape("head-then-get", "HEAD", manner=Manner.ASKS_AGAIN, protocol="http1"),

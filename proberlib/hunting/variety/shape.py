@@ -89,6 +89,10 @@ class Shape:
         size = self.page.size if self.page else len(self.body or b"")
         return size > _HEAVY_BYTES or self.manner not in (Manner.PLAIN, Manner.MALFORMED)
 
+    def invents_a_body(self, base: Request) -> bool:
+        """A real application might store such a form or file."""
+        return self.body is not None or (self.sends_own_body and not base.body)
+
     def could_change_things(self, base: Request) -> bool:
         is_changing = (self.method or base.method) not in READING_METHODS
         return is_changing or self.manner is Manner.AFTER_FILES_CHANGE

@@ -9,12 +9,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from fractions import Fraction
 
 from proberlib.hunting.measure.sampler import Sample
 from proberlib.hunting.plan.step import Step
 from proberlib.hunting.variety import plan
+from proberlib.hunting.variety.plan import ShapedWorkload
 from proberlib.hunting.variety.request_shapes import PLAIN
+from proberlib.verdict.doubts import DoubtKind
 from proberlib.verdict.findings import Key
 from proberlib.verdict.observations import NotRun, Observation
 
@@ -63,47 +66,88 @@ def spoiled_places(observations: Sequence[Observation]) -> set[str | None]:
     return {finding.path for finding in findings if finding.incident or finding.gauge == "connections_used"}
 
 
-def not_sent_to(places: Sequence[str]) -> NotRun:
-    return plan.not_sent([f"those for {name}" for name in places], "the plain request goes wrong there")
+def not_sent_to(place: str) -> NotRun:
+    return NotRun(plan.NAME, place, "the plain request goes wrong there")
 
 
 def take(step: Step, attempt: Callable[[Step], Taken], *, may_hide_a_leak: bool) -> Iterator[Taken]:
     """The trials that a step comes to. `may_hide_a_leak` says that a leak could be accepted, and pass for another."""
-    tried = 0
+    search = _Search(attempt, may_hide_a_leak)
     while step.workloads:
         whole = attempt(step)
-        if isinstance(whole, NotRun) and tried and whole.reason == plan.ONLY_REPEATS:
+        if isinstance(whole, NotRun):
+            # What is left after a search may be only shapes that have nothing to do on this server.
+            if whole.shapes != () or not search.tried:
+                yield whole
             return
-        if isinstance(whole, NotRun) or not (step.is_mix and step.seeks_suspects and whole.findings):
+        if not (step.is_mix and step.seeks_suspects and whole.findings):
             yield whole
             return
-        if tried >= _MOST_TRIED:
-            yield plan.not_sent([part.shape.name for part in plan.parts_of(step)], _TOO_MANY)
+        parts = plan.parts_of(step)
+        if search.tried >= _MOST_TRIED:
+            yield plan.not_sent([part.shape.name for part in parts], _TOO_MANY)
             return
 
-        parts, cleared = plan.parts_of(step), set[int]()
-        is_growth = not any(finding.incident for finding in whole.findings)
-        for group in whole.suspects[: _MOST_TRIED - tried]:
-            tried += 1
-            yield (alone := attempt(step.on(parts[group[0]])))
-            has_findings = isinstance(alone, Observation) and bool(alone.findings)
-            if has_findings or is_growth:
-                cleared.update(group)
-            # Growth that stops by itself, as when a cache fills, says nothing of the rest of its group either.
-            is_rest_open = may_hide_a_leak if has_findings else is_growth
-            if is_rest_open and group[1:]:
-                yield attempt(step.on(*(parts[number] for number in group[1:]))._replace(seeks_suspects=False))
-            if has_findings and not is_growth:
-                culprit = parts[group[0]]
-                # The same shape would most likely show the same bug in each other place.
-                cleared.update(number for number, part in enumerate(parts) if part.shape is culprit.shape)
-                if culprit.shape is PLAIN:
-                    # Every other shape for that place would go the same way.
-                    cleared.update(number for number, part in enumerate(parts) if part.name == culprit.name)
-                    yield not_sent_to([culprit.name])
-                break
-
-        step = step.on(*(part for number, part in enumerate(parts) if number not in cleared))
-        if not cleared:
-            # The growth is rare, or it takes several shapes together. The mix gets a full trial, and the tracer.
+        groups = [[parts[number] for number in group] for group in whole.suspects[: _MOST_TRIED - search.tried]]
+        if any(finding.incident for finding in whole.findings):
+            yield from search.for_an_incident(step, [group[0] for group in groups])
+        else:
+            yield from search.for_growth(step, groups)
+        rest = [part for part in parts if not search.has_dealt_with(part)]
+        if len(rest) == len(parts):
+            # The bug is rare, or it takes several shapes together. The mix gets a full trial, and the tracer.
             step = step._replace(seeks_suspects=False)
+        step = step.on(*rest)
+
+
+class _Search:
+    """Gives suspects trials of their own, and remembers which shapes need not go into the mix again."""
+
+    def __init__(self, attempt: Callable[[Step], Taken], may_hide_a_leak: bool) -> None:
+        self.tried = 0
+        self._attempt = attempt
+        self._may_hide_a_leak = may_hide_a_leak
+        self._done: set[tuple[str, str]] = set()
+
+    def has_dealt_with(self, part: ShapedWorkload) -> bool:
+        return _key(part) in self._done
+
+    def _alone(self, step: Step, part: ShapedWorkload) -> Taken:
+        self.tried += 1
+        return self._attempt(step.on(part))
+
+    def for_growth(self, step: Step, groups: Sequence[Sequence[ShapedWorkload]]) -> Iterator[Taken]:
+        for first, *others in groups:
+            alone = self._alone(step, first)
+            yield alone
+            self._done.update(map(_key, [first, *others]))
+            # Growth that stops by itself, as when a cache fills, says nothing of the others.
+            if others and (self._may_hide_a_leak or not _has_findings(alone)):
+                yield self._attempt(step.on(*others)._replace(seeks_suspects=False))
+
+    def for_an_incident(self, step: Step, suspects: Sequence[ShapedWorkload]) -> Iterator[Taken]:
+        """It ends with the first suspect that brings the incident about."""
+        for suspect in suspects:
+            alone = self._alone(step, suspect)
+            if isinstance(alone, NotRun) or not alone.findings:
+                yield alone
+                continue
+            # The same shape would most likely show the same bug in each other place.
+            self._done.update(_key(part) for part in plan.parts_of(step) if part.shape is suspect.shape)
+            if suspect.shape is PLAIN:
+                self._done.update(_key(part) for part in plan.parts_of(step) if part.name == suspect.name)
+                yield alone
+                yield not_sent_to(suspect.name)
+            else:
+                # The other shapes are still measured, so the user may accept this one.
+                doubts = [doubt for doubt in alone.doubts if doubt.kind is not DoubtKind.CUT_SHORT]
+                yield replace(alone, doubts=doubts)
+            return
+
+
+def _has_findings(taken: Taken) -> bool:
+    return isinstance(taken, Observation) and bool(taken.findings)
+
+
+def _key(part: ShapedWorkload) -> tuple[str, str]:
+    return part.name, part.shape.name
