@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import socket
+import struct
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -40,6 +41,8 @@ class Stream:
     is_over: bool = False
     is_whole: bool = False
     """Whether the server ended it in the proper way."""
+    is_refused: bool = False
+    """Whether the server said outright that it would not serve it, as for too many streams or too long a head."""
     unsent: bytes | None = None
     """The rest of a request that was left unfinished."""
 
@@ -93,7 +96,7 @@ class Http2Client(Client):
 
     @property
     def defect(self) -> str | None:
-        if self._last.is_whole:
+        if self._last.is_whole or self._last.is_refused:
             return None
         return "the reply's HTTP/2 stream ends early, or not at its Content-Length" if self._last.head else NO_REPLY
 
@@ -217,9 +220,11 @@ class Http2Client(Client):
             return
         # h2 would refuse every later frame, but nginx sends GOAWAY before the responses that it still owes.
         self.is_reusable = False
-        last_served = int.from_bytes(frame[_FRAME_HEADER_BYTES : _FRAME_HEADER_BYTES + 4], "big")
-        for number in [number for number in self._open if number > last_served]:
-            self._end(number)
+        last_served, error = struct.unpack_from(">II", frame, _FRAME_HEADER_BYTES)
+        for stream in list(self._open.values()):
+            stream.is_refused = stream.number > last_served or error == ErrorCodes.ENHANCE_YOUR_CALM
+            if stream.number > last_served:
+                self._end(stream.number)
 
     def _handle(self, event: events.Event) -> None:
         stream = self._open.get(getattr(event, "stream_id", 0))
@@ -232,6 +237,7 @@ class Http2Client(Client):
             stream.head = b"".join([b"HTTP/2.0 %s\r\n" % status, *(b"%s: %s\r\n" % (n, v) for n, v in fields), b"\r\n"])
         elif stream and isinstance(event, events.StreamEnded | events.StreamReset):
             stream.is_whole = isinstance(event, events.StreamEnded)
+            stream.is_refused = isinstance(event, events.StreamReset) and event.error_code == ErrorCodes.REFUSED_STREAM
             self._end(stream.number)
 
     def _take_data(self, stream: Stream | None, event: events.DataReceived) -> None:

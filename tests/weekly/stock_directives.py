@@ -32,7 +32,7 @@ USES = {
     "limit_conn": ("limit_conn c 100;", "limit_conn_zone $server_name zone=c:1m;"),
     "open_file_cache": ("open_file_cache max=100 inactive=60s; open_file_cache_errors on;", ""),
     "realip": ("set_real_ip_from 127.0.0.1; real_ip_header X-Forwarded-For; real_ip_recursive on; userid on;", ""),
-    "buffered_log": ("access_log logs/a.log combined buffer=32k flush=5s;", ""),
+    "buffered_log": ("access_log logs/a.log combined buffer=32k flush=10s;", ""),
     "short_timeouts": (f"{PASS} send_timeout 1s; client_body_timeout 1s; proxy_read_timeout 1s;", ""),
     "proxy": (PASS, ""),
     "proxy_gzip": (f"{PASS} {GZIP} gunzip on;", ""),
@@ -56,4 +56,13 @@ USES = {
 def test_it_is_clean(name):
     location, http = USES[name]
     done = support.command("proberlib", "hunt", "--location", location, "--http", http, "--op", "variety")
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("name", [name for name, (location, _) in USES.items() if "location" not in location])
+def test_and_on_a_listener_of_http2_with_small_buffers(tmp_path, name):
+    location, http = USES[name]
+    small = "large_client_header_buffers 2 1k; client_max_body_size 10k;"
+    (tmp_path / "a.conf").write_text(support.conf(location, http=f"{http} {small}", listen="http2"))
+    done = support.command("proberlib", "hunt", tmp_path / "a.conf", "--op", "variety")
     assert done.returncode == 0, done.stdout + done.stderr

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from contextlib import suppress
-from functools import cached_property
 from http import HTTPStatus
 
 from proberlib.conf import intentions
@@ -28,22 +27,22 @@ def broken_reply(defect: str) -> Misbehaved:
 
 
 class ReplyJudge:
-    """`meant` are the statuses that the user expects, and `places` are where the requests land, if that is known."""
+    """`meant` are the statuses that the user expects."""
 
-    def __init__(self, server: OwnServer, meant: Collection[int], places: Collection[ConfPlace]) -> None:
-        self._places = places
+    def __init__(self, server: OwnServer, meant: Collection[int]) -> None:
         self._server = server
         self._meant = meant
+        self._may_close: dict[tuple[ConfPlace, ...], bool] = {}
         self._script = server.spec.backend
         self.upstreams_behave = not ((self._script and self._script.faults) or server.foreign_upstreams)
         """Whether we know that they do. If not, any defect may be theirs."""
 
-    def check(self, client: Client, *, is_precompressed: bool = False) -> None:
-        """For a client whose reply has ended, one way or another. Raises Misbehaved."""
+    def check(self, client: Client, places: tuple[ConfPlace, ...], *, is_precompressed: bool = False) -> None:
+        """For a client whose reply has ended. `places` are where it landed, if that is known. Raises Misbehaved."""
         if not self.upstreams_behave:
             return
         response, defect = client.response, client.defect
-        if defect and (response.raw or not self._closed_on_purpose()):
+        if defect and (response.raw or not self._closed_on_purpose(places)):
             raise broken_reply(defect)
         if not is_precompressed and (error := _encoding_defect(response)) and not self._declares_an_encoding():
             raise broken_reply(error)
@@ -60,13 +59,12 @@ class ReplyJudge:
         is_scripted = self._script is not None and bool(self._script.headers)
         return is_scripted or intentions.declares_an_encoding(self._server.conf, self._server.folder)
 
-    @cached_property
-    def _may_close(self) -> bool:
+    def _is_told_to_close(self, places: tuple[ConfPlace, ...]) -> bool:
         conf, servers = self._server.conf, []
         # The minimal conf has one server, and gains locations after its places were numbered.
         if not self._server.spec.is_minimal:
             blocks = obstacles.places_in(conf)
-            servers = [outer for place in self._places for outer in blocks[place.number].outwards()]
+            servers = [outer for place in places for outer in blocks[place.number].outwards()]
         return CLOSED in self._meant or intentions.may_close_without_reply(conf, self._server.folder, set(servers))
 
     def _is_short_of_connections(self) -> bool:
@@ -77,9 +75,11 @@ class ReplyJudge:
                     return True
         return False
 
-    def _closed_on_purpose(self) -> bool:
+    def _closed_on_purpose(self, places: tuple[ConfPlace, ...]) -> bool:
         """A module that drops a client by its own rules says so in the access log."""
-        if self._may_close or self._is_short_of_connections():
+        if places not in self._may_close:
+            self._may_close[places] = self._is_told_to_close(places)
+        if self._may_close[places] or self._is_short_of_connections():
             return True
         with suppress(OSError), (self._server.folder / "logs" / "access.log").open("rb") as log:
             log.seek(max(0, log.seek(0, 2) - _LOG_TAIL_BYTES))

@@ -146,7 +146,7 @@ class RequestOperation(Operation):
             self.statuses[client.status] += 1
             # nginx may close a connection that it has kept just as the next request is on its way.
             if self.replies and not self.provokes_errors and (client.response.raw or not keep_alive):
-                self.replies.check(client)
+                self.replies.check(client, self.step.workload.places)
         if not self.is_timed:
             # The median, since a busy machine makes any single request look slow.
             self._timings.append(time.monotonic() - began)
@@ -156,7 +156,7 @@ class RequestOperation(Operation):
     def replies(self) -> ReplyJudge | None:
         """Only with the conf at hand can we tell which replies are meant. A stream has none."""
         if isinstance(self.target, OwnServer) and self.endpoint.protocol != "stream":
-            return ReplyJudge(self.target, self.meant_statuses, self.step.label().locations)
+            return ReplyJudge(self.target, self.meant_statuses)
         return None
 
     def judge_wait(self, client: Client, receive: Callable[[float], object], *, is_malformed: bool = False) -> None:

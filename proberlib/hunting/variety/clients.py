@@ -23,6 +23,7 @@ from proberlib.traffic.dial import open_client
 from proberlib.traffic.http2 import Http2Client
 from proberlib.traffic.http2_mishaps import reset_streams
 from proberlib.traffic.request import NO_STATUS, Request, Response
+from proberlib.verdict.findings import ConfPlace
 from proberlib.waiting import wait_until
 
 # After this much silence from workers at rest, a reply is probably waiting for a timer.
@@ -34,9 +35,9 @@ _LONGEST_SECOND = 1.1
 _PIPELINED, _CROWD, _STREAMS, _PIECES = 3, 6, 3, 5
 _SLOW_STEP_BYTES, _SLOW_STEPS = 24 << 10, 5
 
-# A server may refuse streams beyond its limit. And a handler that drops the body only once it has begun its reply, as
-# Lua does for each script, makes nginx write `100 Continue` into that reply.
-_TAKES_ANY_REPLY = (Manner.MALFORMED, Manner.HALF_CLOSES, Manner.OPENS_STREAMS, Manner.AWAITS_CONTINUE)
+# A handler that drops the body only once it has begun its reply, as Lua does for each script, makes nginx write
+# `100 Continue` into that reply.
+_TAKES_ANY_REPLY = (Manner.MALFORMED, Manner.HALF_CLOSES, Manner.AWAITS_CONTINUE)
 
 T = TypeVar("T")
 
@@ -52,6 +53,7 @@ class Errand(NamedTuple):
     endpoint: Endpoint
     request: Request
     plain: Request
+    places: tuple[ConfPlace, ...]
     is_plain_served: bool
 
     @property
@@ -156,7 +158,7 @@ class Visitor:
         self._operation.statuses[client.status] += 1
         page, replies = errand.shape.page, self._operation.replies
         if replies and errand.deserves_whole_reply and (client.response.raw or not may_close):
-            replies.check(client, is_precompressed=page is not None and page.is_precompressed)
+            replies.check(client, errand.places, is_precompressed=page is not None and page.is_precompressed)
 
     def plainly(self, errand: Errand) -> None:
         with self.connected(errand) as client:

@@ -123,7 +123,7 @@ class Errands:
         if shape.garbles:
             raw = request._replace(host=request.host or endpoint.server_name).http1()
             request = request._replace(raw=raw.replace(*shape.garbles, 1))
-        return Errand(shape, endpoint, request, base, is_plain_served=plain.status < 400)
+        return Errand(shape, endpoint, request, base, part.places, is_plain_served=plain.status < 400)
 
     def _path_to(self, page: ServedPage, part: ShapedWorkload, request: Request) -> str:
         name = part.shape.name
