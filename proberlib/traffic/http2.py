@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import socket
-import struct
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -42,7 +41,7 @@ class Stream:
     is_whole: bool = False
     """Whether the server ended it in the proper way."""
     is_refused: bool = False
-    """Whether the server said outright that it would not serve it, as for too many streams or too long a head."""
+    """Whether the server has announced that it may not serve it, as with too many streams or too long a head."""
     unsent: bytes | None = None
     """The rest of a request that was left unfinished."""
 
@@ -220,9 +219,9 @@ class Http2Client(Client):
             return
         # h2 would refuse every later frame, but nginx sends GOAWAY before the responses that it still owes.
         self.is_reusable = False
-        last_served, error = struct.unpack_from(">II", frame, _FRAME_HEADER_BYTES)
+        last_served = int.from_bytes(frame[_FRAME_HEADER_BYTES : _FRAME_HEADER_BYTES + 4], "big")
         for stream in list(self._open.values()):
-            stream.is_refused = stream.number > last_served or error == ErrorCodes.ENHANCE_YOUR_CALM
+            stream.is_refused = not stream.head
             if stream.number > last_served:
                 self._end(stream.number)
 
@@ -233,6 +232,7 @@ class Http2Client(Client):
         elif isinstance(event, events.DataReceived):
             self._take_data(stream, event)
         elif stream and isinstance(event, events.ResponseReceived):
+            stream.is_refused = False
             (_, status), *fields = event.headers
             stream.head = b"".join([b"HTTP/2.0 %s\r\n" % status, *(b"%s: %s\r\n" % (n, v) for n, v in fields), b"\r\n"])
         elif stream and isinstance(event, events.StreamEnded | events.StreamReset):

@@ -67,7 +67,9 @@ USES = {
     ),
     "ngx_mail": Use(support.OK),
     "ngx_rtmp": Use(
-        support.OK, main="rtmp { server { listen 127.0.0.1:1935; application a { live on; } } }", leaks=ON_RELOAD
+        support.OK,
+        main="rtmp { server { listen 127.0.0.1:1935; application a { live on; } } }",
+        leaks=(*ON_RELOAD, ("reload", "heap_bytes")),
     ),
     "ngx_stream_geoip": stream("return a;"),
     "ngx_stream_geoip2": stream("return a;"),

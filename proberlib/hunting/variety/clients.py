@@ -31,6 +31,7 @@ _HASTE_SECONDS = 0.01
 # With nothing at work for a request, only the kernel can still have something on its way.
 _STUCK_SECONDS = 0.25
 _MOST_TIMERS = 8
+_SMALLEST_HEAD_BUFFER = 1000
 _LONGEST_SECOND = 1.1
 _PIPELINED, _CROWD, _STREAMS, _PIECES = 3, 6, 3, 5
 _SLOW_STEP_BYTES, _SLOW_STEPS = 24 << 10, 5
@@ -60,6 +61,10 @@ class Errand(NamedTuple):
     def deserves_whole_reply(self) -> bool:
         shape = self.shape
         if shape.manner in _TAKES_ANY_REPLY or (shape.page and not shape.page.is_proper):
+            return False
+        # Over HTTP/2, nginx answers a head that is too long for its buffers by closing the connection.
+        head_bytes = len(self.request.path) + sum(len(name) + len(value) for name, value in self.request.headers)
+        if self.endpoint.protocol == "http2" and head_bytes > _SMALLEST_HEAD_BUFFER:
             return False
         # nginx drops the client if the reply is too long for the variable.
         if shape.route == varied.SUBREQUEST_IN_MEMORY:
