@@ -83,8 +83,8 @@ class Variety(RequestOperation):
         if self.step.is_mix or self._tours or plan.parts_of(self.step)[0].shape.manner in _LONG:
             self._tour_seconds = self._tour()
             return 1
-        # The schedule depends on this time, and the first request is always slow.
-        self._tour_seconds = min(self._tour() for _ in range(_TIMED_TOURS))
+        # The schedule depends on this time. It is the median, since the first request is never a usual one.
+        self._tour_seconds = sorted(self._tour() for _ in range(_TIMED_TOURS))[_TIMED_TOURS // 2]
         return _TIMED_TOURS
 
     def _tour(self) -> float:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import struct
+from contextlib import suppress
 
 from proberlib.process.sandbox import namespaces
 from proberlib.process.sandbox.libc import call
@@ -25,20 +26,30 @@ def restrict(plan: Plan) -> list[bytes]:
     call("mount", None, b"/", None, _MS_REC | _MS_PRIVATE, None)
     # A copy of a mount keeps the rights that it had when it was copied.
     writable = {folder: _copy_of(folder) for folder in sorted({*plan.own, *plan.opened})}
-    special = {path: _copy_of(path) for path in (*HARMLESS_DEVICES, *plan.kept_sockets) if os.path.exists(path)}
+    # The sockets belong to other programs, which may remove them at any moment.
+    special = {}
+    for path in (*HARMLESS_DEVICES, *plan.kept_sockets):
+        with suppress(FileNotFoundError):
+            special[path] = _copy_of(path)
     # A read-only mount does not stop writes to a device.
     _set_attributes(_AT_FDCWD, b"/", _AT_RECURSIVE, _READ_ONLY | _NO_DEVICES)
     layered = _add_layers(plan)
-    for copy in special.values():
-        _set_attributes(copy, b"", _AT_EMPTY_PATH, _READ_ONLY)
-    for path, copy in (writable | special).items():
-        call("syscall", _MOVE_MOUNT, copy, b"", _AT_FDCWD, path, _FROM_DESCRIPTOR, name="move_mount")
+    for path, copy in writable.items():
+        _attach(copy, path)
+    for path, copy in special.items():
+        with suppress(FileNotFoundError):
+            _set_attributes(copy, b"", _AT_EMPTY_PATH, _READ_ONLY)
+            _attach(copy, path)
     _enter_working_directory_again()
     return layered
 
 
 def _copy_of(path: bytes) -> int:
     return call("syscall", _OPEN_TREE, _AT_FDCWD, path, _CLONE | _AT_RECURSIVE | os.O_CLOEXEC, name="open_tree")
+
+
+def _attach(copy: int, path: bytes) -> None:
+    call("syscall", _MOVE_MOUNT, copy, b"", _AT_FDCWD, path, _FROM_DESCRIPTOR, name="move_mount")
 
 
 def _set_attributes(start: int, path: bytes, flags: int, attributes: int) -> None:
@@ -51,7 +62,10 @@ def _add_layers(plan: Plan) -> list[bytes]:
     call("mount", b"tmpfs", plan.own[0], b"tmpfs", 0, _LAYERS_SIZE)
     store = b"/proc/self/fd/%d" % os.open(plan.own[0], os.O_PATH)
     # All are opened first, so that a layer within another lies on the real folder.
-    real = {folder: os.open(folder, os.O_PATH) for folder in sorted(plan.layers) if os.path.isdir(folder)}
+    real = {}
+    for folder in sorted(plan.layers):
+        with suppress(FileNotFoundError, NotADirectoryError):
+            real[folder] = os.open(folder, os.O_PATH | os.O_DIRECTORY)
     layered = []
     for folder, descriptor in real.items():
         upper, work = b"%s/%d" % (store, descriptor), b"%s/%d-work" % (store, descriptor)
