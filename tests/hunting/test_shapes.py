@@ -232,6 +232,7 @@ REPEATS, WAITS = NotRun("variety", reason="they repeat", shapes=()), NotRun("var
         pytest.param(
             [([GROWTH], [[0, 1, 2]])], [ALL, "plain", "head options *", "range"], 3, id="a-group-that-settles"
         ),
+        pytest.param([([GROWTH], [[0, 1]]), WAITS], [ALL, "plain", "head *", "options range"], 3, id="a-group-waits"),
         pytest.param([REPEATS], [ALL], 1, id="nothing-to-send-at-all"),
         pytest.param([([CRASH], [[1]]), ([CRASH], []), REPEATS], [ALL, "head", "plain options range"], 1, id="no-rest"),
         pytest.param(
