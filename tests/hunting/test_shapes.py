@@ -309,7 +309,7 @@ def test_a_first_rise_that_is_larger_than_the_steady_one_does_not_split_a_group(
     [((0, 101, 202), True), ((0, 100, 200), False), ((0, 9000, 9000), False), ((0, 0, 9000), False), ((0, 999), False)],
 )
 def test_growth_within_a_request_must_keep_pace_from_stop_to_stop(heaps, is_growth):
-    assert keeps_pace([Stop(3200 * number, heap) for number, heap in enumerate(heaps)], 3) is is_growth
+    assert keeps_pace([Stop(1600 * number, heap) for number, heap in enumerate(heaps)], 3) is is_growth
 
 
 @pytest.mark.parametrize(

@@ -21,8 +21,9 @@ from proberlib.server.boot import OwnServer
 from proberlib.traffic.client import Http1Client
 from proberlib.verdict.findings import Incident, Occurrence
 
-# A module that takes a new ngx_buf_t for each buffer of 4 kB, as many do, stays below one byte in this many.
-_TOLERATED_SHARE = 32
+# A module that takes a new ngx_buf_t for each buffer of 4 kB, as many do, stays below one byte in this many. So
+# does nginx's own sub_filter with a short pattern, which keeps a byte or two of each chunk.
+_TOLERATED_SHARE = 16
 _TIMES_LONGER = 8
 # Each stop is after that many eighths of the body. The last eighths may be in the kernel's buffers already.
 _TO_RULE_OUT, _TO_SHOW = (2, 6), (1, 2, 3, 4, 5, 6)
