@@ -14,10 +14,6 @@ _CLOSING = ("444", "499", "408")
 _CODE_THAT_CLOSES = re.compile(r"\b(444|499|408|require|dofile)\b|HTTP_CLOSE|HTTP_REQUEST_TIMEOUT|ngx\.ERROR")
 
 
-def _texts(conf: Conf, prefix: Path) -> list[str]:
-    return [f"{directive} {code_of(directive, prefix)}" for directive in conf.everything() if not directive.removed]
-
-
 def may_close_without_reply(conf: Conf, prefix: Path, servers: Collection[Directive]) -> bool:
     """As `return 444` does, in one of these servers or else in any. Code that other code loads always may."""
     for directive in conf.everything():
@@ -44,7 +40,10 @@ def runs_lua(conf: Conf) -> bool:
 
 def declares_an_encoding(conf: Conf, prefix: Path) -> bool:
     """It then counts on files or upstreams that are compressed already, which ours are not."""
-    return any("content-encoding" in text.lower() for text in _texts(conf, prefix))
+    for directive in conf.everything():
+        if not directive.removed and "content-encoding" in f"{directive} {code_of(directive, prefix)}".lower():
+            return True
+    return False
 
 
 def keeps_whole_replies(conf: Conf) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from proberlib.conf.reader import read_conf
 from proberlib.conf.syntax import quote, tokens
-from proberlib.conf.tree import Conf, File
+from proberlib.conf.tree import Conf, Directive, File
 from proberlib.errors import UsageError
 
 LOAD = "@LOAD@"
@@ -42,6 +42,12 @@ def placeholders_in(template: Path) -> set[str]:
     filler = Filler(Placeholders(0, Path()), Path(os.devnull))
     read_conf(template, fill=filler)
     return filler.met
+
+
+def uses_of_backend_port(conf: Conf) -> list[Directive]:
+    """That placeholder is still in the conf once it is parsed."""
+    present = [directive for directive in conf.everything() if not directive.removed]
+    return [use for use in present if BACKEND_PORT in " ".join([use.name, *use.arguments, use.script or ""])]
 
 
 def preview(template: Path, location: str, http: str) -> Conf:

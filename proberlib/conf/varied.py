@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 
 from proberlib.conf.listeners import LOOPBACK, listeners
-from proberlib.conf.placeholders import BACKEND_PORT
+from proberlib.conf.placeholders import BACKEND_PORT, uses_of_backend_port
 from proberlib.conf.tree import Conf, Directive
 
 # A request to one of these locations is passed on to the path in this header.
@@ -39,7 +39,7 @@ def add_ways_in(conf: Conf, ports: Iterator[int], configured: Mapping[str, str],
         types = server.add("types", why=_WHY, block=True)
         for name, extension in _TYPES.items():
             types.add(name, extension, why=_WHY)
-    if "without-http_proxy_module" not in configured and not _names_a_fake_upstream(conf):
+    if "without-http_proxy_module" not in configured and not uses_of_backend_port(conf):
         within = server.children("location")[-1].add("location", "^~", UPSTREAM, why=_WHY, block=True)
         within.add("proxy_pass", f"http://{LOOPBACK}:{BACKEND_PORT}", why=_WHY)
         within.add("proxy_http_version", "1.1", why=_WHY)
@@ -62,10 +62,6 @@ def add_ways_in(conf: Conf, ports: Iterator[int], configured: Mapping[str, str],
         )
     if "with-http_auth_request_module" in configured:
         route(AUTH_SUBREQUEST, ("auth_request", REDIRECT), ("try_files", "/index.html", "=404"))
-
-
-def _names_a_fake_upstream(conf: Conf) -> bool:
-    return any(BACKEND_PORT in f"{directive} {directive.script}" for directive in conf.everything())
 
 
 def _add_location(server: Directive, path: str, *directives: tuple[str, ...]) -> Directive:

@@ -110,7 +110,9 @@ class Campaign:
     def _take_shapes(self, step: Step) -> Iterator[Observation | NotRun]:
         spoiled = suspects.spoiled_places(self._observations)
         parts = variety.parts_of(step)
-        yield from (suspects.not_sent_to(part.name) for part in parts if part.name in spoiled)
+        for place in dict.fromkeys(part.name for part in parts):
+            if place in spoiled:
+                yield suspects.not_sent_to(place)
         step = step.on(*(part for part in parts if part.name not in spoiled))
         if not step.workloads:
             return

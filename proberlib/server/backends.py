@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from proberlib.conf.listeners import LOOPBACK
 from proberlib.conf.outbound import is_pass, protocol_of
 from proberlib.conf.page import HTML_PAGE
-from proberlib.conf.placeholders import BACKEND_PORT
+from proberlib.conf.placeholders import BACKEND_PORT, uses_of_backend_port
 from proberlib.conf.tree import Conf, Directive
 from proberlib.errors import UsageError
 
@@ -59,12 +59,11 @@ class Backends:
 
     def fill_placeholder(self, conf: Conf) -> None:
         """Unless one was chosen, each @BACKEND_PORT@ gets a server for the protocol that is spoken there."""
-        for use in conf.everything():
-            if not use.removed and BACKEND_PORT in " ".join([use.name, *use.arguments, use.script or ""]):
-                protocol = self._chosen.proto if self._chosen else _protocol_at(use)
-                # nginx would also try localhost's IPv6 address, where nothing listens.
-                use.substitute(f"localhost:{BACKEND_PORT}", f"{LOOPBACK}:{BACKEND_PORT}", why="it is IPv4 only")
-                use.substitute(BACKEND_PORT, str(self.port(protocol)), why="the fake upstream's port")
+        for use in uses_of_backend_port(conf):
+            protocol = self._chosen.proto if self._chosen else _protocol_at(use)
+            # nginx would also try localhost's IPv6 address, where nothing listens.
+            use.substitute(f"localhost:{BACKEND_PORT}", f"{LOOPBACK}:{BACKEND_PORT}", why="it is IPv4 only")
+            use.substitute(BACKEND_PORT, str(self.port(protocol)), why="the fake upstream's port")
 
     def require_chosen_in_use(self, _: Conf) -> None:
         if self._chosen and self._chosen.proto not in self.running:

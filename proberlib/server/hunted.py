@@ -66,9 +66,10 @@ def why_nothing_may_change(server: OwnServer) -> str | None:
 
 
 def why_upstreams_must_be_spared(server: OwnServer) -> str | None:
-    for directive in server.foreign_upstreams:
-        return f"they could change something through the {directive.name} of line {directive.line}, which is not ours"
-    return None
+    if not server.foreign_upstreams:
+        return None
+    directive = server.foreign_upstreams[0]
+    return f"they could change something through the {directive.name} of line {directive.line}, which is not ours"
 
 
 def is_harmless(spec: ServerSpec, method: str) -> bool:

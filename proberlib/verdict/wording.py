@@ -24,13 +24,17 @@ def headline(cause: Cause) -> str:
 
 def seen_in(cause: Cause) -> str:
     """The operations and, unless it is only `/`, the paths."""
-    shapes = [finding for finding in cause.findings if finding.operation == "variety"]
-    names = [joined(finding.operation, finding.way) for finding in cause.findings if finding not in shapes]
+    names, shapes = [], []
+    for finding in cause.findings:
+        if finding.operation == "variety":
+            shapes.append(finding.way)
+        else:
+            names.append(joined(finding.operation, finding.way))
     if shapes and names:
         # A plainer operation shows it too, so the shapes tell nothing.
         names.append("variety")
     elif shapes:
-        names.append(f"variety {few(finding.way for finding in shapes)}")
+        names.append(f"variety {few(shapes)}")
     operations = few(names)
     paths = few(finding.path for finding in cause.findings if finding.path)
     return operations if paths in ("", "/") else f"{operations} on {paths}"

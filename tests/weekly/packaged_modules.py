@@ -36,7 +36,7 @@ USES = {
     "ngx_http_cache_purge": Use(
         f"{PASS} proxy_cache c; proxy_cache_valid 1h; proxy_cache_purge PURGE from all;",
         "proxy_cache_path cache keys_zone=c:1m;",
-        # Its copy of the proxy's settings is laid out for an older nginx, so any PURGE crashes.
+        # Any PURGE crashes the worker.
         bug="crashes",
     ),
     "ngx_http_dav_ext": Use("dav_ext_methods PROPFIND OPTIONS;", flags=("--expect-status", "405")),
@@ -50,7 +50,7 @@ USES = {
     "ngx_http_js": Use("js_content main.hello;", "js_import FOLDER/main.js;"),
     "ngx_http_lua": Use("content_by_lua_block { ngx.say(ngx.md5(ngx.now())) }", support.LUA["http"], ("ndk_http",)),
     "ngx_http_memc": Use("set $memc_key a; set $memc_cmd get; memc_pass 127.0.0.1:@BACKEND_PORT@;"),
-    # In a subrequest, it reads a body that is not there.
+    # It crashes in a subrequest.
     "ngx_http_modsecurity": Use("modsecurity on; modsecurity_rules 'SecRuleEngine On';", bug="crashes"),
     "ngx_http_perl": Use(
         """perl 'sub { my $r = shift; $r->send_http_header; $r->print("a"); 0 }';""", f"perl_modules {PERL};"

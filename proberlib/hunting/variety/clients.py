@@ -63,8 +63,7 @@ class Errand(NamedTuple):
         if shape.manner in _TAKES_ANY_REPLY or (shape.page and not shape.page.is_proper):
             return False
         # Over HTTP/2, nginx answers a head that is too long for its buffers by closing the connection.
-        head_bytes = len(self.request.path) + sum(len(name) + len(value) for name, value in self.request.headers)
-        if self.endpoint.protocol == "http2" and head_bytes > _SMALLEST_HEAD_BUFFER:
+        if self.endpoint.protocol == "http2" and _head_bytes(self.request) > _SMALLEST_HEAD_BUFFER:
             return False
         # nginx drops the client if the reply is too long for the variable.
         if shape.route == varied.SUBREQUEST_IN_MEMORY:
@@ -315,6 +314,10 @@ class Visitor:
         # A module may look at its file only as a request ends, so the next one is the first to use what it read.
         for _ in range(2):
             self.plainly(errand)
+
+
+def _head_bytes(request: Request) -> int:
+    return len(request.path) + sum(len(name) + len(value) for name, value in request.headers)
 
 
 def _ends(receive: Callable[[float], object], seconds: float) -> bool:

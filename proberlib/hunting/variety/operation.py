@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -84,7 +85,7 @@ class Variety(RequestOperation):
             self._tour_seconds = self._tour()
             return 1
         # The schedule depends on this time. It is the median, since the first request is never a usual one.
-        self._tour_seconds = sorted(self._tour() for _ in range(_TIMED_TOURS))[_TIMED_TOURS // 2]
+        self._tour_seconds = statistics.median(self._tour() for _ in range(_TIMED_TOURS))
         return _TIMED_TOURS
 
     def _tour(self) -> float:
@@ -193,7 +194,8 @@ class Variety(RequestOperation):
             names = [part.name for part in parts]
             where = few(names) if set(names) != places or self.step.workload.seen else None
             found.append(plan.not_sent([part.shape.name for part in parts], reason, where))
-        for directive in self._server.foreign_upstreams[:1]:
+        if self._server.foreign_upstreams:
+            directive = self._server.foreign_upstreams[0]
             reason = f"the {directive.name} of line {directive.line} is not ours, and could be to blame"
             found.append(NotRun("the check for broken replies", None, reason))
         return found
