@@ -141,6 +141,7 @@ class Settings:
 
     # Hunts.
     min_blocks = Setting(parsing.parse_percent, None, in_file=True)
+    min_coverage = Setting(parsing.parse_percent, None, in_file=True)
     accept = Setting(parsing.parse_list, (), in_file=True)
 
     def __init__(

@@ -60,6 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help=f"some of {', '.join(OPERATIONS)}, or all ({defaults})",
     )
+    add("--valgrind", dest="insists_on_valgrind", action="store_true", help="run memcheck, and with valgrind")
     add("--shape", metavar="LIST", action="append", default=[], help="under variety, send only these shapes")
     add(
         "--max-memory",
@@ -136,6 +137,22 @@ def _items(lists: list[str]) -> list[str]:
     return [item for text in lists for item in parse_list(text)]
 
 
+def _operations(args: argparse.Namespace) -> list[str]:
+    """Those that the user asks for. With none, the defaults run."""
+    named = _items(args.op)
+    if args.op and not named:
+        raise UsageError(f"--op names no operation; there are {', '.join(OPERATIONS)}")
+    if args.shape and not _items(args.shape):
+        raise UsageError("--shape names no shape")
+    if args.shape and not named:
+        named = ["variety"]
+    if args.shape and "variety" not in choose(named):
+        raise UsageError("--shape needs --op variety")
+    if named and args.insists_on_valgrind:
+        named.append("memcheck")
+    return named
+
+
 def _options(args: argparse.Namespace, settings: Settings, default_ops: int) -> HuntOptions:
     if (args.fail_in or args.fail_at) and "faults" not in choose(_items(args.op)):
         raise UsageError("--fail-in and --fail-at need --op faults")
@@ -154,6 +171,8 @@ def _options(args: argparse.Namespace, settings: Settings, default_ops: int) -> 
         fail_in=args.fail_in,
         fail_at=args.fail_at,
         shape=[shape.name for shape in shapes.choose(_items(args.shape))] if args.shape else (),
+        named=_operations(args),
+        uses_valgrind=args.insists_on_valgrind,
         command=hunt_command(again),
     )
 
@@ -161,15 +180,7 @@ def _options(args: argparse.Namespace, settings: Settings, default_ops: int) -> 
 def run(args: argparse.Namespace) -> int:
     settings = Settings.resolve(vars(args))
     confinement = Confinement.of(args.allow_write, allow_unisolated=args.allow_unisolated)
-    named = _items(args.op)
-    if args.op and not named:
-        raise UsageError(f"--op names no operation; there are {', '.join(OPERATIONS)}")
-    if args.shape and not _items(args.shape):
-        raise UsageError("--shape names no shape")
-    if args.shape and not named:
-        named = ["variety"]
-    if args.shape and "variety" not in choose(named):
-        raise UsageError("--shape needs --op variety")
+    named = _operations(args)
     if hunt_suite.is_asked_for(args):
         if args.workers is not None:
             raise UsageError("--workers is not for a suite, whose files say how many each block has")

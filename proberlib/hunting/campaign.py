@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
 from proberlib.conf.tree import Conf
 from proberlib.errors import ProberError
+from proberlib.hunting.detectors.detector_pass import DetectorPass
 from proberlib.hunting.examine import Notify, take_step
+from proberlib.hunting.once import spec_for
 from proberlib.hunting.operations import catalogue
 from proberlib.hunting.operations.catalogue import OPERATIONS, RunsOn
 from proberlib.hunting.options import SCRIPT_ERRORS, HuntOptions, TriedCallSites
+from proberlib.hunting.passes import Pass
 from proberlib.hunting.plan import mixes
 from proberlib.hunting.plan.exploration import Explored
 from proberlib.hunting.plan.step import ServerKind, Step
@@ -89,8 +93,24 @@ class Campaign:
             steps, left_out = variety.steps_for(explored.workloads, options.shape, can_seal=can_seal)
             self.steps += steps
             self._not_run += left_out
+        self._passes = [OPERATIONS[name].load_pass() for name in chosen if OPERATIONS[name].runs_on is RunsOn.STEPS]
+        self._toured = list(self.steps)
+        """What the passes go over."""
+        if self._passes and not set(chosen) - {"request", "memcheck"} and "request" not in named:
+            # With no other operation, a pass goes over all that a default hunt would.
+            self._toured = Campaign(spec, explored, (), options).steps
 
     def run(self, started: Callable[[str], object] = str, finished: Callable[[str], object] = str) -> None:
+        with ExitStack() as opened:
+            kinds: list[type[Pass]] = [*self._passes, DetectorPass]
+            passes = [opened.enter_context(closing(kind(self._spec, self._options))) for kind in kinds]
+            self._run_trials(started, finished)
+            for one in passes:
+                for taken in one.run(self._toured, list(self._observations)):
+                    self._record(taken)
+        self._is_done = True
+
+    def _run_trials(self, started: Callable[[str], object], finished: Callable[[str], object]) -> None:
         splitter = mixes.Splitter(self._options, self._take_alone, self._attempt)
         try:
             for step in self.steps:
@@ -105,7 +125,6 @@ class Campaign:
             self._retire_last_server()
         finally:
             self._supply.close()
-        self._is_done = True
 
     def _take_shapes(self, step: Step) -> Iterator[Observation | NotRun]:
         spoiled = suspects.spoiled_places(self._observations)
@@ -123,9 +142,8 @@ class Campaign:
 
     def _move_to(self, kind: ServerKind) -> str | None:
         """Boot that kind of server, or return why not."""
-        spec = hunted.for_variety(self._spec)
+        spec = spec_for(kind, self._spec)
         if kind is ServerKind.SEALED:
-            spec = hunted.for_changing_shapes(self._spec)
             if reason := hunted.why_unfit_for_changes(spec):
                 return reason
             # Its code may fail for lack of a service that it can no longer reach.

@@ -31,6 +31,10 @@ class HuntOptions:
     fail_in: Collection[str] = ()
     fail_at: str | None = None
     shape: Collection[str] = ()
+    named: Collection[str] = ()
+    """The operations that the user asked for by name. One of these that cannot run leaves the hunt with no verdict."""
+    uses_valgrind: bool = False
+    """The user asked for `memcheck` with that tool, even where ASan is at hand."""
     tried_call_sites: TriedCallSites | None = None
     command: str = ""
     """What runs this hunt again, once operations are added. Empty for a hunt from Python."""

@@ -10,7 +10,7 @@ from proberlib.trace.stack import Halt, Stack
 from proberlib.verdict import wording
 from proberlib.verdict.causes import Cause
 from proberlib.verdict.coverage import Reach, by_name
-from proberlib.verdict.findings import ConfPlace, Finding
+from proberlib.verdict.findings import ConfPlace, Finding, Kind
 from proberlib.verdict.observations import CallSites, Watched
 from proberlib.verdict.report import Report, TrialResult, Verdict
 
@@ -48,7 +48,10 @@ def _numbers_of_findings(report: Report) -> dict[object, set[int]]:
 
 def _cause(cause: Cause, findings: set[int]) -> _Json:
     what = cause.sightings[0].what
-    halt = {"signal": what.signal, "address": what.address} if isinstance(what, Halt) else {}
+    halt: _Json = {"signal": what.signal, "address": what.address} if isinstance(what, Halt) else {}
+    if isinstance(what, Halt) and cause.kind is Kind.MEMORY:
+        halt |= {"allocated": _stack(what.allocated), "freed": _stack(what.freed)}
+    failures = [{"failure": failure.words, "failed": _stack(failure.stack)} for failure in cause.failures]
     return measured(
         {
             "id": cause.id,
@@ -62,6 +65,7 @@ def _cause(cause: Cause, findings: set[int]) -> _Json:
             "stack": _stack(cause.stack),
             "failed": _stack(cause.failed) or None,
             "failure": cause.failure.words or None,
+            "failures": failures if len(failures) > 1 else None,
             "replay": cause.replay or None,
             "locations": list(map(_place, cause.locations)) or None,
         }

@@ -31,6 +31,7 @@ from proberlib.verdict.decide import MIN_BLOCKS, Policy
 from proberlib.verdict.doubts import Doubt, DoubtKind
 from proberlib.verdict.observations import BlockRun, NotRun, Observation
 
+_DEFAULTS = ("request", "memcheck")
 _PROGRAM_SECONDS = 20
 _WHERE = re.compile(r" in \S*nginx\.conf:\d+")
 ANY_PROGRAM = "a suite is a program, which may change any file and reach any host"
@@ -101,7 +102,7 @@ class Hunter:
         campaign = Campaign(
             workloads.server_spec(block, brief.spec, stage, self._confinement),
             Explored(workloads.workloads(block, heading)),
-            brief.operations or ["request"],
+            brief.operations or _DEFAULTS,
             replace(brief.options, command=command),
             self._sightings,
         )
@@ -112,7 +113,7 @@ class Hunter:
         self._sightings += [sighting for seen in run.observations for sighting in seen.sightings]
         not_run = list(run.not_run)
         if not brief.operations:
-            not_run += [NotRun(name) for name in OPERATIONS if name != "request"]
+            not_run += [NotRun(name) for name in OPERATIONS if name not in _DEFAULTS]
         observations = [_of_block(seen, heading) for seen in run.observations]
         rerun = " ".join([command, *(f"--op {name}" for name in brief.operations)])
         return BlockRun(heading.file, heading.line, heading.name, observations, not_run, rerun=rerun)

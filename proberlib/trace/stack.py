@@ -52,17 +52,25 @@ class Leak(NamedTuple):
     """Which kind of that resource, such as a descriptor's file or a zone's name."""
     is_within_request: bool = False
     """It piles up while one request lasts, and is given back at its end. No count goes with that."""
+    is_at_the_mistake: bool = False
+    """The stack is that of the mistake itself, so it is one bug whichever call had to fail to bring it about."""
 
 
 class Halt(NamedTuple):
-    """Where a process died or hangs, or the last module code that a stuck request or a broken reply passed."""
+    """Where a process died, hangs or did what it must not do.
 
-    kind: Literal["crash", "hang", "stuck", "reply"]
+    For a stuck request or a broken reply, it is the last module code that the request passed.
+    """
+
+    kind: Literal["crash", "hang", "stuck", "reply", "memory", "lock", "blocking"]
     stack: Stack
     signal: str | None = None
     """Such as "SIGSEGV". None for a hang, and for a process that exited of its own accord."""
     address: int | None = None
     """The address whose use raised the signal."""
     detail: str = ""
-    """Unless a process died or is busy: what the client saw."""
+    """Unless a process died or is busy: what the client saw, or what was done wrong."""
     is_owner_unknown: bool = False
+    allocated: Stack = ()
+    """For a misuse of memory: where that memory was taken."""
+    freed: Stack = ()

@@ -54,8 +54,15 @@ class Sighting(NamedTuple):
         # A compiler may copy one line to several addresses, so a line goes before an offset.
         own = tuple((frame.object, frame.file or "", frame.line or frame.offset) for frame in blamed(self.what.stack))
         # Without lines, two calls in one function that fail to the same effect could not be told apart in a report.
-        failed = tuple((frame.line or 0, _name(frame)) for frame in blamed(self.failure.stack))
+        failed = tuple((frame.line or 0, _name(frame)) for frame in blamed(self.telling_failure))
         return self.kind, own, failed, self.symptom
+
+    @property
+    def telling_failure(self) -> Stack:
+        """The stack of the failed call, unless the bug is the same whichever call fails."""
+        if isinstance(self.what, Leak) and self.what.is_at_the_mistake:
+            return ()
+        return self.failure.stack
 
     @property
     def symptom(self) -> str:
@@ -111,6 +118,12 @@ class Cause:
     @property
     def failure(self) -> Failure:
         return self.sightings[0].failure
+
+    @property
+    def failures(self) -> list[Failure]:
+        """Each call whose failure brings it about, once."""
+        by_place = {blamed(sighting.failure.stack): sighting.failure for sighting in self.sightings}
+        return [failure for failure in by_place.values() if failure.stack]
 
     @property
     def failed(self) -> Stack:
@@ -213,7 +226,7 @@ def unexplained(findings: Iterable[Finding], sightings: Collection[Sighting]) ->
 def _lasting_names(sighting: Sighting) -> str:
     """What stays the same when the code is edited elsewhere and built again. Users store the ids made of this."""
     parts: list[object] = [sighting.kind.value]
-    for stack in blamed(sighting.what.stack), blamed(sighting.failure.stack):
+    for stack in blamed(sighting.what.stack), blamed(sighting.telling_failure):
         named = [frame for frame in stack if frame.function] or stack
         parts.append([(_name(frame), frame.line_in_function) for frame in named])
     return repr(parts)

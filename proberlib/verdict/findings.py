@@ -20,15 +20,25 @@ class TextEnum(str, Enum):
 class Kind(TextEnum):
     """The kinds of bug. A report is headed by the first of them that it holds."""
 
+    MEMORY = "memory"
     CRASH = "crash"
     HANG = "hang"
     STUCK = "stuck"
     REPLY = "reply"
+    LOCK = "lock"
+    BLOCKING = "blocking"
     LEAK = "leak"
 
     @property
     def words(self) -> str:
-        return {Kind.STUCK: "stuck request", Kind.REPLY: "broken reply"}.get(self, self.value)
+        longer = {
+            Kind.MEMORY: "memory error",
+            Kind.STUCK: "stuck request",
+            Kind.REPLY: "broken reply",
+            Kind.LOCK: "missing lock",
+            Kind.BLOCKING: "blocking call",
+        }
+        return longer.get(self, self.value)
 
 
 class Incident(TextEnum):
@@ -50,6 +60,9 @@ class Incident(TextEnum):
     UNANSWERED = "unanswered", Kind.HANG, "a request got no answer"
     STUCK_REQUEST = "stuck_requests", Kind.STUCK, "a request is stuck"
     BROKEN_REPLY = "broken_replies", Kind.REPLY, "a reply was broken"
+    MEMORY_ERROR = "memory_errors", Kind.MEMORY, "memory was misused"
+    MISSING_LOCK = "missing_locks", Kind.LOCK, "a zone was changed without its lock"
+    BLOCKING_CALL = "blocking_calls", Kind.BLOCKING, "a call blocked the event loop"
     GROWTH_WITHIN = "growth_in_request", Kind.LEAK, "memory kept growing within one request"
     EXHAUSTION = "exhaustion", Kind.LEAK, "a worker ran out of descriptors, slots, timers or memory"
     RETIRING_WORKER = "retiring_workers", Kind.LEAK, "an old worker failed to exit"

@@ -9,7 +9,7 @@ from proberlib.errors import CheckFailed
 from proberlib.verdict import wording
 from proberlib.verdict.causes import Cause
 from proberlib.verdict.coverage import Reach
-from proberlib.verdict.findings import Finding, TextEnum, joined
+from proberlib.verdict.findings import Finding, Kind, TextEnum, joined
 from proberlib.verdict.observations import BlockRun, CallSites, Claim, NotRun, Observation, Run
 
 
@@ -33,10 +33,13 @@ class Outcome(TextEnum):
     ACCEPTED = "accepted"
     KNOWN = "known"
     LEAK = "leak"
+    MEMORY = "memory error"
     CRASH = "crash"
     HANG = "hang"
     STUCK = "stuck request"
     REPLY = "broken reply"
+    LOCK = "missing lock"
+    BLOCKING = "blocking call"
     INCONCLUSIVE = "inconclusive"
     SKIPPED = "skipped"
 
@@ -44,7 +47,7 @@ class Outcome(TextEnum):
     def verdict(self) -> Verdict:
         if self in (Outcome.ACCEPTED, Outcome.KNOWN):
             return Verdict.CLEAN
-        if self in (Outcome.CRASH, Outcome.HANG, Outcome.STUCK, Outcome.REPLY):
+        if any(self.value == kind.words for kind in Kind):
             return Verdict.LEAK
         return Verdict(self.value)
 

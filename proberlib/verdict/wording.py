@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from proberlib.text import one_line
 from proberlib.trace.stack import Frame, Halt, Leak, Stack
-from proberlib.verdict.causes import Cause, Sighting, blamed
+from proberlib.verdict.causes import Cause, Failure, Sighting, blamed
 from proberlib.verdict.findings import ConfPlace, Finding, Kind, joined
 
 _MAX_NAMED = 6
@@ -53,12 +53,22 @@ def describe(cause: Cause) -> list[str]:
         title.append(f"({seen_in(cause)})")
     title += [f"[{cause.id}]", excuse(cause)]
     lines = ["   ".join(title).rstrip(), *_indented(telling(cause.stack))]
-    if cause.failed:
+    if len(cause.failures) > 1:
+        lines += _many_failures(cause.failures)
+    elif cause.failed:
         lines += [f"  after {cause.failure.words} at:", *_indented(telling(cause.failed))]
     lines += [f"  {line}" for line in (*where(cause.locations), *_remarks(cause))]
     if cause.replay:
         lines.append(f"  replay: {cause.replay}")
     return list(map(one_line, lines))
+
+
+def _many_failures(failures: Sequence[Failure]) -> list[str]:
+    lines = [f"  after any of these {len(failures)} failures:"]
+    for failure in failures:
+        name, place = name_and_place(blamed(failure.stack)[0])
+        lines.append(f"    {failure.words} in {joined(name, place and f'at {place}')}")
+    return lines
 
 
 def _remarks(cause: Cause) -> list[str]:
@@ -70,7 +80,7 @@ def _remarks(cause: Cause) -> list[str]:
     for finding in first_of_gauge.values():
         remarks += finding.contents
         # After a failed call, and of a single request, the headline has said all that the incident would.
-        if finding.incident and not cause.failed and cause.kind not in (Kind.STUCK, Kind.REPLY):
+        if finding.incident and not cause.failed and cause.kind in (Kind.CRASH, Kind.HANG, Kind.LEAK):
             remarks += [f"{finding.incident.words}:", *(f"  {line}" for line in finding.evidence)]
     return remarks
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import importlib
 from collections.abc import Collection, Sequence
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from proberlib.errors import UsageError
 from proberlib.hunting.operations.base import Operation
+from proberlib.hunting.passes import Pass
 from proberlib.hunting.plan.step import Step
 from proberlib.hunting.plan.workload import PathWorkload, Seen, Workload
 
@@ -28,6 +29,8 @@ class RunsOn(Enum):
     SERVER = auto()
     SHAPES = auto()
     """Each shape of each workload, on servers of their own. `variety/plan.py` makes these steps."""
+    STEPS = auto()
+    """The steps of all the others, once each. It is a `Pass`, and no `Operation`."""
 
 
 class Entry(NamedTuple):
@@ -37,9 +40,16 @@ class Entry(NamedTuple):
     is_default: bool = False
 
     def load(self) -> type[Operation]:
-        module, _, name = self.home.rpartition(".")
-        found: type[Operation] = getattr(importlib.import_module(f"proberlib.hunting.{module}"), name)
+        found: type[Operation] = self._imported()
         return found
+
+    def load_pass(self) -> type[Pass]:
+        found: type[Pass] = self._imported()
+        return found
+
+    def _imported(self) -> Any:
+        module, _, name = self.home.rpartition(".")
+        return getattr(importlib.import_module(f"proberlib.hunting.{module}"), name)
 
     def takes(self, workload: Workload) -> bool:
         if self.runs_on is RunsOn.WORKLOAD:
@@ -62,6 +72,7 @@ OPERATIONS = {
     "faults": Entry("faults.failing.Failing", RunsOn.WORKLOAD),
     "reload": Entry("operations.reload.Reload", RunsOn.SERVER, is_default=True),
     "variety": Entry("variety.operation.Variety", RunsOn.SHAPES, is_default=True),
+    "memcheck": Entry("memcheck.memory_pass.MemoryPass", RunsOn.STEPS, is_default=True),
 }
 
 
@@ -83,6 +94,7 @@ def choose(named: Collection[str]) -> list[str]:
 def steps_for(names: Sequence[str], workloads: Sequence[Workload]) -> list[Step]:
     """One step for each way of each of these operations, on each workload that it takes."""
     steps = []
+    names = [name for name in names if OPERATIONS[name].runs_on is not RunsOn.STEPS]
     for runs_on in (RunsOn.PATH, RunsOn.REQUEST, RunsOn.WORKLOAD):
         for workload in workloads:
             for name in names:

@@ -1,0 +1,1 @@
+"""Calls that a module must not make."""

@@ -1,0 +1,1 @@
+"""Misuse of memory, inside pools too."""

@@ -1,0 +1,58 @@
+"""An ELF file as it would lie in memory at the addresses that it names, with its own pointers filled in."""
+
+from __future__ import annotations
+
+import struct
+
+from elftools.elf.elffile import ELFFile
+
+from proberlib.probe import symbols
+
+_RELOCATION = struct.Struct("QIIq")
+_SYMBOL = struct.Struct("IBBHQQ")
+
+
+class Image:
+    """Raises OSError or ELFError."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        with open(path, "rb") as file:
+            elf = ELFFile(file)
+            self.first_address = symbols.first_address(elf)
+            self._segments = [(one["p_vaddr"], bytearray(one.data())) for one in elf.iter_segments("PT_LOAD")]
+            self.sections = {
+                one.name: range(one["sh_addr"], one["sh_addr"] + one["sh_size"]) for one in elf.iter_sections()
+            }
+        self._relocate()
+
+    def _relocate(self) -> None:
+        """The tables are read in bulk, since pyelftools takes a second over those of a large module."""
+        values = [value for _, _, _, _, value, _ in _SYMBOL.iter_unpack(self.section(".dynsym"))]
+        for address, _, symbol, addend in _RELOCATION.iter_unpack(self.section(".rela.dyn")):
+            for start, data in self._segments:
+                if start <= address <= start + len(data) - 8:
+                    struct.pack_into("q", data, address - start, values[symbol] + addend)
+
+    def section(self, name: str) -> bytes:
+        """Empty if there is none of that name."""
+        span = self.sections.get(name, range(0))
+        return self.read(span.start, len(span))
+
+    def read(self, address: int, size: int) -> bytes:
+        """It is cut short where the file has no more."""
+        for start, data in self._segments:
+            if start <= address < start + len(data):
+                return bytes(data[address - start : address - start + size])
+        return b""
+
+    def word(self, address: int) -> int:
+        return int.from_bytes(self.read(address, 8), "little")
+
+    def address_of(self, name: str) -> int:
+        """0 unless the file exports that name."""
+        offset = symbols.exported(self._path, (name,)).get(name)
+        return 0 if offset is None else self.first_address + offset
+
+
+image_of = symbols.cached_per_build(Image)
