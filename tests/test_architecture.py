@@ -13,8 +13,8 @@ from tests import support
 
 LAYERS = [
     *("errors", "interruptions", "text", "tap", "syntax", "parsing", "settings", "waiting"),
-    *("process", "conf", "traffic"),
-    *("upstream", "probe", "trace", "server", "oracles", "verdict", "hunting", "watching", "suites", "rules"),
+    *("process", "conf", "traffic", "upstream", "probe", "trace", "building"),
+    *("server", "oracles", "verdict", "hunting", "watching", "suites", "rules"),
     *("scenario", "report", "cli", "pytest_support", "pytest_plugin", "__main__", "__init__"),
 ]
 PACKAGE = support.ROOT / "proberlib"

@@ -1,0 +1,1 @@
+"""From a module's folder to files that a given nginx loads."""
