@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from proberlib.conf.prepare import Edit
 from proberlib.probe.document import STUB_DIRECTIVES
@@ -18,6 +19,9 @@ from proberlib.server.binary import Nginx, file_holds, find_modules, find_nginx
 from proberlib.server.target import Patience
 from proberlib.settings import Settings
 from proberlib.upstream.script import Script, script_named
+
+if TYPE_CHECKING:
+    from proberlib.trace.line_counter import LineCounter
 
 
 @dataclass(frozen=True)
@@ -58,9 +62,11 @@ class ServerSpec:
     probe_module: Path | None
     """The file that holds PROBER_MODULE's code: one of `modules`, or the binary of a static build."""
     sanitized: bool
+    context: Context
+    helper_modules: Sequence[Path] = ()
+    """Those of `modules` that we load because the user's own need them."""
 
     # How it runs.
-    context: Context
     tunables: bool = True
     wrapper: Sequence[str] = ()
     """A valgrind command."""
@@ -69,6 +75,8 @@ class ServerSpec:
     """Every server of the `hunt` command has one. See `hunted.confined`."""
     memory_allowance: int | None = None
     """For such a server: see `RunawayGuard`."""
+    line_counter: LineCounter | None = None
+    """If there is one, it learns which of the modules' lines run, from the loading of the conf until the exit."""
 
     # Its conf. With neither a file nor a text, `location` and `http` fill a minimal one.
     conf_file: Path | None = None

@@ -1,0 +1,5 @@
+"""Counts lines."""
+
+
+class LineCounter:
+    pass
