@@ -9,7 +9,8 @@ from functools import lru_cache
 from itertools import dropwhile
 
 from proberlib.probe import symbols
-from proberlib.trace.lines import Line, debug_file, lines_at
+from proberlib.trace.dwarf import debug_file
+from proberlib.trace.lines import Line, lines_at
 from proberlib.trace.stack import Frame, Stack
 from proberlib.trace.unwind import Place
 

@@ -9,7 +9,7 @@ from elftools.elf.elffile import ELFFile
 
 import proberlib
 from proberlib.report.notes import notes
-from proberlib.trace import lines
+from proberlib.trace import dwarf, lines
 from tests import support
 from tests.trace.conftest import line_of, only_cause
 
@@ -48,7 +48,7 @@ def test_a_debug_file_is_found_by_the_build_id(trace, module, monkeypatch):
         build_id = next(ELFFile(file).get_section_by_name(".note.gnu.build-id").iter_notes())["n_desc"]
     (folder := module.parent / ".build-id" / build_id[:2]).mkdir(parents=True)
     module.with_name("leaky.debug").rename(folder / f"{build_id[2:]}.debug")
-    monkeypatch.setattr(lines, "DEBUG_ROOT", module.parent)
+    monkeypatch.setattr(dwarf, "DEBUG_ROOT", module.parent)
     objcopy("--strip-all", module)
     assert line_of(innermost(trace, module)) == "leaky_last = malloc(size);"
 
