@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 
 from proberlib.hunting.operations.base import DoesNotApply, Operation
 from proberlib.hunting.operations.catalogue import OPERATIONS
+from proberlib.hunting.operations.replay import traffic_for
 from proberlib.hunting.options import HuntOptions
 from proberlib.hunting.plan.step import ServerKind, Step
+from proberlib.hunting.variety import plan
+from proberlib.hunting.variety.operation import Variety
 from proberlib.server import hunted
 from proberlib.server.spec import ServerSpec
 from proberlib.server.target import Target
+from proberlib.verdict.findings import Label
+
+# These vary from one operation to the next, and have done all that they do after so many. The first two begin with
+# nine plain requests.
+_ROUND = {"abort": 25, "http2": 16, "websocket": 4, "keepalive": 4, "timers": 3, "hold": 2}
 
 
 def spec_for(kind: ServerKind, spec: ServerSpec) -> ServerSpec:
@@ -23,17 +33,72 @@ def spec_for(kind: ServerKind, spec: ServerSpec) -> ServerSpec:
 
 
 def operations(server: Target, steps: Sequence[Step], options: HuntOptions) -> Iterator[Operation]:
-    """One for each workload of each step, so that its label names one place and one shape. Each is closed in turn."""
+    """One for each workload of each step, so that its label and its `step` name one place and one shape.
+
+    A single `perform(1)` does all that there is to do with it. Each is closed in turn.
+    """
     options = replace(options, no_trace=True)
     for step in steps:
-        if step.operation == "faults":
+        if step.operation == plan.NAME:
+            yield from _shapes(server, step, options)
             continue
         for workload in step.workloads:
-            try:
-                operation = OPERATIONS[step.operation].load().for_step(server, step.on(workload), options)
-            except DoesNotApply:
-                continue
-            try:
-                yield operation
-            finally:
-                operation.close()
+            with suppress(DoesNotApply), closing(_set_up(server, step.on(workload), options)) as operation:
+                yield _Once(operation, operation.step, operation.label, partial(_go_round, operation))
+
+
+def _set_up(server: Target, step: Step, options: HuntOptions) -> Operation:
+    if step.operation != "faults":
+        return OPERATIONS[step.operation].load().for_step(server, step, options)
+    if step.is_of_server:
+        raise DoesNotApply("a pass makes no call fail")
+    return traffic_for(server, step, options)
+
+
+def _go_round(operation: Operation) -> None:
+    done = 0
+    while done < _ROUND.get(operation.step.operation, 1):
+        done += operation.perform(1)
+
+
+def _shapes(server: Target, step: Step, options: HuntOptions) -> Iterator[Operation]:
+    with suppress(DoesNotApply), closing(_Tour(server, step, options)) as tour:
+        for number, part in enumerate(plan.parts_of(step)):
+            if tour.sends(number):
+                alone = step.on(part)
+                yield _Once(tour, alone, plan.label_of(alone, [part], options), partial(tour.send, number))
+
+
+class _Tour(Variety):
+    """A tour that is taken one shape at a time."""
+
+    def __init__(self, target: Target, step: Step, options: HuntOptions) -> None:
+        super().__init__(target, step, options)
+        # Only a first tour reads the gauges within a long exchange, which is no work for a pass.
+        self._tours = 1
+
+    def sends(self, number: int) -> bool:
+        return number in self._parts
+
+    def send(self, number: int) -> None:
+        self.workers = self._living_workers()
+        self._send(number)
+
+
+class _Once(Operation):
+    """So much of another operation as `act` does."""
+
+    def __init__(self, whole: Operation, step: Step, label: Label, act: Callable[[], None]) -> None:
+        super().__init__(whole.target, step, whole.options)
+        self.statuses = whole.statuses
+        self.provokes_errors = whole.provokes_errors
+        self._label = label
+        self._act = act
+
+    @property
+    def label(self) -> Label:
+        return self._label
+
+    def perform(self, count: int) -> int:
+        self._act()
+        return 1
