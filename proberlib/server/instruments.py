@@ -34,6 +34,11 @@ def checking_variables(sanitized: bool, inherited: Mapping[str, str]) -> dict[st
     return variables
 
 
+def with_asan_options(variables: Mapping[str, str], options: str) -> dict[str, str]:
+    """They go last, and so override any others."""
+    return {**variables, "ASAN_OPTIONS": ":".join(filter(None, [variables.get("ASAN_OPTIONS"), options]))}
+
+
 def server_variables(inherited: Mapping[str, str], modules: Sequence[Path], tunables: bool) -> dict[str, str]:
     """For nginx alone: a driver and its tools run without these."""
     variables = dict(inherited)

@@ -74,3 +74,5 @@ class Halt(NamedTuple):
     allocated: Stack = ()
     """For a misuse of memory: where that memory was taken."""
     freed: Stack = ()
+    mistake: Stack = ()
+    """For a misuse of memory: whichever of the three stacks shows what a module did. Empty if none does."""

@@ -43,6 +43,8 @@ class Sighting(NamedTuple):
     findings: Sequence[Finding]
     """Those of the same trial that this accounts for."""
     failure: Failure = Failure()
+    is_amid_modules: bool = False
+    """A module was loaded, so a stack of nginx's frames alone does not show whose bug it is."""
 
     @property
     def kind(self) -> Kind:
@@ -51,11 +53,23 @@ class Sighting(NamedTuple):
     @property
     def signature(self) -> tuple[object, ...]:
         """Equal for two sightings of one bug in one build."""
-        # A compiler may copy one line to several addresses, so a line goes before an offset.
-        own = tuple((frame.object, frame.file or "", frame.line or frame.offset) for frame in blamed(self.what.stack))
+        own = identity(self.own_frames)
         # Without lines, two calls in one function that fail to the same effect could not be told apart in a report.
         failed = tuple((frame.line or 0, _name(frame)) for frame in blamed(self.telling_failure))
         return self.kind, own, failed, self.symptom
+
+    @property
+    def guilty_stack(self) -> Stack:
+        """nginx may trip over memory long after a module has taken or freed it."""
+        if isinstance(self.what, Halt) and self.what.mistake:
+            return self.what.mistake
+        return self.what.stack
+
+    @property
+    def own_frames(self) -> Stack:
+        """A line that misuses memory is one bug, whoever calls it."""
+        frames = blamed(self.guilty_stack)
+        return frames[:1] if self.kind is Kind.MEMORY else frames
 
     @property
     def telling_failure(self) -> Stack:
@@ -70,6 +84,11 @@ class Sighting(NamedTuple):
         if not self.what.stack and self.kind in (Kind.STUCK, Kind.REPLY) and isinstance(self.what, Halt):
             return re.sub(r"\d+", "", self.what.detail or "")
         return ""
+
+
+def identity(stack: Stack) -> tuple[object, ...]:
+    """A compiler may copy one line to several addresses, so a line goes before an offset."""
+    return tuple((frame.object, frame.file or "", frame.line or frame.offset) for frame in stack)
 
 
 def blamed(stack: Stack) -> Stack:
@@ -133,10 +152,14 @@ class Cause:
     def owner(self) -> str:
         if self.known:
             return "nginx"
-        if isinstance(what := self.sightings[0].what, Halt) and what.is_owner_unknown:
+        first = self.sightings[0]
+        if isinstance(first.what, Halt) and first.what.is_owner_unknown:
             return "unknown"
         # A worker may die in nginx, of a null pointer that the module with the failed call passed on.
-        return owner(self.stack + self.failed)
+        name = owner(first.guilty_stack + self.failed)
+        if name == "nginx" and first.is_amid_modules and not self.failed:
+            return "unknown"
+        return name
 
     @property
     def findings(self) -> list[Finding]:
@@ -157,7 +180,7 @@ class Cause:
     @property
     def source_line(self) -> Frame | None:
         """The line to look at first."""
-        return next((frame for frame in blamed(self.stack) if frame.file and frame.line), None)
+        return next((frame for frame in blamed(self.sightings[0].guilty_stack) if frame.file and frame.line), None)
 
     @property
     def known(self) -> str | None:
@@ -171,7 +194,8 @@ class Cause:
         """The patterns of --accept that match it."""
         if not self.can_be_accepted:
             return []
-        names = [self.id, *(frame.function for frame in self.stack if frame.function)]
+        frames = self.stack + self.sightings[0].guilty_stack
+        names = [self.id, *(frame.function for frame in frames if frame.function)]
         if self.can_be_accepted_by_owner:
             names.append(self.owner)
         return [pattern for pattern in self.excuses.accept if any(fnmatchcase(name, pattern) for name in names)]
@@ -226,7 +250,7 @@ def unexplained(findings: Iterable[Finding], sightings: Collection[Sighting]) ->
 def _lasting_names(sighting: Sighting) -> str:
     """What stays the same when the code is edited elsewhere and built again. Users store the ids made of this."""
     parts: list[object] = [sighting.kind.value]
-    for stack in blamed(sighting.what.stack), blamed(sighting.telling_failure):
+    for stack in sighting.own_frames, blamed(sighting.telling_failure):
         named = [frame for frame in stack if frame.function] or stack
         parts.append([(_name(frame), frame.line_in_function) for frame in named])
     return repr(parts)

@@ -53,6 +53,10 @@ def describe(cause: Cause) -> list[str]:
         title.append(f"({seen_in(cause)})")
     title += [f"[{cause.id}]", excuse(cause)]
     lines = ["   ".join(title).rstrip(), *_indented(telling(cause.stack))]
+    if isinstance(what := cause.sightings[0].what, Halt):
+        for verb, stack in ("allocated", what.allocated), ("freed", what.freed):
+            if stack:
+                lines += [f"  {verb} at:", *_indented(telling(stack))]
     if len(cause.failures) > 1:
         lines += _many_failures(cause.failures)
     elif cause.failed:
@@ -80,7 +84,8 @@ def _remarks(cause: Cause) -> list[str]:
     for finding in first_of_gauge.values():
         remarks += finding.contents
         # After a failed call, and of a single request, the headline has said all that the incident would.
-        if finding.incident and not cause.failed and cause.kind in (Kind.CRASH, Kind.HANG, Kind.LEAK):
+        tells_more = cause.kind in (Kind.CRASH, Kind.HANG, Kind.LEAK) or finding.kind is not cause.kind
+        if finding.incident and not cause.failed and tells_more:
             remarks += [f"{finding.incident.words}:", *(f"  {line}" for line in finding.evidence)]
     return remarks
 
