@@ -63,6 +63,7 @@ def test_imports_point_one_way():
 def test_the_verdict_touches_no_server():
     """Of the packages that can reach a server, it may import only the files that hold data types and their words."""
     data = {"probe/gauges.py", "probe/snapshot.py", "probe/evidence.py", "trace/stack.py", "traffic/request.py"}
+    data.add("trace/code_map.py")
     used = set().union(*(used for file, used in imports(SOURCES).items() if file.startswith("verdict/")))
     assert used
     assert {file for file in used if LAYERS.index("waiting") <= layer(file) < LAYERS.index("verdict")} <= data

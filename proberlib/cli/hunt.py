@@ -24,7 +24,7 @@ from proberlib.cli import flags, hunt_reports, hunt_suite, request_flags
 from proberlib.cli.helper import integer
 from proberlib.cli.rerun import hunt_command
 from proberlib.errors import UsageError
-from proberlib.hunting import schedule
+from proberlib.hunting import code, schedule
 from proberlib.hunting.campaign import Campaign, excuses_for, with_edits_for
 from proberlib.hunting.operations.catalogue import OPERATIONS, choose
 from proberlib.hunting.options import MAX_SECONDS, REFUSED_WRITES, SCRIPT_ERRORS, HuntOptions
@@ -38,6 +38,7 @@ from proberlib.server.spec import ServerSpec
 from proberlib.settings import Settings
 from proberlib.upstream.script import PROTOCOLS
 from proberlib.verdict.decide import Policy, decide
+from proberlib.verdict.report import Report
 from proberlib.verdict.secrets import Secrets, without_query_values
 
 _MOST_WORKERS = 64
@@ -119,7 +120,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         help="let a cause pass, by its id, a function (a glob) or, for a leak, its owner; repeatable",
     )
-    add("--no-trace", action="store_true", help="do not look for the stack of what was found")
+    add("--min-coverage", metavar="PERCENT", help="the share of the module's lines that must run for a verdict")
+    add("--no-trace", action="store_true", help="trace nothing: find no stacks, and count no lines")
 
     add = parser.add_argument_group(
         "confinement", "The server can change nothing outside a temporary folder."
@@ -129,7 +131,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--allow-unisolated", action="store_true", help="go on even where the kernel cannot confine it")
     hunt_suite.add_arguments(parser)
-    hunt_reports.add_arguments(parser, "json", "html", "junit", "sarif")
+    hunt_reports.add_arguments(parser, "json", "html", "junit", "sarif", "lcov")
     parser.add_argument("--tap", action="store_true", help="print TAP, with a line for each trial or block")
 
 
@@ -204,12 +206,23 @@ def _hunt_one_server(args: argparse.Namespace, settings: Settings, named: list[s
     asked = request_flags.without_harm(asked, spec, args.method)
     if args.show_diff:
         hunted.show_diff(with_edits_for(named, spec), print)
-    campaign = Campaign(spec, explore(spec, asked.given, asked.root, options.expect_status), named, options)
+    explored = explore(spec, asked.given, asked.root, options.expect_status)
+    spec = code.counting(spec, options)
+    campaign = Campaign(spec, explored, named, options)
     if not (args.conf or settings.location):
         print("proberlib hunt: with no --location, requests reach only a plain `return 200`", file=sys.stderr)
 
     secrets = None if args.show_contents else Secrets(asked.requests)
-    policy = Policy(excuses_for(spec, options.accept), needs_call_sites="faults" in named, secrets=secrets)
+    policy = Policy(
+        excuses_for(spec, options.accept),
+        needs_call_sites="faults" in named,
+        secrets=secrets,
+        min_coverage=settings.min_coverage,
+    )
+
+    def report() -> Report:
+        return decide(replace(campaign.observed(), code=code.counted(spec)), policy)
+
     try:
         with Progress(len(campaign.steps)) as progress:
             campaign.run(
@@ -217,6 +230,6 @@ def _hunt_one_server(args: argparse.Namespace, settings: Settings, named: list[s
                 lambda name: progress.finished(without_query_values(name)),
             )
     except KeyboardInterrupt:
-        reports.deliver(decide(campaign.observed(), policy))
+        reports.deliver(report())
         raise
-    return reports.deliver(decide(campaign.observed(), policy))
+    return reports.deliver(report())

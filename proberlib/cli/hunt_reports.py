@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from proberlib.report import cases, hunt_json, hunt_sarif, hunt_text
+from proberlib.report import cases, code, hunt_json, hunt_sarif, hunt_text
 from proberlib.report.files import claim_reports, write_reports
 from proberlib.verdict.report import Report, Verdict
 
@@ -17,6 +17,7 @@ _FORMATS = {
     "html": "also write one page, with the source of each cause and a plot of what grew",
     "junit": "also write JUnit XML",
     "sarif": "also write SARIF, from which a code host marks the line in a pull request",
+    "lcov": "also write the lines that ran as an lcov tracefile, for a coverage service",
 }
 
 
@@ -49,6 +50,8 @@ class Reports:
             return hunt_json.render(report)
         if name == "junit":
             return cases.as_junit(report)
+        if name == "lcov":
+            return code.as_lcov(report)
         if name == "sarif":
             return hunt_sarif.render(report, next(iter(self._inputs), "nginx.conf"))
         # Its template engine takes long to load.

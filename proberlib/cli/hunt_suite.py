@@ -7,9 +7,11 @@ import logging
 import sys
 import time
 from contextlib import closing
+from dataclasses import replace
 
 from proberlib.cli import hunt_reports
 from proberlib.errors import UsageError
+from proberlib.hunting import code
 from proberlib.hunting.options import HuntOptions
 from proberlib.process.confinement import Confinement
 from proberlib.report.progress import Progress
@@ -62,13 +64,14 @@ def run(
     if settings.shard:
         headings = headings[settings.shard[0] - 1 :: settings.shard[1]]
     brief = brief_for(settings, operations, options, confinement)
-    policy = brief.policy(settings.min_blocks)
+    brief = replace(brief, spec=code.counting(brief.spec, options))
+    policy = brief.policy(settings.min_blocks, settings.min_coverage)
     done: dict[outline.Heading, BlockRun] = {}
 
     def report() -> Report:
         not_reached = Doubt(DoubtKind.INTERRUPTED, "the run was interrupted first")
         blocks = [done.get(heading) or heading.without_a_hunt(not_reached) for heading in headings]
-        return decide(Run(blocks=blocks, is_partial=len(done) < len(headings)), policy)
+        return decide(Run(blocks=blocks, code=code.counted(brief.spec), is_partial=len(done) < len(headings)), policy)
 
     try:
         with closing(Pool(brief, settings.jobs)) as pool, _Counter(len(headings)) as progress:

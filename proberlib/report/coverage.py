@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from proberlib.probe.evidence import counted
+from proberlib.report import code
 from proberlib.report.table import table
 from proberlib.verdict.coverage import Reach, statuses_in_words
 from proberlib.verdict.report import Report, Verdict
@@ -36,7 +37,8 @@ def lines(report: Report) -> list[str]:
 
 def extent(report: Report) -> str:
     """What follows the word "clean"."""
-    if report.verdict is not Verdict.CLEAN or not _is_shown(report):
-        return ""
-    exercised = sum(reach.reason is None for reach in report.coverage)
-    return f" in {exercised} of {counted(len(report.coverage), 'location')}"
+    extents = code.extents(report)
+    if report.verdict is Verdict.CLEAN and _is_shown(report):
+        exercised = sum(reach.reason is None for reach in report.coverage)
+        extents.insert(0, f"{exercised} of {counted(len(report.coverage), 'location')}")
+    return f" in {' and '.join(extents)}" if extents else ""

@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 import jinja2
 
-from proberlib.report import blocks, coverage, watch
+from proberlib.report import blocks, code, coverage, watch
 from proberlib.report.notes import notes
 from proberlib.report.source import excerpt
 from proberlib.verdict import wording
@@ -82,6 +82,7 @@ def render(report: Report) -> str:
         report=report,
         anchor=_anchor,
         blocks=blocks,
+        code=code,
         coverage=coverage,
         trends=report.run.watched and watch.overview(report.run.watched),
         notes=notes(report),

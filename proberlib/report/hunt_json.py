@@ -6,6 +6,7 @@ import json
 from collections import defaultdict
 
 from proberlib.process.outcome import measured
+from proberlib.report import code
 from proberlib.trace.stack import Halt, Stack
 from proberlib.verdict import wording
 from proberlib.verdict.causes import Cause
@@ -142,6 +143,7 @@ def render(report: Report) -> str:
         "not_run": [measured(skipped._asdict()) for skipped in report.not_run],
         "operations": list(map(_operation, report.trials)),
         "coverage": list(map(_reach, report.coverage)) or None,
+        "code": list(map(code.as_json, run.code)) or None,
         "changes": dict(run.changes) or None,
         "blocks": _blocks(report) or None,
         "watch": run.watched and _watch(run.watched),

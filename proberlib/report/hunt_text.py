@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import textwrap
 
-from proberlib.report import blocks, coverage, watch
+from proberlib.report import blocks, code, coverage, watch
 from proberlib.report.notes import notes
 from proberlib.report.table import table
 from proberlib.text import one_line
@@ -59,6 +59,7 @@ def render(report: Report, *, colour: bool = False) -> str:
     ending = [wrapper.fill(line) for line in notes(report)]
     if report.blocks:
         ending.append(blocks.summary(report.blocks))
+    ending += code.lines(report)
     if report.run.watched and report.run.watched.hunt:
         # A command must stay on one line, to be copied.
         ending.append(one_line(f"To find the line: {report.run.watched.hunt}"))

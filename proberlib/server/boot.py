@@ -9,7 +9,7 @@ import signal
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import psutil
@@ -134,7 +134,14 @@ def _start(
     if spec.wrapper:
         command = [*spec.wrapper, f"--log-file={logs}/valgrind.%p", *command]
     with (logs / "server.err").open("ab") as file:
-        job = context.start(supervisor, command, "server", stdout=file.fileno(), stderr=file.fileno())
+        launch = partial(context.start, supervisor, command, "server", stdout=file.fileno(), stderr=file.fileno())
+        if spec.line_counter:
+            # The helpers, which must start quickly, have no use for it.
+            from proberlib.server.counted import launch_counted
+
+            job = launch_counted(launch, spec, copies, resources)
+        else:
+            job = launch()
     server = OwnServer(spec, copies, endpoint, facts, job)
     resources.callback(server.stop)
     server.await_workers(log)

@@ -52,9 +52,10 @@ class Brief:
     confinement: Confinement
     """Each worker seals it, and adds its own folder."""
 
-    def policy(self, min_blocks: float | None) -> Policy:
+    def policy(self, min_blocks: float | None, min_coverage: float | None = None) -> Policy:
         min_blocks = MIN_BLOCKS if min_blocks is None else min_blocks
-        return Policy(excuses_for(self.spec, self.options.accept), min_blocks, "faults" in self.operations)
+        excuses = excuses_for(self.spec, self.options.accept)
+        return Policy(excuses, min_blocks, "faults" in self.operations, min_coverage=min_coverage)
 
 
 class Hunter:

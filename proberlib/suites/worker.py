@@ -17,6 +17,7 @@ from proberlib.process.supervisor import Supervisor
 from proberlib.server.ports import lease_ports
 from proberlib.suites.hunter import Brief, Hunter
 from proberlib.suites.outline import Heading
+from proberlib.trace.line_counter import Tally
 from proberlib.verdict.doubts import Doubt, DoubtKind
 from proberlib.verdict.observations import BlockRun
 
@@ -35,6 +36,7 @@ class Worker:
         """The block in hand."""
         self.is_alive = True
         self._limits = brief.limits
+        self._line_counter = brief.spec.line_counter
         self._began = time.monotonic()
         self._is_waiting = False
         with ExitStack() as resources:
@@ -81,12 +83,15 @@ class Worker:
         seconds, limit = time.monotonic() - self._began, self._limits.timeout
         if self.connection.poll():
             try:
-                hunted: BlockRun = self.connection.recv()
+                answer: tuple[BlockRun, Tally] = self.connection.recv()
             except (EOFError, OSError):
                 is_memory = self._supervisor.ended_early == "memory"
                 doubt = "it went over the memory limit (--max-memory)" if is_memory else "its hunt was killed"
             else:
+                hunted, tally = answer
                 self.heading = None
+                if self._line_counter:
+                    self._line_counter.add(tally)
                 return hunted
         elif limit and seconds > limit:
             doubt = f"it took more than {limit:g} s (--timeout)"
@@ -133,4 +138,8 @@ def serve(descriptor: int) -> None:
         hunter = Hunter(brief, folder, port, confinement)
         while True:
             heading = caller.recv()
-            caller.send(confinement.has_private_network if heading is None else hunter.hunt(heading))
+            if heading is None:
+                caller.send(confinement.has_private_network)
+            else:
+                counter = brief.spec.line_counter
+                caller.send((hunter.hunt(heading), counter and counter.take_tally()))

@@ -1,8 +1,10 @@
-"""The breakpoints in one process's memory, and how a thread gets past one."""
+"""The traps in one process's memory. A breakpoint stays until we leave, and a tripwire until it is first hit."""
 
 from __future__ import annotations
 
 import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 
 from elftools.elf.elffile import ELFFile
 
@@ -31,6 +33,10 @@ class Breakpoints:
         self.originals: dict[int, bytes] = {}
         self.copies: dict[int, int] = {}
         """Where each displaced instruction can be run. One that is missing must be stepped over."""
+        self.wires: dict[int, int] = {}
+        """The byte that each tripwire has replaced."""
+        self.tripped: set[int] = set()
+        """Another thread may have hit one of these just before it was taken away."""
         self._used: dict[Object, int] = {}
         nginx = objects.nginx
         self.return_trap = nginx.start + _layout(nginx.path)[0]
@@ -44,11 +50,16 @@ class Breakpoints:
             raise ProcessLookupError
 
     def plant(self, address: int, memory: Memory) -> None:
-        code = memory.read(address, cpu.LONGEST_INSTRUCTION)
+        code = self.code_at(address, memory)
         if address != self.return_trap and (holder := self._objects.at(address)):
             self._copy(address, code, holder)
         self.originals[address] = code[: len(cpu.TRAP)]
         self.arm(address)
+
+    def code_at(self, address: int, memory: Memory) -> bytes:
+        """The instruction there, as it is without a tripwire."""
+        code = memory.read(address, cpu.LONGEST_INSTRUCTION)
+        return bytes([self.wires.get(address, code[0])]) + code[1:]
 
     def _copy(self, address: int, code: bytes, holder: Object) -> None:
         used = self._used.get(holder, 0)
@@ -65,3 +76,39 @@ class Breakpoints:
 
     def disarm(self, address: int) -> None:
         self.write(address, self.originals[address])
+
+    def lay_wires(self, addresses: Iterable[int]) -> None:
+        replaced = self._rewrite(dict.fromkeys(set(addresses) - self.wires.keys(), cpu.TRAP[0]))
+        for address, byte in replaced.items():
+            if address in self.originals:
+                self.wires[address] = self.originals[address][0]
+            elif byte != cpu.TRAP[0]:
+                # Where the program has a trap of its own, it must get its signal.
+                self.wires[address] = byte
+
+    def cut_wire(self, address: int) -> None:
+        byte = self.wires.pop(address)
+        self.tripped.add(address)
+        if address not in self.originals:
+            self.write(address, bytes([byte]))
+
+    def remove_all_of(self, source: Breakpoints) -> None:
+        """`source` is this very one, or that of the process from which this one was forked."""
+        self._rewrite(source.wires)
+        for address, original in source.originals.items():
+            self.write(address, original)
+
+    def _rewrite(self, changes: Mapping[int, int]) -> dict[int, int]:
+        """Return the bytes that were there. A module has thousands of wires, so they are written a page at a time."""
+        by_page = defaultdict(list)
+        for address in changes:
+            by_page[address - address % PAGE_SIZE].append(address)
+        replaced = {}
+        for page, addresses in by_page.items():
+            code = bytearray(os.pread(self._file, PAGE_SIZE, page))
+            if len(code) < PAGE_SIZE:
+                raise ProcessLookupError
+            for address in addresses:
+                replaced[address], code[address - page] = code[address - page], changes[address]
+            self.write(page, bytes(code))
+        return replaced

@@ -145,6 +145,9 @@ class Watcher:
     def attach(self, process: Tracee) -> None:
         """Plant hooks here, or ask for system calls."""
 
+    def tripped(self, thread: Thread, address: int) -> None:
+        """A thread has hit a tripwire, which any of the watchers may have laid."""
+
     def entering_system_call(self, thread: Thread) -> None: ...
 
     def left_system_call(self, thread: Thread) -> None: ...

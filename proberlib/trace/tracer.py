@@ -9,6 +9,8 @@ goes on in a copy of that instruction, which lies in the spare bytes after the o
 place for the other threads. If a hook wants the function's result, we also replace the return address on the stack
 with that of a second trap. This is called a diversion.
 
+A watcher can also lay tripwires. Such a trap is taken away when it is hit, and the thread goes on where it was.
+
 Most watchers are ledgers. A ledger notes each resource that is taken, with a copy of the stack, and drops the note when
 the resource is given back. `growth` finds the origins whose notes pile up, and `unwind` and `frames` turn their
 stacks into names and lines. `halts` notes crashes and hangs, and `faults` makes a chosen call fail.
@@ -16,6 +18,9 @@ stacks into names and lines. `halts` notes crashes and hangs, and `faults` makes
 A process that reaches a trap with no tracer dies. So a forked child has its traps and diversions removed before it
 runs, and on leaving we stop every thread, restore all code and return addresses, and only then detach. If this program
 dies while it is attached, the kernel kills the server.
+
+A process can have only one tracer. So a `Resident`, which holds a server for all its life, steps aside for any other,
+and that one serves the resident's watcher meanwhile.
 """
 
 from __future__ import annotations
@@ -25,6 +30,7 @@ import signal
 import threading
 from collections.abc import Sequence
 from contextlib import closing, suppress
+from typing import ClassVar
 
 from proberlib.probe import procfs
 from proberlib.probe.memory import Unreadable
@@ -43,7 +49,13 @@ class Tracer:
     """Traces from `__enter__` to `__exit__`. The master is always held, so that we see it fork."""
 
     def __init__(
-        self, master: int, workers: Sequence[int], watchers: Sequence[Watcher], *, watch_master: bool = False
+        self,
+        master: int,
+        workers: Sequence[int],
+        watchers: Sequence[Watcher],
+        *,
+        watch_master: bool = False,
+        is_resident: bool = False,
     ) -> None:
         """With no `workers`, the master's new children are let go. Without a master process, name it as a worker."""
         self.lock = threading.Lock()
@@ -52,6 +64,8 @@ class Tracer:
         self._workers = workers
         self._watchers = watchers
         self._watch_master = watch_master
+        self._is_resident = is_resident
+        self._displaced: Resident | None = None
         self._processes: dict[int, Tracee] = {}
         self._threads: dict[int, Thread] = {}
         self._borrowers: set[int] = set()
@@ -67,6 +81,8 @@ class Tracer:
 
     def __enter__(self) -> Tracer:
         ptrace.check_process(self._master)
+        if not self._is_resident:
+            self._displaced = Resident.step_aside(self._master)
         self._runner.start()
         try:
             self._attached.wait()
@@ -84,6 +100,8 @@ class Tracer:
                 with suppress(ProcessLookupError):
                     os.kill(pid, DOORBELL)
         self._runner.join()
+        if self._displaced:
+            self._displaced.come_back(self._master)
         if self._failure:
             raise self._failure
 
@@ -147,10 +165,14 @@ class Tracer:
                 self._threads[tid] = Thread(tid, process)
 
     def _introduce(self, process: Tracee) -> None:
-        if process.is_master and not self._watch_master:
-            return
-        for watcher in self._watchers:
-            watcher.attach(process)
+        if self._watch_master or not process.is_master:
+            for watcher in self._watchers:
+                watcher.attach(process)
+        if self._displaced and self._watchers:
+            self._displaced.watcher.attach(process)
+
+    def _with_the_displaced(self) -> Sequence[Watcher]:
+        return [*self._watchers, self._displaced.watcher] if self._displaced else self._watchers
 
     def _stop_all(self) -> None:
         self._held = self._held or {}
@@ -167,8 +189,7 @@ class Tracer:
         self._stop_all()
         for process in self._processes.values():
             with suppress(OSError):
-                for address in process.breakpoints.originals:
-                    process.breakpoints.disarm(address)
+                process.breakpoints.remove_all_of(process.breakpoints)
         for tid, signum in (self._held or {}).items():
             with suppress(OSError):
                 self._release(self._threads[tid], signum)
@@ -213,10 +234,30 @@ class Tracer:
                     else:
                         watcher.left_system_call(thread)
             self._resume(thread)
-        elif thread.load().trap_address() in thread.process.breakpoints.originals and signum == signal.SIGTRAP:
+        elif signum == signal.SIGTRAP:
+            self._handle_trap(thread)
+        else:
+            thread.load()
+            self._handle_signal(thread, signum)
+
+    def _handle_trap(self, thread: Thread) -> None:
+        breakpoints, registers = thread.process.breakpoints, thread.load()
+        address = registers.trap_address()
+        if not (address in breakpoints.originals or address in breakpoints.wires or address in breakpoints.tripped):
+            self._handle_signal(thread, signal.SIGTRAP)
+            return
+        registers.pc = address
+        if address in breakpoints.wires:
+            breakpoints.cut_wire(address)
+            thread.store()
+            for watcher in self._with_the_displaced():
+                with suppress(Unreadable):
+                    watcher.tripped(thread, address)
+        if address in breakpoints.originals:
             self._handle_breakpoint(thread)
         else:
-            self._handle_signal(thread, signum)
+            thread.store()
+            self._resume(thread)
 
     def _handle_signal(self, thread: Thread, signum: int) -> None:
         for address, copy in thread.process.breakpoints.copies.items():
@@ -230,7 +271,7 @@ class Tracer:
     def _handle_breakpoint(self, thread: Thread) -> None:
         registers = thread.registers
         breakpoints = thread.process.breakpoints
-        address = registers.pc = registers.trap_address()
+        address = registers.pc
         try:
             if address == breakpoints.return_trap:
                 thread.complete_return()
@@ -303,10 +344,11 @@ class Tracer:
     def _adopt_process(self, parent: Thread, pid: int) -> None:
         """A forked child has a copy of every breakpoint, and would die at the first that it reached alone."""
         with closing(Breakpoints(pid, parent.process.objects)) as inherited:
-            for address, original in parent.process.breakpoints.originals.items():
-                inherited.write(address, original)
+            inherited.remove_all_of(parent.process.breakpoints)
             parent.undo_diversions(inherited)
-        if not (parent.process.is_master and self._workers and self._watchers):
+        # A resident follows every fork, since the first process of a daemon is not its master.
+        is_wanted = self._is_resident or (parent.process.is_master and self._workers)
+        if not (is_wanted and self._watchers):
             ptrace.call(Action.DETACH, pid)
             return
         process = self._processes[pid] = Tracee(pid, is_master=False)
@@ -331,6 +373,47 @@ class Tracer:
         if self._held:
             self._held.pop(thread.tid, None)
         if process := self._processes.pop(thread.tid, None):
-            for watcher in self._watchers:
+            for watcher in self._with_the_displaced():
                 watcher.ended(process)
             process.close()
+
+
+class Resident:
+    """Keeps one watcher on a server from before it reads its conf until `close`."""
+
+    _all: ClassVar[list[Resident]] = []
+
+    def __init__(self, first_process: int, watcher: Watcher) -> None:
+        """Raises Untraceable."""
+        self.watcher = watcher
+        self.failure: str | None = None
+        """Why it has not held the server all the time."""
+        self._tracer: Tracer | None = Tracer(first_process, (), [watcher], watch_master=True, is_resident=True)
+        self._tracer.__enter__()
+        self._all.append(self)
+
+    @classmethod
+    def step_aside(cls, master: int) -> Resident | None:
+        """Return the one that held this server, if any did."""
+        for resident in list(cls._all):
+            if resident._tracer and master in resident._tracer._processes:
+                resident._leave()
+                return resident
+        return None
+
+    def come_back(self, master: int) -> None:
+        try:
+            tracer = Tracer(master, procfs.children(master), [self.watcher], watch_master=True, is_resident=True)
+            self._tracer = tracer.__enter__()
+        except (Untraceable, procfs.Gone) as error:
+            if procfs.is_alive(master):
+                self.failure = str(error)
+
+    def _leave(self) -> None:
+        tracer, self._tracer = self._tracer, None
+        if tracer:
+            tracer.__exit__()
+
+    def close(self) -> None:
+        self._all.remove(self)
+        self._leave()

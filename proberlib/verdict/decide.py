@@ -9,7 +9,8 @@ run passes. `decide` works from the inside out, and at each level a finding goes
    doubt stands. Only one kind of doubt can fall: a request that we made up was refused, and others got through.
 3. A block is as bad as its worst trial.
 4. The run fails if any trial does. Otherwise it is inconclusive if a trial outside a suite is, if a block ran into
-   something that could have hidden a leak, or if too little was tested: too few blocks, no location or no call.
+   something that could have hidden a leak, or if too little was tested: too few blocks or lines, no location, no
+   call, or no code of the user's module.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from proberlib.probe.evidence import counted
-from proberlib.verdict import causes, coverage
+from proberlib.verdict import causes, code, coverage
 from proberlib.verdict.causes import Cause, Excuses
 from proberlib.verdict.coverage import Locations, Reach
 from proberlib.verdict.doubts import Doubt, DoubtKind
@@ -42,6 +43,8 @@ class Policy:
     """The user asked for `faults` by name. Their own requests are always sent too, and must not vouch for it."""
     secrets: Secrets | None = None
     """None if the user asked to see them."""
+    min_coverage: float | None = None
+    """The percentage of a module's lines that must run."""
 
 
 def decide(run: Run, policy: Policy) -> Report:
@@ -206,6 +209,10 @@ def _shortfalls(
         shortfalls.append("no operation applied")
     if policy.needs_call_sites and not any(one.sites and one.sites.ids for one in observations):
         shortfalls.append(NO_CALL_SITES)
+    if run.locations.is_sought and any(observation.traffic.statuses for observation in observations):
+        shortfalls.append(code.lack_of_requests(run.code))
+    if policy.min_coverage:
+        shortfalls += code.lack_of_coverage(run.code, policy.min_coverage)
     return [shortfall for shortfall in shortfalls if shortfall]
 
 

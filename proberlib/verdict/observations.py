@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from proberlib.verdict.causes import Sighting
+from proberlib.verdict.code import ModuleCode
 from proberlib.verdict.coverage import Landing, Locations
 from proberlib.verdict.doubts import Doubt
 from proberlib.verdict.findings import Finding, Key, Label
@@ -156,6 +157,7 @@ class Run:
     not_run: Sequence[NotRun] = ()
     blocks: Sequence[BlockRun] = ()
     locations: Locations = field(default_factory=Locations)
+    code: Sequence[ModuleCode] = ()
     watched: Watched | None = None
     changes: Mapping[str, int] = field(default_factory=dict)
     """How many directives of a real conf were changed, for each reason."""

@@ -136,10 +136,11 @@ def test_a_hunt_that_is_killed_while_tracing_leaves_nothing_running(signum):
     assert wait_until(lambda: not any(procfs.is_alive(process.pid) for process in family), 20)
 
 
-def test_a_healthy_hunt_never_loads_the_tracer():
+def test_a_healthy_hunt_with_no_module_never_loads_the_tracer():
     done = support.command(sys.executable, "-v", "-m", "proberlib", "hunt", "--location", support.OK, "--ops", "40")
     loaded = re.findall(r"^import '(proberlib\S*)'", done.stderr, re.MULTILINE)
     assert (done.returncode, "proberlib.hunting.measure.trial" in loaded) == (0, True)
-    # One holds only types, and the other moves timers without ptrace.
-    assert {name for name in loaded if ".trace." in name} <= {"proberlib.trace.stack", "proberlib.trace.timers"}
+    # These hold only data, but for the last, which moves timers without ptrace.
+    harmless = {f"proberlib.trace.{name}" for name in ("stack", "code_map", "line_counter", "timers")}
+    assert {name for name in loaded if ".trace." in name} <= harmless
     assert not {"proberlib.hunting.explain", "proberlib.trace.tracer"}.intersection(loaded)
