@@ -97,6 +97,8 @@ class Settings:
     root = Setting(parsing.parse_absolute_path, None)
     build = Setting(parsing.parse_absolute_path, None)
     load = Setting(_one_item, (), variable=False)
+    nginx_src = Setting(parsing.parse_absolute_path, None, in_file=True)
+    cache = Setting(parsing.parse_absolute_path, None)
     module = Setting(str, None)
     directive = Setting(str, "")
     allow_stale_so = Setting(lambda text: text == "1", False)

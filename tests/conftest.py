@@ -21,6 +21,7 @@ def _known_nginx(monkeypatch):
     for name in [name for name in os.environ if name.startswith("PROBER_") and name != "PROBER_TEST_NGINX"]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("PROBER_NGINX", str(support.NGINX))
+    monkeypatch.setenv("PROBER_CACHE", str(support.ROOT / ".cache" / "test-builds"))
 
 
 @pytest.fixture

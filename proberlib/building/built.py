@@ -1,31 +1,32 @@
-"""What we built, and from which folder."""
+"""For those who hold only a file: whether we built it, from which folder, and the same build with ASan."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import os
+from dataclasses import replace
 from pathlib import Path
 
-from proberlib.errors import ProberError
+from proberlib.building.recipe import BuildFailed, Built, read_manifest
+from proberlib.settings import Settings
 
-
-@dataclass(frozen=True)
-class Built:
-    folder: Path
-    """The real path of the module's folder. The debug information names the files in it."""
-    modules: Sequence[Path]
-    """Its own .so files, in load order. Empty for a static build."""
-    nginx: Path | None = None
-    """For a static build, the nginx that holds the module."""
-    is_helper: bool = False
-    """Whether it was built only because another module needs it, as NDK is."""
+__all__ = ["Built", "origin_of", "with_asan"]
 
 
 def origin_of(path: Path | str) -> Built | None:
     """The build that made this .so or this nginx. None if it is not ours."""
-    return None
+    real = Path(os.path.realpath(path))
+    built = read_manifest(real.parent)
+    return built if built and real in built.files else None
 
 
 def with_asan(built: Built) -> Built:
     """The same build with AddressSanitizer. Raises ProberError if that is not possible."""
-    raise ProberError(f"{built.folder} cannot be built with AddressSanitizer")
+    from proberlib.building.builder import Builder
+    from proberlib.building.cache import Cache
+
+    builder = Builder(built.recipe.nginx, Settings.from_environment(), Cache.holding(built.files[0]))
+    sanitized = builder.compile(replace(built.recipe, has_asan=True))
+    # clang leaves its runtime to the program, and a stock nginx has none.
+    if any(b"libasan" not in module.read_bytes() for module in sanitized.modules):
+        raise BuildFailed("this compiler does not link a module with AddressSanitizer's runtime; set CC=gcc")
+    return sanitized

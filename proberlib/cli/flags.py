@@ -10,7 +10,14 @@ from proberlib.settings import MECHANISMS
 def add_server(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     group = parser.add_argument_group("the server")
     group.add_argument("--nginx", metavar="BIN", help="else PROBER_NGINX, the PROBER_BUILD layout, or the system's")
-    group.add_argument("--load", metavar="MODULE.so", action="append", default=[], help="load a module; repeatable")
+    group.add_argument(
+        "--load",
+        metavar="MODULE",
+        action="append",
+        default=[],
+        help="load a .so file, or build and load a module's folder; repeatable",
+    )
+    group.add_argument("--nginx-src", metavar="DIR", help="nginx's sources, to build with (its development package)")
     group.add_argument("--location", metavar="DIRECTIVES", help="what `location /` holds, such as 'foo on;'")
     group.add_argument("--http", metavar="DIRECTIVES", help="directives for the http block")
     group.add_argument(

@@ -7,7 +7,8 @@ import pytest
 # Each is a flag, --prober-NAME, and an ini option, prober_NAME: its metavar, its ini type and its help.
 SETTINGS: dict[str, tuple[str, Any, str]] = {
     "nginx": ("BIN", "string", "the nginx binary (the system's)"),
-    "load": ("MODULE.so", "linelist", "load a module; repeatable"),
+    "load": ("MODULE", "linelist", "load a .so file, or build and load a module's folder; repeatable"),
+    "nginx_src": ("DIR", "string", "nginx's sources, to build with (its development package)"),
     "location": ("DIRECTIVES", "string", "what `location /` holds"),
     "http": ("DIRECTIVES", "string", "directives for the http block"),
     "valgrind": ("", "bool", "run the server under memcheck"),

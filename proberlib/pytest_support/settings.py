@@ -12,8 +12,8 @@ from proberlib.errors import UsageError
 from proberlib.pytest_support.declared import MARKER_SETTINGS, SETTINGS, from_ini
 from proberlib.settings import Settings
 
-_VARIABLES = ("nginx", "location", "http", "timeout", "max_memory", "output")
-_PATHS = ("nginx", "load", "conf", "scenarios", "output")
+_VARIABLES = ("nginx", "nginx_src", "location", "http", "timeout", "max_memory", "output")
+_PATHS = ("nginx", "nginx_src", "load", "conf", "scenarios", "output")
 
 
 def of_run(config: pytest.Config) -> dict[str, Any]:
@@ -54,7 +54,10 @@ def _anchored(name: str, value: Any, folder: Path) -> Any:
 
     def anchor(word: str | os.PathLike[str]) -> str:
         is_here = (folder / word).is_dir() if name == "scenarios" else (folder / word).is_file()
-        return str(folder / word) if is_here or os.path.dirname(word) or name in ("conf", "output") else str(word)
+        if name == "load" and (folder / word / "config").is_file():
+            is_here = True
+        is_a_path = os.path.dirname(word) or name in ("conf", "output", "nginx_src")
+        return str(folder / word) if is_here or is_a_path else str(word)
 
     if SETTINGS[name][1] == "linelist":
         words = [value] if isinstance(value, str | os.PathLike) else value or ()

@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 import shutil
 import sys
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from proberlib.errors import ProberError, UsageError
 from proberlib.interruptions import interruptions_held
 from proberlib.settings import Settings
+
+if TYPE_CHECKING:
+    from proberlib.building.recipe import Built, TargetNginx
 
 # The shell harness's defaults, which name the build folder under PROBER_ROOT.
 DEFAULT_FLAVOR = "nginx"
@@ -44,6 +50,10 @@ class Nginx:
     """The arguments of `configure`: `--pid-path=/run/nginx.pid` is {"pid-path": "/run/nginx.pid"}."""
     core_version: str = ""
     """The nginx that a fork is built on, where it says so. Tengine 2.3.3 is nginx 1.18.0."""
+    arguments: Sequence[str] = ()
+    """Those of `configure` again, in order and with their repeats."""
+    original: Nginx | None = None
+    """For an nginx that we built with a module in it, the one whose place it takes."""
 
     def is_at_least(self, *version: int) -> bool:
         """Whether it has what that version of nginx has."""
@@ -55,16 +65,40 @@ class Nginx:
 
     def own_conf(self) -> Path:
         """Beside it are mime.types and fastcgi_params. A package that was only unpacked has it under its own root."""
+        if self.original:
+            return self.original.own_conf()
         built_in = Path(self.configured.get("conf-path", "/etc/nginx/nginx.conf"))
         unpacked = self.path.resolve().parent.parent.parent / str(built_in).lstrip("/")
         return unpacked if unpacked.exists() else built_in
 
     def module_folders(self) -> list[Path]:
         """Where its dynamic modules may be: beside it, as in a source build, or where its package put them."""
+        if self.original:
+            return self.original.module_folders()
         real = self.path.resolve()
         packaged = real.parent.parent / "lib" / self.flavor / "modules"
         configured = Path(self.configured.get("prefix", "/"), self.configured.get("modules-path", "modules"))
         return [folder for folder in dict.fromkeys([real.parent, packaged, configured]) if folder.is_dir()]
+
+    def as_target(self) -> TargetNginx:
+        from proberlib.building.recipe import TargetNginx
+
+        return TargetNginx(self.path, self.flavor, self.version, self.arguments, self.module_folders())
+
+
+@dataclass
+class ServerFiles:
+    """The binary and the modules that the settings name."""
+
+    nginx: Nginx
+    modules: list[Path] = field(default_factory=list)
+    """In load order, each once."""
+    helper_modules: list[Path] = field(default_factory=list)
+    """Those of `modules` that are there only because another needs them."""
+    probe_module: Path | None = None
+    """The file that holds PROBER_MODULE's code."""
+    builds: list[Built] = field(default_factory=list)
+    """One for each folder among the modules."""
 
 
 def program_name(flavor: str | None) -> str:
@@ -115,13 +149,69 @@ def _named_build(settings: Settings) -> Path | None:
     return folder if settings.root or folder.is_dir() else None
 
 
+def find_server_files(settings: Settings) -> ServerFiles:
+    """A module's folder is built, unless the cache has that build."""
+    files = ServerFiles(find_nginx(settings))
+    for name in settings.load:
+        if os.path.isfile(os.path.join(name, "config")):
+            _add_build(files, Path(name).resolve(), settings)
+        else:
+            _add_file(files, _find_module(name, files.nginx.module_folders()))
+    # A folder that declares no module is of use only for its headers, to one that comes after it.
+    if files.builds and not files.builds[-1].files:
+        raise NoModule(f"{files.builds[-1].folder / 'config'} declares no module for this nginx")
+    if settings.module:
+        files.probe_module = _probe_module(settings.module, settings, files.nginx, files.modules)
+        if files.probe_module != files.nginx.path:
+            files.modules.insert(0, files.probe_module)
+    files.modules = list({path.resolve(): path for path in files.modules}.values())
+    return files
+
+
 def find_modules(settings: Settings, nginx: Nginx) -> tuple[list[Path], Path | None]:
-    """The modules to load, each once, and the file that holds PROBER_MODULE's code."""
-    modules = [_find_module(name, nginx.module_folders()) for name in settings.load]
-    own = _probe_module(settings.module, settings, nginx, modules) if settings.module else None
-    if own and own != nginx.path:
-        modules.insert(0, own)
-    return list({path.resolve(): path for path in modules}.values()), own
+    files = find_server_files(settings)
+    return files.modules, files.probe_module
+
+
+def _add_file(files: ServerFiles, module: Path) -> None:
+    """nginx refuses two copies of a module. One that we built beats the user's file, and that beats a helper."""
+    if any(module.name == other.name for built in files.builds for other in built.modules):
+        return
+    _put(files, module, in_place_of=files.helper_modules)
+
+
+def _put(files: ServerFiles, module: Path, in_place_of: Sequence[Path]) -> None:
+    same = next((other for other in in_place_of if other.name == module.name), None)
+    if same is None:
+        files.modules.append(module)
+        return
+    files.modules[files.modules.index(same)] = module
+    if same in files.helper_modules:
+        files.helper_modules.remove(same)
+
+
+def _add_build(files: ServerFiles, folder: Path, settings: Settings) -> None:
+    from proberlib.building.builder import Builder
+    from proberlib.building.cache import Cache
+
+    earlier = [built.folder for built in files.builds]
+    if folder in earlier:
+        return
+    original = files.nginx.original or files.nginx
+    built, needed = Builder(original.as_target(), settings, Cache.of(settings)).build(folder, earlier, files.modules)
+    if built.nginx:
+        # It holds the modules of the earlier folders too.
+        files.nginx = replace(nginx_at(built.nginx), original=original)
+        held = [*files.helper_modules, *(module for other in files.builds for module in other.modules)]
+        files.modules = [module for module in files.modules if module not in held]
+        files.helper_modules = []
+    for helper in needed:
+        if all(helper.name != module.name for module in files.modules):
+            files.modules.append(helper)
+            files.helper_modules.append(helper)
+    for module in built.modules:
+        _put(files, module, in_place_of=files.modules)
+    files.builds.append(built)
 
 
 def _find_module(name: str, module_folders: list[Path]) -> Path:
@@ -132,6 +222,8 @@ def _find_module(name: str, module_folders: list[Path]) -> Path:
     for folder in folders:
         if (folder / name).is_file():
             return (folder / name).absolute()
+    if os.path.isdir(name):
+        raise NoModule(f"{name} is a folder, but not a module's, which holds nginx's `config` file")
     raise NoModule(f"no module {name} in {', '.join(map(str, folders))}")
 
 
@@ -191,7 +283,11 @@ def _inspect(path: Path, _modified: int) -> Nginx:
     banner = re.search(r"^(\w+) version: .*?/(\S+)", said, re.MULTILINE)
     if not banner:
         raise ProberError(f"{path} is not an nginx; with -V it said: {said.strip()[:300]!r}")
-    configured = dict(re.findall(r" --([\w-]+)(?:=('[^']*'|\S*))?", said.partition("configure arguments:")[2]))
+    arguments = said.partition("configure arguments:")[2]
+    configured = dict(re.findall(r" --([\w-]+)(?:=('[^']*'|\S*))?", arguments))
     configured = {name: value.strip("'") for name, value in configured.items()}
     core = re.search(r"^nginx version: .*?/(\S+)", said, re.MULTILINE)
-    return Nginx(path, banner[1].lower(), banner[2], configured, core[1] if core else "")
+    words = arguments.split()
+    with suppress(ValueError):
+        words = shlex.split(arguments)
+    return Nginx(path, banner[1].lower(), banner[2], configured, core[1] if core else "", tuple(words))

@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
+from proberlib.building.recipe import UNDEFINED_SYMBOL
 from proberlib.errors import ProberError
 
-_UNKNOWN_NAME = re.compile(r'unknown (directive "[^"]*"|"[^"]*" variable)')
+_UNKNOWN_NAME = re.compile(r'unknown (?:directive "(?P<directive>[^"]*)"|"(?P<variable>[^"]*)" variable)')
 _UNKNOWN_HOST = re.compile(r'host not found in [^"]*"[^"]*"')
 # The time, the pid and the place in the conf, and the line that only says that the test failed.
 _PARTICULARS = re.compile(r" in \S*nginx\.conf:\d+|^nginx: configuration file .*|^nginx: |^\d{4}/\S+ \S+ | \d+#\d+:")
@@ -24,6 +25,15 @@ class BootFailed(ProberError):
 class UnknownName(BootFailed):
     """The conf uses a directive or a variable that no loaded module defines."""
 
+    name = ""
+    is_variable = False
+
+
+class UnknownSymbol(BootFailed):
+    """A module uses a function or a variable that neither nginx nor an earlier module defines."""
+
+    name = ""
+
 
 class UnknownHost(BootFailed):
     """The conf names a host that cannot be resolved."""
@@ -33,11 +43,16 @@ def failure(headline: str, output: Iterable[str]) -> BootFailed:
     lines = list(dict.fromkeys(output))
     message = "\n".join([headline, *lines]).rstrip()
     if name := _UNKNOWN_NAME.search(message):
-        return UnknownName(message, name[0])
+        unknown = UnknownName(message, name[0])
+        unknown.name, unknown.is_variable = name["directive"] or name["variable"], name["directive"] is None
+        return unknown
     if host := _UNKNOWN_HOST.search(message):
         return UnknownHost(message, host[0])
     details = dict.fromkeys(_PARTICULARS.sub("", line).strip() for line in lines)
     said = " ".join(filter(None, details))
-    if not said:
-        return BootFailed(message, headline)
-    return BootFailed(message, f"{headline}: {said}")
+    gist = f"{headline}: {said}" if said else headline
+    if symbol := UNDEFINED_SYMBOL.search(message):
+        undefined = UnknownSymbol(message, gist)
+        undefined.name = symbol[1]
+        return undefined
+    return BootFailed(message, gist)

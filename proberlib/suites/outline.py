@@ -81,6 +81,12 @@ def _named_by(argument: str) -> list[Heading]:
     return around
 
 
+def holds_blocks(folder: str) -> bool:
+    """A file that cannot be read counts, so that the user learns of it."""
+    firsts = (read_headings(file)[0] for file in _files_under(folder))
+    return any(not first.obstacle or first.obstacle.kind is DoubtKind.BROKEN for first in firsts)
+
+
 def _files_under(folder: str) -> Iterator[str]:
     for parent, folders, files in os.walk(folder):
         folders[:] = sorted(name for name in folders if not name.startswith((".", "servroot")))

@@ -1,0 +1,176 @@
+"""Configures and compiles one recipe, in a folder of the cache that the next build of it starts from.
+
+    work/nginx/      a copy of nginx's sources, with `objs`
+    work/modules/N/  a copy of each module's folder
+    work/flags       our flags for the compiler
+
+Only `work` can be changed by the build. Our own records lie beside it.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from proberlib.building import failures
+from proberlib.building.cache import Cache, digest
+from proberlib.building.configure import Configure
+from proberlib.building.folder import LONG_AGO, PLAIN_WORD, Mirror, config_text
+from proberlib.building.objects import ObjectFiles
+from proberlib.building.recipe import BuildFailed, Recipe
+from proberlib.building.shell import BuildShell, Said, toolchain, variables_read_by
+from proberlib.process.folders import remove_folder
+
+# Whole stacks and true lines. A warning must not stop the build, whatever the module's own flags say.
+_FLAGS = ("-g", "-Og", "-fno-omit-frame-pointer", "-fno-lto", "-w", "-MMD")
+_OF_NGINX = ("auto", "src")
+
+
+class NeedsStaticBuild(Exception):
+    """The message says why."""
+
+
+class Product(NamedTuple):
+    files: list[Path]
+    module_names: list[str]
+
+
+class Workshop:
+    def __init__(self, recipe: Recipe, environment: Mapping[str, str], cache: Cache, entry: Path) -> None:
+        self._recipe, self._environment, self._cache, self._entry = recipe, environment, cache, entry
+        self.work = entry / "work"
+        self.log = entry / "build.log"
+        self.shell = BuildShell(recipe, environment, self.work, self.log)
+        self._tree = self.work / "nginx"
+        self._objects = ObjectFiles(self._tree, entry / "objects.json")
+        self._nginx = Mirror(recipe.sources, cache.folder, only=_OF_NGINX)
+        self._modules = [Mirror(folder, cache.folder) for folder in (*recipe.earlier, recipe.folder)]
+        self._copies: dict[Path, Path] = {}
+        """The copy of each module's folder."""
+
+    def contents(self) -> str:
+        """A digest of the files and variables that a build would start from now."""
+        variables = variables_read_by([mirror.folder for mirror in self._modules], self._environment)
+        return digest(variables, [mirror.contents() for mirror in (self._nginx, *self._modules)])
+
+    def other_inputs(self) -> list[Path]:
+        """The files that the last build read through a link, and that `contents` therefore does not cover."""
+        return sorted(path for path in self._objects.inputs() if not path.is_relative_to(self.work))
+
+    def build(self, jobs: int) -> Product:
+        """Raises BuildFailed, NeedsStaticBuild."""
+        self.log.write_text("")
+        product = self._configure()
+        if not self._recipe.is_static and self._has_changed_nginx():
+            raise NeedsStaticBuild("its `config` changes nginx's own sources")
+        if not product.module_names:
+            return Product([], [])
+        for generated in (self._tree / "objs").glob("*.[ch]"):
+            os.utime(generated, LONG_AGO, follow_symlinks=False)
+        self._objects.delete_outdated()
+        for file in product.files:
+            file.unlink(missing_ok=True)
+        targets = [str(file.relative_to(self._tree)) for file in product.files]
+        said = self.shell.run(["make", "-f", "objs/Makefile", f"-j{jobs}", "--output-sync", *targets], self._tree)
+        self._objects.record()
+        if not said.succeeded:
+            raise self._failure(failures.of_make(self._as_the_user_knows(said.output), self._recipe.folder))
+        return product
+
+    def _configure(self) -> Product:
+        said = self._run_configure("ADDON" if self._recipe.is_static else "DYNAMIC")
+        tests = self._tree / "objs" / "autoconf.err"
+        failure = failures.of_configure(
+            self._as_the_user_knows(said.output), tests.read_text(errors="replace"), self._recipe.folder
+        )
+        # A `config` may refuse a dynamic build, or declare nothing for one. What it declares otherwise is converted.
+        is_empty = not (said.succeeded and self._declared().module_names)
+        if is_empty and not self._recipe.is_static and re.search("DYNAMIC|ADDON\\b", config_text(self._recipe.folder)):
+            said = self._run_configure("ADDON")
+        if not said.succeeded:
+            raise self._failure(failure)
+        return self._declared()
+
+    def _run_configure(self, link: str) -> Said:
+        for name in _OF_NGINX:
+            remove_folder(str(self._tree / name))
+        remove_folder(str(self.work / "modules"))
+        self._nginx.copy_to(self._tree)
+        for number, mirror in enumerate(self._modules):
+            self._copies[mirror.folder] = mirror.copy_among_neighbours(self.work / "modules" / str(number))
+        (self._tree / "objs" / "declared").unlink(missing_ok=True)
+        self._write_flags()
+
+        before_makefile = f'CFLAGS="$CFLAGS @{self._word(self.work / "flags")}"'
+        if self._recipe.has_asan:
+            before_makefile += '\nCORE_LINK="$CORE_LINK -fsanitize=address"'
+        variables = {"prober_folders": " ".join(map(self._word, self._copies.values())), "prober_link": link}
+        depends_on = [self._nginx.contents(), toolchain(self._environment)]
+        return Configure(self._recipe, self.shell, self._tree, self._cache, depends_on).run(variables, before_makefile)
+
+    def _declared(self) -> Product:
+        declared = self._tree / "objs" / "declared"
+        if not declared.exists():
+            raise self._failure("its `config` ends `configure` with `exit 0`, before there is a Makefile")
+        files, _, names = declared.read_text(errors="replace").partition("\n")
+        if self._recipe.is_static:
+            program = "angie" if self._recipe.nginx.flavor == "angie" else "nginx"
+            return Product([self._tree / "objs" / program], names.split())
+        return Product([self._tree / "objs" / f"{name}.so" for name in files.split()], names.split())
+
+    def _has_changed_nginx(self) -> bool:
+        files = [path for path in (self._tree / "src").rglob("*.[ch]") if not path.is_symlink()]
+        return any(path.stat().st_mtime != LONG_AGO[1] for path in files)
+
+    def _word(self, path: Path) -> str:
+        """A path below `work`, in a form that neither `configure` nor `make` needs to quote."""
+        if PLAIN_WORD.fullmatch(str(path)):
+            return str(path)
+        return os.path.relpath(path, self._tree)
+
+    def _write_flags(self) -> None:
+        """They come last, and so overrule the module's own. The caller's CFLAGS overrule them in turn."""
+        flags = [*_FLAGS, *(f"-fdebug-prefix-map={old}={new}" for old, new in self._true_names())]
+        if self._recipe.has_asan:
+            flags.append("-fsanitize=address")
+        # A helper serves modules that it was not configured with, so it needs all of its optional parts.
+        if self._recipe.is_helper:
+            flags.append("-DNDK_ALL")
+        escaped = [re.sub(r"""[\s'"\\]""", r"\\\g<0>", flag) for flag in flags]
+        text = "\n".join([*escaped, self._environment.get("CFLAGS", "")])
+        (self.work / "flags").write_text(text, errors="surrogateescape")
+
+    def _true_names(self) -> list[tuple[str, str]]:
+        """The debug information is to read as if the compiler had run in the module's folder. The last match wins."""
+        names = [
+            (str(self._tree), self._nameable(self._recipe.folder)),
+            (f"{self._tree}/", f"{self._tree}/"),
+            ("objs/", f"{self._nameable(self._tree)}/objs/"),
+            ("src/", f"{self._nameable(self._recipe.sources)}/src/"),
+        ]
+        for folder, copy in self._copies.items():
+            true_name = "." if folder == self._recipe.folder else self._nameable(folder)
+            names += [(str(copy), true_name), (os.path.relpath(copy, self._tree), true_name)]
+        return names
+
+    def _nameable(self, folder: Path) -> str:
+        """The compiler would split its flag at a `=` in the path, so such a folder is named through a link."""
+        if "=" not in str(folder):
+            return str(folder)
+        link = self._entry / f"link-{digest(folder)}"
+        if not link.is_symlink():
+            link.symlink_to(folder)
+        return str(link)
+
+    def _as_the_user_knows(self, output: str) -> str:
+        """With the paths of the real files, in place of those of our copies."""
+        for folder, copy in self._copies.items():
+            output = output.replace(f"{self._word(copy)}/", failures.shown(folder, as_prefix=True))
+        return output
+
+    def _failure(self, why: str) -> BuildFailed:
+        return failures.failure(self._recipe, f"{why}\nthe whole output is in {shlex.quote(str(self.log))}")
