@@ -27,7 +27,7 @@ from proberlib.errors import UsageError
 from proberlib.hunting import code, schedule
 from proberlib.hunting.campaign import Campaign, excuses_for, with_edits_for
 from proberlib.hunting.operations.catalogue import OPERATIONS, choose
-from proberlib.hunting.options import MAX_SECONDS, REFUSED_WRITES, SCRIPT_ERRORS, HuntOptions
+from proberlib.hunting.options import MAX_SECONDS, NOT_GAUGES, HuntOptions
 from proberlib.hunting.plan.exploration import explore
 from proberlib.hunting.variety import catalogue as shapes
 from proberlib.parsing import parse_list, parse_seconds
@@ -112,7 +112,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="LIST",
         action="append",
         default=[],
-        help=f"gauges that are meant to grow, such as shm_bytes; or {SCRIPT_ERRORS}, {REFUSED_WRITES}",
+        help=f"gauges that are meant to grow, such as shm_bytes; or {', '.join(NOT_GAUGES)}",
     )
     add(
         "--accept",

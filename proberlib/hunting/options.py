@@ -10,10 +10,12 @@ from proberlib.errors import UsageError
 from proberlib.hunting.measure.sampler import check_gauges
 from proberlib.hunting.schedule import QUIET_OPS, SETTLE_OPS
 from proberlib.probe.snapshot import Detail
+from proberlib.verdict.findings import Incident
 
 MAX_SECONDS = 60
 # Besides the gauges, --ignore takes these names.
 SCRIPT_ERRORS, REFUSED_WRITES = "script_errors", "refused_writes"
+NOT_GAUGES = (SCRIPT_ERRORS, REFUSED_WRITES, Incident.MISSING_LOCK.value, Incident.BLOCKING_CALL.value)
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class HuntOptions:
     def __post_init__(self) -> None:
         if not (self.ops >= 1 and self.settle >= 1 and self.max_seconds > 0):
             raise UsageError("ops, settle and max_seconds must all be above 0")
-        check_gauges([name for name in self.ignore if name not in (SCRIPT_ERRORS, REFUSED_WRITES)])
+        check_gauges([name for name in self.ignore if name not in NOT_GAUGES])
 
     @property
     def detail(self) -> Detail:

@@ -10,6 +10,7 @@ from proberlib.probe import symbols
 
 _RELOCATION = struct.Struct("QIIq")
 _SYMBOL = struct.Struct("IBBHQQ")
+_USUAL_INDEX = b"\x01\x1b\x03\x3b"
 
 
 class Image:
@@ -48,6 +49,13 @@ class Image:
 
     def word(self, address: int) -> int:
         return int.from_bytes(self.read(address, 8), "little")
+
+    def function_starts(self) -> list[int]:
+        """In order, also in a stripped file. After its head, the index of .eh_frame has two offsets for each."""
+        index = self.section(".eh_frame_hdr")
+        if not index.startswith(_USUAL_INDEX):
+            return []
+        return [self.sections[".eh_frame_hdr"].start + offset for offset in memoryview(index)[12:].cast("i")[::2]]
 
     def address_of(self, name: str) -> int:
         """0 unless the file exports that name."""
