@@ -22,7 +22,7 @@ from proberlib.hunting.plan.step import ServerKind, Step
 from proberlib.hunting.servers import ServerSupply
 from proberlib.hunting.variety import plan as variety
 from proberlib.hunting.variety import suspects
-from proberlib.server import hunted
+from proberlib.server import hunted, instruments
 from proberlib.server.backends import keep_upstreams_in_use
 from proberlib.server.boot import OwnServer
 from proberlib.server.spec import ServerSpec
@@ -42,7 +42,9 @@ def with_edits_for(named: Collection[str], spec: ServerSpec) -> ServerSpec:
     edits = [*spec.edits, _keep_connections_open, _log_errors]
     if "upstream" in catalogue.choose(named):
         edits.append(keep_upstreams_in_use)
-    return replace(spec, edits=edits)
+    # ASan takes half a second to name the frames of each report, and a hunt names them itself.
+    context = replace(spec.context, env=instruments.with_asan_options(spec.context.env, "symbolize=0"))
+    return replace(spec, edits=edits, context=context)
 
 
 def _keep_connections_open(conf: Conf) -> None:
@@ -104,6 +106,8 @@ class Campaign:
         with ExitStack() as opened:
             kinds: list[type[Pass]] = [*self._passes, DetectorPass]
             passes = [opened.enter_context(closing(kind(self._spec, self._options))) for kind in kinds]
+            for one in passes:
+                one.begin(self._toured)
             self._run_trials(started, finished)
             for one in passes:
                 for taken in one.run(self._toured, list(self._observations)):

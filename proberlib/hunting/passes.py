@@ -22,6 +22,9 @@ class Pass(ABC):
         self.spec = spec
         self.options = options
 
+    def begin(self, steps: Sequence[Step]) -> None:  # noqa: B027
+        """Start whatever can go on beside the trials. `run` will get the same steps."""
+
     @abstractmethod
     def run(self, steps: Sequence[Step], earlier: Sequence[Observation]) -> Iterator[Observation | NotRun]:
         """`steps` are those of the trials, and `earlier` is all that has been observed by now."""

@@ -92,6 +92,8 @@ def _operation(trial: TrialResult) -> _Json:
             "ops": seen.ops,
             "duration_s": round(seen.seconds, 3),
             "statuses": by_name(seen.traffic.statuses),
+            "tool": seen.checker and seen.checker.name,
+            "cannot_see": seen.checker and seen.checker.cannot_see,
             "sites": seen.sites and _call_sites(seen.sites),
             **(ruled_out if trial.verdict is Verdict.CLEAN else {}),
             "settled": [{**key._asdict(), "growth": growth, "by_ops": ops} for key, growth, ops in quiet.settled],

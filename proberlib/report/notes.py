@@ -17,6 +17,8 @@ from proberlib.verdict.report import Outcome, Report
 def notes(report: Report) -> list[str]:
     lines = [f"Inconclusive: {doubt.rstrip('.')}." for doubt in report.doubts]
     lines += [*_about_causes(report), *blocks.notes(report), *_about_trials(report), *_about_call_sites(report)]
+    checkers = dict.fromkeys(filter(None, (trial.observation.checker for trial in report.trials)))
+    lines += [f"Memcheck ran under {checker.name}, which cannot see {checker.cannot_see}." for checker in checkers]
     logged = dict.fromkeys(line for trial in report.trials for line in trial.observation.logged)
     lines += [f"Logged: {line}" for line in logged]
 
@@ -89,13 +91,19 @@ def _about_causes(report: Report) -> list[str]:
 def _not_run(report: Report) -> list[str]:
     by_reason = defaultdict(list)
     shapes: dict[str | None, list[NotRun]] = defaultdict(list)
+    unchecked = defaultdict(list)
     for skipped in report.not_run:
         if skipped.shapes:
             shapes[skipped.reason].append(skipped)
+        elif skipped.operation == "memcheck" and skipped.reason:
+            unchecked[skipped.reason].append(skipped.path or "")
         else:
             by_reason[skipped.reason].append(joined(skipped.operation, skipped.path))
     unasked = by_reason.pop(None, [])
     lines = [f"Does not apply: {wording.few(names)}: {reason}." for reason, names in by_reason.items()]
+    for why, paths in unchecked.items():
+        places = wording.few(filter(None, paths))
+        lines.append(f"Memcheck did not run{places and f' to the end at {places}'}: {why}.")
     for reason, alike in shapes.items():
         names = wording.few(name for skipped in alike for name in skipped.shapes or ())
         places = wording.few(place for skipped in alike if skipped.path for place in skipped.path.split(", "))

@@ -112,15 +112,18 @@ def _start(
     nginx, prefix, logs = spec.nginx, copies.prefix, copies.prefix / "logs"
     _log.debug("booting %s %s; modules: %s", nginx.flavor, nginx.version, ", ".join(map(str, spec.modules)) or "none")
     _log.debug("its conf is %s, and its port %d", prefix / CONF, port)
-    command = [nginx.path, "-p", prefix, "-c", CONF]
+    program = spec.stand_in or [str(nginx.path)]
+    command: list[object] = [*program, "-p", prefix, "-c", CONF]
     # Before it has read the conf, nginx logs to its built-in path. The option came with 1.19.5.
     if nginx.configured.get("error-log-path", "stderr") != "stderr" and nginx.is_at_least(1, 19, 5):
         command += ["-e", ERROR_LOG]
     context = replace(context, env=instruments.server_variables(context.env, spec.modules, spec.tunables))
 
-    with (logs / "conftest").open("wb") as file:
-        test = context.start(supervisor, [*command, "-t"], "config test", stdout=file.fileno(), stderr=file.fileno())
-    _check_conf_test(test, logs / "conftest", spec.patience.scale)
+    if not spec.stand_in:
+        with (logs / "conftest").open("wb") as file:
+            output = file.fileno()
+            test = context.start(supervisor, [*command, "-t"], "config test", stdout=output, stderr=output)
+        _check_conf_test(test, logs / "conftest", spec.patience.scale)
     facts = configure.read_facts(spec, copies.conf, prefix, port)
     endpoint = endpoint or facts.endpoint
     if endpoint is None:

@@ -70,6 +70,8 @@ class ServerSpec:
     tunables: bool = True
     wrapper: Sequence[str] = ()
     """A valgrind command."""
+    stand_in: Sequence[str] = ()
+    """A command that runs in nginx's place, and gets its arguments. The conf is then not tested first."""
     patience: Patience = field(default_factory=Patience)
     confinement: Confinement | None = None
     """Every server of the `hunt` command has one. See `hunted.confined`."""

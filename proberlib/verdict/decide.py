@@ -19,7 +19,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from proberlib.probe.evidence import counted
-from proberlib.verdict import causes, code, coverage
+from proberlib.verdict import causes, code, consequences, coverage
 from proberlib.verdict.causes import Cause, Excuses
 from proberlib.verdict.coverage import Locations, Reach
 from proberlib.verdict.doubts import Doubt, DoubtKind
@@ -50,6 +50,7 @@ class Policy:
 def decide(run: Run, policy: Policy) -> Report:
     if policy.secrets:
         run = _without_secrets(run, policy.secrets)
+    run = consequences.traced_back(run)
     observations = [*run.observations, *(one for block in run.blocks for one in block.observations)]
     found = causes.group((sighting for one in observations for sighting in one.sightings), policy.excuses)
     found.sort(key=lambda cause: cause.is_excused)

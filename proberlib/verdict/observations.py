@@ -72,6 +72,13 @@ class CallSites(NamedTuple):
         return len(self.tried_ids)
 
 
+class Checker(NamedTuple):
+    """The tool that `memcheck` ran under."""
+
+    name: str
+    cannot_see: str
+
+
 @dataclass(frozen=True)
 class Observation:
     """All that one trial saw."""
@@ -89,6 +96,7 @@ class Observation:
     traffic: Traffic = field(default_factory=Traffic)
     quiet: Quiet = field(default_factory=Quiet)
     sites: CallSites | None = None
+    checker: Checker | None = None
     series: Mapping[Key, Sequence[tuple[int, int]]] = field(default_factory=dict)
     """For each gauge, its value after so many operations."""
     not_measured: Mapping[str, str] = field(default_factory=dict)
