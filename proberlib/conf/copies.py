@@ -11,6 +11,7 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
+from proberlib.conf.lua_blocks import lua_blocks
 from proberlib.conf.syntax import quote, write_text
 from proberlib.conf.tree import Conf, Directive, File
 
@@ -25,10 +26,11 @@ class Copies:
     """A conf as it stands in a prefix.
 
     An included file that needs no change is not copied, so that an edit to it shows after a reload. With `all_files`
-    it is copied too, so that nginx never reads anything that we have not seen.
+    it is copied too, so that nginx never reads anything that we have not seen. With `pads_lua`, blocks of Lua that
+    could be taken for one another get their padding: see `lua_blocks`.
     """
 
-    def __init__(self, conf: Conf, prefix: Path, *, all_files: bool = False) -> None:
+    def __init__(self, conf: Conf, prefix: Path, *, all_files: bool = False, pads_lua: bool = False) -> None:
         self.conf = conf
         self.prefix = prefix
         self._folder = (prefix / CONF).parent
@@ -36,11 +38,17 @@ class Copies:
         self._written: dict[Path, tuple[File, str]] = {}
         self._places: dict[tuple[Path, str], Path] = {}
         self._numbers = count(1)
+        padded = [block for block in lua_blocks(conf) if block.padding] if pads_lua else []
+        self._padded = {(block.directive.file.path, block.directive.span): block for block in padded}
         for name, contents in conf.attached.items():
             (self._folder / name).unlink(missing_ok=True)
             (self._folder / name).write_bytes(contents)
             (self._folder / name).chmod(0o644)
         self._write(prefix / CONF, conf.file, _spliced(conf.file, self._splices(conf.file)))
+
+    def of(self, file: File) -> list[Path]:
+        """The paths at which nginx reads that file."""
+        return [path for path, (written, _) in self._written.items() if written.path == file.path]
 
     def explain(self, message: str) -> str:
         """A message of nginx, with the user's files and lines in place of our copies'."""
@@ -62,6 +70,11 @@ class Copies:
                 if include.why:
                     edits = [edit for edit in edits if not edit[0] == start < edit[1]]
                 yield _over(file, start, end + 1, " ".join(f"include {quote(path)};" for path in paths))
+        for directive in _own_directives(file.directives):
+            # Where the words are written anew, the padding has no place among them.
+            is_rewritten = directive.why and directive.script is None
+            if (block := self._padded.get((file.path, directive.span))) and not is_rewritten:
+                yield block.offset, block.offset, block.padding
         yield from edits
 
     def _redirect(self, include: Directive) -> Sequence[Path] | None:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import dropwhile
+from pathlib import Path
 
 from proberlib.probe import symbols
 from proberlib.trace.dwarf import debug_file
@@ -32,11 +32,19 @@ def function_of(place: Place) -> str | None:
     return name and _VARIANT.sub("", name)
 
 
+def _script_frame(place: Place) -> Frame:
+    path, source = Path(place.object.path), None
+    if path.is_absolute():
+        source = str(path)
+    if path.is_relative_to(Path.cwd()):
+        path = path.relative_to(Path.cwd())
+    return Frame("Lua", 0, None, str(path), place.offset, source, "script")
+
+
 def _frames(place: Place) -> list[Frame]:
     holder = place.object
     if holder.is_script:
-        source = holder.path if os.path.isabs(holder.path) else None
-        return [Frame("Lua", 0, None, holder.path, place.offset, source, "script")]
+        return [_script_frame(place)]
     # The C library's lines help nobody, and its debug file takes long to unpack.
     lines = [] if holder.has_malloc else lines_at(holder.path, place.offset)
     *inlined, outer = lines or [Line(None, None, None, None)]

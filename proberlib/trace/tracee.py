@@ -13,6 +13,7 @@ from proberlib.probe.memory import Memory, Unreadable
 from proberlib.trace import ptrace, unwind
 from proberlib.trace import x86_64 as cpu
 from proberlib.trace.breakpoints import Breakpoints
+from proberlib.trace.lua_frames import LuaFrames
 from proberlib.trace.objects import Objects
 from proberlib.trace.ptrace import Action
 from proberlib.trace.unwind import Place
@@ -27,19 +28,19 @@ Hook = Callable[["Thread"], OnReturn | None]
 class Trail:
     """A thread's stack at one moment. It is unwound only if asked, since most of what is taken is soon given back."""
 
-    __slots__ = ("_copy", "_places", "callee")
+    __slots__ = ("_places", "_unwind", "callee")
 
-    def __init__(self, objects: Objects, registers: tuple[int, ...], stack: bytes) -> None:
+    def __init__(self, unwind: Callable[[], tuple[Place, ...]]) -> None:
         self.callee: tuple[Place, ...] = ()
         """A function that is about to be called, to be shown as if it had been."""
-        self._copy = (objects, registers, stack)
+        self._unwind = unwind
         self._places: tuple[Place, ...] | None = None
 
     @property
     def places(self) -> tuple[Place, ...]:
         if self._places is None:
-            self._places = self.callee + unwind.unwind(*self._copy)
-            del self._copy
+            self._places = self.callee + self._unwind()
+            del self._unwind
         return self._places
 
 
@@ -49,6 +50,7 @@ class Tracee:
         self.is_master = is_master
         self.objects = Objects(pid)
         self.memory = Memory(pid)
+        self.lua = LuaFrames(self.objects, self.memory)
         self.breakpoints = Breakpoints(pid, self.objects)
         self.hooks: dict[int, list[Hook]] = {}
         self.stops_at_system_calls = False
@@ -115,7 +117,12 @@ class Thread:
         for slot, original, _ in reversed(self.diversions):
             if slot >= bottom:
                 stack = stack[: slot - bottom] + struct.pack("Q", original) + stack[slot - bottom + 8 :]
-        return Trail(process.objects, cpu.in_dwarf_order(self.registers), stack)
+        copy = process.objects, cpu.in_dwarf_order(self.registers), stack
+        if process.lua.luajit is None:
+            return Trail(lambda: unwind.unwind(*copy))
+        # Lua's frames are not in the copy, so they must be read before the thread goes on.
+        places = unwind.unwind(*copy, process.lua)
+        return Trail(lambda: places)
 
     def divert_return(self, on_return: OnReturn) -> None:
         slot = self.registers.return_slot()

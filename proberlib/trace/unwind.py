@@ -11,7 +11,7 @@ import struct
 from bisect import bisect_right
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from elftools.common.exceptions import DWARFError, ELFError
 from elftools.dwarf.callframe import CallFrameInfo
@@ -21,6 +21,7 @@ from elftools.elf.elffile import ELFFile
 
 from proberlib.probe import symbols
 from proberlib.trace import x86_64 as cpu
+from proberlib.trace import x86_64_luajit
 from proberlib.trace.objects import Object, Objects
 
 _MAX_FRAMES = 96
@@ -34,6 +35,19 @@ class Place(NamedTuple):
 
     object: Object
     offset: int
+    lasting_name: str = ""
+    """For a line of Lua: see `Frame`."""
+
+
+class Lua(Protocol):
+    """Reads what a process that stands still is doing in Lua. See `lua_frames`."""
+
+    @property
+    def luajit(self) -> Object | None: ...
+
+    def interpreted(self, registers: Sequence[int], *, is_interrupted: bool) -> list[Place]: ...
+
+    def compiled(self, address: int, stack_pointer: int) -> tuple[int, list[Place]] | None: ...
 
 
 class _Row(NamedTuple):
@@ -46,6 +60,7 @@ class _Row(NamedTuple):
 
 
 _AT_ENTRY = _Row(cpu.FRAME_AT_ENTRY, cpu.SAVED_AT_ENTRY)
+_IN_INTERPRETER = _Row(x86_64_luajit.FRAME, x86_64_luajit.SAVED)
 
 
 class _Table:
@@ -136,27 +151,32 @@ class _Walk:
         self.registers = caller
 
 
-def unwind(objects: Objects, registers: Sequence[int], stack: bytes) -> tuple[Place, ...]:
+def unwind(objects: Objects, registers: Sequence[int], stack: bytes, lua: Lua | None = None) -> tuple[Place, ...]:
     """Innermost first. `stack` is a copy of the memory from the stack pointer up."""
     walk = _Walk(registers, stack)
     places: list[Place] = []
     is_return = False
     with suppress(LookupError):
-        if objects.at(registers[cpu.DWARF_PC]) is None:
-            # A call through a bad pointer has no code of its own, but did push its return address.
-            walk.to_caller(_AT_ENTRY)
-            is_return = True
-        while len(places) < _MAX_FRAMES and (address := walk.registers[cpu.DWARF_PC]):
+        while len(places) < _MAX_FRAMES:
+            address = walk.registers[cpu.DWARF_PC]
             if is_return:
                 # A return address may already belong to the next line, or even to the next function.
                 address -= 1
-            holder = objects.at(address)
-            if holder is None:
-                break
-            places.append(Place(holder, address - holder.start))
-            row = _row_at(places[-1])
-            if row is None and holder.is_c_library and not is_return:
-                # glibc leaves its call that starts a thread undescribed, since the new thread has no caller.
+            row: _Row | None = None
+            if address > 0 and (holder := objects.at(address)):
+                places.append(Place(holder, address - holder.start))
+                row = _row_at(places[-1])
+                if lua and holder == lua.luajit:
+                    places += lua.interpreted(walk.registers, is_interrupted=not is_return)
+                if row is None and holder.is_c_library and not is_return:
+                    # glibc leaves its call that starts a thread undescribed, since the new thread has no caller.
+                    row = _AT_ENTRY
+            elif lua and address > 0 and (compiled := lua.compiled(address, walk.registers[cpu.DWARF_SP])):
+                walk.registers[cpu.DWARF_SP], lines = compiled
+                places += lines
+                row = _IN_INTERPRETER
+            elif not (places or is_return):
+                # A call through a bad pointer has no code of its own, but did push its return address.
                 row = _AT_ENTRY
             if row is None:
                 break

@@ -29,6 +29,7 @@ from proberlib.trace.frames import describe_caller
 from proberlib.trace.growth import Accumulation, Holdings
 from proberlib.trace.handle_ledgers import Descriptors, Files, Offspring, PendingTimers
 from proberlib.trace.ledger import Ledger, Taking
+from proberlib.trace.lua_compiler import InterpretedLua
 from proberlib.trace.memory_ledgers import HeapBlocks, Mappings, Pools, Zones
 from proberlib.trace.stack import Leak
 from proberlib.trace.tracee import Watcher
@@ -99,7 +100,9 @@ class LeakSearch:
             # A request's heap blocks are what leads to the rest of its belongings.
             gauges.add("heap_chunks")
         ledgers = [kind() for kind in LEDGERS if gauges.intersection(kind.gauges)]
-        self._run = TracedRun(operation, [*ledgers, *watchers], {finding.process for finding in findings})
+        self._run = TracedRun(
+            operation, [*ledgers, *watchers, InterpretedLua()], {finding.process for finding in findings}
+        )
 
         fewest = _FEWEST_RELOADS if schedule.replaces_workers else _FEWEST_REQUESTS
         longest_window = max(finding.ops for finding in findings)

@@ -1,0 +1,76 @@
+"""The Lua that stands in a conf, and the padding by which the tracer tells one block of it from another.
+
+The Lua module names a block by its directive, the end of its file's name and its line, which two blocks can share. It
+also compiles identical blocks only once, under the name of whichever ran first. So in our copy of the conf a block may
+begin with carriage returns, which are lines to Lua but not to nginx, and with blanks, which make its text its own.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+from proberlib.conf.syntax import tokens
+from proberlib.conf.tree import Conf, Directive
+
+_DIRECTIVE = re.compile(r"(\w+_by_lua)(_block)?")
+# Whatever the module's version and the directive, this much of the end of a file's name is kept.
+_KEPT_OF_NAME = 11
+
+
+class LuaBlock(NamedTuple):
+    directive: Directive
+    tag: str
+    """Such as "content_by_lua"."""
+    code: str
+    offset: int
+    """Where the code begins in the file's text."""
+    first_line: int
+    last_line: int
+    """Both are counted in that text, with its placeholders filled."""
+    skipped_lines: int = 0
+    """Lua counts its lines from one more than this."""
+    twins: int = 0
+    """The number of earlier blocks with the same code."""
+
+    @property
+    def padding(self) -> str:
+        if not (self.skipped_lines or self.twins):
+            return ""
+        # Without a blank between them, Lua would take a carriage return and a line feed for one line.
+        return "\r" * self.skipped_lines + " " * (1 + self.twins)
+
+
+def lua_blocks(conf: Conf) -> list[LuaBlock]:
+    """In the order of the conf. A file that is included twice has its blocks here once."""
+    blocks: dict[tuple[Path, int], LuaBlock] = {}
+    lines_taken: Counter[object] = Counter()
+    seen: Counter[object] = Counter()
+    for directive in conf.walk():
+        block = _block_of(directive)
+        if block is None or (directive.file.path, block.offset) in blocks:
+            continue
+        file_name = "nginx.conf" if directive.file is conf.file else directive.file.path.name
+        name, text = (block.tag, file_name[-_KEPT_OF_NAME:], block.first_line), (block.tag, block.code)
+        blocks[directive.file.path, block.offset] = block._replace(skipped_lines=lines_taken[name], twins=seen[text])
+        lines_taken[name] += block.code.count("\n") + 1
+        seen[text] += 1
+    return list(blocks.values())
+
+
+def _block_of(directive: Directive) -> LuaBlock | None:
+    match = _DIRECTIVE.fullmatch(directive.name)
+    if not (match and directive.span):
+        return None
+    text = directive.file.text
+    start, mark, end = directive.span
+    if directive.script is not None:
+        code, offset = directive.script, mark + 1
+    elif strings := [token for token in tokens(text[start:mark]) if token.kind == "quoted"]:
+        code, offset = strings[0].word, start + strings[0].start + 1
+    else:
+        return None
+    first_line = text.count("\n", 0, offset) + 1
+    return LuaBlock(directive, match[1], code, offset, first_line, first_line + text.count("\n", offset, end))
