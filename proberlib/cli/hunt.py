@@ -1,5 +1,7 @@
 """Find and name leaks, with no scenario: boot nginx, repeat each operation, and see what stays.
 
+    proberlib hunt .
+    proberlib hunt . --location 'foo on;'
     proberlib hunt --load ./ngx_http_foo_module.so --location 'foo on;'
     proberlib hunt /etc/nginx/nginx.conf
     proberlib hunt nginx.conf --path /a --path /b --request upload.http --op get,abort,reload
@@ -9,7 +11,8 @@ CONF is a production conf, of which a copy runs on loopback ports with fake
 upstreams, or a template with `listen 127.0.0.1:@PORT@;` in it. With no --path or
 --request, every location gets a request. Without a CONF, --location and --http
 fill a minimal one. TESTS take the place of a CONF: each block of each .t file is
-hunted with its own conf and requests.
+hunted with its own conf and requests. A folder with nginx's `config` file is a
+module, which is built and loaded; with nothing else to hunt, its t/ is hunted.
 
 Exit status: 0 clean, 1 a finding, 2 no verdict.
 """
@@ -20,7 +23,7 @@ import argparse
 import sys
 from dataclasses import replace
 
-from proberlib.cli import flags, hunt_reports, hunt_suite, request_flags
+from proberlib.cli import flags, hunt_module, hunt_reports, hunt_suite, request_flags
 from proberlib.cli.helper import integer
 from proberlib.cli.rerun import hunt_command
 from proberlib.errors import UsageError
@@ -46,7 +49,9 @@ ERROR_STATUS = hunt_reports.NO_VERDICT
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("conf", metavar="CONF", nargs="?", help="a production conf, or a template with @PORT@")
+    parser.add_argument(
+        "conf", metavar="CONF", nargs="?", help="a module's folder, a production conf, or a template with @PORT@"
+    )
     parser.add_argument(
         "--show-diff", action="store_true", help="first print each line that differs in the conf's copy"
     )
@@ -180,9 +185,10 @@ def _options(args: argparse.Namespace, settings: Settings, default_ops: int) -> 
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = Settings.resolve(vars(args))
     confinement = Confinement.of(args.allow_write, allow_unisolated=args.allow_unisolated)
     named = _operations(args)
+    args = hunt_module.prepared(args, confinement)
+    settings = Settings.resolve(vars(args))
     if hunt_suite.is_asked_for(args):
         if args.workers is not None:
             raise UsageError("--workers is not for a suite, whose files say how many each block has")
@@ -194,7 +200,7 @@ def _hunt_one_server(args: argparse.Namespace, settings: Settings, named: list[s
     inputs = [args.conf, *request_flags.files(args), *args.load, None if args.backend in PROTOCOLS else args.backend]
     reports = hunt_reports.Reports(args, [str(name) for name in inputs if name])
     if not (args.conf or settings.location or settings.http or settings.load or settings.module):
-        raise UsageError("nothing to hunt in: give a CONF, or --load and --location")
+        raise UsageError("nothing to hunt in: give a module's folder, a CONF, or --load and --location")
     spec = ServerSpec.from_settings(settings, args.conf)
     # The setting of the same name is for scenarios and blocks.
     if args.max_memory is not None:

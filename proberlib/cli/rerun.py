@@ -15,9 +15,12 @@ from proberlib.verdict.secrets import HIDDEN, without_query_values
 if TYPE_CHECKING:
     from proberlib.scenario.result import ScenarioResult
 
-_FLAGS = ("nginx", "flavor", "nginx_version", "location", "http", "timeout", "max_memory", "memory_mechanism", "output")
+_FLAGS = (
+    *("nginx", "nginx_src", "flavor", "nginx_version", "location", "http"),
+    *("timeout", "max_memory", "memory_mechanism", "output"),
+)
 _HUNT_FLAGS = (
-    *("nginx", "load", "location", "http", "op", "fail_in", "fail_at", "backend", "workers"),
+    *("nginx", "nginx_src", "load", "location", "http", "op", "fail_in", "fail_at", "backend", "workers"),
     *("path", "host", "header", "method", "body", "request", "from_log"),
     *("expect_status", "ops", "settle", "max_seconds", "ignore", "accept", "no_trace"),
     *("timeout", "max_memory", "allow_write", "allow_unisolated"),

@@ -35,6 +35,7 @@ class Server:
         *,
         nginx: str | os.PathLike[str] | None = None,
         load: Sequence[str | os.PathLike[str]] = (),
+        nginx_src: str | os.PathLike[str] | None = None,
         location: str | None = None,
         http: str | None = None,
         env: Mapping[str, str] | None = None,
@@ -43,6 +44,7 @@ class Server:
     ) -> Server:
         """Boot nginx from a conf template or, without one, from `location` and `http` directives alone.
 
+        `load` names .so files, or modules' folders, which are built against the sources in `nginx_src` or a package's.
         `backend` is the protocol or the script file of the fake upstream that @BACKEND_PORT@ starts.
         """
         from proberlib.server.boot import boot
@@ -51,7 +53,7 @@ class Server:
 
         modules = [load] if isinstance(load, str | os.PathLike) else list(load)
         given = {"nginx": nginx or None, "load": modules, "location": location, "http": http, "backend": backend}
-        settings = Settings.from_environment(env, **given, tunables=None if tunables else "0")
+        settings = Settings.from_environment(env, **given, nginx_src=nginx_src, tunables=None if tunables else "0")
         # A driver inherits these from `run --location`, which says nothing about a conf of the driver's own.
         inherited = [name for name in ("location", "http") if settings.flags[name] is None and getattr(settings, name)]
         unplaced = {name: "" for name in inherited if conf is not None and not has_place_for(name, conf)}

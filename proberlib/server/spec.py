@@ -15,7 +15,7 @@ from proberlib.process.confinement import Confinement
 from proberlib.process.sandbox.plan import Plan
 from proberlib.process.supervisor import Job, Supervisor
 from proberlib.server import instruments
-from proberlib.server.binary import Nginx, file_holds, find_modules, find_nginx
+from proberlib.server.binary import Nginx, file_holds, find_server_files
 from proberlib.server.target import Patience
 from proberlib.settings import Settings
 from proberlib.upstream.script import Script, script_named
@@ -111,16 +111,17 @@ class ServerSpec:
     def from_settings(cls, settings: Settings, conf_file: str | os.PathLike[str] | None = None) -> ServerSpec:
         """Raises UsageError for a wrong setting, and plain ProberError if the build is missing or stale."""
         wrapper = instruments.memcheck_command() if settings.valgrind else settings.wrapper
-        nginx = find_nginx(settings)
-        modules, probe_module = find_modules(settings, nginx)
+        files = find_server_files(settings)
+        nginx, modules = files.nginx, files.modules
         sanitized = settings.sanitized or instruments.is_sanitized([nginx.path, *modules], settings.environment)
         env = {**settings.environment, **instruments.checking_variables(sanitized, settings.environment)}
         return cls(
             nginx,
             modules,
-            probe_module,
+            files.probe_module,
             sanitized,
             Context(env, os.getcwd()),
+            helper_modules=files.helper_modules,
             tunables=settings.tunables,
             wrapper=wrapper,
             patience=Patience.of(settings),

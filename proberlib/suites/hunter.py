@@ -23,13 +23,14 @@ from proberlib.server.boot_errors import BootFailed, UnknownHost, UnknownName
 from proberlib.server.spec import ServerSpec
 from proberlib.suites import workloads
 from proberlib.suites.block import Skip
+from proberlib.suites.helpers import HelperModules
 from proberlib.suites.outline import Heading
 from proberlib.suites.program import Program
 from proberlib.suites.stage import Stage, project_of
 from proberlib.verdict.causes import Sighting
 from proberlib.verdict.decide import MIN_BLOCKS, Policy
 from proberlib.verdict.doubts import Doubt, DoubtKind
-from proberlib.verdict.observations import BlockRun, NotRun, Observation
+from proberlib.verdict.observations import BlockRun, NotRun, Observation, Run
 
 _DEFAULTS = ("request", "memcheck")
 _PROGRAM_SECONDS = 20
@@ -65,6 +66,7 @@ class Hunter:
         self._programs: dict[Path, Program] = {}
         """Only the latest, since blocks come in the order of their files."""
         self._sightings: list[Sighting] = []
+        self._helpers = HelperModules(brief.spec)
 
     def hunt(self, heading: Heading) -> BlockRun:
         began = time.monotonic()
@@ -100,17 +102,9 @@ class Hunter:
         block = self._program(file, stage).block_at(heading.line)
         block.require_huntable(brief.spec.nginx)
         command = f"{brief.options.command} {heading.argument}"
-        campaign = Campaign(
-            workloads.server_spec(block, brief.spec, stage, self._confinement),
-            Explored(workloads.workloads(block, heading)),
-            brief.operations or _DEFAULTS,
-            replace(brief.options, command=command),
-            self._sightings,
-        )
-        # Its own requests show whether it can run at all.
-        campaign.steps.sort(key=lambda step: step.operation != "request")
-        campaign.run()
-        run = campaign.observed()
+        spec = workloads.server_spec(block, brief.spec, stage, self._confinement)
+        explored = Explored(workloads.workloads(block, heading))
+        run = self._helpers.supplying(spec, lambda supplied: self._campaign(supplied, explored, command))
         self._sightings += [sighting for seen in run.observations for sighting in seen.sightings]
         not_run = list(run.not_run)
         if not brief.operations:
@@ -118,6 +112,14 @@ class Hunter:
         observations = [_of_block(seen, heading) for seen in run.observations]
         rerun = " ".join([command, *(f"--op {name}" for name in brief.operations)])
         return BlockRun(heading.file, heading.line, heading.name, observations, not_run, rerun=rerun)
+
+    def _campaign(self, spec: ServerSpec, explored: Explored, command: str) -> Run:
+        options = replace(self._brief.options, command=command)
+        campaign = Campaign(spec, explored, self._brief.operations or _DEFAULTS, options, self._sightings)
+        # Its own requests show whether it can run at all.
+        campaign.steps.sort(key=lambda step: step.operation != "request")
+        campaign.run()
+        return campaign.observed()
 
     def _stage_for(self, file: Path) -> Stage:
         if (project := project_of(file)) not in self._stages:
