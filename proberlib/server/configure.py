@@ -70,7 +70,7 @@ def write_conf(spec: ServerSpec, prefix: Path, port: int, ports: Iterator[int], 
     )
     if spec.confinement:
         confining.fit_conf(spec.confinement, prefix, conf)
-    return Copies(conf, prefix, all_files=spec.is_real_conf)
+    return Copies(conf, prefix, all_files=spec.is_real_conf, pads_lua=True)
 
 
 def placeholders_for(spec: ServerSpec, port: int) -> Placeholders:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from proberlib.conf.lua_sources import Excerpt
 from proberlib.conf.prepare import Edit
 from proberlib.probe.document import STUB_DIRECTIVES
 from proberlib.process.confinement import Confinement
@@ -106,6 +107,10 @@ class ServerSpec:
     has_files_to_touch: bool = False
     furnish: Callable[[Path], None] | None = None
     """Puts files into each new prefix, before the conf is read."""
+    excerpts: Sequence[Excerpt] = ()
+    """The user's texts from which `conf_text` and those files were made, so that a line of Lua can be found there."""
+    originals: Mapping[Path, Path] = field(default_factory=dict)
+    """For each folder that nginx sees as a copy, the user's own."""
 
     @classmethod
     def from_settings(cls, settings: Settings, conf_file: str | os.PathLike[str] | None = None) -> ServerSpec:

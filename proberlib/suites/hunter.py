@@ -102,7 +102,7 @@ class Hunter:
         block = self._program(file, stage).block_at(heading.line)
         block.require_huntable(brief.spec.nginx)
         command = f"{brief.options.command} {heading.argument}"
-        spec = workloads.server_spec(block, brief.spec, stage, self._confinement)
+        spec = workloads.server_spec(block, heading, brief.spec, stage, self._confinement)
         explored = Explored(workloads.workloads(block, heading))
         run = self._helpers.supplying(spec, lambda supplied: self._campaign(supplied, explored, command))
         self._sightings += [sighting for seen in run.observations for sighting in seen.sightings]

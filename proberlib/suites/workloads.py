@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from proberlib.conf.lua_sources import Excerpt
 from proberlib.conf.tree import Conf
 from proberlib.hunting.plan.workload import Base, BlockWorkload, PathWorkload, Workload
 from proberlib.process.confinement import Confinement
@@ -14,9 +16,10 @@ from proberlib.server.spec import Context, ServerSpec
 from proberlib.server.target import LOOPBACK
 from proberlib.suites import layout
 from proberlib.suites.block import Block
-from proberlib.suites.outline import Heading
+from proberlib.suites.outline import MAX_FILE_BYTES, Heading
 from proberlib.suites.requests import ANY_STATUS, exchanges
-from proberlib.suites.stage import Stage
+from proberlib.suites.stage import Stage, project_of
+from proberlib.text import read_up_to
 from proberlib.traffic.connection import Endpoint
 from proberlib.traffic.exchange import Exchange
 from proberlib.traffic.request import NO_STATUS, Request
@@ -30,7 +33,7 @@ _ABOUT_THE_LOG = ("error_log", "error_log_eval", "grep_error_log", "ignore_respo
 _ADDED_BY_CLIENTS = ("host", "connection", "content-length", "transfer-encoding")
 
 
-def server_spec(block: Block, base: ServerSpec, stage: Stage, confinement: Confinement) -> ServerSpec:
+def server_spec(block: Block, heading: Heading, base: ServerSpec, stage: Stage, confinement: Confinement) -> ServerSpec:
     """Raises Skip."""
     files = layout.user_files(block)
 
@@ -53,7 +56,17 @@ def server_spec(block: Block, base: ServerSpec, stage: Stage, confinement: Confi
         port=block.port,
         furnish=furnish,
         edits=edits,
+        excerpts=_excerpts(heading),
+        originals={stage.root: project_of(Path(os.path.abspath(heading.file)))},
     )
+
+
+def _excerpts(heading: Heading) -> list[Excerpt]:
+    """The block, and then the program above the blocks, which may add to each."""
+    file = os.path.abspath(heading.file)
+    program = read_up_to(Path(file), MAX_FILE_BYTES).partition(b"\n__DATA__")[0].decode(errors="replace")
+    title = os.path.basename(file)
+    return [Excerpt(file, heading.text, heading.line, f"{title} {heading.name}"), Excerpt(file, program, 1, title)]
 
 
 def _listen_on_loopback(conf: Conf) -> None:

@@ -27,8 +27,8 @@ class LuaNames(Watcher):
     @cached_property
     def _sources(self) -> LuaSources:
         spec = self._server.spec
-        excerpts = [Excerpt("--location", spec.location), Excerpt("--http", spec.http)]
-        return LuaSources(self._server.copies, Path(spec.context.cwd), excerpts, {})
+        excerpts = [Excerpt("--location", spec.location), Excerpt("--http", spec.http), *spec.excerpts]
+        return LuaSources(self._server.copies, Path(spec.context.cwd), excerpts, spec.originals)
 
     def _locate(self, chunk: str, line: int, function_line: int) -> Place:
         key = chunk, line, function_line
