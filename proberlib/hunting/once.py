@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
@@ -32,7 +32,7 @@ def spec_for(kind: ServerKind, spec: ServerSpec) -> ServerSpec:
     return spec
 
 
-def operations(server: Target, steps: Sequence[Step], options: HuntOptions) -> Iterator[Operation]:
+def operations(server: Target, steps: Sequence[Step], options: HuntOptions) -> Generator[Operation, None, None]:
     """One for each workload of each step, so that its label and its `step` name one place and one shape.
 
     A single `perform(1)` does all that there is to do with it. Each is closed in turn.

@@ -19,7 +19,7 @@ _POOL_BYTES, _END, _NEXT_BLOCK, _CLEANUP = 80, 1, 2, 8
 # In ngx_http_request_t, in words.
 _CONNECTION, _READ_HANDLER = 1, 6
 # This many words take in all of it, in any build. Its list of cleanups comes near the end.
-_ALL_WORDS = 224
+ALL_WORDS = 224
 # In ngx_event_t, the bit by which nginx holds a reply back on purpose, as `limit_rate` does.
 _DELAYED = 1 << 12
 _NO_DESCRIPTOR = 0xFFFFFFFF
@@ -54,7 +54,7 @@ class _Request:
     def __init__(self, memory: Memory, pool: int) -> None:
         self._memory = memory
         self._pool = memory.words(pool, _POOL_BYTES // 8)
-        self._words = memory.words(pool + _POOL_BYTES, _ALL_WORDS)
+        self._words = memory.words(pool + _POOL_BYTES, ALL_WORDS)
         _, self._read_event, self._write_event, self._descriptor = memory.words(self._words[_CONNECTION], 4)
         self._blocks = [range(start, words[_END]) for start, words in memory.chain(pool, 3, _NEXT_BLOCK)]
 

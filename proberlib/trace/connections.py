@@ -1,50 +1,18 @@
-"""Connections that are never closed. One that carries a request is put down to the handler that kept it."""
+"""Connections that are never closed. One that carries a request is put down to the code that kept that request."""
 
 from __future__ import annotations
 
-import struct
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Iterator
+from contextlib import suppress
 
-from proberlib.probe.readers.connections import REQUEST_WORDS
-from proberlib.trace.ledger import Ledger
-from proberlib.trace.tracee import Hook, OnReturn, Thread, Tracee
-from proberlib.trace.unwind import Place
+from proberlib.probe.memory import Unreadable
+from proberlib.trace.ledger import Ledger, Taking
+from proberlib.trace.request_history import RequestHistories
+from proberlib.trace.tracee import OnReturn, Thread, Tracee
 
 CONNECTION, REQUEST = "connection", "request"
-_PHASES = ("ngx_http_core_generic_phase", "ngx_http_core_rewrite_phase", "ngx_http_core_access_phase")
-# In ngx_http_request_t, counted in words from `main`, which in a main request points at the request itself.
-_CONTENT_HANDLER = 6
-# A new request's `count` of 1, and the 51 subrequests that it may still make.
-_FRESH_COUNT = struct.pack("HB", 1, 51)
-
-
-def on_phases(hook: Callable[[Thread, bool], None]) -> dict[str, Hook]:
-    """The hooks for each call of a request's handler. `hook` is also told whether the phase is that of content."""
-    hooks: dict[str, Hook] = dict.fromkeys(_PHASES, lambda thread: hook(thread, False))
-    return hooks | {"ngx_http_core_content_phase": lambda thread: hook(thread, True)}
-
-
-def handler_of(thread: Thread, *, is_content: bool) -> Place | None:
-    """The function that this phase is about to call."""
-    memory, request = thread.process.memory, thread.registers.argument(0)
-    words = memory.words(request, REQUEST_WORDS)
-    handler = 0
-    if is_content and request in words:
-        handler = words[words.index(request) + _CONTENT_HANDLER]
-    # The phase's own handler is the second word of the second argument.
-    handler = handler or memory.word(thread.registers.argument(1) + 8)
-    holder = thread.process.objects.at(handler)
-    return Place(holder, handler - holder.start) if holder else None
-
-
-class _Call(NamedTuple):
-    """The last call of a handler for a request."""
-
-    request: int
-    stack_pointer: int
-    references: int
-    kept_a_reference: bool = False
+# In ngx_connection_t.
+_DESCRIPTOR = 24
 
 
 class Connections(Ledger):
@@ -52,52 +20,38 @@ class Connections(Ledger):
 
     def __init__(self) -> None:
         super().__init__()
-        self._calls: dict[tuple[int, int], _Call] = {}
-        self._count_at: int | None = None
+        self._histories = RequestHistories()
+        self._by_descriptor: dict[tuple[Tracee, int], Taking] = {}
+        """Each stream of HTTP/2 has a connection of its own making, which shares only this with the real one."""
 
     def attach(self, process: Tracee) -> None:
         process.hook_nginx(
             {
                 "ngx_get_connection": self._get,
                 **dict.fromkeys(("ngx_free_connection", "ngx_close_connection"), self._free),
-                **on_phases(self._call_handler),
             }
         )
+        self._histories.attach(process)
+
+    def ended(self, process: Tracee) -> None:
+        super().ended(process)
+        self._histories.ended(process)
 
     def _get(self, thread: Thread) -> OnReturn:
-        return self.enter_at_result(self.taking(thread, CONNECTION, 0, {"connections_used": 1}))
+        taking = self.taking(thread, CONNECTION, 0, {"connections_used": 1})
+        self._by_descriptor[thread.process, thread.registers.argument(0) & 0xFFFFFFFF] = taking
+        return self.enter_at_result(taking)
 
     def _free(self, thread: Thread) -> None:
         self.give_back(thread, thread.registers.argument(0))
-        self._calls.pop((thread.process.pid, thread.registers.argument(0)), None)
 
-    def _call_handler(self, thread: Thread, is_content: bool) -> None:
-        process = thread.process
-        request = thread.registers.argument(0)
-        data = process.memory.read(request, 8 * REQUEST_WORDS)
-        words = struct.unpack(f"{REQUEST_WORDS}Q", data)
-        taking = self.held[process.pid].get(words[1])
-        if taking is None or request not in words:
-            return
-        main = words.index(request)
-        if self._an_earlier_handler_kept_it(thread, (process.pid, taking.handle), self._references(data, 8 * main)):
-            return
-        taking.resource = REQUEST
-        taking.trail = thread.trail()
-        if handler := handler_of(thread, is_content=is_content):
-            taking.trail.callee = (handler,)
-
-    def _references(self, request: bytes, start: int) -> int:
-        if self._count_at is None and (found := request.find(_FRESH_COUNT, start)) >= 0:
-            self._count_at = found
-        return int(struct.unpack_from("H", request, self._count_at)[0]) if self._count_at else 1
-
-    def _an_earlier_handler_kept_it(self, thread: Thread, key: tuple[int, int], references: int) -> bool:
-        """A handler that adds a reference and lets the phases go on is to blame, and not the one that answers."""
-        now = _Call(thread.registers.argument(0), thread.registers.sp, references)
-        last = self._calls.get(key, now)
-        # An internal redirect adds one too, but runs its phases deeper in the stack.
-        is_same_run = last.request == now.request and last.stack_pointer == now.stack_pointer
-        kept = is_same_run and references > last.references
-        self._calls[key] = now._replace(kept_a_reference=kept or (last.kept_a_reference and references > 1))
-        return self._calls[key].kept_a_reference
+    def survivors(self) -> Iterator[Taking]:
+        for process, history in self._histories.still_open():
+            with suppress(Unreadable):
+                taking = self.held[process.pid].get(history.connection)
+                taking = taking or self._by_descriptor.get(
+                    (process, process.memory.integer(history.connection + _DESCRIPTOR))
+                )
+                if taking and (lead := history.lead()):
+                    taking.resource, taking.trail, taking.detail = REQUEST, lead.trail, lead.proof
+        return super().survivors()

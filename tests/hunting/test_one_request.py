@@ -62,10 +62,8 @@ def test_a_poll_that_outlives_its_client_is_found_by_the_shape_that_waits(hunt_l
 )
 def test_a_reply_that_a_filter_spoils_is_broken(hunt_leak, bug, shape, words):
     done = hunt_leak(f"leaky_filter {bug};", "--shape", f"plain,{shape}")
-    # A filter that refuses a reply calls nothing of nginx's, so it is on no stack.
-    owner = "unknown" if bug == "silent" else MODULE
-    assert (done.returncode, causes_of(done), shapes_in(done.report)) == (1, [("reply", owner)], {shape}), done.stdout
-    assert f"broken reply in {owner}: " in done.stdout and words in done.stdout
+    assert (done.returncode, causes_of(done), shapes_in(done.report)) == (1, [("reply", MODULE)], {shape}), done.stdout
+    assert f"broken reply in {MODULE}: " in done.stdout and words in done.stdout
 
 
 @pytest.mark.parametrize(

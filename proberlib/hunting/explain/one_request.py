@@ -7,13 +7,13 @@ from functools import partial
 
 from proberlib.hunting.explain.traced_run import TracedRun
 from proberlib.hunting.operations.base import Operation
-from proberlib.trace.connections import handler_of, on_phases
 from proberlib.trace.frames import describe, describe_caller, from_caller
 from proberlib.trace.ledger import Taking
 from proberlib.trace.memory_ledgers import HeapBlocks
 from proberlib.trace.objects import Objects
+from proberlib.trace.request_history import RequestHistories
 from proberlib.trace.stack import Halt, Leak
-from proberlib.trace.tracee import Thread, Tracee, Watcher
+from proberlib.trace.tracee import Thread, Tracee, Trail
 from proberlib.trace.unwind import Place
 from proberlib.verdict.causes import Sighting
 from proberlib.verdict.findings import Finding, Kind
@@ -22,42 +22,56 @@ from proberlib.verdict.findings import Finding, Kind
 _DEPTH = 8
 
 
-class _LastModuleCode(Watcher):
-    """Nothing is called when a request is forgotten, so the best lead is the module code that had it last."""
+class _LastModuleCode(RequestHistories):
+    """Where a request's history proves nothing, the best lead is the module code that had it last."""
 
     def __init__(self) -> None:
-        self.places: tuple[Place, ...] = ()
+        super().__init__()
+        self._places: tuple[Place, ...] = ()
 
     def attach(self, process: Tracee) -> None:
-        process.hook_nginx({"ngx_http_create_request": self._forget, **on_phases(self._note_handler)})
+        super().attach(process)
+        process.hook_nginx({"ngx_http_create_request": self._forget})
         # A filter shows as it hands the reply on, and a handler as it ends the request.
         called_by_modules = ("ngx_http_write_filter", "ngx_http_finalize_request", "ngx_http_read_client_request_body")
         process.hook_nginx(dict.fromkeys(called_by_modules, self._note_caller))
 
     def _forget(self, _: Thread) -> None:
-        self.places = ()
+        self._places = ()
 
-    def _note_handler(self, thread: Thread, is_content: bool) -> None:
-        handler = handler_of(thread, is_content=is_content)
-        if handler and handler.object.kind == "module":
-            self.places = (handler, *thread.trail().places)
+    def called_handler(self, call: Trail) -> None:
+        if call.callee[0].object.kind == "module":
+            self._places = call.places
 
     def _note_caller(self, thread: Thread) -> None:
         places = thread.trail().places
         for index, place in enumerate(places):
             if place.object.kind == "module":
-                self.places = places[index:]
+                self._places = places[index:]
                 return
+
+    def of_stuck_request(self) -> tuple[Place, ...]:
+        leads = [self.latest and self.latest.lead_when_cut_off]
+        leads += [history.proven_lead() for _, history in self.still_open()]
+        return next((lead.trail.places for lead in leads if lead), self._places)
+
+    def of_broken_reply(self) -> tuple[Place, ...]:
+        """A filter that swallows or refuses a reply calls nothing, so it is on no stack."""
+        if not self._places and self.latest and (lead := self.latest.holding_filter()):
+            return lead.trail.places
+        return self._places
 
 
 def last_module_code(operation: Operation, finding: Finding) -> list[Sighting]:
-    lead = _LastModuleCode()
+    lead, places = _LastModuleCode(), tuple[Place, ...]()
     with TracedRun(operation, [lead], ["worker"]) as run:
         while not run.has_misbehaved and run.ops <= 3 * finding.ops and run.advance(1):
             pass
-    # A module that only ever swallows its input is on no stack, so with one loaded nginx is not to be blamed.
+        if run.has_misbehaved:
+            with run.lock:
+                places = lead.of_broken_reply() if finding.kind is Kind.REPLY else lead.of_stuck_request()
+    # Without a lead, nginx is not to be blamed while a module is loaded.
     has_modules = any(one.kind == "module" for one in Objects(operation.target.master()).by_path.values())
-    places = lead.places if run.has_misbehaved else ()
     halt = Halt("stuck", describe(places), detail=finding.evidence[0], is_owner_unknown=has_modules and not places)
     if finding.kind is Kind.REPLY:
         halt = halt._replace(kind="reply")

@@ -10,6 +10,8 @@ from proberlib.hunting.explain.leak_search import LeakSearch
 from proberlib.hunting.faults.bed import Bed
 from proberlib.hunting.faults.damage import Damaged
 from proberlib.hunting.measure.trial import Trial
+from proberlib.trace.request_history import KEPT_REFERENCE
+from proberlib.trace.stack import Leak
 from proberlib.verdict.causes import Sighting
 from proberlib.verdict.doubts import Doubt
 from proberlib.verdict.findings import Finding, Incident, Key
@@ -90,5 +92,12 @@ class FailureLeaks:
         found = LeakSearch(self._failing, findings).run()
         if not self._failing.in_master:
             self._bed.is_harmed = True
-        sightings = [one.sighting(findings) for one in found]
+        sightings = [_marked(one.sighting(findings)) for one in found]
         return [sighting for sighting in sightings if sighting.signature not in self._usual_signatures]
+
+
+def _marked(sighting: Sighting) -> Sighting:
+    """All the failures after which one reference to the request is kept are one cause."""
+    if isinstance(sighting.what, Leak) and sighting.what.detail == KEPT_REFERENCE:
+        return sighting._replace(what=sighting.what._replace(is_at_the_mistake=True))
+    return sighting

@@ -1,0 +1,87 @@
+"""A request that never ends is put down to the line that kept it."""
+
+import pytest
+
+from proberlib.trace.references import CountChange, never_undone
+from tests import modules
+from tests.hunting.test_variety import PASS
+from tests.modules.marks import blamed_marks
+
+MODULE = "ngx_http_keeper_module.so"
+
+
+@pytest.fixture
+def hunt_keeper(hunt):
+    def hunt_keeper(location, *arguments, level="-O2"):
+        # The second module is a filter that every reply passes, and is never to blame.
+        loads = "--load", modules.compiled("keeper", level), "--load", "ngx_http_echo_module.so"
+        location = f"keeper {location} location /elsewhere {{ return 200; }}"
+        return hunt(*loads, "--location", location, "--path", "/", *(arguments or ("--op", "get", "--settle", "20")))
+
+    return hunt_keeper
+
+
+def owners(done):
+    return [(cause["kind"], cause["owner"]) for cause in done.report["causes"]]
+
+
+@pytest.mark.parametrize(
+    ("location", "level", "mark"),
+    [
+        ("later forgets_later;", "-O0", "LATER"),
+        ("body later forgets_later;", "-O2", "LATER"),
+        ("body healthy_subrequest;", "-O2", "BODY"),
+        ("body redirect;", "-O2", "REDIRECT"),
+        ("subrequest;", "-O2", "SUBREQUEST"),
+        (f"in_access; {PASS}", "-O2", "IN ACCESS"),
+        ("in_access later;", "-O2", "IN ACCESS"),
+        (f"filter_counts; {PASS}", "-O2", "FILTER COUNTS"),
+        ("filter_blocks;", "-O2", "FILTER BLOCKS"),
+    ],
+)
+def test_the_increment_that_was_never_undone_is_named(hunt_keeper, location, level, mark):
+    done = hunt_keeper(location, level=level)
+    assert (owners(done), blamed_marks(done.report, "keeper")) == ([("leak", MODULE)], [mark]), done.stdout
+
+
+def test_an_increment_that_has_no_breakpoint_is_put_down_to_its_handler(hunt_keeper):
+    done = hunt_keeper(f"through_pointer; {PASS}")
+    assert [cause["stack"][0]["function"] for cause in done.report["causes"]] == ["keeper_access"], done.stdout
+
+
+def test_a_filter_that_holds_the_reply_back_is_blamed_and_not_the_handler_that_waits_for_it(hunt_keeper):
+    done = hunt_keeper("filter_swallows later;")
+    assert owners(done) == [("stuck", MODULE)], done.stdout
+    assert done.report["causes"][0]["stack"][0]["function"] == "keeper_filter"
+
+
+def test_a_stream_of_http2_leads_to_the_increment_too(hunt_keeper):
+    done = hunt_keeper("in_access later;", "--shape", "http2", "--settle", "20")
+    assert blamed_marks(done.report, "keeper") == ["IN ACCESS"], done.stdout
+
+
+def test_references_that_are_all_given_back_are_clean(hunt_keeper):
+    done = hunt_keeper("body later healthy_subrequest;", "--op", "get", "--ops", "50")
+    assert done.returncode == 0, done.stdout
+
+
+def test_the_failures_that_keep_one_reference_are_one_cause(hunt_keeper):
+    done = hunt_keeper("later fragile;", "--op", "faults", "--fail-in", "keeper_put_off")
+    assert blamed_marks(done.report, "keeper") == ["LATER"], done.stdout
+    assert "after any of these 2 failures:" in done.stdout
+
+
+def left(*changes):
+    return [change.module for change in never_undone(changes)]
+
+
+def test_nginx_ends_a_request_for_the_content_handler_and_not_for_an_earlier_one():
+    early, content = CountChange(1, "access"), CountChange(1, "content", is_in_content_phase=True)
+    assert left(early, content, CountChange(-1, None), CountChange(-1, None)) == ["access"]
+    assert left(early, content, CountChange(-1, None), CountChange(-1, "access")) == ["content"]
+
+
+def test_the_end_of_a_subrequest_undoes_no_reference_of_its_parent():
+    body, child = CountChange(1, "a", is_in_content_phase=True), CountChange(1, "b", is_for_subrequest=True)
+    assert left(body, child, CountChange(-1, None, is_for_subrequest=True), CountChange(-1, None)) == ["a"]
+    assert left(CountChange(-3, None)) == []
