@@ -7,11 +7,11 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
+from proberlib.conf.flags import Flag
 from proberlib.conf.tree import Conf
 from proberlib.errors import ProberError
 from proberlib.hunting.detectors.detector_pass import DetectorPass
 from proberlib.hunting.examine import Notify, take_step
-from proberlib.hunting.once import spec_for
 from proberlib.hunting.operations import catalogue
 from proberlib.hunting.operations.catalogue import OPERATIONS, RunsOn
 from proberlib.hunting.options import SCRIPT_ERRORS, HuntOptions, TriedCallSites
@@ -19,7 +19,7 @@ from proberlib.hunting.passes import Pass
 from proberlib.hunting.plan import mixes
 from proberlib.hunting.plan.exploration import Explored
 from proberlib.hunting.plan.step import ServerKind, Step
-from proberlib.hunting.servers import ServerSupply
+from proberlib.hunting.servers import ServerSupply, spec_for
 from proberlib.hunting.variety import plan as variety
 from proberlib.hunting.variety import suspects
 from proberlib.server import hunted, instruments
@@ -34,6 +34,7 @@ from proberlib.verdict.findings import Incident, Key, Occurrence
 from proberlib.verdict.known import known_leaks
 from proberlib.verdict.observations import NotRun, Observation, Run
 
+_BRIEF_OPS = 50
 _log = logging.getLogger(__name__)
 
 
@@ -77,7 +78,10 @@ class Campaign:
         self.steps = mixes.plan(named, explored.workloads, explored.width)
         self._spec = with_edits_for(named, spec)
         self._supply = ServerSupply(self._spec)
-        self._server_kind = ServerKind.PLAIN
+        self._server: tuple[ServerKind, Sequence[Flag]] = (ServerKind.PLAIN, ())
+        """Which one the supply has."""
+        self._workloads = explored.workloads
+        self._chosen = chosen
         self._options = replace(options, tried_call_sites=options.tried_call_sites or TriedCallSites())
         self._excuses = excuses_for(spec, options.accept)
         self._sightings = list(earlier)
@@ -126,6 +130,9 @@ class Campaign:
                 for taken in take(step):
                     self._record(taken)
                 finished(str(step.label()))
+            if "explore" in self._chosen:
+                for taken in self._explore():
+                    self._record(taken)
             self._retire_last_server()
         finally:
             self._supply.close()
@@ -139,21 +146,64 @@ class Campaign:
         step = step.on(*(part for part in parts if part.name not in spoiled))
         if not step.workloads:
             return
-        if step.server is not self._server_kind and (reason := self._move_to(step.server)):
+        if reason := self._move_to(step):
             yield variety.not_sent([part.shape.name for part in variety.parts_of(step)], reason)
             return
         yield from suspects.take(step, self._take_alone, may_hide_a_leak=bool(self._options.accept))
 
-    def _move_to(self, kind: ServerKind) -> str | None:
-        """Boot that kind of server, or return why not."""
-        spec = spec_for(kind, self._spec)
+    def _explore(self) -> Iterator[Observation | NotRun]:
+        counter, is_named = self._spec.line_counter, "explore" in self._options.named
+        if not is_named and not (counter and any(count.is_users_own for count in counter.counts.values())):
+            return
+        # It loads a disassembler, which a hunt with no module does not need.
+        from proberlib.hunting.explore.explorer import Explorer
+        from proberlib.hunting.explore.needs import needed_flags
+
+        spoiled = suspects.spoiled_places(self._observations)
+        explorer = Explorer(self._spec, [one for one in self._workloads if one.name not in spoiled], self._options)
+        self._retire_last_server()
+        for step in explorer.steps():
+            if isinstance(step, NotRun):
+                yield step
+            elif not self._move_to(step):
+                self._toured.append(step)
+
+                def take(part: Step) -> Observation | NotRun:
+                    return self._take_moving(needed_flags(part, self._goes_wrong))
+
+                yield from suspects.take(step, take, may_hide_a_leak=bool(self._options.accept))
+                self._retire_last_server()
+        if "faults" in self._chosen:
+            # A failure at such a request can be repeated only after the search has found the request again.
+            self._options = replace(self._options, command=f"{self._options.command} --op explore")
+            yield from map(self._take_moving, explorer.for_faults)
+
+    def _take_moving(self, step: Step) -> Observation | NotRun:
+        if reason := self._move_to(step):
+            return NotRun(step.operation, step.label().path, reason)
+        return self._take_alone(step)
+
+    def _goes_wrong(self, step: Step) -> frozenset[str]:
+        """The gauges and incidents that a brief trial of it finds."""
+        if self._move_to(step):
+            return frozenset()
+        options = replace(self._options, no_trace=True, ops=_BRIEF_OPS, settle=_BRIEF_OPS)
+        taken = self._attempt(step, options)
+        return frozenset(finding.gauge for finding in taken.findings) if isinstance(taken, Observation) else frozenset()
+
+    def _move_to(self, step: Step) -> str | None:
+        """Boot the kind of server that it needs, or return why not."""
+        kind = step.server
+        if (kind, step.flags) == self._server:
+            return None
+        spec = spec_for(kind, self._spec, step.flags)
         if kind is ServerKind.SEALED:
             if reason := hunted.why_unfit_for_changes(spec):
                 return reason
             # Its code may fail for lack of a service that it can no longer reach.
             self._options = replace(self._options, ignore=[*self._options.ignore, SCRIPT_ERRORS])
         self._retire_last_server()
-        self._supply, self._server_kind = ServerSupply(spec), ServerKind.PLAIN
+        self._supply, self._server = ServerSupply(spec), (ServerKind.PLAIN, ())
         try:
             self._supply.replace()
         except ProberError as error:
@@ -162,7 +212,7 @@ class Campaign:
             self._supply.replace()
             if kind is ServerKind.SEALED:
                 return f"the conf does not boot once it is sealed off: {one_line(str(error))}"
-        self._server_kind = kind
+        self._server = (kind, step.flags)
         return None
 
     def _retire_last_server(self) -> None:

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import os
 import signal
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 
+from proberlib.conf.flags import Flag, set_flags
 from proberlib.errors import CheckFailed, ProberError
 from proberlib.hunting.measure.log_watch import LogWatch
 from proberlib.hunting.operations.base import Operation
+from proberlib.hunting.plan.step import ServerKind
 from proberlib.probe import procfs
+from proberlib.server import hunted
 from proberlib.server.boot import OwnServer, boot
 from proberlib.server.reload import reload
 from proberlib.server.spec import ServerSpec
@@ -19,6 +24,16 @@ from proberlib.verdict.findings import Occurrence
 from proberlib.waiting import wait_until
 
 _QUIT_SECONDS = 1.0
+
+
+def spec_for(kind: ServerKind, spec: ServerSpec, flags: Sequence[Flag] = ()) -> ServerSpec:
+    if flags:
+        spec = replace(spec, edits=[*spec.edits, partial(set_flags, flags=flags)])
+    if kind is ServerKind.SEALED:
+        return hunted.for_changing_shapes(spec)
+    if kind is ServerKind.VARIED:
+        return hunted.for_variety(spec)
+    return spec
 
 
 class ServerSupply:

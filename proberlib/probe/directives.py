@@ -13,8 +13,9 @@ from proberlib.probe.image import Image, image_of
 
 # In an ngx_module_t, `commands` follows seven counters and pointers, and the context.
 _COMMANDS_OFFSET = 64
-# An ngx_command_t: the length and the address of its name, its type, and four more words.
+# An ngx_command_t: the length and the address of its name, its type, the function that sets it, and three more words.
 _COMMAND = struct.Struct("QQQ32x")
+_SETTER_OFFSET = 24
 _IS_BLOCK, _IS_FLAG = 0x100, 0x200
 _IN_MAIN = 0x01000000
 # What the other bits of a type mean depends on the kind of module, which nginx spells in four letters.
@@ -67,7 +68,7 @@ def _commands(image: Image, module: int) -> Iterator[ModuleDirective]:
         yield ModuleDirective(
             image.read(name, length).decode(errors="replace"),
             tuple(context for context, bit in contexts.items() if bits & bit),
-            is_flag=bool(bits & _IS_FLAG),
+            is_flag=bool(bits & _IS_FLAG) or image.imports.get(address + _SETTER_OFFSET) == "ngx_conf_set_flag_slot",
             is_block=bool(bits & _IS_BLOCK),
             takes_no_arguments=bool(bits & 1),
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from itertools import pairwise
 
 from elftools.elf.elffile import ELFFile
 
@@ -25,15 +26,22 @@ class Image:
             self.sections = {
                 one.name: range(one["sh_addr"], one["sh_addr"] + one["sh_size"]) for one in elf.iter_sections()
             }
+        self.imports: dict[int, str] = {}
+        """For each word that the loader fills with the address of another object's symbol, that symbol's name."""
         self._relocate()
 
     def _relocate(self) -> None:
         """The tables are read in bulk, since pyelftools takes a second over those of a large module."""
-        values = [value for _, _, _, _, value, _ in _SYMBOL.iter_unpack(self.section(".dynsym"))]
-        for address, _, symbol, addend in _RELOCATION.iter_unpack(self.section(".rela.dyn")):
+        table, names = list(_SYMBOL.iter_unpack(self.section(".dynsym"))), self.section(".dynstr")
+        for address, _, symbol, addend in _RELOCATION.iter_unpack(
+            self.section(".rela.dyn") + self.section(".rela.plt")
+        ):
+            name, _, _, _, value, _ = table[symbol]
+            if name:
+                self.imports[address] = names[name : names.index(0, name)].decode(errors="replace")
             for start, data in self._segments:
                 if start <= address <= start + len(data) - 8:
-                    struct.pack_into("q", data, address - start, values[symbol] + addend)
+                    struct.pack_into("q", data, address - start, value + addend)
 
     def section(self, name: str) -> bytes:
         """Empty if there is none of that name."""
@@ -56,6 +64,12 @@ class Image:
         if not index.startswith(_USUAL_INDEX):
             return []
         return [self.sections[".eh_frame_hdr"].start + offset for offset in memoryview(index)[12:].cast("i")[::2]]
+
+    def functions(self) -> list[range]:
+        """Each reaches to the next, and so takes in the padding after it. The stubs for imports are left out."""
+        text = self.sections.get(".text", range(0))
+        starts = [start for start in self.function_starts() if start in text]
+        return [range(start, stop) for start, stop in pairwise([*starts, text.stop])]
 
     def address_of(self, name: str) -> int:
         """0 unless the file exports that name."""

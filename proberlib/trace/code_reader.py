@@ -10,7 +10,6 @@ import os
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +23,6 @@ from proberlib.trace.stack import Untraceable
 
 _SYSTEM_FOLDERS = ("/usr/include/", "/usr/lib/", "/usr/local/include/", "/rustc/")
 _CORE_HEADER = "/src/core/ngx_core.h"
-_USUAL_INDEX = b"\x01\x1b\x03\x3b"
 _NO_LINES_IN_NGINX = "it is built into an nginx that has no debug information; build that with -g"
 
 
@@ -46,24 +44,14 @@ def read_code_map(path: str, *, is_nginx: bool = False, folder: Path | None = No
 
 
 def _functions_only(path: str, image: Image) -> CodeMap:
-    text = image.sections.get(".text", range(0))
-    starts = [start for start in _function_starts(image) if start in text]
     functions = {}
-    for start, end in pairwise([*starts, text.stop]):
-        offset = start - image.first_address
+    for span in image.functions():
+        offset = span.start - image.first_address
         name = symbols.function_at(debug_file(path), offset) or f"{offset:#x}"
-        functions[Function(name, end - start)] = [offset]
+        functions[Function(name, len(span))] = [offset]
     if not functions:
         raise Untraceable("it has neither a line table nor a table of its functions; build it with -g")
     return CodeMap(CodeUnit.FUNCTIONS, {}, functions)
-
-
-def _function_starts(image: Image) -> list[int]:
-    """After its head, the index of .eh_frame has a pair of offsets for each function, in the order of the code."""
-    index = image.section(".eh_frame_hdr")
-    if not index.startswith(_USUAL_INDEX):
-        return []
-    return [image.sections[".eh_frame_hdr"].start + offset for offset in memoryview(index)[12:].cast("i")[::2]]
 
 
 class _LineReader:

@@ -29,6 +29,8 @@ class RunsOn(Enum):
     SERVER = auto()
     SHAPES = auto()
     """Each shape of each workload, on servers of their own. `variety/plan.py` makes these steps."""
+    LINES = auto()
+    """The requests that a search finds, since they reach new lines. `explore/explorer.py` makes these steps."""
     STEPS = auto()
     """The steps of all the others, once each. It is a `Pass`, and no `Operation`."""
 
@@ -72,6 +74,7 @@ OPERATIONS = {
     "faults": Entry("faults.failing.Failing", RunsOn.WORKLOAD),
     "reload": Entry("operations.reload.Reload", RunsOn.SERVER, is_default=True),
     "variety": Entry("variety.operation.Variety", RunsOn.SHAPES, is_default=True),
+    "explore": Entry("explore.operation.Explore", RunsOn.LINES, is_default=True),
     "memcheck": Entry("memcheck.memory_pass.MemoryPass", RunsOn.STEPS, is_default=True),
 }
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from enum import Enum, auto
 from typing import NamedTuple
 
+from proberlib.conf.flags import Flag
 from proberlib.hunting.plan.workload import PathWorkload, Workload
 from proberlib.verdict.findings import Label
 
@@ -26,6 +27,8 @@ class Step(NamedTuple):
     is_of_server: bool = False
     """It acts on the server as a whole, and its workload only gives it some traffic."""
     server: ServerKind = ServerKind.PLAIN
+    flags: tuple[Flag, ...] = ()
+    """Directives that `explore` has added to that server's conf."""
     effort: float = 1
     """For a mix of shapes: its share of the usual tours, which is less in a large conf."""
     seeks_suspects: bool = True

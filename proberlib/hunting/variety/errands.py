@@ -115,7 +115,7 @@ class Errands:
         if shape.page:
             request = request._replace(path=self._path_to(shape.page, part, request))
         if shape.lists_folder:
-            request = request._replace(path=self._listed_folder)
+            request = request._replace(path="?".join([self._listed_folder, *request.path.split("?", 1)[1:]]))
         if shape.route:
             request = request.with_default(varied.TARGET_HEADER, request.path)._replace(path=shape.route)
         endpoint = self._endpoint(part.with_shape(shape))

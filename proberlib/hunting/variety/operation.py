@@ -121,6 +121,19 @@ class Variety(RequestOperation):
         if not self._send_shape(part, part.shape):
             self._left_out[_KEPT_WAITING].append(self._parts.pop(number))
 
+    def send_alone(self, part: ShapedWorkload) -> bool:
+        """Send a part that is none of the step's own. False if it cannot be sent, or its client is meant to wait."""
+        if self._errands.only_repeats(part) or self._errands.why_left_out(part):
+            return False
+        self.workers = self._living_workers()
+        self._parts = {0: part}
+        self._send(0)
+        return bool(self._parts)
+
+    @property
+    def last_status(self) -> int:
+        return self._visitor.last.status
+
     def _leave_out_place(self, name: str) -> None:
         self._left_out[_KEPT_WAITING] += [part for part in self._parts.values() if part.name == name]
         self._parts = {number: part for number, part in self._parts.items() if part.name != name}
