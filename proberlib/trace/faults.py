@@ -74,7 +74,9 @@ class CallSite(NamedTuple):
 
 def _id(call: str, places: tuple[Place, ...]) -> str:
     """Allocators call one another. Such calls share an id, and only the first, which is the outermost, is kept."""
-    own = list(takewhile(lambda place: function_of(place) not in _LOOPS, from_caller(places)))
+    # A call in C is one site, whichever line of Lua led to it.
+    in_c = [place for place in from_caller(places) if not place.object.is_script]
+    own = list(takewhile(lambda place: function_of(place) not in _LOOPS, in_c))
     # The frames beyond the module are left out, since they depend on the timing of events.
     depth = max((at + 1 for at, place in enumerate(own) if place.object.kind == "module"), default=len(own))
     kind = "allocation" if call in _IN_NGINX + _IN_MALLOC else call
@@ -110,7 +112,8 @@ class CallSiteFinder(Watcher):
 
     def _add(self, call: str, error: int, places: tuple[Place, ...]) -> None:
         functions = set(map(function_of, places))
-        if len(places) < 2 or functions & _NEVER_FAILED_WITHIN:
+        # Compiled Lua has no lasting address at which its call could be made to fail.
+        if len(places) < 2 or places[1].object.is_script or functions & _NEVER_FAILED_WITHIN:
             return
         if self._in_master and _LOADS_THE_CONF not in functions:
             return

@@ -34,14 +34,12 @@ def test_a_lua_leak_is_named_by_its_file_and_line(serve, tmp_path, leak):
     assert ("more entries in _G.T" in "".join(report.in_words())) == ("next" not in leak)
 
 
-def test_a_rare_lua_leak_is_found_and_said_to_have_no_line(hunt):
+def test_a_rare_lua_leak_has_its_line_and_cannot_be_accepted(hunt):
     code = "content_by_lua_block { N = N + 1 if N % 150 == 0 then T[#T + 1] = {} end }"
     load = [word for module in support.LUA["load"] for word in ("--load", module)]
     http = f"{support.LUA['http']} init_by_lua_block {{ T, N = {{}}, 0 }}"
     done = hunt(*load, "--http", http, "--location", code, "--op", "get", "--accept", "*", env=support.LUA["env"])
-    assert (done.returncode, done.gauges, "No Lua line is known" in done.stdout) == (1, ["lua_bytes"], True), (
-        done.stdout
-    )
+    assert (done.returncode, done.gauges, "--location:1" in done.stdout) == (1, ["lua_bytes"], True), done.stdout
 
 
 def test_lua_garbage_beside_a_large_table_is_no_leak(serve):

@@ -13,7 +13,6 @@ from proberlib.trace.stack import Leak
 from proberlib.verdict.causes import Sighting
 from proberlib.verdict.findings import Finding
 
-# LuaJIT compiles a function at about its 110th call.
 _LUA_OPS, _LUA_STEP = 96, 8
 # A block that lasts this many operations is no request's.
 _LASTING_OPS = 16
@@ -25,7 +24,10 @@ def lua_lines(operation: Operation, finding: Finding) -> list[Sighting]:
     history = Holdings()
     growths: dict[object, Accumulation] = {}
     with TracedRun(operation, [LuaObjects()], ["worker"]) as run:
-        while run.ops < _LUA_OPS and run.advance(_LUA_STEP):
+        # A rare leak may need as long as the trial took to see it.
+        while run.ops < (_LUA_OPS if growths else max(_LUA_OPS, finding.ops)):
+            if not run.advance(_LUA_STEP if run.ops < _LUA_OPS else run.ops // 2):
+                break
             # A table's room doubles, so it is seen to swell only now and then. In the second half, once is enough.
             is_second_half = 2 * run.ops > _LUA_OPS + _LUA_STEP
             growths = {origin: growth for origin, growth in growths.items() if is_second_half and not growth.taken}
