@@ -43,11 +43,23 @@ def open_requests(pid: int, is_module_code: Callable[[int], bool]) -> list[OpenR
         timers = [node - EVENT_TIMER_NODE for node in timer_nodes(memory)]
         found = []
         for pool in heap.live_blocks(process).pool_blocks:
-            if memory.read(pool + _POOL_BYTES, 4) == b"HTTP":
+            if _begins_with_a_request(memory, pool):
                 request = _Request(memory, pool)
                 if request.has_client():
                     found.append(OpenRequest(request.has_timer(timers), any(map(is_module_code, request.handlers()))))
         return found
+
+
+def _begins_with_a_request(memory: Memory, block: int) -> bool:
+    return memory.read(block + _POOL_BYTES, 4) == b"HTTP"
+
+
+def data_of_cleanups(memory: Memory, block: int) -> list[int]:
+    """If that heap block begins a request's pool: what each of the pool's cleanups would be given. Raises Unreadable."""
+    if not _begins_with_a_request(memory, block):
+        return []
+    cleanups = memory.chain(memory.word(block + 8 * _CLEANUP), 3, next_index=2)
+    return [data for _, (handler, data, _) in cleanups if handler and data]
 
 
 class _Request:

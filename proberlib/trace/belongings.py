@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from proberlib.probe.memory import Unreadable
 from proberlib.probe.readers.timers import EVENT_TIMER_NODE
+from proberlib.probe.requests import data_of_cleanups
 from proberlib.trace.connections import CONNECTION, REQUEST
-from proberlib.trace.frames import function_of
 from proberlib.trace.growth import Accumulation
 from proberlib.trace.handle_ledgers import DESCRIPTOR
 from proberlib.trace.ledger import Taking
@@ -20,8 +21,7 @@ from proberlib.trace.tracee import Tracee
 # Every ngx_connection_t is longer than this, and has its pool and its TLS state within it.
 _CONNECTION_BYTES = 160
 _MAX_SCANNED = 1 << 16
-# These leave the closing of a file to the request's pool.
-_OPEN_FOR_A_REQUEST = {"ngx_open_cached_file", "ngx_create_temp_file"}
+_LONGEST_PATH = 4096
 _SAMPLE = 4
 
 
@@ -48,10 +48,24 @@ class _Reach:
             return self._process.memory.words(taking.handle, size // 8)
         return ()
 
+    def _files_to_clean_up(self, block: Taking) -> Iterator[tuple[int, str]]:
+        """The descriptor and the folder of each file that a request's pool would close or remove at its end.
+
+        nginx's cleanup of a file begins with its descriptor and its name, and modules follow that pattern.
+        """
+        memory = self._process.memory
+        with suppress(Unreadable):
+            for data in data_of_cleanups(memory, block.handle):
+                with suppress(Unreadable):
+                    descriptor, name = memory.words(data, 2)
+                    path = os.fsdecode(memory.string(name, _LONGEST_PATH))
+                    yield descriptor & 0xFFFFFFFF, os.path.basename(os.path.dirname(path))
+
     def leads_to(self, root: Taking, part: Taking) -> bool:
         reached = {id(root)}
         pending = [root]
         descriptors: set[int] = set()
+        folders: set[str] = set()
         timers: set[int] = set()
         while pending:
             taking = pending.pop()
@@ -61,6 +75,10 @@ class _Reach:
                 _, read, write, descriptor = words[:4]
                 descriptors.add(descriptor & 0xFFFFFFFF)
                 timers |= {read + EVENT_TIMER_NODE, write + EVENT_TIMER_NODE}
+            elif root.resource == REQUEST:
+                for descriptor, folder in self._files_to_clean_up(taking):
+                    descriptors.add(descriptor)
+                    folders.add(f"in {folder}")
             for holder in filter(None, map(self._holder_of, set(words))):
                 # Blocks that are chained to those of other operations are a list, and no part of one another.
                 if id(holder) not in reached and abs(holder.op - root.op) <= 1:
@@ -68,8 +86,9 @@ class _Reach:
                     pending.append(holder)
 
         if part.resource == DESCRIPTOR:
-            opened_by = {function_of(place) for place in part.trail.places[:5]}
-            return part.handle in descriptors or bool(descriptors and opened_by & _OPEN_FOR_A_REQUEST)
+            return part.handle in descriptors
+        if part.resource == "file":
+            return part.detail in folders
         return part.handle in timers or id(self._holder_of(part.handle)) in reached
 
 

@@ -34,7 +34,7 @@ def owners(done):
         ("body redirect;", "-O2", "REDIRECT"),
         ("subrequest;", "-O2", "SUBREQUEST"),
         (f"in_access; {PASS}", "-O2", "IN ACCESS"),
-        ("in_access later;", "-O2", "IN ACCESS"),
+        ("in_access later with_file;", "-O2", "IN ACCESS"),
         (f"filter_counts; {PASS}", "-O2", "FILTER COUNTS"),
         ("filter_blocks;", "-O2", "FILTER BLOCKS"),
     ],
@@ -68,7 +68,7 @@ def test_references_that_are_all_given_back_are_clean(hunt_keeper):
 def test_the_failures_that_keep_one_reference_are_one_cause(hunt_keeper):
     done = hunt_keeper("later fragile;", "--op", "faults", "--fail-in", "keeper_put_off")
     assert blamed_marks(done.report, "keeper") == ["LATER"], done.stdout
-    assert "after any of these 2 failures:" in done.stdout
+    assert "after any of these 2 failures:" in done.stdout and ": 1 request (" in done.stdout
 
 
 def left(*changes):

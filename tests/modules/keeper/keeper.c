@@ -44,6 +44,22 @@ keeper_later(ngx_event_t *event)
     }
 }
 
+/* The request's pool closes and removes the file, if the request ever ends. */
+static void
+keeper_make_file(ngx_http_request_t *r)
+{
+    static int                 number;
+    ngx_http_core_loc_conf_t  *core = ngx_http_get_module_loc_conf(r, ngx_http_core_module);
+    ngx_pool_cleanup_t        *cleanup = ngx_pool_cleanup_add(r->pool, sizeof(ngx_pool_cleanup_file_t));
+    ngx_pool_cleanup_file_t   *file = cleanup->data;
+
+    file->name = ngx_pcalloc(r->pool, 512);
+    ngx_snprintf(file->name, 511, "%V/%d", &core->client_body_temp_path->name, number++);
+    file->fd = open((char *) file->name, O_CREAT | O_WRONLY, 0600);
+    file->log = r->connection->log;
+    cleanup->handler = ngx_pool_delete_file;
+}
+
 static ngx_int_t
 keeper_put_off(ngx_http_request_t *r)
 {
@@ -100,6 +116,9 @@ keeper_content(ngx_http_request_t *r)
 static ngx_int_t
 keeper_access(ngx_http_request_t *r)
 {
+    if (has(r, "with_file")) {
+        keeper_make_file(r);
+    }
     if (has(r, "in_access")) {
         r->main->count++;  /* IN ACCESS */
     }
