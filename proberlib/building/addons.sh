@@ -54,6 +54,15 @@ prober_add_libraries() {
     CORE_LIBS="$prober_old_libraries $prober_libraries"
 }
 
+# A distribution's static library seldom fits into a shared object, so the linker is left to choose.
+prober_prefer_shared_libraries() {
+    for prober_name in NGX_LD_OPT $(printf '%s_LIBS ' $prober_files); do
+        eval "prober_libraries=\$$prober_name"
+        prober_libraries=$(printf '%s' "$prober_libraries" | sed 's/-l:lib\([^ ]*\)\.a/-l\1/g')
+        eval "$prober_name=\$prober_libraries"
+    done
+}
+
 # nginx looks in these for `config.make` later on.
 prober_wanted=$ngx_module_link
 if [ $prober_wanted = DYNAMIC ]; then
@@ -85,6 +94,9 @@ for prober_folder in $prober_folders; do
     fi
     prober_files=$(prober_added "$prober_old_files" "$DYNAMIC_MODULES")
     prober_add_libraries
+    if [ -n "$prober_files" ]; then
+        prober_prefer_shared_libraries
+    fi
 done
 
 # What the last folder declared: a line of .so files, and a line of modules.

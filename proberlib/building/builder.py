@@ -99,8 +99,7 @@ class Builder:
     def _compile(self, recipe: Recipe) -> Built:
         for folder in (recipe.sources, *recipe.library_roots, *recipe.earlier):
             self._cache.keep(folder)
-        our_code = [file_digest(path) for path in sorted(Path(__file__).parent.glob("*.[ps][yh]"))]
-        key = digest(asdict(recipe), file_digest(recipe.nginx.path), toolchain(self._settings.environment), our_code)
+        key = digest(asdict(recipe), file_digest(recipe.nginx.path), toolchain(self._settings.environment))
         with self._cache.changing(f"workshop-{key}") as entry:
             workshop = Workshop(recipe, self._settings.environment, self._cache, entry)
             contents = workshop.contents()

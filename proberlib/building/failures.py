@@ -11,15 +11,14 @@ from proberlib.text import printable
 
 _MOST_LINES = 8
 _MAX_LINE = 300
-_MAKE_ERROR = re.compile(
-    r"\berror: |undefined reference|multiple definition|\bld\S*: (?!warning)\S+ |\*\*\* |not found"
-)
+_MAKE_ERROR = re.compile(r"\b[Ee]rror: |undefined reference|multiple definition|cannot find|not found|No such|\*\*\* ")
 _SOURCE_EXCERPT = re.compile(r" *\d* \|")
 _OF_A_TEST = re.compile(r"checking for |configuring |adding module |creating | \+ |reading .*config$|\s*$")
 _MISSING = (
     re.compile(r"fatal error: '?([^\s:']+)'?(?:: No such file| file not found)"),
     re.compile(r"cannot find -l:?(?:lib)?([\w+-]+)"),
     re.compile(r"([\w+.-]+): (?:command )?not found"),
+    re.compile(r"make(?:\[\d+\])?: ([\w+.-]+): No such file"),
     re.compile(r"cannot execute '(\w+)'"),
 )
 # Debian's package for each header, library or program, by the start of its name.
@@ -99,6 +98,8 @@ def _cures(error: str, output: str, folder: Path) -> list[str]:
             cures.append(f"{missing[1]} is missing; on Debian or Ubuntu, run `apt-get install {package}`")
         elif missing.re is not _MISSING[0] or not any(folder.rglob(os.path.basename(missing[1]))):
             cures.append(f"{missing[1]} is missing; if a package has it, `apt-file search {missing[1]}` names that")
+    elif re.search(r"'ngx_\w+'.* has no member named|arguments to function 'ngx_", error):
+        cures.append("it may be written for another version of nginx; name that with --nginx")
     elif "ngx_devel_kit" in error:
         cures.append("check out NDK, and pass its folder with --load before this one")
     if empty := _empty_submodule(folder):

@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 from proberlib.building.cache import Cache, digest
@@ -29,6 +30,10 @@ class NoPackage(BuildFailed):
     """The message says why it could not be fetched."""
 
 
+def has_apt(environment: Mapping[str, str]) -> bool:
+    return all(shutil.which(name, path=environment.get("PATH", os.defpath)) for name in ("apt-get", "dpkg-deb"))
+
+
 class Packages:
     """They are fetched again for another version of nginx, since most are tied to one."""
 
@@ -48,18 +53,12 @@ class Packages:
         with self._cache.changing(self._entry_name(package)) as entry:
             remove_folder(str(entry / "root"))
 
-    def why_unavailable(self) -> str | None:
-        path = self._environment.get("PATH", os.defpath)
-        if not (shutil.which("apt-get", path=path) and shutil.which("dpkg-deb", path=path)):
-            return "this machine has no apt"
-        return None
-
     def _entry_name(self, package: str) -> str:
         return f"{package}-{digest(self._nginx.version)}"
 
     def _fetch(self, package: str, entry: Path) -> None:
-        if reason := self.why_unavailable():
-            raise NoPackage(reason)
+        if not has_apt(self._environment):
+            raise NoPackage("this machine has no apt")
         print(f"proberlib: unpacking {package} into {self._cache.folder}", file=sys.stderr, flush=True)
         download = entry / "download"
         remove_folder(str(download))

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from proberlib.building.cache import file_digest
 from proberlib.building.folder import config_text
 from proberlib.building.recipe import BuildFailed, Recipe
 from proberlib.process.bounded import run_within
@@ -24,6 +25,8 @@ _OF_THE_COMPILER = ("CC", "CFLAGS", "CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PA
 _NOT_INHERITED = ("LD_PRELOAD", "BASH_ENV", "ENV", "CDPATH", "PWD", "OLDPWD", "MAKEFLAGS", "MFLAGS", "MAKELEVEL")
 _OF_NO_BEARING = ("PATH", "HOME", "TMPDIR", "_", "SHLVL", *_NOT_INHERITED)
 _SYSTEM_HEADERS = (Path("/usr/include"), Path("/usr/local/include"))
+# Where distributions put LuaJIT's headers. The Lua modules look only for an older version by themselves.
+_LUAJIT = Path("/usr/include/luajit-2.1")
 
 
 class Said(NamedTuple):
@@ -45,11 +48,12 @@ def _find_program(name: str, environment: Mapping[str, str]) -> Path:
 
 
 def toolchain(environment: Mapping[str, str]) -> list[object]:
-    """What a build depends on beside its files: the compiler, its variables, and which libraries are installed."""
+    """What a build depends on beside its files: the compiler, its variables, the installed libraries and our code."""
     compiler = find_compiler(environment)
     headers = [sorted(os.listdir(folder)) for folder in _SYSTEM_HEADERS if folder.is_dir()]
     variables = [environment.get(name) for name in _OF_THE_COMPILER]
-    return [compiler, compiler.stat().st_size, compiler.stat().st_mtime_ns, variables, headers]
+    ours = [file_digest(path) for path in sorted(Path(__file__).parent.iterdir()) if path.suffix in (".py", ".sh")]
+    return [compiler, compiler.stat().st_size, compiler.stat().st_mtime_ns, variables, headers, ours]
 
 
 def variables_read_by(folders: Sequence[Path], environment: Mapping[str, str]) -> dict[str, str]:
@@ -63,9 +67,9 @@ class BuildShell:
         """Its commands can change only `work`. What they print is added to `log`."""
         self._work, self._log = work, log
         self.environment = {name: value for name, value in environment.items() if name not in _NOT_INHERITED}
-        # With CFLAGS set, nginx adds no flags of its own, such as -Werror.
-        cflags = f"-pipe {environment.get('CFLAGS', '')}"
-        self.environment.update(CFLAGS=cflags, TMPDIR=str(work / "tmp"), LC_ALL="C", CCACHE_DISABLE="1")
+        self.environment.update(TMPDIR=str(work / "tmp"), LC_ALL="C", CCACHE_DISABLE="1")
+        if _LUAJIT.is_dir() and not {"LUAJIT_INC", "LUAJIT_LIB"} & environment.keys():
+            self.environment.update(LUAJIT_INC=str(_LUAJIT), LUAJIT_LIB="/usr/lib")
         for root in recipe.library_roots:
             self._add_folders("CPATH", [*root.glob("usr/include"), *root.glob("usr/include/*-linux-*")])
             self._add_folders("LIBRARY_PATH", list(root.glob("usr/lib/*-linux-*")))

@@ -77,6 +77,8 @@ class Workshop:
         targets = [str(file.relative_to(self._tree)) for file in product.files]
         said = self.shell.run(["make", "-f", "objs/Makefile", f"-j{jobs}", "--output-sync", *targets], self._tree)
         self._objects.record()
+        if not (said.succeeded or self._recipe.is_static) and "recompile with -fPIC" in said.output:
+            raise NeedsStaticBuild("it links code that was compiled without -fPIC")
         if not said.succeeded:
             raise self._failure(failures.of_make(self._as_the_user_knows(said.output), self._recipe.folder))
         return product
@@ -168,8 +170,10 @@ class Workshop:
 
     def _as_the_user_knows(self, output: str) -> str:
         """With the paths of the real files, in place of those of our copies."""
+        output = re.sub(rf"{re.escape(str(self._tree))}(?!/)", lambda _: str(Path.cwd()), output)
         for folder, copy in self._copies.items():
             output = output.replace(f"{self._word(copy)}/", failures.shown(folder, as_prefix=True))
+            output = output.replace(self._word(copy), failures.shown(folder))
         return output
 
     def _failure(self, why: str) -> BuildFailed:

@@ -1,8 +1,8 @@
 """Say what this host can measure and enforce, and the cure for each gap.
 
 It boots a throwaway nginx, reads every gauge, reloads it, confines one as a
-hunt does, and sets up a memory limit. Name your module to learn
-whether it loads.
+hunt does, and sets up a memory limit. Name your module, or its folder, to learn
+whether it builds and loads.
 
     proberlib doctor
     proberlib doctor --nginx objs/nginx --load objs/ngx_http_foo_module.so

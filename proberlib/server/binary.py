@@ -168,11 +168,6 @@ def find_server_files(settings: Settings) -> ServerFiles:
     return files
 
 
-def find_modules(settings: Settings, nginx: Nginx) -> tuple[list[Path], Path | None]:
-    files = find_server_files(settings)
-    return files.modules, files.probe_module
-
-
 def _add_file(files: ServerFiles, module: Path) -> None:
     """nginx refuses two copies of a module. One that we built beats the user's file, and that beats a helper."""
     if any(module.name == other.name for built in files.builds for other in built.modules):

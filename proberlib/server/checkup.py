@@ -10,6 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from proberlib.building import sources
+from proberlib.building.packages import has_apt
+from proberlib.building.shell import find_compiler
 from proberlib.errors import CheckFailed, ProberError
 from proberlib.probe import gauges
 from proberlib.probe.gauges import Unavailable, UnavailableKind
@@ -19,7 +22,7 @@ from proberlib.process.bounded import describe_mechanism, run_bounded
 from proberlib.process.confinement import Confinement
 from proberlib.process.isolation import why_not_isolate
 from proberlib.server import cures
-from proberlib.server.binary import find_nginx
+from proberlib.server.binary import Nginx, find_nginx
 from proberlib.server.boot import OwnServer, boot
 from proberlib.server.instruments import memcheck_command
 from proberlib.server.reload import reload
@@ -68,11 +71,35 @@ def _server(settings: Settings) -> Iterator[Diagnosis]:
         yield Diagnosis("fail", "nginx", str(error), cures.for_nginx(error))
         return
     yield Diagnosis("ok", "nginx", f"{nginx.flavor} {nginx.version} at {nginx.path}")
+    yield _building(nginx, settings)
     try:
         with _boot(ServerSpec.from_settings(settings)) as server:
             yield from _running_server(server)
     except _TROUBLES as error:
         yield Diagnosis("fail", "server", str(error), cures.for_boot(error))
+
+
+def _building(nginx: Nginx, settings: Settings) -> Diagnosis:
+    """It fetches nothing."""
+    target = nginx.as_target()
+    cannot = "a module's folder cannot be built"
+    try:
+        compiler = find_compiler(settings.environment)
+    except ProberError:
+        return Diagnosis(
+            "gap", "building", f"{cannot} without a C compiler and make", "apt-get install build-essential"
+        )
+    try:
+        installed = sources.installed_sources(target, settings)
+    except ProberError as error:
+        return Diagnosis("gap", "building", f"{cannot}: {error}", sources.how_to_get_sources(target))
+    if installed:
+        return Diagnosis("ok", "building", f"a module's folder can be built, with {compiler.name} and {installed}")
+    if nginx.flavor == "nginx" and has_apt(settings.environment):
+        detail = f"with {compiler.name}; the first build fetches nginx-dev, which must be of version {nginx.version}"
+        return Diagnosis("ok", "building", detail)
+    cure = f"install the development package of this nginx, or {sources.how_to_get_sources(target)}"
+    return Diagnosis("gap", "building", f"{cannot} without the sources of {nginx.flavor} {nginx.version}", cure)
 
 
 def _running_server(server: OwnServer) -> Iterator[Diagnosis]:

@@ -18,15 +18,28 @@ from proberlib.probe.directives import directives_of
 from proberlib.server.binary import file_holds
 from proberlib.server.boot_errors import UnknownName, UnknownSymbol
 from proberlib.server.spec import ServerSpec
+from proberlib.suites.block import Skip
 
 T = TypeVar("T")
+
+# Debian's package for the names that suites use most.
+_PACKAGES = {
+    r"echo(_\w+)?": "libnginx-mod-http-echo",
+    r"\w+_by_lua\w*|lua_\w+": "libnginx-mod-http-lua",
+    r"more_\w+": "libnginx-mod-http-headers-more-filter",
+    r"set_(unescape_uri|escape_uri|quote_\w+|md5|sha1)": "libnginx-mod-http-set-misc",
+    r"memc_\w+": "libnginx-mod-http-memc",
+    r"srcache_\w+": "libnginx-mod-http-srcache-filter",
+    r"stream": "libnginx-mod-stream",
+}
 
 
 class HelperModules:
     def __init__(self, base: ServerSpec) -> None:
+        # Without a module that we built, an installed copy could stand in for the one that the user forgot to load.
+        self._is_wanted = any(map(origin_of, [base.nginx.path, *base.modules]))
         self._installed: list[Path] = []
-        # Otherwise an installed copy could stand in for the very module that the user forgot to load.
-        if any(map(origin_of, [base.nginx.path, *base.modules])):
+        if self._is_wanted:
             self._installed = loading.installed_modules(base.nginx.module_folders())
         self._definers: dict[str, Path] = {}
         """The module of each name that an earlier block lacked. It spares later blocks a boot."""
@@ -43,6 +56,7 @@ class HelperModules:
                 return hunt(supplied)
             except UnknownName as error:
                 if not (definer := _definer_of(error, self._all_but(supplied.modules))):
+                    self._name_the_package(error)
                     raise
                 self._definers[error.name] = definer
                 wanted.append(definer)
@@ -50,6 +64,12 @@ class HelperModules:
                 if not (wanted and (base := loading.exporter_of(error.name, self._all_but(self._bases)))):
                     raise
                 self._bases.insert(0, base)
+
+    def _name_the_package(self, unknown: UnknownName) -> None:
+        """Raises Skip if we know which package would have supplied it."""
+        for pattern, package in _PACKAGES.items():
+            if self._is_wanted and re.fullmatch(pattern, unknown.name):
+                raise Skip(f"it needs a module that is not installed ({package}, or --load): {unknown.gist}")
 
     def _all_but(self, modules: Sequence[Path]) -> list[Path]:
         names = {module.name for module in modules}
