@@ -55,7 +55,7 @@ def _begins_with_a_request(memory: Memory, block: int) -> bool:
 
 
 def data_of_cleanups(memory: Memory, block: int) -> list[int]:
-    """If that heap block begins a request's pool: what each of the pool's cleanups would be given. Raises Unreadable."""
+    """If that heap block begins a request's pool: what each of its cleanups would be given. Raises Unreadable."""
     if not _begins_with_a_request(memory, block):
         return []
     cleanups = memory.chain(memory.word(block + 8 * _CLEANUP), 3, next_index=2)
