@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,6 +17,9 @@ _MAX_SOURCE_BYTES = 16 << 20
 
 def find_source(frame: Frame) -> Path | None:
     """Under the current folder by the longest end of its path, as after a build elsewhere, or where it was built."""
+    if frame.object_kind == "script":
+        # It was read from there just now, or else it stands in no file.
+        return Path(frame.source) if frame.source else None
     built = Path(os.path.normpath(frame.source or frame.file or "."))
     if built.is_relative_to(Path.cwd()) and os.path.isfile(built):
         return built
@@ -24,11 +28,21 @@ def find_source(frame: Frame) -> Path | None:
     return next((path for path in (*ends[:-1], built, *ends[-1:]) if os.path.isfile(path)), None)
 
 
+def lines_of(path: Path) -> list[str]:
+    """The last is what follows the last line end. Empty if the file cannot be read."""
+    with suppress(UsageError):
+        if os.path.isfile(path):
+            return re.split(r"\r\n?|\n", read_up_to(path, _MAX_SOURCE_BYTES).decode(errors="replace"))
+    return []
+
+
 def excerpt(frame: Frame) -> list[tuple[int, str]]:
     """The numbered lines around the frame's own. Empty if the file is not there, or is too short to be the one."""
-    with suppress(UsageError):
-        if frame.line and (path := find_source(frame)):
-            lines = read_up_to(path, _MAX_SOURCE_BYTES).splitlines()
-            shown = range(max(1, frame.line - _AROUND), min(len(lines), frame.line + _AROUND) + 1)
-            return [(n, lines[n - 1].decode(errors="replace").expandtabs()) for n in shown if frame.line in shown]
-    return []
+    path = find_source(frame)
+    if not (frame.line and path):
+        return []
+    lines = lines_of(path)
+    if lines[-1:] == [""]:
+        lines.pop()
+    shown = range(max(1, frame.line - _AROUND), min(len(lines), frame.line + _AROUND) + 1)
+    return [(number, lines[number - 1].expandtabs()) for number in shown if frame.line in shown]

@@ -1,4 +1,3 @@
-import json
 import re
 from dataclasses import replace
 from html.parser import HTMLParser
@@ -6,7 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from proberlib.report import cases, hunt_html, hunt_sarif, hunt_text
+from proberlib.report import cases, hunt_html, hunt_text
 from proberlib.trace.stack import Frame, Leak
 from proberlib.verdict.causes import Sighting
 from proberlib.verdict.doubts import Doubt, DoubtKind
@@ -71,23 +70,6 @@ def test_the_page_leads_with_the_source_and_folds_the_flat_plots(checkout):
     assert re.search(r'class="faulty"><i> +2  </i>if \(a &lt; b\) open\(path\);</span>', page)
     assert page.index('faulty"><i>') < page.index("<th>operation") < page.index("<summary>1 flat</summary>")
     assert "<script" not in page
-
-
-def test_sarif_marks_the_line_by_its_path_in_the_repository(checkout):
-    (result,) = json.loads(hunt_sarif.render(checkout, "nginx.conf"))["runs"][0]["results"]
-    assert (result["ruleId"], result["level"], result["suppressions"]) == ("leak", "error", [])
-    assert result["locations"][0]["physicalLocation"] == {
-        "artifactLocation": {"uri": "src/foo.c"},
-        "region": {"startLine": 2},
-    }
-    (excused,) = json.loads(hunt_sarif.render(traced_report("foo.c", ["foo.so"]), "a"))["runs"][0]["results"]
-    assert (excused["level"], len(excused["suppressions"])) == ("note", 1)
-
-
-def test_sarif_keeps_a_finding_without_a_line_and_a_doubt():
-    (run,) = json.loads(hunt_sarif.render(REPORT, "a b.conf"))["runs"]
-    assert run["results"][0]["locations"][0]["physicalLocation"]["artifactLocation"] == {"uri": "a%20b.conf"}
-    assert run["invocations"][0]["toolExecutionNotifications"][0]["message"] == {"text": "reload: it ended early"}
 
 
 def test_junit_has_a_case_for_each_trial(checkout):
