@@ -30,7 +30,8 @@ def stream(server, more=""):
 
 
 USES = {
-    "ngx_http_auth_pam": Use("auth_pam staff;", flags=("--expect-status", "401")),
+    # PAM sleeps after a wrong password.
+    "ngx_http_auth_pam": Use("auth_pam staff;", flags=("--expect-status", "401"), bug="blocking_calls"),
     "ngx_http_brotli_filter": Use("brotli on; brotli_min_length 1;"),
     "ngx_http_brotli_static": Use("brotli_static on;"),
     "ngx_http_cache_purge": Use(

@@ -11,7 +11,7 @@ import ctypes
 import os
 import re
 import socket
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import takewhile
@@ -122,7 +122,16 @@ def _blocking_protocol(thread: Thread) -> str:
     with suppress(OSError, procfs.Gone):
         flags = procfs.read(pid, f"fdinfo/{descriptor}").partition(b"flags:")[2].split()[0]
         if not int(flags, 8) & os.O_NONBLOCK:
-            return os.getxattr(f"/proc/{pid}/fd/{descriptor}", "system.sockprotoname").rstrip(b"\0").decode()
+            return _protocol(pid, descriptor)
+    return ""
+
+
+def _protocol(pid: int, descriptor: int) -> str:
+    """Empty for what is no socket. So it is for netlink, over which the kernel itself answers at once."""
+    with suppress(OSError):
+        name = os.getxattr(f"/proc/{pid}/fd/{descriptor}", "system.sockprotoname").rstrip(b"\0").decode()
+        if name != "NETLINK":
+            return name
     return ""
 
 
@@ -134,8 +143,7 @@ def _connect(thread: Thread) -> str | None:
 def _receive(thread: Thread, flags_index: int | None = None) -> str | None:
     if flags_index is not None and _integer(thread, flags_index) & socket.MSG_DONTWAIT:
         return None
-    # Over netlink the kernel itself answers at once, as for `getifaddrs`.
-    if _blocking_protocol(thread) in ("", "NETLINK") or _is_awaited_by_the_loop(thread.process, _integer(thread, 0)):
+    if not _blocking_protocol(thread) or _is_awaited_by_the_loop(thread.process, _integer(thread, 0)):
         return None
     return WAITS_ON_SOCKET
 
@@ -149,16 +157,16 @@ def _is_awaited_by_the_loop(process: Tracee, descriptor: int) -> bool:
     return False
 
 
-def _wait_on(thread: Thread, descriptors: Iterable[int]) -> str | None:
-    targets = [thread.process.descriptor_target(descriptor) for descriptor in descriptors]
-    if not targets:
+def _wait_on(thread: Thread, descriptors: Sequence[int]) -> str | None:
+    if not descriptors:
         return SLEEPS
-    if any(target.startswith("socket:") for target in targets):
+    process = thread.process
+    if any(_protocol(process.pid, descriptor) for descriptor in descriptors):
         return WAITS_ON_SOCKET
     # A file or a device is always ready, as OpenSSL finds /dev/random to be.
-    if all(target.startswith("/") for target in targets):
-        return None
-    return WAITS_ON_DESCRIPTOR
+    if any(process.descriptor_target(descriptor).startswith(("pipe:", "anon_inode:")) for descriptor in descriptors):
+        return WAITS_ON_DESCRIPTOR
+    return None
 
 
 def _polled(thread: Thread) -> list[int]:
