@@ -13,7 +13,7 @@ from proberlib.scenario.output import DEFAULT_OUTPUT, OUTCOMES, is_in_use
 from proberlib.settings import Settings
 
 _FLAGS = {
-    "hunt": ("json", "html", "junit", "sarif"),
+    "hunt": ("json", "html", "junit", "sarif", "lcov"),
     "watch": ("json", "html"),
     "run": ("junit", "output"),
     "bound": ("output",),

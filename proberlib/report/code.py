@@ -159,7 +159,7 @@ def _lcov_record(module: ModuleCode, file: SourceFile) -> list[str]:
             entered.append(f"FNDA:{has_run:d},{function.name}")
     marks = module.lines[file]
     return [
-        "TN:",
+        "TN:proberlib",
         f"SF:{one_line(str(path))}",
         *starts,
         *entered,

@@ -44,12 +44,17 @@ def _is_junit(data: bytes) -> bool:
     return root.tag == "testsuites" and names == {"proberlib"}
 
 
+def _is_lcov(data: bytes) -> bool:
+    return set(re.findall(rb"(?m)^TN:.*", data)) == {b"TN:proberlib"}
+
+
 # For each format, whether some bytes are a report that we wrote. Bytes of another shape may make the test raise.
 _RECOGNISERS: dict[str, Callable[[bytes], bool]] = {
     "json": _is_hunt_json,
     "html": _is_html,
     "junit": _is_junit,
     "sarif": _is_sarif,
+    "lcov": _is_lcov,
     "outcomes": _is_outcomes,
 }
 

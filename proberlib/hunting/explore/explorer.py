@@ -169,10 +169,14 @@ class Explorer:
     def _search(self, server: OwnServer, workload: Workload, flags: Sequence[Flag]) -> list[Kept]:
         budget = max(_FEWEST_REQUESTS, _REQUESTS_PER_OP * self._options.ops // len(self._workloads))
         with visiting(server, workload, self._territories, self._options, self._deadline) as visit:
-            search = Search(visit, budget // 4 if flags else budget)
-            earlier = [kept.shape for kept in self._kept.get(workload, ()) if not kept.has_gone_wrong]
-            search.run([PLAIN, *(earlier if flags else _seeds()[1:])], [] if flags else self._first_clues(server))
-        _log.debug("kept %d requests, with %d left to send: %s", len(search.kept), search.budget, flags)
+            if flags:
+                earlier = self._kept[workload]
+                search = Search(visit, budget // 4, [kept.shape for kept in earlier if kept.has_gone_wrong])
+                search.run(list(dict.fromkeys([PLAIN, *(kept.shape for kept in earlier if not kept.has_gone_wrong)])))
+            else:
+                search = Search(visit, budget)
+                search.run(_seeds(), self._first_clues(server))
+        _log.debug("kept %d requests, with %d left to send", len(search.kept), search.budget)
         if not flags:
             self._kept[workload] = search.kept
             self._blocks_without_flags = self._blocks_without_flags or visit.scout.blocks_here

@@ -7,6 +7,7 @@ that something is a piece of filler, we know where in the request "debug" belong
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -209,6 +210,44 @@ def _resized(shape: Shape, path: str, old: int, new: int) -> Iterator[Shape]:
         for piece in _pieces(whole):
             if len(piece) == old:
                 yield from _spliced(slot, piece, (whole[piece.start : piece.stop] + _filler(shape, new))[:new])
+
+
+def combined(shape: Shape, others: Sequence[Shape]) -> Iterator[Shape]:
+    """Two arguments may each reach code of their own, and more code together. The others fill in what both lack."""
+    alike = [other for other in others if other.below == shape.below and other.lists_folder == shape.lists_folder]
+    for other in alike:
+        pair = _merged(shape, other)
+        yield pair
+        yield functools.reduce(_merged, alike, pair)
+        # A module that tests a query byte by byte needs each byte in its place.
+        shorter, longer = sorted([shape.query or "", other.query or ""], key=len)
+        if shorter:
+            yield replace(shape, query=shorter + longer[len(shorter) :])
+
+
+def has_all_of(shape: Shape, other: Shape) -> bool:
+    """Whether it adds all that `other` adds to the plain request, whatever the values. `other` must add something."""
+    theirs = _additions(other)
+    return bool(theirs) and theirs <= _additions(shape)
+
+
+def _additions(shape: Shape) -> set[tuple[str, object]]:
+    arguments = [("argument", text.partition("=")[0]) for text in (shape.query or "").split("&")]
+    headers = [("header", name.lower()) for name, _ in shape.headers]
+    others = [("path", shape.below), ("method", shape.method), ("body", shape.body), ("folder", shape.lists_folder)]
+    return {addition for addition in (*arguments, *headers, *others) if addition[1]}
+
+
+def _merged(shape: Shape, other: Shape) -> Shape:
+    """With the arguments and the headers that only `other` has. Those of an ordinary shape are left out."""
+    if other.name:
+        return shape
+    arguments = {
+        text.partition("=")[0]: text for one in (other, shape) for text in (one.query or "").split("&") if text
+    }
+    own = {name.lower() for name, _ in shape.headers}
+    headers = (*shape.headers, *(header for header in other.headers if header[0].lower() not in own))
+    return replace(shape, query="&".join(arguments.values()) or None, headers=headers)
 
 
 def simpler(shape: Shape) -> Iterator[Shape]:

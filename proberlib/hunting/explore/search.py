@@ -59,17 +59,19 @@ class Kept(NamedTuple):
 
 
 class Search:
-    def __init__(self, place: Place, budget: int) -> None:
+    def __init__(self, place: Place, budget: int, harmful: Sequence[Shape] = ()) -> None:
+        """`harmful` are the requests that went wrong in an earlier search."""
         self.kept: list[Kept] = []
         self.budget = budget
         """How many more requests may be sent."""
         self._place = place
         self._troubles = 0
+        self._harmful = list(harmful)
         self._tried: set[Shape] = set()
         self._words: dict[str, Shape] = {}
         """Each with the request whose code holds it."""
-        self._queues: list[deque[Iterator[Shape]]] = [deque(), deque(), deque()]
-        """What the module asked for goes first, then its words as names, and last its words as values."""
+        self._queues: list[deque[Iterator[Shape]]] = [deque() for _ in range(4)]
+        """What the module asked for goes first, then pairs of requests, then its new words, and last all words."""
 
     def run(self, seeds: Sequence[Shape], clues: Sequence[Clue] = ()) -> None:
         """The first seed is the plain request. `clues` are those that are known before anything is sent."""
@@ -87,7 +89,9 @@ class Search:
         return self.budget > 0 and self._troubles < _MOST_TROUBLES
 
     def _is_worth_sending(self, shape: Shape) -> bool:
-        return replace(shape, name="") not in self._tried and guesses.is_sendable(shape)
+        if replace(shape, name="") in self._tried or any(guesses.has_all_of(shape, one) for one in self._harmful):
+            return False
+        return guesses.is_sendable(shape)
 
     def _try(self, shape: Shape, *, is_guess: bool = False) -> None:
         if not self._can_go_on():
@@ -106,13 +110,15 @@ class Search:
         """A request that goes wrong in code that has run before most likely shows the same bug as the first did."""
         if sent.fate is Fate.LEFT_OUT:
             return False
-        is_first_trouble = sent.fate is not Fate.ANSWERED and not any(kept.has_gone_wrong for kept in self.kept)
+        is_first_trouble = sent.fate is not Fate.ANSWERED and not self._harmful
         return is_first_trouble or bool(sent.new_blocks)
 
     def _keep(self, shape: Shape, sent: Sent) -> None:
         self.kept.append(Kept(shape, sent.status, sent.fate is not Fate.ANSWERED))
         if sent.fate is Fate.ANSWERED:
             self._follow(shape, [*sent.clues, *self._send(shape, study=True).clues])
+        else:
+            self._harmful.append(shape)
 
     def _simplified(self, shape: Shape, first: Sent) -> tuple[Shape, Sent]:
         """A guess has all that its ancestors had. What it does not need would mislead whoever reads of it."""
@@ -141,8 +147,9 @@ class Search:
 
     def _follow(self, shape: Shape, clues: Sequence[Clue]) -> None:
         clues = list(dict.fromkeys(clues))
-        asked, names, values = self._queues
+        asked, pairs, names, values = self._queues
         asked.append(self._for_questions(shape, clues))
+        pairs.append(guesses.combined(shape, [kept.shape for kept in self.kept if not kept.has_gone_wrong]))
         new = [word for word in dict.fromkeys(_words_in(clues)) if word not in self._words]
         self._words |= dict.fromkeys(new, shape)
         names.append(guess for word in new for guess in guesses.as_a_name(shape, word))

@@ -1,0 +1,3 @@
+from tests.hunting.conftest import hunt
+
+__all__ = ["hunt"]
