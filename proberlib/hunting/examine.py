@@ -51,8 +51,10 @@ def examine(
         supply.can_quit = supply.can_quit and not is_held_up
         if seen.findings and (suspects := rig.operation.suspects(seen.findings)) is not None:
             return replace(seen, suspects=suspects)
-        if not seen.findings or rig.operation.options.no_trace:
+        if not seen.findings:
             return seen
+        if rig.operation.options.no_trace:
+            return replace(seen, untraced="tracing is turned off (--no-trace)")
         if not seen.is_provisional:
             so_far(replace(seen, untraced="the run was interrupted first"))
 

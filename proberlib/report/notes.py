@@ -75,8 +75,6 @@ def _about_causes(report: Report) -> list[str]:
     failing = [cause for cause in report.causes if not cause.is_excused]
     for owner in dict.fromkeys(cause.owner for cause in failing if cause.stack and not cause.source_line):
         lines.append(f"No lines: {owner} has no debug information; build it with -g, or install its -dbgsym package.")
-    if any(finding.gauge == "lua_bytes" for finding in report.unexplained):
-        lines.append("No Lua line is known: only a hunt can trace one, and only in code that is not yet compiled.")
     for cause in failing:
         if cause.excuses.accept and not cause.can_be_accepted:
             lines.append(

@@ -24,6 +24,7 @@ from proberlib.verdict.causes import Cause, Excuses
 from proberlib.verdict.coverage import Locations, Reach
 from proberlib.verdict.doubts import Doubt, DoubtKind
 from proberlib.verdict.findings import Finding, Kind, joined
+from proberlib.verdict.no_stack import why_no_stack
 from proberlib.verdict.observations import BlockRun, Claim, Observation, Run
 from proberlib.verdict.report import BlockResult, Outcome, Part, Report, TrialResult
 from proberlib.verdict.secrets import Secrets
@@ -147,7 +148,7 @@ def _judge_trial(observation: Observation, found: Sequence[Cause], standing: Seq
         reason=reason,
         spoils_the_run=reason is not None,
         rerun="",
-        observation=observation,
+        observation=replace(observation, untraced=observation.untraced or why_no_stack(observation)),
         unexercised=refusal.brief if refusal else None,
     )
 

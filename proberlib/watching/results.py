@@ -93,7 +93,8 @@ def observe(label: Label, ops: int, rows: Sequence[GaugeRow], meant_to_fill: Col
     if not doubt and min((claim.one_in for claim in claims), default=ops) < 1:
         doubt = f"{ops} {label.unit}s are too few to show a leak on each; watch for longer, or at a busier time"
     doubts = [Doubt(DoubtKind.LIMIT, doubt)] if doubt else []
-    return Observation(label, ops, findings=findings, doubts=doubts, quiet=quiet, series=series)
+    untraced = "a watch only reads, and never traces" if findings else None
+    return Observation(label, ops, findings=findings, doubts=doubts, untraced=untraced, quiet=quiet, series=series)
 
 
 def _finding(label: Label, row: GaugeRow) -> Finding:
