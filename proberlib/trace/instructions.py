@@ -59,6 +59,11 @@ class Comparison(NamedTuple):
     outcomes: tuple[int, ...]
     """The two blocks between which it decides. Empty if no jump follows it."""
 
+    @property
+    def tests_a_character(self) -> bool:
+        size, constant, terms, is_address = self.operands[1]
+        return size == 1 and not (terms or is_address) and ord(" ") < constant <= ord("~")
+
 
 class Call(NamedTuple):
     address: int

@@ -52,7 +52,7 @@ def test_each_gate_is_passed_and_named_by_no_more_than_it_needs(explore, gate, l
 
 def test_faults_gets_the_requests_that_were_kept(explore):
     cause, line, _ = only_cause(explore(8, "--op", "explore,faults", "--ops", "200"))
-    assert (line, cause["failed"][1]["function"]) == (line_of("gate 8"), "failing_gate")
+    assert (line, cause["failed"][0]["function"]) == (line_of("gate 8"), "failing_gate")
     assert "--op explore --op faults --fail-at " in cause["replay"]
     assert explore(8, "--op", "faults").returncode != 1
 

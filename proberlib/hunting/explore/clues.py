@@ -10,6 +10,9 @@ from typing import NamedTuple
 _WORD = re.compile(r"[A-Za-z/.*_][\w./=:,;+*-]{0,39}", re.ASCII)
 _VARIABLE = re.compile(r"(arg|http|cookie)_(\w{1,40})", re.ASCII)
 
+# An object's name, and an address in it.
+Block = tuple[str, int]
+
 
 class Field(Enum):
     """A named part of a request. The value is how the names of nginx's variables for it begin."""
@@ -39,6 +42,8 @@ class Numbers(NamedTuple):
     one: int
     other: int
     size: int
+    test: Block | None = None
+    """For a test of a character that has never matched: where it is."""
 
 
 class Numeral(NamedTuple):

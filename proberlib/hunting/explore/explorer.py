@@ -22,8 +22,8 @@ from proberlib.errors import ProberError
 from proberlib.hunting.explore import clues
 from proberlib.hunting.explore.clues import Clue
 from proberlib.hunting.explore.operation import NAME, name_for
-from proberlib.hunting.explore.scout import Territory
 from proberlib.hunting.explore.search import Kept, Search
+from proberlib.hunting.explore.territory import Territory
 from proberlib.hunting.explore.visit import visiting
 from proberlib.hunting.operations.base import DoesNotApply
 from proberlib.hunting.options import HuntOptions
@@ -176,7 +176,8 @@ class Explorer:
             else:
                 search = Search(visit, budget)
                 search.run(_seeds(), self._first_clues(server))
-        _log.debug("kept %d requests, with %d left to send", len(search.kept), search.budget)
+        names = [kept.shape.name or name_for(kept.shape, ()) for kept in search.kept]
+        _log.debug("with %d requests left to send, it has kept: %s", search.budget, ", ".join(names))
         if not flags:
             self._kept[workload] = search.kept
             self._blocks_without_flags = self._blocks_without_flags or visit.scout.blocks_here

@@ -9,18 +9,17 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from enum import Enum, auto
+from functools import partial
+from itertools import chain
 from typing import NamedTuple, Protocol
 
 from proberlib.hunting.explore import guesses
-from proberlib.hunting.explore.clues import Clue, Lookup, Numbers, Numeral, Texts, Word, of_literal
+from proberlib.hunting.explore.clues import Block, Clue, Lookup, Numbers, Numeral, Texts, Word, of_literal
 from proberlib.hunting.variety.shape import Shape
 
 # Each crash, stuck request or broken reply takes time, and after so many the user has enough to mend.
 _MOST_TROUBLES = 12
 _ANY_NUMBER = 17
-
-# An object's name, and an address in it.
-Block = tuple[str, int]
 
 
 class Fate(Enum):
@@ -37,7 +36,7 @@ class Fate(Enum):
 class Sent(NamedTuple):
     fate: Fate
     new_blocks: Sequence[Block] = ()
-    """The code that it was the first to run."""
+    """The code that it has run, and that no request which was answered had run before."""
     clues: Sequence[Clue] = ()
     status: int = 0
     has_run_the_awaited: bool = True
@@ -50,6 +49,12 @@ class Place(Protocol):
     def path(self) -> str: ...
 
     def send(self, shape: Shape, *, study: bool = False, awaited: Sequence[Block] = ()) -> Sent: ...
+
+
+class _Guess(NamedTuple):
+    shape: Shape
+    aim: Sequence[Block] = ()
+    """The test of a character that it is meant to pass."""
 
 
 class Kept(NamedTuple):
@@ -67,10 +72,10 @@ class Search:
         self._place = place
         self._troubles = 0
         self._harmful = list(harmful)
+        self._blocks_of_harmful: set[Block] = set()
         self._tried: set[Shape] = set()
-        self._words: dict[str, Shape] = {}
-        """Each with the request whose code holds it."""
-        self._queues: list[deque[Iterator[Shape]]] = [deque() for _ in range(4)]
+        self._words: list[str] = []
+        self._queues: list[deque[Iterator[_Guess]]] = [deque() for _ in range(4)]
         """What the module asked for goes first, then pairs of requests, then its new words, and last all words."""
 
     def run(self, seeds: Sequence[Shape], clues: Sequence[Clue] = ()) -> None:
@@ -81,9 +86,9 @@ class Search:
         while self._can_go_on() and (queue := next(filter(None, self._queues), None)):
             # The sources of guesses take turns, so that a rich one cannot use up the budget.
             source = queue.popleft()
-            if guess := next((shape for shape in source if self._is_worth_sending(shape)), None):
+            if guess := next((one for one in source if self._is_worth_sending(one.shape)), None):
                 queue.append(source)
-                self._try(guess, is_guess=True)
+                self._try(replace(guess.shape, name=""), guess.aim)
 
     def _can_go_on(self) -> bool:
         return self.budget > 0 and self._troubles < _MOST_TROUBLES
@@ -93,25 +98,23 @@ class Search:
             return False
         return guesses.is_sendable(shape)
 
-    def _try(self, shape: Shape, *, is_guess: bool = False) -> None:
+    def _try(self, shape: Shape, aim: Sequence[Block] = ()) -> None:
+        """A seed has a name, and a guess has none."""
         if not self._can_go_on():
             return
         self._tried.add(replace(shape, name=""))
-        if is_guess:
-            shape = replace(shape, name="")
-        sent = self._send(shape)
+        sent = self._send(shape, awaited=aim)
         if not self._is_news(sent):
             return
-        if is_guess and sent.fate is not Fate.ENDED_THE_SERVER:
+        if not shape.name and sent.fate is not Fate.ENDED_THE_SERVER:
             shape, sent = self._simplified(shape, sent)
         self._keep(shape, sent)
 
     def _is_news(self, sent: Sent) -> bool:
-        """A request that goes wrong in code that has run before most likely shows the same bug as the first did."""
-        if sent.fate is Fate.LEFT_OUT:
-            return False
-        is_first_trouble = sent.fate is not Fate.ANSWERED and not self._harmful
-        return is_first_trouble or bool(sent.new_blocks)
+        """A request that goes wrong in no other code than an earlier one most likely shows the same bug."""
+        if sent.fate in (Fate.WENT_WRONG, Fate.ENDED_THE_SERVER):
+            return not self._harmful or not self._blocks_of_harmful.issuperset(sent.new_blocks)
+        return sent.fate is Fate.ANSWERED and bool(sent.new_blocks)
 
     def _keep(self, shape: Shape, sent: Sent) -> None:
         self.kept.append(Kept(shape, sent.status, sent.fate is not Fate.ANSWERED))
@@ -119,6 +122,7 @@ class Search:
             self._follow(shape, [*sent.clues, *self._send(shape, study=True).clues])
         else:
             self._harmful.append(shape)
+            self._blocks_of_harmful.update(sent.new_blocks)
 
     def _simplified(self, shape: Shape, first: Sent) -> tuple[Shape, Sent]:
         """A guess has all that its ancestors had. What it does not need would mislead whoever reads of it."""
@@ -129,7 +133,7 @@ class Search:
                 continue
             self._tried.add(simpler)
             sent = self._send(simpler, awaited=first.new_blocks)
-            if sent.fate is first.fate and sent.has_run_the_awaited:
+            if sent.fate is first.fate and (sent.has_run_the_awaited or sent.fate is Fate.WENT_WRONG):
                 shape, first = simpler, first._replace(status=sent.status, clues=[*first.clues, *sent.clues])
                 candidates = list(guesses.simpler(shape))
             elif self._is_news(sent):
@@ -148,13 +152,14 @@ class Search:
     def _follow(self, shape: Shape, clues: Sequence[Clue]) -> None:
         clues = list(dict.fromkeys(clues))
         asked, pairs, names, values = self._queues
-        asked.append(self._for_questions(shape, clues))
-        pairs.append(guesses.combined(shape, [kept.shape for kept in self.kept if not kept.has_gone_wrong]))
         new = [word for word in dict.fromkeys(_words_in(clues)) if word not in self._words]
-        self._words |= dict.fromkeys(new, shape)
-        names.append(guess for word in new for guess in guesses.as_a_name(shape, word))
-        values.append(guess for word in list(self._words) for guess in guesses.as_a_value(shape, word))
-        values.append(guess for word in list(self._words) for guess in guesses.as_a_name(shape, word))
+        self._words += new
+        working = [kept.shape for kept in self.kept if not kept.has_gone_wrong]
+        asked.append(chain(map(_Guess, self._for_questions(shape, clues)), self._for_numbers(shape, clues)))
+        pairs.append(map(_Guess, guesses.combined(shape, working)))
+        names.append(_Guess(guess) for word in new for guess in guesses.as_a_name(shape, word))
+        for make in guesses.as_a_value, guesses.as_a_name:
+            values.append(map(_Guess, chain.from_iterable(map(partial(make, shape), list(self._words)))))
 
     def _for_questions(self, shape: Shape, clues: Sequence[Clue]) -> Iterator[Shape]:
         yield from guesses.for_lookups(shape, [clue for clue in clues if isinstance(clue, Lookup) and clue.name])
@@ -162,13 +167,16 @@ class Search:
         for clue in clues:
             if isinstance(clue, Texts):
                 yield from guesses.for_texts(shape, self._place.path, clue)
+            elif isinstance(clue, Numeral):
+                yield from guesses.for_numeral(shape, self._place.path, clue.text, _ANY_NUMBER)
+
+    def _for_numbers(self, shape: Shape, clues: Sequence[Clue]) -> Iterator[_Guess]:
         numerals = [clue.text for clue in clues if isinstance(clue, Numeral)]
-        for numeral in numerals:
-            yield from guesses.for_numeral(shape, self._place.path, numeral, _ANY_NUMBER)
         # The last comparisons that a request passes are those in the code that it was the first to reach.
         for clue in reversed(clues):
             if isinstance(clue, Numbers):
-                yield from guesses.for_numbers(shape, self._place.path, clue, numerals)
+                for guess in guesses.for_numbers(shape, self._place.path, clue, numerals):
+                    yield _Guess(guess, [clue.test] if clue.test else ())
 
 
 def _words_in(clues: Iterable[Clue]) -> Iterator[str]:

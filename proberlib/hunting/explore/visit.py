@@ -7,9 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 
 from proberlib.errors import CheckFailed
+from proberlib.hunting.explore.clues import Block
 from proberlib.hunting.explore.operation import NAME, Explore
-from proberlib.hunting.explore.scout import Scout, Territory
-from proberlib.hunting.explore.search import Block, Fate, Sent
+from proberlib.hunting.explore.scout import Scout
+from proberlib.hunting.explore.search import Fate, Sent
+from proberlib.hunting.explore.territory import Territory
 from proberlib.hunting.measure.progress import NoProcessorTime
 from proberlib.hunting.operations.base import Misbehaved
 from proberlib.hunting.options import HuntOptions
@@ -40,13 +42,15 @@ class Visit:
             raise TimeoutError("the time ran out (--max-seconds)")
         scout = self.scout
         with self._lock:
-            scout.await_again(awaited)
+            scout.await_blocks(awaited)
             if study:
                 scout.begin_study()
         fate = self._send(ShapedWorkload.of(self._workload, shape))
         with self._lock:
             scout.end_study()
             sent = Sent(fate, scout.new_blocks, scout.clues, self._sender.last_status, not scout.awaited)
+            if fate is not Fate.ANSWERED:
+                scout.forget(scout.new_blocks)
             scout.new_blocks, scout.clues = [], []
         return sent
 
