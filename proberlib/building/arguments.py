@@ -52,7 +52,7 @@ def configure_arguments(recipe: Recipe) -> list[str]:
         kept.append(f"--with-cc-opt={' '.join(compiler_flags)}")
     # Where both are installed, nginx prefers PCRE2.
     has_choice = "--without-pcre2" in (recipe.sources / "auto" / "options").read_text(errors="replace")
-    if has_choice and b"libpcre.so" in recipe.nginx.path.read_bytes():
+    if has_choice and b"pcre_compile" in recipe.nginx.path.read_bytes():
         kept.append("--without-pcre2")
     return kept
 

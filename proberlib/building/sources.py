@@ -17,12 +17,12 @@ _SYSTEM = Path("/")
 # Those of Debian's nginx-dev, Fedora's nginx-mod-devel and Arch's nginx-src.
 _PACKAGED_SOURCES = ("usr/share/nginx/src", "usr/src/nginx-[0-9]*", "usr/src/nginx")
 _PACKAGED_NDK = "usr/share/nginx-ndk/src"
-# For each library that nginx may link: the header that nginx's own headers include, and its package.
+# For each library, by a function that nginx calls if it has that library: its header, and the package with that.
 _LIBRARIES = {
-    b"libpcre2-8.so": ("pcre2.h", "libpcre2-dev"),
-    b"libpcre.so": ("pcre.h", "libpcre3-dev"),
-    b"libssl.so": ("openssl/ssl.h", "libssl-dev"),
-    b"libz.so": ("zlib.h", "zlib1g-dev"),
+    b"pcre2_compile": ("pcre2.h", "libpcre2-dev"),
+    b"pcre_compile": ("pcre.h", "libpcre3-dev"),
+    b"SSL_CTX_new": ("openssl/ssl.h", "libssl-dev"),
+    b"deflateInit2": ("zlib.h", "zlib1g-dev"),
 }
 
 
@@ -104,8 +104,8 @@ def library_roots(nginx: TargetNginx, settings: Settings, packages: Packages) ->
     program = nginx.path.read_bytes()
     # A script that starts nginx does not tell, so it gets what nginx links by default.
     is_script = program.startswith(b"#!")
-    for library, (header, package) in _LIBRARIES.items():
-        is_linked = library in program or (is_script and header != "pcre.h")
+    for function, (header, package) in _LIBRARIES.items():
+        is_linked = function in program or (is_script and header != "pcre.h")
         if is_linked and not any(os.path.isfile(folder / header) for folder in folders):
             with suppress(NoPackage):
                 roots.append(packages.unpacked(package))

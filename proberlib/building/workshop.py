@@ -27,10 +27,12 @@ from proberlib.process.folders import remove_folder
 
 # Whole stacks and true lines. A warning must not stop the build, whatever the module's own flags say.
 _FLAGS = ("-g", "-Og", "-fno-omit-frame-pointer", "-fno-lto", "-w", "-MMD")
+# Writing the rules for nginx's own sources would take half of the time.
+_ONLY_THE_MODULE = "CORE_SRCS= HTTP_SRCS= MAIL_SRCS= STREAM_SRCS= MISC_SRCS= DYNAMIC_MODULES=$prober_files"
 _OF_NGINX = ("auto", "src")
 
 
-class NeedsStaticBuild(Exception):
+class NeedsStaticBuild(BuildFailed):
     """The message says why."""
 
 
@@ -108,6 +110,8 @@ class Workshop:
         self._write_flags()
 
         before_makefile = f'CFLAGS="$CFLAGS @{self._word(self.work / "flags")}"'
+        if not self._recipe.is_static:
+            before_makefile += f"\n{_ONLY_THE_MODULE}"
         if self._recipe.has_asan:
             before_makefile += '\nCORE_LINK="$CORE_LINK -fsanitize=address"'
         variables = {"prober_folders": " ".join(map(self._word, self._copies.values())), "prober_link": link}

@@ -1,0 +1,107 @@
+"""A module's folder on the command line and in pytest."""
+
+import json
+import re
+
+import pytest
+
+from tests import support
+from tests.building.folders import FILE, GREETING, SOURCES, greeting, state_of
+
+QUICK = ("--ops", "20", "--settle", "50")
+BUILT = rf"built {FILE} for nginx [\d.]+"
+SUITE = """\
+use Test::Nginx::Socket;
+run_tests();
+__DATA__
+
+=== with echo
+--- config
+location /t { echo_location /greeting; }
+location /greeting { greeting; }
+--- request
+GET /t
+
+=== with Lua, which needs NDK and a library of its own
+--- config
+location /t { rewrite_by_lua_block { require "resty.core" } greeting; greeting_leak on; }
+--- request
+GET /t
+
+=== with a module that is not installed
+--- config
+location /t { memc_pass 127.0.0.1:1; }
+--- request
+GET /t
+"""
+
+
+def hunt(*words, cwd=None):
+    return support.command("proberlib", "hunt", *words, cwd=cwd)
+
+
+def test_its_suite_is_hunted_with_the_helpers_that_it_needs_and_a_block_can_be_rerun(tmp_path):
+    folder = greeting(tmp_path / "a module", {"t/a.t": SUITE})
+    before = state_of(folder)
+    done = hunt(".", *QUICK, "--op", "request", "--nginx-src", SOURCES, "--json", tmp_path / "r.json", cwd=folder)
+    assert re.fullmatch(rf"{BUILT}( \(cached\))?", done.stdout.splitlines()[0]), done
+    assert re.search(r"greeting_handler +src/greeting\.c:19\n", done.stdout), done
+    assert "not installed (libnginx-mod-http-memc" in " ".join(done.stdout.split())
+    report = json.loads((tmp_path / "r.json").read_text())
+    assert [block["verdict"] for block in report["blocks"]] == ["clean", "leak", "skipped"]
+    assert [code["object"] for code in report["code"]] == [FILE]
+    assert state_of(folder) == before
+
+    [rerun] = re.findall(r"\S*proberlib hunt .*t/a\.t:12.*", done.stdout)
+    again = support.command("/bin/bash", "-c", rerun, cwd=folder)
+    assert ("--nginx-src" in rerun, again.returncode) == (True, 1), again
+    assert re.fullmatch(rf"{BUILT} \(cached\)", again.stdout.splitlines()[0])
+
+
+def test_a_folder_of_tests_keeps_its_meaning_and_gets_no_helpers(tmp_path):
+    folder = greeting(tmp_path / "module", {"t/a.t": SUITE, "t/config": "port = 1984\n"})
+    done = hunt("t", "--block", "with echo", cwd=folder)
+    assert (done.returncode, "built" in done.stdout) == (2, False)
+    assert 'unknown directive "echo_location"' in " ".join(done.stdout.split())
+
+
+def test_a_location_is_hunted_in_place_of_a_suite_and_tap_stays_valid():
+    done = hunt(GREETING, "--location", "greeting;", "--op", "get", "--tap", *QUICK)
+    assert done.returncode == 0, done
+    assert re.match(f"# {BUILT}", done.stdout)
+    assert all(re.match(r"#|ok |1\.\.", line) for line in done.stdout.splitlines())
+
+
+def test_with_no_suite_it_lists_the_directives():
+    done = hunt(".", cwd=GREETING)
+    assert done.returncode == 2
+    assert "  proberlib hunt . --location 'greeting;'\n" in done.stderr
+    assert "its directives for --location: greeting, greeting_leak\n" in done.stderr
+
+
+def test_a_scenario_loads_a_folder_and_is_never_skipped_for_a_failed_build(run, tmp_path):
+    assert run("conn-delta", "--load", GREETING, "--location", "greeting;").returncode == 0
+    done = run("conn-delta", "--load", greeting(tmp_path / "module", {"config": "ngx_addon_name=a; exit 1"}))
+    assert (done.returncode, "cannot build module" in done.stderr) == (2, True), done
+
+
+def test_a_folder_without_a_config_is_no_module(tmp_path):
+    done = hunt("--load", tmp_path, "--location", support.OK)
+    assert (done.returncode, "is a folder, but not a module's" in done.stderr) == (2, True)
+
+
+def test_pytest_loads_a_folder_that_is_named_from_its_ini_file(pytester, monkeypatch):
+    (pytester.path / "module").symlink_to(GREETING)
+    pytester.makeini("[pytest]\nprober_load = module\nprober_location = greeting;\n")
+    test = pytester.mkdir("tests") / "test_it.py"
+    test.write_text("def test_it(prober_server):\n    assert prober_server.get('/').body == b'hello'\n")
+    monkeypatch.chdir(test.parent)
+    pytester.runpytest_subprocess().assert_outcomes(passed=1)
+
+
+@pytest.mark.parametrize(
+    ("env", "line"), [({}, r"ok +building +a module's folder can"), ({"CC": "none"}, "gap +building")]
+)
+def test_the_doctor_says_whether_it_can_build(env, line):
+    done = support.command("proberlib", "doctor", "--location", "unknown;", env=env)
+    assert re.search(line, done.stdout), done

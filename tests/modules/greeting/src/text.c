@@ -1,0 +1,3 @@
+#include "text.h"
+
+char *greeting_text = GREETING;
