@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 
-from proberlib.report.sarif_lines import MarkedLine
+from proberlib.report.sarif_lines import AlertLine
 from proberlib.report.sarif_rules import rules
 from proberlib.report.source import find_source
 from proberlib.text import one_line
@@ -52,9 +52,9 @@ def render(report: Report, fallback: str) -> str:
 class _Results:
     def __init__(self, report: Report, fallback: Path) -> None:
         # A module's folder is marked at its `config` file.
-        self._fallback = MarkedLine(fallback / "config" if os.path.isdir(fallback) else fallback)
-        self._blocks = {block.place: MarkedLine(Path(block.file), block.line) for block in report.run.blocks}
-        self._marked: set[tuple[Kind, MarkedLine]] = set()
+        self._fallback = AlertLine(fallback / "config" if os.path.isdir(fallback) else fallback)
+        self._blocks = {block.place: AlertLine(Path(block.file), block.line) for block in report.run.blocks}
+        self._marked: set[tuple[Kind, AlertLine]] = set()
 
     def of_cause(self, cause: Cause) -> dict[str, object]:
         stacks = _stacks_of(cause)
@@ -96,10 +96,10 @@ class _Results:
             "partialFingerprints": {"primaryLocationLineHash": hashlib.sha256(identity.encode()).hexdigest()[:16]},
         }
 
-    def _places_of(self, findings: Sequence[Finding]) -> list[MarkedLine]:
+    def _places_of(self, findings: Sequence[Finding]) -> list[AlertLine]:
         """The blocks of a suite and the locations of a conf in which they were found."""
         blocks = [self._blocks[finding.path] for finding in findings if finding.path in self._blocks]
-        return blocks + [MarkedLine(Path(at.file), at.line) for finding in findings for at in finding.locations]
+        return blocks + [AlertLine(Path(at.file), at.line) for finding in findings for at in finding.locations]
 
 
 def _stacks_of(cause: Cause) -> dict[str, Stack]:
@@ -113,25 +113,25 @@ def _stacks_of(cause: Cause) -> dict[str, Stack]:
     return stacks
 
 
-def _lines_of_cause(cause: Cause) -> list[MarkedLine]:
+def _lines_of_cause(cause: Cause) -> list[AlertLine]:
     """The best first. A line in a system's header or an installed library leads on to its caller."""
     guilty = cause.sightings[0].guilty_stack
     callers = [frame for frame in (*guilty, *cause.failed) if frame.object_kind in ("module", "script")]
     return _lines([*blamed(guilty), *callers])
 
 
-def _lines(frames: Sequence[Frame]) -> list[MarkedLine]:
+def _lines(frames: Sequence[Frame]) -> list[AlertLine]:
     return [line for frame in frames if (line := _line_of(frame))]
 
 
-def _line_of(frame: Frame) -> MarkedLine | None:
+def _line_of(frame: Frame) -> AlertLine | None:
     is_of_a_flag = frame.object_kind == "script" and not frame.source
     if not (frame.file and frame.line) or is_of_a_flag:
         return None
-    return MarkedLine(find_source(frame) or Path(frame.file), frame.line)
+    return AlertLine(find_source(frame) or Path(frame.file), frame.line)
 
 
-def _first_in_repository(lines: Sequence[MarkedLine]) -> MarkedLine | None:
+def _first_in_repository(lines: Sequence[AlertLine]) -> AlertLine | None:
     return next((line for line in lines if line.in_repository), None)
 
 
@@ -139,7 +139,7 @@ def _message(lines: Sequence[str]) -> dict[str, str]:
     return {"text": "\n".join(map(one_line, lines)).translate(_ESCAPES)}
 
 
-def _location(line: MarkedLine, words: str) -> dict[str, object]:
+def _location(line: AlertLine, words: str) -> dict[str, object]:
     return {"physicalLocation": line.physical_location(), "message": _message([words])}
 
 

@@ -15,7 +15,7 @@ _HASHED, _FACTOR = 100, 37
 _END_OF_FILE = "\uffff"
 
 
-class MarkedLine(NamedTuple):
+class AlertLine(NamedTuple):
     path: Path
     number: int = 1
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from proberlib.report import hunt_sarif
-from proberlib.report.sarif_lines import MarkedLine
+from proberlib.report.sarif_lines import AlertLine
 from proberlib.trace.stack import Frame, Halt
 from proberlib.verdict.causes import Failure
 from proberlib.verdict.findings import Incident, Kind, Label
@@ -116,7 +116,7 @@ def test_results_on_one_line_are_separate_alerts():
 )
 def test_the_fingerprint_is_the_one_that_githubs_action_computes(repository, text, line, expected):
     (repository / "a").write_bytes(text.encode())
-    assert MarkedLine(repository / "a", line).fingerprint() == expected
+    assert AlertLine(repository / "a", line).fingerprint() == expected
 
 
 def test_a_misuse_of_memory_links_to_where_it_was_allocated_and_freed():
