@@ -10,6 +10,7 @@ The next best lead is a filter that did not hand the reply on. Filters are found
 
 from __future__ import annotations
 
+import os
 import re
 import struct
 from collections.abc import Iterator
@@ -24,6 +25,7 @@ from proberlib.probe.memory import Unreadable
 from proberlib.probe.requests import ALL_WORDS
 from proberlib.trace import x86_64_code
 from proberlib.trace.frames import function_of
+from proberlib.trace.lines import lines_at
 from proberlib.trace.objects import Object
 from proberlib.trace.references import CountChange, never_undone
 from proberlib.trace.tracee import OnReturn, Thread, Tracee, Trail, Watcher
@@ -35,6 +37,7 @@ HELD_BY_FILTER = "this filter holds the reply back"
 _PHASES = ("ngx_http_core_generic_phase", "ngx_http_core_rewrite_phase", "ngx_http_core_access_phase")
 # What these call is no longer the doing of a module further out, which may have redirected the request.
 _RUNS_PHASES = re.compile(r"ngx_http_(core_\w*phases?|handler|run_posted_requests)")
+_SOURCE_OF_NGINX = re.compile(r"(^|/)src/(core|event|http|mail|stream|os|misc)/|^/usr/include/")
 # In ngx_http_request_t, counted in words from `main`, which in a main request points at the request itself.
 _CONTENT_HANDLER = 6
 # A new request's `count` of 1, and the 51 subrequests that it may still make. `blocked` follows, and keeps it too.
@@ -122,7 +125,7 @@ class RequestHistory:
 
     def _kept_reference(self) -> Lead | None:
         trails = {write.trail.places: write.trail for _, write in self.writes}
-        kept = [one for one in never_undone(_change(*write) for write in self.writes) if one.module]
+        kept = [one for one in never_undone([_change(*write) for write in self.writes]) if one.module]
         if not kept:
             return None
         trail = trails[kept[-1].places]
@@ -134,9 +137,20 @@ def _change(amount: int, write: _Write) -> CountChange:
     places = write.trail.places
     names = {place: function_of(place) or "" for place in places if place.object.is_executable}
     own = list(takewhile(lambda place: not _RUNS_PHASES.fullmatch(names.get(place, "")), places))
-    module = next((place.object.path for place in own if place.object.kind == "module"), None)
+    module = next(filter(None, map(_module_at, own)), None)
     is_for_subrequest = write.is_for_subrequest or names.get(places[0]) == "ngx_http_subrequest"
-    return CountChange(amount, module, places, is_for_subrequest, write.is_in_content_phase)
+    return CountChange(amount, module, places, not _module_at(places[0]), is_for_subrequest, write.is_in_content_phase)
+
+
+def _module_at(place: Place) -> str | None:
+    """One that is built into nginx is known by the folder of its source, if the binary has its lines."""
+    if place.object.kind == "module":
+        return place.object.path
+    if place.object.is_executable:
+        for line in lines_at(place.object.path, place.offset):
+            if line.file and not _SOURCE_OF_NGINX.search(line.file):
+                return os.path.dirname(line.file) or line.file
+    return None
 
 
 class _Layout(NamedTuple):

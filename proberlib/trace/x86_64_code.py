@@ -30,9 +30,11 @@ class StoreInstruction(NamedTuple):
 
 
 @symbols.cached_per_build
-def compares_and_swaps(path: str) -> bool:
-    """Whether it has the instruction of which code makes its own locks, as the macro `ngx_trylock` does."""
-    return _LOCK_CMPXCHG.search(image_of(path).section(".text")) is not None
+def compare_and_swaps(path: str) -> list[int]:
+    """The offsets of the instruction of which code makes its own locks, as the macro `ngx_trylock` does."""
+    image = image_of(path)
+    start = image.sections.get(".text", range(0)).start - image.first_address
+    return [start + match.start() for match in _LOCK_CMPXCHG.finditer(image.section(".text"))]
 
 
 def stores(path: str, distances: tuple[int, ...]) -> list[StoreInstruction]:

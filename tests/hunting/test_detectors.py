@@ -139,3 +139,14 @@ def test_without_tracing_the_report_says_that_they_did_not_run():
     command = support.SCRIPTS / "proberlib", "hunt", "--load", module, "--location", "manners usleep;", *BRIEFLY
     done = support.command(*wrapper, *command)
     assert (done.returncode, f"lock, blocking: {reason}" in " ".join(done.stdout.split())) == (0, True), done.stdout
+
+
+def test_a_blocking_call_in_lua_has_the_line_of_the_conf(hunt, tmp_path):
+    code = "content_by_lua_block {\n ngx.sleep(0.001)\n os.execute('exit')\n }"
+    conf = support.conf(code, http=support.LUA["http"])
+    (tmp_path / "a.conf").write_text(conf)
+    load = [word for module in support.LUA["load"] for word in ("--load", module)]
+    done = hunt("a.conf", *load, *BRIEFLY, env=support.LUA["env"])
+    [cause] = done.report["causes"]
+    line = conf.splitlines().index(" os.execute('exit')") + 1
+    assert (cause["kind"], f"a.conf:{line}\n" in done.stdout) == ("blocking", True), done.stdout

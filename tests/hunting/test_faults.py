@@ -36,7 +36,7 @@ def test_a_careful_module_is_clean_and_sees_the_errno_of_the_real_call(hunt_leak
         ("unfreed", "leak", "ngx_pnalloc(", "malloc(LEAKY_BLOCK)"),
         ("unclosed", "leak", "read(unclosed", 'open("/dev/zero"'),
         ("unreturned", "leak", "ngx_pool_cleanup_add(", "ngx_slab_alloc("),
-        ("unfinished", "leak", "ngx_palloc(", ""),
+        ("unfinished", "leak", "ngx_palloc(", "r->main->count++"),
         ("locked", "leak", "ngx_slab_alloc_locked(", "ngx_shmtx_lock("),
         ("stuck", "hang", "ngx_pcalloc(", "while (awaited == NULL)"),
     ],

@@ -72,16 +72,36 @@ def test_the_failures_that_keep_one_reference_are_one_cause(hunt_keeper):
 
 
 def left(*changes):
-    return [change.module for change in never_undone(changes)]
+    return [change.places for change in never_undone(changes)]
 
 
-def test_nginx_ends_a_request_for_the_content_handler_and_not_for_an_earlier_one():
-    early, content = CountChange(1, "access"), CountChange(1, "content", is_in_content_phase=True)
-    assert left(early, content, CountChange(-1, None), CountChange(-1, None)) == ["access"]
-    assert left(early, content, CountChange(-1, None), CountChange(-1, "access")) == ["content"]
+def up(name, module="a", **facts):
+    return CountChange(1, module, name, **{"is_in_content_phase": True, **facts})
+
+
+def down(module=None, **facts):
+    return CountChange(-1, module, is_in_content_phase=True, **facts)
+
+
+@pytest.mark.parametrize("ender", [None, "a"])
+def test_the_reference_of_an_earlier_phase_outlasts_that_of_the_content_handler(ender):
+    assert left(up("access", is_in_content_phase=False), up("content"), down(), down(ender)) == ["access"]
+
+
+def test_a_module_gives_back_its_own_reference():
+    assert left(up("first"), up("second", "b"), down(), down("b")) == ["first"]
+
+
+def test_an_increment_beside_that_for_the_body_is_surplus_unless_the_request_ran_on_it():
+    own, body = up("own"), up("body", is_in_nginx=True)
+    assert left(own, body, down("a"), down()) == ["own"]
+    assert left(own, down(), body, down("a")) == ["body"]
 
 
 def test_the_end_of_a_subrequest_undoes_no_reference_of_its_parent():
-    body, child = CountChange(1, "a", is_in_content_phase=True), CountChange(1, "b", is_for_subrequest=True)
-    assert left(body, child, CountChange(-1, None, is_for_subrequest=True), CountChange(-1, None)) == ["a"]
-    assert left(CountChange(-3, None)) == []
+    child = up("child", is_in_nginx=True, is_for_subrequest=True)
+    assert left(up("parent"), child, down(is_for_subrequest=True), down()) == ["parent"]
+
+
+def test_nginx_may_drop_all_references_at_once():
+    assert left(up("own"), CountChange(-3, None)) == []

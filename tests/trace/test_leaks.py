@@ -45,12 +45,12 @@ def test_every_kind_is_one_cause_with_its_line_rate_and_size(trace, kind):
     assert traced.ops < 10, "a leak on every request needs only a few"
 
 
-def test_a_leaked_request_is_one_cause_that_names_its_handler_even_once_the_slots_have_run_out(trace):
+def test_a_leaked_request_is_one_cause_that_names_its_increment_even_once_the_slots_have_run_out(trace):
     report = trace("leak request;", events="worker_connections 64;")
     assert {"connections_used", "fds", "exhaustion"} <= {finding.gauge for finding in report.findings}
     leak = sighting(report).what
     assert leak.resource == "request"
-    assert [frame.function for frame in leak.stack[:2]] == ["leaky_leak_handler", "ngx_http_core_content_phase"]
+    assert leak.stack[0].function == "leaky_plant_request"
 
 
 def test_a_leaked_request_does_not_swallow_a_block_that_its_handler_loses(trace):

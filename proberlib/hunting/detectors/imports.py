@@ -44,6 +44,6 @@ def may_block(path: str) -> bool:
     return any(_WAIT_IN_NGINX.fullmatch(name) or not _NEVER_WAIT.fullmatch(name) for name in _imports(path))
 
 
-def has_other_locks(path: str) -> bool:
-    """Whether it has the C library's or the kernel's locks between processes."""
-    return any(map(_OTHER_LOCKS.fullmatch, _imports(path)))
+def other_locks(path: str) -> set[str]:
+    """The C library's functions for locks between processes that it calls."""
+    return set(filter(_OTHER_LOCKS.fullmatch, _imports(path)))

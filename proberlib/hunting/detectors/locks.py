@@ -10,21 +10,27 @@ judged only on those zones whose mutex it takes elsewhere, since that shows whic
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from proberlib.hunting.detectors.detector import Detector, Offence
-from proberlib.hunting.detectors.imports import NEED_THE_LOCK, has_other_locks
+from proberlib.hunting.detectors.imports import NEED_THE_LOCK, other_locks
 from proberlib.probe import procfs
 from proberlib.probe.memory import Unreadable
+from proberlib.trace.frames import function_of
+from proberlib.trace.objects import Object
 from proberlib.trace.tracee import Thread, Tracee
-from proberlib.trace.x86_64_code import compares_and_swaps
+from proberlib.trace.unwind import Place
+from proberlib.trace.x86_64_code import compare_and_swaps
 from proberlib.verdict.findings import Incident
 
 _HELD_FOR_WRITING = 2**64 - 1
+_SLAB_CODE = re.compile(r"ngx_slab_\w+")
+_NGINX_LOCK_CODE = re.compile(r"ngx_((shmtx|rwlock|time|thread_pool|http_file_cache)_\w+|spinlock|event_module_init)")
 
 
 class SlabCall(NamedTuple):
@@ -84,7 +90,9 @@ class MissingLocks(Detector):
         process = thread.process
         lock = process.memory.word(thread.registers.argument(0))
         self._note(thread, lock, self._own_pids[process.pid])
-        if process.objects.is_module_code(thread.registers.return_address(process.memory)):
+        caller = thread.registers.return_address(process.memory)
+        # The slab functions that lock by themselves say nothing of what their caller means to use.
+        if (holder := process.objects.at(caller)) and not _is_in(_SLAB_CODE, Place(holder, caller - holder.start)):
             self._locked_by_modules.add(lock)
 
     def _note(self, thread: Thread, lock: int, value: int) -> None:
@@ -102,8 +110,7 @@ class MissingLocks(Detector):
         elif places := self.stack_of_module(thread):
             offence = Offence(places[1:], f"{name}() is called without the zone's lock", self.during)
             callers = [place.object for place in places if place.object.kind == "module"] or [process.objects.nginx]
-            path = callers[0].path
-            self._calls.append(SlabCall(zone, held, offence, has_other_locks(path) or compares_and_swaps(path)))
+            self._calls.append(SlabCall(zone, held, offence, _has_unseen_locks(callers[0])))
 
     def _held_by(self, process: Tracee, zone: int) -> frozenset[int]:
         tried = self._tried[process.pid]
@@ -115,6 +122,20 @@ class MissingLocks(Detector):
             if not is_held:
                 del tried[lock]
         return frozenset(tried)
+
+
+def _is_in(functions: re.Pattern[str], place: Place) -> bool:
+    return place.object.is_executable and functions.fullmatch(function_of(place) or "") is not None
+
+
+@lru_cache(maxsize=64)
+def _has_unseen_locks(holder: Object) -> bool:
+    """For a module that is built in, the holder is nginx, whose own locks do not count."""
+    imported = other_locks(holder.path)
+    if holder.is_executable:
+        imported.discard("sem_wait")
+    places = [Place(holder, offset) for offset in compare_and_swaps(holder.path)]
+    return bool(imported) or not all(_is_in(_NGINX_LOCK_CODE, place) for place in places)
 
 
 def _is_shared(process: Tracee, address: int) -> bool:
