@@ -24,6 +24,8 @@ _SIGNS: dict[Kind, str] = {
     "|worker_connections are not enough(?!.*reusing connections)",
 }
 _SANITIZER = r"(?:Address|Leak|Thread|Memory|UndefinedBehavior)Sanitizer|SUMMARY: .*Sanitizer"
+# ASan also reports a fatal signal, by its name in capitals, and a stack that has run out.
+_MISUSE_OF_MEMORY = re.compile(r"ERROR: AddressSanitizer: (?!stack-overflow)[a-z]")
 # UBSan begins with a place in compiled code. Lua also says "runtime error:", but never there.
 _UNDEFINED_BEHAVIOR = r"^\S.*?(?:(?<!\.lua)(?<!\)):\d+|0x[0-9a-f]+\)|<unknown>): runtime error: "
 # How the modules for Lua, njs and Perl say that a script did not run to its end.
@@ -63,6 +65,10 @@ class LogLine(NamedTuple):
     @property
     def is_undefined_behavior(self) -> bool:
         return self.is_stderr and ": runtime error: " in self.text and bool(re.match(_UNDEFINED_BEHAVIOR, self.text))
+
+    @property
+    def is_misuse_of_memory(self) -> bool:
+        return self.is_stderr and bool(_MISUSE_OF_MEMORY.search(self.text))
 
     @property
     def is_startup_error(self) -> bool:

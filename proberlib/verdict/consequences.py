@@ -27,7 +27,9 @@ def traced_back(run: Run) -> Run:
 
 
 def _misuses(observations: Sequence[Observation]) -> list[Sighting]:
-    return [sighting for seen in observations for sighting in seen.sightings if sighting.kind is Kind.MEMORY]
+    """One that needs a call to fail is told from others by that call."""
+    sightings = (sighting for seen in observations for sighting in seen.sightings)
+    return [sighting for sighting in sightings if sighting.kind is Kind.MEMORY and not sighting.failure.stack]
 
 
 def _ties(misuse: Sighting) -> set[object]:

@@ -9,6 +9,7 @@ from proberlib.hunting.explain import inner_leaks, one_request
 from proberlib.hunting.explain.leak_search import Found, LeakSearch, has_a_ledger
 from proberlib.hunting.explain.traced_run import TracedRun
 from proberlib.hunting.measure import progress
+from proberlib.hunting.memcheck import asan_finds
 from proberlib.hunting.operations.base import Operation
 from proberlib.hunting.servers import Rig
 from proberlib.probe import procfs
@@ -31,8 +32,9 @@ def explain(rig: Rig, findings: Sequence[Finding]) -> list[Sighting]:
     """Call this while the convicted server still runs. Raises Untraceable."""
     if not isinstance(rig.operation.target, OwnServer):
         raise Untraceable("only a server that this process started is ever traced")
+    has_modules = bool(rig.operation.target.conf.children("load_module"))
     try:
-        return _explain(rig, findings)
+        return [sighting._replace(is_amid_modules=has_modules) for sighting in _explain(rig, findings)]
     except Untraceable:
         raise
     except Exception as error:
@@ -43,6 +45,8 @@ def explain(rig: Rig, findings: Sequence[Finding]) -> list[Sighting]:
 
 def _explain(rig: Rig, findings: Sequence[Finding]) -> list[Sighting]:
     by_gauge = {finding.gauge: finding for finding in findings}
+    if misuse := by_gauge.get(Incident.MEMORY_ERROR):
+        return asan_finds.explain(rig, misuse)
     if hang := by_gauge.get(Incident.HANG):
         return _hang(rig.operation.target, hang)
     sightings = _leaks(rig, findings)

@@ -55,6 +55,11 @@ class LogWatch:
         text = printable(line.summary)
         if line.is_undefined_behavior:
             self._count_incident(Incident.UNDEFINED_BEHAVIOR, text)
+        elif line.is_misuse_of_memory:
+            self._count_incident(Incident.MEMORY_ERROR, text)
+        elif line.kind == "crash" and Incident.MEMORY_ERROR in self._found:
+            # ASan ends the process of which it has complained.
+            pass
         elif line.kind:
             # A sanitizer names itself on several lines of one report.
             if line.kind != "sanitizer" or re.search("(?:ERROR|WARNING): ", text):

@@ -1,0 +1,145 @@
+"""The two checkers, and which of them can run on a server."""
+
+from __future__ import annotations
+
+import resource
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import ClassVar
+
+from proberlib.building.built import Built, origin_of, with_asan
+from proberlib.errors import ProberError
+from proberlib.hunting.memcheck import asan_reports, valgrind_reports
+from proberlib.hunting.memcheck.asan_guard import AsanGuard
+from proberlib.hunting.memcheck.complaints import Complaint
+from proberlib.hunting.memcheck.private_copy import PrivateCopy, launch_of
+from proberlib.probe import procfs
+from proberlib.probe.allocators import asan
+from proberlib.server import instruments
+from proberlib.server.binary import file_holds, nginx_at
+from proberlib.server.spec import ServerSpec
+from proberlib.trace.tracee import Watcher
+from proberlib.verdict.observations import Checker
+
+_FRAMES = 30
+
+
+class Tool(ABC):
+    checker: ClassVar[Checker]
+    slowness: ClassVar[int] = 1
+    """The factor for every wait."""
+    knows_origins = True
+    """Whether a complaint of unwritten memory says where that was taken."""
+
+    @abstractmethod
+    def applied_to(self, spec: ServerSpec, copy: PrivateCopy, reports: Path) -> ServerSpec:
+        """Each process of that server writes a file of its own into the folder `reports`."""
+
+    def watchers(self) -> Sequence[Watcher]:
+        """What helps it from under the tracer."""
+        return ()
+
+    @abstractmethod
+    def is_in(self, pid: int) -> bool:
+        """Whether that process really runs under it."""
+
+    @abstractmethod
+    def complaints(self, report: str) -> list[Complaint]: ...
+
+
+class Asan(Tool):
+    checker = Checker("ASan", "the use of unwritten memory, or most of what code that was built without it does")
+
+    def applied_to(self, spec: ServerSpec, copy: PrivateCopy, reports: Path) -> ServerSpec:
+        options = [
+            f'log_path="{reports}/asan"',
+            "symbolize=0",
+            # A stock nginx keeps no frame pointers, so the quick way would lose whoever called ngx_palloc.
+            "fast_unwind_on_malloc=0",
+            f"malloc_context_size={_FRAMES}",
+            # nginx compares a long string with a short one, and relies on the first difference.
+            "strict_memcmp=0",
+            "handle_abort=1",
+        ]
+        variables = instruments.with_asan_options(spec.context.env, ":".join(options))
+        return copy.in_place_of_nginx(replace(spec, context=replace(spec.context, env=variables)), [])
+
+    def watchers(self) -> Sequence[Watcher]:
+        return [AsanGuard()]
+
+    def is_in(self, pid: int) -> bool:
+        return asan.is_loaded(procfs.mappings(pid))
+
+    def complaints(self, report: str) -> list[Complaint]:
+        return asan_reports.parse(report)
+
+
+class Valgrind(Tool):
+    checker = Checker("valgrind", "an overflow of a local or a global variable")
+    slowness = 2
+
+    def __init__(self, *, knows_origins: bool = False) -> None:
+        """To track origins takes half as long again, so that is done only once there is a need."""
+        self.knows_origins = knows_origins
+
+    def applied_to(self, spec: ServerSpec, copy: PrivateCopy, reports: Path) -> ServerSpec:
+        command = [
+            *(shutil.which("valgrind") or "valgrind", "--command-line-only=yes", "--quiet", "--vgdb=no"),
+            *("--xml=yes", f"--xml-file={str(reports).replace('%', '%%')}/valgrind.%p"),
+            *("--show-leak-kinds=none", "--errors-for-leak-kinds=none", "--run-libc-freeres=no", "--error-limit=no"),
+            # We name the frames ourselves.
+            *("--read-inline-info=no", f"--num-callers={_FRAMES}"),
+            "--redzone-size=64",
+            f"--track-origins={'yes' if self.knows_origins else 'no'}",
+        ]
+        # valgrind would write a core file of its own into the user's folder.
+        limits = {**spec.context.rlimits, resource.RLIMIT_CORE: (0, 0)}
+        return copy.in_place_of_nginx(replace(spec, context=replace(spec.context, rlimits=limits)), command)
+
+    def is_in(self, pid: int) -> bool:
+        return any("vgpreload_memcheck" in mapping.path for mapping in procfs.mappings(pid))
+
+    def complaints(self, report: str) -> list[Complaint]:
+        return valgrind_reports.parse(report)
+
+
+def has_asan(spec: ServerSpec) -> bool:
+    """Raises ProberError."""
+    if "asan" in spec.context.env.get("LD_PRELOAD", ""):
+        return True
+    return any(file_holds(file, b"__asan_init") for file in (launch_of(spec).binary, *spec.modules))
+
+
+def why_no_valgrind(spec: ServerSpec) -> str | None:
+    if has_asan(spec):
+        return "valgrind cannot run code that was built with ASan; build it without, or leave out --valgrind"
+    if not shutil.which("valgrind"):
+        return "it needs valgrind (`apt-get install valgrind`), or a module that was built with -fsanitize=address"
+    return None
+
+
+def our_builds(spec: ServerSpec) -> list[Built]:
+    """Those of the user's own modules."""
+    builds: list[Built] = []
+    for path in (spec.nginx.path, *spec.modules):
+        built = origin_of(path)
+        if built and not built.is_helper and built not in builds:
+            builds.append(built)
+    return builds
+
+
+def rebuilt_with_asan(spec: ServerSpec) -> ServerSpec:
+    """Raises ProberError."""
+    builds = our_builds(spec)
+    if not builds:
+        raise ProberError("we did not build its modules")
+    for built in builds:
+        again = with_asan(built)
+        twins = {path.name: path for path in again.modules}
+        spec = replace(spec, modules=[twins.get(path.name, path) for path in spec.modules], sanitized=True)
+        if again.nginx:
+            spec = replace(spec, nginx=nginx_at(again.nginx))
+    return spec

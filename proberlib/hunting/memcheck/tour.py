@@ -1,0 +1,204 @@
+"""Sends each operation once to servers under a checker, and notes after which one each misuse appears.
+
+A server that has used freed memory, or has lost a worker, is replaced, and the tour goes on with the next operation.
+If that is what the plain request does somewhere, every other request would too, so that place gets no more.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from proberlib.errors import CheckFailed, ProberError
+from proberlib.hunting import once
+from proberlib.hunting.measure import progress
+from proberlib.hunting.measure.worker_timers import WorkerTimers
+from proberlib.hunting.memcheck.blame import Misuse, NeedsOrigins
+from proberlib.hunting.memcheck.checked_server import CheckedServer
+from proberlib.hunting.memcheck.private_copy import PrivateCopy
+from proberlib.hunting.memcheck.tools import Tool, Valgrind
+from proberlib.hunting.operations.base import DoesNotApply, Misbehaved, Operation
+from proberlib.hunting.options import HuntOptions
+from proberlib.hunting.plan.step import Step
+from proberlib.probe import procfs
+from proberlib.server.boot import OwnServer
+from proberlib.server.spec import ServerSpec
+from proberlib.text import one_line
+from proberlib.verdict.findings import Incident, Label
+from proberlib.verdict.observations import Checker
+
+PLAIN_OPERATIONS = ("get", "request")
+_MOST_WRECKS_OF_A_PLACE, _MOST_WRECKS = 3, 12
+_REPEATING_SECONDS = 10
+_AT_START = Label("start-up", "")
+
+
+class Sent(NamedTuple):
+    label: Label
+    step: Step
+    statuses: Counter[int]
+
+
+@dataclass
+class Diary:
+    """What a tour has done and seen by now."""
+
+    checker: Checker
+    seconds: float = 0.0
+    sent: list[Sent] = field(default_factory=list)
+    misuses: list[tuple[Label, Misuse]] = field(default_factory=list)
+    wrecks: Counter[str | None] = field(default_factory=Counter)
+    """For each place, how many servers had to be replaced after a request to it."""
+    given_up: dict[str | None, str] = field(default_factory=dict)
+    """For each place that did not get all, why."""
+
+
+class Stopped(Exception):
+    """The hunt is over, and nobody waits for the tour any more."""
+
+
+class Tour:
+    def __init__(self, copy: PrivateCopy, tool: Tool, options: HuntOptions) -> None:
+        self.diary = Diary(tool.checker)
+        self._copy = copy
+        self._tool = tool
+        self._options = options
+        self._checked: CheckedServer | None = None
+        self._is_stopped = False
+
+    def stop(self) -> None:
+        """For another thread. `take` then raises Stopped."""
+        self._is_stopped = True
+        if checked := self._checked:
+            checked.kill()
+
+    def take(
+        self, spec: ServerSpec, steps: Sequence[Step], is_wanted: Callable[[Label], bool] = bool, repeats: int = 1
+    ) -> None:
+        """With `repeats`, each operation is repeated until it does harm. Raises ProberError if nginx cannot boot."""
+        began = time.monotonic()
+        deadline = began + self._options.max_seconds * spec.patience.scale
+        done: set[tuple[str, str]] = set()
+
+        def is_due(operation: Operation) -> bool:
+            label = operation.label
+            if time.monotonic() > deadline:
+                self.diary.given_up.setdefault(label.path, "the time ran out (--max-seconds)")
+            elif self.diary.wrecks.total() >= _MOST_WRECKS:
+                self.diary.given_up.setdefault(label.path, "too many other requests went wrong first")
+            key = str(label), repr(operation.step.workload.places)
+            if key in done or label.path in self.diary.given_up or not is_wanted(label):
+                return False
+            done.add(key)
+            return True
+
+        is_finished = False
+        while not (is_finished or all(map(self._is_given_up, steps))):
+            with closing(CheckedServer(self._copy, self._tool)) as self._checked:
+                try:
+                    is_finished = self._take_on(self._checked, spec, steps, is_due, repeats)
+                except NeedsOrigins:
+                    self._tool = Valgrind(knows_origins=True)
+                    done.clear()
+        self.diary.seconds += time.monotonic() - began
+
+    def _is_given_up(self, step: Step) -> bool:
+        given_up = self.diary.given_up
+        if step.is_of_server or _AT_START.path in given_up:
+            return bool(given_up)
+        return all(workload.name in given_up for workload in step.workloads)
+
+    def _take_on(
+        self,
+        checked: CheckedServer,
+        spec: ServerSpec,
+        steps: Sequence[Step],
+        is_due: Callable[[Operation], bool],
+        repeats: int,
+    ) -> bool:
+        """False if there may be more to do on a new server."""
+        self._require_running()
+        try:
+            server = checked.start(spec)
+        except ProberError:
+            misuses = checked.take_misuses()
+            if not any(misuse.halt.kind == "memory" for misuse in misuses):
+                raise
+            self._give_up_at_the_start(misuses)
+            return True
+        misuses = checked.take_misuses()
+        if any(misuse.is_fatal for misuse in misuses):
+            self._give_up_at_the_start(misuses)
+            return True
+        self.diary.misuses += [(_AT_START, misuse) for misuse in misuses]
+
+        for operation in once.operations(server, steps, self._options):
+            self._require_running()
+            if is_due(operation) and (wreck := self._send(checked, server, operation, repeats)):
+                self._require_running()
+                self._note_wreck(operation.label, wreck)
+                return False
+        return True
+
+    def _require_running(self) -> None:
+        if self._is_stopped:
+            raise Stopped
+
+    def _give_up_at_the_start(self, misuses: Sequence[Misuse]) -> None:
+        self.diary.misuses += [(_AT_START, misuse) for misuse in misuses]
+        self.diary.given_up[_AT_START.path] = "nginx goes wrong as it starts"
+
+    def _note_wreck(self, label: Label, wreck: str) -> None:
+        self.diary.wrecks[label.path] += 1
+        if label.operation in PLAIN_OPERATIONS or self.diary.wrecks[label.path] >= _MOST_WRECKS_OF_A_PLACE:
+            self.diary.given_up[label.path] = wreck
+
+    def _send(self, checked: CheckedServer, server: OwnServer, operation: Operation, repeats: int) -> str | None:
+        """Return why the server is no longer of use, if it is not."""
+        before, label = operation.statuses.copy(), operation.label
+        deadline = time.monotonic() + _REPEATING_SECONDS * server.scale
+        misuses: list[Misuse] = []
+        for remaining in reversed(range(repeats)):
+            wreck = _perform(server, operation, runs_timers=not remaining)
+            misuses += checked.take_misuses()
+            has_done_harm = any(not misuse.is_harmless_read for misuse in misuses)
+            if wreck or has_done_harm or time.monotonic() > deadline:
+                break
+        self.diary.sent.append(Sent(label, operation.step, operation.statuses - before))
+        self.diary.misuses += [(label, misuse) for misuse in misuses]
+        if any(misuse.is_fatal for misuse in misuses) or (wreck and misuses):
+            return "a request there does harm that any other could only show again"
+        return wreck
+
+
+def _perform(server: OwnServer, operation: Operation, *, runs_timers: bool) -> str | None:
+    """Return what went wrong, if that leaves the server useless. Whether it is a bug is for the trials to say."""
+    family = [server.master()]
+    trouble = None
+    try:
+        family += procfs.children(server.master())
+        try:
+            operation.perform(1)
+        except (DoesNotApply, ConnectionError):
+            pass
+        except Misbehaved as error:
+            if error.occurrence.incident is Incident.STUCK_REQUEST:
+                trouble = error.occurrence.incident.words
+        workers = [worker.pid for worker in server.snapshot(["pid"]).workers]
+        if runs_timers:
+            # What a request has left behind in a timer may not be due for a minute.
+            with suppress(DoesNotApply), closing(WorkerTimers(workers, server.timeout)) as timers:
+                timers.run_all()
+    except progress.Hung:
+        trouble = Incident.HANG.words
+    except (OSError, CheckFailed, ProberError, procfs.Gone) as error:
+        trouble = f"{operation.label.operation} failed: {one_line(str(error))}"
+    if operation.step.is_of_server or "reload" in operation.step.operation:
+        del family[1:]
+    if not all(map(procfs.is_alive, family)):
+        return Incident.CRASH.words
+    return trouble
