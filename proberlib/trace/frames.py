@@ -38,7 +38,7 @@ def _script_frame(place: Place) -> Frame:
         source = str(path)
     if path.is_relative_to(Path.cwd()):
         path = path.relative_to(Path.cwd())
-    return Frame("Lua", 0, None, str(path), place.offset, source, "script")
+    return Frame("Lua", 0, None, str(path), place.offset, source, "script", lasting_name=place.lasting_name)
 
 
 def _frames(place: Place) -> list[Frame]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Literal, NamedTuple
 
 from proberlib.errors import ProberError
@@ -28,6 +29,8 @@ class Frame(NamedTuple):
     object_kind: ObjectKind = "library"
     line_in_function: int | None = None
     """Counted from the line that declares the function."""
+    lasting_name: str = ""
+    """For a line of Lua: what tells it from any other, in every checkout and after edits elsewhere. Never shown."""
 
 
 # Innermost first. Frames that the compiler inlined share their offset with the function that holds them.
@@ -35,8 +38,19 @@ Stack = tuple[Frame, ...]
 
 
 def owner(stack: Stack) -> str:
-    """The innermost dynamic module, else nginx."""
-    return next((frame.object for frame in stack if frame.object_kind == "module"), "nginx")
+    """The innermost dynamic module, else nginx. Where Lua is built into nginx, the Lua file takes nginx's place."""
+    modules = [frame.object for frame in stack if frame.object_kind == "module"]
+    if modules:
+        return modules[0]
+    if script := calling_script(stack):
+        return os.path.basename(script.file or script.object)
+    return "nginx"
+
+
+def calling_script(stack: Stack) -> Frame | None:
+    """The innermost line of Lua, unless it called into nginx or a module, whose code then answers for itself."""
+    caller = next((frame for frame in stack if frame.object_kind != "library"), None)
+    return caller if caller and caller.object_kind == "script" else None
 
 
 class Leak(NamedTuple):

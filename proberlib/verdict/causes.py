@@ -12,7 +12,7 @@ from itertools import dropwhile, takewhile
 from typing import NamedTuple
 
 from proberlib.probe.gauges import WATCHED
-from proberlib.trace.stack import Frame, Halt, Leak, Stack, owner
+from proberlib.trace.stack import Frame, Halt, Leak, Stack, calling_script, owner
 from proberlib.verdict.findings import ConfPlace, Finding, Kind
 from proberlib.verdict.known import KnownLeak
 
@@ -88,7 +88,7 @@ class Sighting(NamedTuple):
 
 def identity(stack: Stack) -> tuple[object, ...]:
     """A compiler may copy one line to several addresses, so a line goes before an offset."""
-    return tuple((frame.object, frame.file or "", frame.line or frame.offset) for frame in stack)
+    return tuple((frame.object, frame.file or "", frame.line or frame.offset, frame.lasting_name) for frame in stack)
 
 
 def blamed(stack: Stack) -> Stack:
@@ -96,9 +96,8 @@ def blamed(stack: Stack) -> Stack:
 
     What the owner called is left out, since one forgotten `fopen` takes a descriptor and several heap blocks.
     """
-    for frame in stack:
-        if frame.object_kind == "script":
-            return (frame,)
+    if script := calling_script(stack):
+        return (script,)
     from_module = list(dropwhile(lambda frame: frame.object_kind != "module", stack))
     if from_module:
         return tuple(takewhile(lambda frame: frame.object == from_module[0].object, from_module))
@@ -260,4 +259,4 @@ def _name(frame: Frame) -> str:
     if frame.function:
         # The optimizer adds suffixes such as ".isra.0".
         return frame.function.partition(".")[0]
-    return f"{frame.file or frame.object}+{frame.line or frame.offset}"
+    return frame.lasting_name or f"{frame.file or frame.object}+{frame.line or frame.offset}"

@@ -116,9 +116,15 @@ def telling(stack: Stack) -> Stack:
     own = blamed(stack)
     if not own:
         return stack
+    end = stack.index(own[-1])
+    scripts = tuple(frame for frame in stack[end:] if frame.object_kind == "script")
     if own[0].object_kind == "script":
-        return tuple(frame for frame in stack if frame.object_kind == "script")
-    return stack[: stack.index(own[-1]) + 2]
+        # Of the C that Lua called, only the function that it called by name tells anything.
+        called = [frame for frame in stack[:end] if frame.function and "luajit" not in frame.object]
+        return (*called[-1:], *scripts)
+    if scripts:
+        return (*stack[: end + 1], *scripts)
+    return stack[: end + 2]
 
 
 def name_and_place(frame: Frame) -> tuple[str, str]:
@@ -167,8 +173,8 @@ def _leaks(cause: Cause) -> str:
     return " and ".join(_rate(resource, seen, unit) for resource, seen in by_resource.items())
 
 
-def _trial_of(sighting: Sighting) -> tuple[str, ...]:
-    return sighting.process, *(finding.label for finding in sighting.findings[:1])
+def _trial_of(sighting: Sighting) -> tuple[object, ...]:
+    return sighting.process, sighting.failure.stack, *(finding.label for finding in sighting.findings[:1])
 
 
 def _rate(resource: str, seen: Sequence[tuple[Leak, int]], unit: str) -> str:

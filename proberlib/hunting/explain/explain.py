@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from proberlib.hunting.explain import inner_leaks, one_request
 from proberlib.hunting.explain.leak_search import Found, LeakSearch, has_a_ledger
+from proberlib.hunting.explain.lua_names import LuaNames
 from proberlib.hunting.explain.traced_run import TracedRun
 from proberlib.hunting.measure import progress
 from proberlib.hunting.memcheck import asan_finds
@@ -61,7 +62,7 @@ def _explain(rig: Rig, findings: Sequence[Finding]) -> list[Sighting]:
         rig.start_afresh(must=False)
         sightings += inner_leaks.arena(rig.operation, arena)
     if (lua := by_gauge.get("lua_bytes")) and lua.process == "worker":
-        # Only Lua that is not yet compiled can be traced.
+        # A table's room doubles, which it does often only while it is small.
         rig.start_afresh(must=True)
         sightings += inner_leaks.lua_lines(rig.operation, lua)
     if crash := by_gauge.get(Incident.CRASH):
@@ -112,6 +113,6 @@ def _hang(server: Target, finding: Finding) -> list[Sighting]:
     halts, master = Halts(), server.master()
     workers = procfs.children(master) or [master]
     stuck = progress.hung(lambda: progress.at_work(workers), _STILL_HUNG_SECONDS * server.scale)
-    with Tracer(master, stuck, [halts]):
+    with Tracer(master, stuck, [LuaNames(server), halts]):
         stacks = dict.fromkeys(halts.where_stuck(pid, server.timeout) for pid in stuck)
     return [Sighting(Halt("hang", describe(places)), finding.ops, "worker", [finding]) for places in stacks if places]

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Collection, Sequence
 
 from proberlib.errors import CheckFailed, ProberError
+from proberlib.hunting.explain.lua_names import LuaNames
 from proberlib.hunting.operations.base import DoesNotApply, Misbehaved, Operation
 from proberlib.probe import procfs
 from proberlib.trace.halts import Halts
@@ -33,7 +34,7 @@ class TracedRun:
         """Whether a client has seen a request stuck or a reply broken."""
         self.halts = Halts()
         workers = [worker.pid for worker in server.snapshot(["pid"]).workers if "worker" in processes]
-        everyone = [*operation.watchers(), *watchers, self.halts]
+        everyone = [LuaNames(server), *operation.watchers(), *watchers, self.halts]
         self._tracer = Tracer(server.master(), workers, everyone, watch_master="master" in processes)
         self.lock = self._tracer.lock
         """Hold it while you read the ledgers."""
