@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Sequence
 
+from proberlib.building.built import origin_of
 from proberlib.hunting.explain import inner_leaks, one_request
 from proberlib.hunting.explain.leak_search import Found, LeakSearch, has_a_ledger
 from proberlib.hunting.explain.lua_names import LuaNames
@@ -33,7 +34,8 @@ def explain(rig: Rig, findings: Sequence[Finding]) -> list[Sighting]:
     """Call this while the convicted server still runs. Raises Untraceable."""
     if not isinstance(rig.operation.target, OwnServer):
         raise Untraceable("only a server that this process started is ever traced")
-    has_modules = bool(rig.operation.target.conf.children("load_module"))
+    server = rig.operation.target
+    has_modules = bool(server.conf.children("load_module") or origin_of(server.spec.nginx.path))
     try:
         return [sighting._replace(is_amid_modules=has_modules) for sighting in _explain(rig, findings)]
     except Untraceable:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from proberlib.hunting.memcheck.complaints import Act, Code, Complaint, Spot
+from proberlib.hunting.memcheck.complaints import Act, Complaint, GivenFrame, Spot
 
 _REPORT = re.compile(r"ERROR: AddressSanitizer: (?:attempting )?([\w-]+)(.*?)^SUMMARY: ", re.DOTALL | re.MULTILINE)
 _FRAME = re.compile(
-    r" +#\d+ (?P<address>0x[0-9a-f]+) +(?:in (?P<function>\S+).*? )?"
-    r"(?:\((?P<path>/.*?)\+(?P<offset>0x[0-9a-f]+)\)|(?P<file>\S+?):(?P<line>\d+)|\S+)"
+    r" +#\d+ (?P<address>0x[0-9a-f]+) +(?:in (?P<function>[^ (]+).*? )?"
+    r"(?:\((?P<path>/.*?)\+(?P<offset>0x[0-9a-f]+)\)|(?P<file>\S+?):(?P<line>\d+)(?::\d+)?|\(.*\)|\S+)"
+    r"(?: \(BuildId: \w+\))? *$"
 )
 _STACK = re.compile(r"(?:^ +#\d+ .*\n)+", re.MULTILINE)
 _ACCESS = re.compile(r"^(READ|WRITE) of size (\d+)", re.MULTILINE)
@@ -60,7 +61,7 @@ def _complaint(kind: str, body: str) -> Complaint:
     return complaint
 
 
-def _stack_after(heading: str, body: str) -> list[Code]:
+def _stack_after(heading: str, body: str) -> list[GivenFrame]:
     start = body.find(heading)
     if start < 0 or not (lines := _STACK.search(body, start)):
         return []
@@ -68,5 +69,7 @@ def _stack_after(heading: str, body: str) -> list[Code]:
     for frame in filter(None, map(_FRAME.match, lines[0].splitlines())):
         offset = int(frame["offset"], 16) if frame["offset"] else None
         line = int(frame["line"]) if frame["line"] else None
-        stack.append(Code(int(frame["address"], 16), frame["path"], offset, frame["function"], frame["file"], line))
+        stack.append(
+            GivenFrame(int(frame["address"], 16), frame["path"], offset, frame["function"], frame["file"], line)
+        )
     return stack

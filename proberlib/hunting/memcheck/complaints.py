@@ -35,7 +35,7 @@ class Spot(Enum):
     NOWHERE = auto()
 
 
-class Code(NamedTuple):
+class GivenFrame(NamedTuple):
     """One frame, as the checker gave it."""
 
     address: int
@@ -49,15 +49,15 @@ class Code(NamedTuple):
 @dataclass(frozen=True)
 class Complaint:
     act: Act
-    stack: Sequence[Code]
+    stack: Sequence[GivenFrame]
     size: int | None = None
     """The bytes that were read or written."""
     spot: Spot = Spot.NOWHERE
     block_size: int | None = None
     variable: str = ""
     """If the memory is no block: such as "the local variable `word`"."""
-    allocated: Sequence[Code] = ()
-    freed: Sequence[Code] = ()
+    allocated: Sequence[GivenFrame] = ()
+    freed: Sequence[GivenFrame] = ()
     name: str = ""
     """Of the system call, of the signal or, for OTHER, of the checker's own kind of error."""
     address: int | None = None

@@ -37,13 +37,17 @@ def in_words(complaint: Complaint, stack: Stack, allocated: Stack, freed: Stack)
         case Act.OTHER:
             return f"ASan reports {complaint.name}"
     if complaint.spot is Spot.FREED:
-        return f"use after free: {_use_of_freed(complaint, stack, noun, freed)}"
+        return f"use after free: {_use_of_freed(complaint, stack, noun, allocated, freed)}"
     return _out_of_bounds(complaint, stack, noun)
 
 
 def walks_events(stack: Stack) -> bool:
     """Whether nginx was going through its timers or its posted events."""
-    return any(map(_EVENT_LISTS.fullmatch, _names(stack[:2])))
+    return any(map(_EVENT_LISTS.fullmatch, _names(_below_modules(stack[:2]))))
+
+
+def _below_modules(stack: Stack) -> Stack:
+    return tuple(takewhile(lambda frame: frame.object_kind != "module", stack))
 
 
 def _names(stack: Stack) -> list[str]:
@@ -53,7 +57,7 @@ def _names(stack: Stack) -> list[str]:
 def _noun(complaint: Complaint, allocated: Stack) -> str:
     if complaint.variable:
         return complaint.variable
-    names = _names(tuple(takewhile(lambda frame: frame.object_kind != "module", allocated[:5])))
+    names = _names(_below_modules(allocated[:5]))
     if "ngx_create_pool" in names:
         return "a pool"
     noun = "a pool allocation" if any(map(_POOL_FUNCTIONS.fullmatch, names)) else "a heap block"
@@ -67,14 +71,14 @@ def _access(complaint: Complaint) -> str:
     return f"{verb} of {counted(complaint.size, 'byte')}" if complaint.size else verb
 
 
-def _use_of_freed(complaint: Complaint, stack: Stack, noun: str, freed: Stack) -> str:
+def _use_of_freed(complaint: Complaint, stack: Stack, noun: str, allocated: Stack, freed: Stack) -> str:
     text = f"{_access(complaint)} in {noun}"
     if walks_events(stack):
         text = f"an event is still pending in {noun}"
     if "ngx_http_free_request" not in _names(freed):
         return text
-    if _names(stack[:1]) == ["ngx_http_finalize_request"]:
-        return "a request that has ended is finalized again"
+    if "ngx_http_create_request" in _names(allocated) and stack and stack[0].object_kind == "nginx":
+        return "nginx goes on with a request that has ended, as after a second finalize"
     return f"{text}, after its request has ended"
 
 

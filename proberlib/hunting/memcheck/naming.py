@@ -9,7 +9,8 @@ from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 
-from proberlib.hunting.memcheck.complaints import Code
+from proberlib.building.built import origin_of
+from proberlib.hunting.memcheck.complaints import GivenFrame
 from proberlib.probe import procfs
 from proberlib.probe.image import image_of
 from proberlib.trace.frames import describe
@@ -28,13 +29,15 @@ class Namer:
         self._binary = os.path.realpath(binary)
         self._programs = {self._binary, os.path.realpath(copy or binary)}
         self._objects: Objects | None = None
+        built = origin_of(binary)
+        self._built_in_module = built.folder.name if built else binary.name
 
     def learn_addresses(self, master: int) -> None:
         """A worker has its code where the master has. If that has died, the checker's own names must do."""
         with suppress(procfs.Gone, OSError):
             self._objects = Objects(master)
 
-    def stack(self, codes: Sequence[Code]) -> Stack:
+    def stack(self, codes: Sequence[GivenFrame]) -> Stack:
         frames: list[Frame] = []
         # Only a whole run of places lets `describe` drop the frames beyond `main`.
         for is_known, run in groupby(((code, self._place(code)) for code in codes), lambda pair: bool(pair[1])):
@@ -42,9 +45,9 @@ class Namer:
                 frames += describe([place for _, place in run if place])
             else:
                 frames += [self._as_given(code) for code, _ in run]
-        return tuple(map(_with_built_in_module, frames))
+        return tuple(map(self._with_built_in_module, frames))
 
-    def _place(self, code: Code) -> Place | None:
+    def _place(self, code: GivenFrame) -> Place | None:
         if code.path and code.address_in_file is not None and os.path.isfile(code.path):
             holder = self._object(code.path)
             # Only a program can have a fixed address.
@@ -61,7 +64,7 @@ class Namer:
             return Object(self._binary, 0, is_executable=True)
         return Object(path, 0, is_executable=False)
 
-    def _as_given(self, code: Code) -> Frame:
+    def _as_given(self, code: GivenFrame) -> Frame:
         if not code.path:
             return Frame(GENERATED_CODE, 0, code.function, code.file, code.line)
         holder = self._object(code.path)
@@ -69,9 +72,8 @@ class Namer:
             return Frame(holder.name, 0, code.function)
         return Frame(holder.name, 0, code.function, code.file, code.line, object_kind=holder.kind)
 
-
-def _with_built_in_module(frame: Frame) -> Frame:
-    """In a static build, only its source file tells a module's code from nginx's."""
-    if frame.object_kind == "nginx" and frame.file and not _NGINX_SOURCE.search(frame.file):
-        return frame._replace(object_kind="module")
-    return frame
+    def _with_built_in_module(self, frame: Frame) -> Frame:
+        """In a static build, only its source file tells a module's code from nginx's."""
+        if frame.object_kind == "nginx" and frame.file and not _NGINX_SOURCE.search(frame.file):
+            return frame._replace(object=self._built_in_module, object_kind="module")
+        return frame

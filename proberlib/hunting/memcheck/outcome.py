@@ -12,6 +12,7 @@ from proberlib.hunting.memcheck.crashes import Collapse, Seen
 from proberlib.hunting.memcheck.tour import PLAIN_OPERATIONS, Diary
 from proberlib.hunting.operations import statuses
 from proberlib.hunting.options import HuntOptions
+from proberlib.text import one_line
 from proberlib.verdict.causes import Sighting, blamed, identity
 from proberlib.verdict.coverage import Landing
 from proberlib.verdict.doubts import Doubt, DoubtKind
@@ -28,8 +29,8 @@ def is_asked_for(options: HuntOptions) -> bool:
 def unable(reason: str, options: HuntOptions) -> Observation | NotRun:
     """As a default, it leaves the verdict to the trials."""
     if is_asked_for(options):
-        return Observation(Label(NAME), doubts=[Doubt(DoubtKind.UNSUPPORTED, reason)])
-    return NotRun(NAME, None, reason)
+        return Observation(Label(NAME), doubts=[Doubt(DoubtKind.UNSUPPORTED, one_line(reason))])
+    return NotRun(NAME, None, one_line(reason))
 
 
 def observations(
@@ -39,8 +40,10 @@ def observations(
     seen = [one for diary in diaries for one in diary.misuses]
     culprits = [(crashes.culprit_of(collapse, seen), collapse.finding) for collapse in collapses]
     for diary in diaries:
-        if not (diary.sent or diary.misuses):
-            yield unable(next(iter(diary.given_up.values()), "it had nothing to send"), options)
+        if not diary.has_run:
+            reason = next(iter(diary.given_up.values()), "it had nothing to send")
+            # One tool is enough.
+            yield NotRun(NAME, None, reason) if any(one.has_run for one in diaries) else unable(reason, options)
             continue
         findings: dict[object, Finding] = {}
         sightings = []
@@ -91,9 +94,11 @@ def _of_the_traffic(diary: Diary, collapses: Sequence[Collapse], options: HuntOp
 
     label = Label(NAME, None, diary.checker.name, "request")
     seen = Observation(label, len(diary.sent), diary.seconds, checker=diary.checker)
+    left_out = [NotRun(NAME, "every place", reason) for reason in diary.left_out]
+    seen = replace(seen, left_out=left_out)
     if not is_asked_for(options):
         # The trials have sent the same requests, and have their own doubts of them.
-        left_out = [NotRun(NAME, path, reason) for path, reason in diary.given_up.items()]
+        left_out = [*left_out, *(NotRun(NAME, path, reason) for path, reason in diary.given_up.items())]
         return replace(seen, traffic=Traffic(statuses=answers), left_out=left_out)
     # Where a trial has lost a worker, that trial has this doubt already.
     doubted = {collapse.finding.path for collapse in collapses}

@@ -23,9 +23,11 @@ from proberlib.hunting.memcheck.private_copy import PrivateCopy
 from proberlib.hunting.memcheck.tools import Tool, Valgrind
 from proberlib.hunting.operations.base import DoesNotApply, Misbehaved, Operation
 from proberlib.hunting.options import HuntOptions
-from proberlib.hunting.plan.step import Step
+from proberlib.hunting.plan.step import ServerKind, Step
+from proberlib.hunting.servers import spec_for
 from proberlib.probe import procfs
-from proberlib.server.boot import OwnServer
+from proberlib.server import hunted
+from proberlib.server.boot import OwnServer, boot
 from proberlib.server.spec import ServerSpec
 from proberlib.text import one_line
 from proberlib.verdict.findings import Incident, Label
@@ -37,7 +39,9 @@ _REPEATING_SECONDS = 10
 _AT_START = Label("start-up", "")
 
 
-class Sent(NamedTuple):
+class Leg(NamedTuple):
+    """One operation of a tour, and how it was answered."""
+
     label: Label
     step: Step
     statuses: Counter[int]
@@ -49,12 +53,18 @@ class Diary:
 
     checker: Checker
     seconds: float = 0.0
-    sent: list[Sent] = field(default_factory=list)
+    sent: list[Leg] = field(default_factory=list)
     misuses: list[tuple[Label, Misuse]] = field(default_factory=list)
     wrecks: Counter[str | None] = field(default_factory=Counter)
     """For each place, how many servers had to be replaced after a request to it."""
     given_up: dict[str | None, str] = field(default_factory=dict)
     """For each place that did not get all, why."""
+    left_out: list[str] = field(default_factory=list)
+    """Why some steps were not taken, where the trials leave them out too."""
+
+    @property
+    def has_run(self) -> bool:
+        return bool(self.sent or self.misuses)
 
 
 class Stopped(Exception):
@@ -75,6 +85,10 @@ class Tour:
         self._is_stopped = True
         if checked := self._checked:
             checked.kill()
+
+    def give_up(self, reason: str) -> None:
+        """Nothing more is sent to any place."""
+        self.diary.given_up.setdefault(_AT_START.path, one_line(reason))
 
     def take(
         self, spec: ServerSpec, steps: Sequence[Step], is_wanted: Callable[[Label], bool] = bool, repeats: int = 1
@@ -136,12 +150,13 @@ class Tour:
             return True
         self.diary.misuses += [(_AT_START, misuse) for misuse in misuses]
 
-        for operation in once.operations(server, steps, self._options):
-            self._require_running()
-            if is_due(operation) and (wreck := self._send(checked, server, operation, repeats)):
+        with closing(once.operations(server, steps, self._options)) as operations:
+            for operation in operations:
                 self._require_running()
-                self._note_wreck(operation.label, wreck)
-                return False
+                if is_due(operation) and (wreck := self._send(checked, server, operation, repeats)):
+                    self._require_running()
+                    self._note_wreck(operation.label, wreck)
+                    return False
         return True
 
     def _require_running(self) -> None:
@@ -150,7 +165,7 @@ class Tour:
 
     def _give_up_at_the_start(self, misuses: Sequence[Misuse]) -> None:
         self.diary.misuses += [(_AT_START, misuse) for misuse in misuses]
-        self.diary.given_up[_AT_START.path] = "nginx goes wrong as it starts"
+        self.give_up("nginx goes wrong as it starts")
 
     def _note_wreck(self, label: Label, wreck: str) -> None:
         self.diary.wrecks[label.path] += 1
@@ -168,11 +183,26 @@ class Tour:
             has_done_harm = any(not misuse.is_harmless_read for misuse in misuses)
             if wreck or has_done_harm or time.monotonic() > deadline:
                 break
-        self.diary.sent.append(Sent(label, operation.step, operation.statuses - before))
+        self.diary.sent.append(Leg(label, operation.step, operation.statuses - before))
         self.diary.misuses += [(label, misuse) for misuse in misuses]
         if any(misuse.is_fatal for misuse in misuses) or (wreck and misuses):
             return "a request there does harm that any other could only show again"
         return wreck
+
+
+def send_unchecked(spec: ServerSpec, steps: Sequence[Step], options: HuntOptions) -> None:
+    """To the user's own nginx, until something goes wrong. Raises ProberError if that cannot boot."""
+    for kind in dict.fromkeys(step.server for step in steps):
+        own = [step for step in steps if step.server is kind]
+        if kind is ServerKind.SEALED and hunted.why_unfit_for_changes(spec_for(kind, spec)):
+            continue
+        try:
+            with boot(spec_for(kind, spec)) as server, closing(once.operations(server, own, options)) as operations:
+                if any(_perform(server, operation, runs_timers=True) for operation in operations):
+                    return
+        except ProberError:
+            if kind is ServerKind.PLAIN:
+                raise
 
 
 def _perform(server: OwnServer, operation: Operation, *, runs_timers: bool) -> str | None:

@@ -6,7 +6,7 @@ import re
 from dataclasses import replace
 from xml.etree.ElementTree import Element, fromstring
 
-from proberlib.hunting.memcheck.complaints import Act, Code, Complaint, Spot
+from proberlib.hunting.memcheck.complaints import Act, Complaint, GivenFrame, Spot
 
 _ENTRY = re.compile(r"<(error|fatal_signal)>.*?</\1>", re.DOTALL)
 _ACTS = {
@@ -57,7 +57,7 @@ def _misuse(act: Act, element: Element) -> Complaint:
     return complaint
 
 
-def _with_stack(complaint: Complaint, sentence: str, stack: list[Code]) -> Complaint:
+def _with_stack(complaint: Complaint, sentence: str, stack: list[GivenFrame]) -> Complaint:
     if complaint.act.uses_unwritten:
         # The block that holds such bytes now may have only a copy of them.
         if not sentence.startswith("Uninitialised value was created"):
@@ -72,12 +72,12 @@ def _with_stack(complaint: Complaint, sentence: str, stack: list[Code]) -> Compl
     return replace(complaint, spot=_SPOTS[block[1]], allocated=stack)
 
 
-def _stack(element: Element | None) -> list[Code]:
+def _stack(element: Element | None) -> list[GivenFrame]:
     if element is None:
         return []
     stack = []
     for frame in element.iter("frame"):
         line = int(text) if (text := frame.findtext("line")) else None
         path, function, file = map(frame.findtext, ("obj", "fn", "file"))
-        stack.append(Code(int(frame.findtext("ip", "0"), 16), path, None, function, file, line))
+        stack.append(GivenFrame(int(frame.findtext("ip", "0"), 16), path, None, function, file, line))
     return stack

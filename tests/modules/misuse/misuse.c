@@ -283,6 +283,24 @@ heap_use_after_free(ngx_http_request_t *r)
 
 
 static ngx_int_t
+after_a_failure(ngx_http_request_t *r)
+{
+    static u_char *volatile  p;
+
+    p = calloc(1, 32);
+    if (p == NULL) {
+        return NGX_HTTP_INTERNAL_SERVER_ERROR;
+    }
+    if (ngx_palloc(r->pool, 8) == NULL) {
+        free(p); /* freed: after_a_failure */
+    }
+    sink = p[0]; /* at: after_a_failure */
+    free(p);
+    return none(r);
+}
+
+
+static ngx_int_t
 stack_overflow(ngx_http_request_t *r)
 {
     volatile u_char  word[4] = { 0 };
@@ -332,7 +350,7 @@ static struct { const char *name; misuse_pt handler; }  misuses[] = {
     MISUSE(overflow_later), MISUSE(overread), MISUSE(long_reply), MISUSE(c_string), MISUSE(unwritten_branch),
     MISUSE(unwritten_reply), MISUSE(dead_read), MISUSE(dead_write), MISUSE(dead_event), MISUSE(second_finalize),
     MISUSE(double_free), MISUSE(heap_overflow), MISUSE(heap_use_after_free), MISUSE(stack_overflow),
-    MISUSE(two_mistakes), MISUSE(overread_and_crash), MISUSE(crash_in_nginx),
+    MISUSE(two_mistakes), MISUSE(overread_and_crash), MISUSE(crash_in_nginx), MISUSE(after_a_failure),
     { "overflow_in_conf", none }, { NULL, NULL }
 };
 
