@@ -20,8 +20,8 @@ from proberlib.server.target import Target
 from proberlib.trace.frames import describe
 from proberlib.trace.halts import Halts
 from proberlib.trace.stack import Halt, Untraceable
-from proberlib.trace.tls_loading import UnwatchedTlsLoading
 from proberlib.trace.tracer import Tracer
+from proberlib.trace.unwatched_loading import UnwatchedLoading
 from proberlib.verdict.causes import Sighting
 from proberlib.verdict.findings import Finding, Incident
 
@@ -80,7 +80,7 @@ def _leaks(rig: Rig, findings: Sequence[Finding]) -> list[Sighting]:
     leaks = [finding for finding in findings if has_a_ledger(finding)]
     found: list[Found] = []
     if leaks and not has_run_out:
-        shortcut = UnwatchedTlsLoading()
+        shortcut = UnwatchedLoading()
         found += LeakSearch(rig.operation, leaks, happened, [shortcut]).run()
         is_all_explained = all(any(finding in one.findings for one in found) for finding in leaks)
         if shortcut.has_hidden_anything and not is_all_explained:

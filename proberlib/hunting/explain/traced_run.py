@@ -17,6 +17,8 @@ from proberlib.waiting import wait_until
 
 # For so many operations, each is awaited. Later on it does not matter if a taking is put down to the next one.
 _AWAITED_OPS = 32
+# Nothing piles up in one operation. A reload with many modules can use up the time limit alone, so it is exceeded.
+_FEWEST_OPS = 2
 
 
 class TracedRun:
@@ -52,7 +54,7 @@ class TracedRun:
         while self.ops < until:
             for ledger in self._ledgers:
                 ledger.op = self.ops + 1
-            if time.monotonic() > self._deadline:
+            if self.ops >= _FEWEST_OPS and time.monotonic() > self._deadline:
                 return False
             done = perform_if_possible(self._operation, until - self.ops, self._note)
             if not done:
