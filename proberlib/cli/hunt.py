@@ -31,7 +31,7 @@ from proberlib.hunting import code, schedule
 from proberlib.hunting.campaign import Campaign, excuses_for, with_edits_for
 from proberlib.hunting.operations.catalogue import OPERATIONS, choose
 from proberlib.hunting.options import MAX_SECONDS, NOT_GAUGES, HuntOptions
-from proberlib.hunting.plan.exploration import explore
+from proberlib.hunting.plan.discovery import discover
 from proberlib.hunting.variety import catalogue as shapes
 from proberlib.parsing import parse_list, parse_seconds
 from proberlib.process.confinement import Confinement
@@ -212,9 +212,9 @@ def _hunt_one_server(args: argparse.Namespace, settings: Settings, named: list[s
     asked = request_flags.without_harm(asked, spec, args.method)
     if args.show_diff:
         hunted.show_diff(with_edits_for(named, spec), print)
-    explored = explore(spec, asked.given, asked.root, options.expect_status)
+    discovered = discover(spec, asked.given, asked.root, options.expect_status)
     spec = code.counting(spec, options)
-    campaign = Campaign(spec, explored, named, options)
+    campaign = Campaign(spec, discovered, named, options)
     if not (args.conf or settings.location):
         print("proberlib hunt: with no --location, requests reach only a plain `return 200`", file=sys.stderr)
 

@@ -16,7 +16,7 @@ from proberlib.hunting.measure.doubts import full_disk
 from proberlib.hunting.operations.catalogue import OPERATIONS
 from proberlib.hunting.operations.replay import NoService
 from proberlib.hunting.options import HuntOptions
-from proberlib.hunting.plan.exploration import Explored
+from proberlib.hunting.plan.discovery import Discovered
 from proberlib.process.confinement import Confinement
 from proberlib.process.limits import Limits
 from proberlib.server.boot_errors import BootFailed, UnknownHost, UnknownName
@@ -103,8 +103,8 @@ class Hunter:
         block.require_huntable(brief.spec.nginx)
         command = f"{brief.options.command} {heading.argument}"
         spec = workloads.server_spec(block, heading, brief.spec, stage, self._confinement)
-        explored = Explored(workloads.workloads(block, heading))
-        run = self._helpers.supplying(spec, lambda supplied: self._campaign(supplied, explored, command))
+        discovered = Discovered(workloads.workloads(block, heading))
+        run = self._helpers.supplying(spec, lambda supplied: self._campaign(supplied, discovered, command))
         self._sightings += [sighting for seen in run.observations for sighting in seen.sightings]
         not_run = list(run.not_run)
         if not brief.operations:
@@ -113,9 +113,9 @@ class Hunter:
         rerun = " ".join([command, *(f"--op {name}" for name in brief.operations)])
         return BlockRun(heading.file, heading.line, heading.name, observations, not_run, rerun=rerun)
 
-    def _campaign(self, spec: ServerSpec, explored: Explored, command: str) -> Run:
+    def _campaign(self, spec: ServerSpec, discovered: Discovered, command: str) -> Run:
         options = replace(self._brief.options, command=command)
-        campaign = Campaign(spec, explored, self._brief.operations or _DEFAULTS, options, self._sightings)
+        campaign = Campaign(spec, discovered, self._brief.operations or _DEFAULTS, options, self._sightings)
         # Its own requests show whether it can run at all.
         campaign.steps.sort(key=lambda step: step.operation != "request")
         campaign.run()

@@ -37,8 +37,6 @@ def test_a_leak_behind_an_argument_is_found_with_no_flag_and_its_replay_shows_it
         (2, "-O2", r"\[X-Gates-Mode: verbose]"),
         (3, "-O2", r"(/\w+)?/export\?(format=csv&limit=501|limit=501&format=csv)"),
         (3, "-O0", r"(/\w+)?/export\?(format=csv&limit=501|limit=501&format=csv)"),
-        (4, "-Og", r"\?C=M"),
-        (5, "-O2", r"\[Cookie: ticket=\w+]"),
         (6, "-O2", "plain with gates_audit on;"),
         (7, "-O2", "plain with gates_tidy off;"),
         (9, "-O2", r"\?wipe=\w+"),
@@ -48,6 +46,11 @@ def test_each_gate_is_passed_and_named_by_no_more_than_it_needs(explore, gate, l
     _, line, [way] = only_cause(explore(gate, "--op", "explore", level=level))
     assert line == line_of(f"gate {gate}")
     assert re.fullmatch(pattern, way), way
+
+
+def test_leaks_of_one_size_behind_different_gates_are_all_found(explore):
+    causes = explore(1245, "--op", "explore").report["causes"]
+    assert {cause["stack"][0]["line"] for cause in causes} == {line_of(f"gate {gate}") for gate in "1245"}
 
 
 def test_faults_gets_the_requests_that_were_kept(explore):

@@ -86,7 +86,7 @@ class Explorer:
                 found[identity.name] = count
         return found
 
-    def steps(self) -> Iterator[Step | NotRun]:
+    def steps(self, *, tries_flags: bool) -> Iterator[Step | NotRun]:
         """No server of the search runs while the caller takes a step."""
         if not self._workloads:
             yield NotRun(NAME, None, "there is no place whose plain request gets its reply")
@@ -94,7 +94,8 @@ class Explorer:
         try:
             self._prepare()
             yield from self._explore(())
-            yield from self._explore_flags()
+            if tries_flags:
+                yield from self._explore_flags()
         except (DoesNotApply, Untraceable, TimeoutError) as reason:
             yield NotRun(NAME, None, str(reason))
 

@@ -1,6 +1,6 @@
 /*
- * Code that only a certain request reaches. `gates N;` answers "ok", and the gate of that number leaks. The code
- * behind the others runs too, but frees what it takes.
+ * Code that only a certain request reaches. `gates DIGITS;` answers "ok", and the gates of those numbers leak.
+ * The code behind the others runs too, but frees what it takes.
  */
 
 #include <ngx_config.h>
@@ -29,7 +29,7 @@ pass_gate(ngx_http_request_t *r, ngx_int_t gate)
 {
     gates_conf_t  *conf = ngx_http_get_module_loc_conf(r, ngx_http_gates_module);
 
-    if (ngx_atoi(conf->leaking.data, conf->leaking.len) != gate) {
+    if (ngx_strlchr(conf->leaking.data, conf->leaking.data + conf->leaking.len, '0' + gate) == NULL) {
         free(taken);
     }
 }

@@ -32,7 +32,7 @@ _OF_THE_FLAG = ConfPlace("", "/", "--location", 1, 0)
 _REDIRECTS = range(300, 400)
 
 
-class Explored(NamedTuple):
+class Discovered(NamedTuple):
     workloads: Sequence[Workload]
     locations: Locations = Locations()
     width: int = mixes.WIDEST
@@ -47,14 +47,14 @@ class _Door(NamedTuple):
     host: str | None
 
 
-def explore(
+def discover(
     spec: ServerSpec, given: Sequence[Workload], root: PathWorkload | None, expected: Collection[int]
-) -> Explored:
+) -> Discovered:
     """With a `root`, the workload for `/`, every location also gets a request of its base."""
     is_logged = any(workload.seen for workload in given)
     plain = _distinct([root, *given]) if root else given
     if spec.is_minimal and not (root and _NESTED_LOCATION.search(spec.location)):
-        return _all_in(_OF_THE_FLAG, plain) if is_logged else Explored(plain)
+        return _all_in(_OF_THE_FLAG, plain) if is_logged else Discovered(plain)
     template = None if spec.is_real_conf else spec.conf_file
     if template and (place := _only_place(placeholders.preview(template, spec.location, spec.http))):
         return _all_in(place, plain)
@@ -65,22 +65,22 @@ def explore(
         boot(spec).close()
         if root and spec.is_real_conf:
             raise ProberError(f"cannot learn which requests reach which locations; name a --path\n{error}") from None
-        return Explored([replace(workload, seen=None) for workload in plain])
+        return Discovered([replace(workload, seen=None) for workload in plain])
     with closing(survey):
-        explorer = _Explorer(survey, spec, expected)
-        workloads = explorer.derive(root) if root else []
-        workloads = _distinct([*workloads, *map(explorer.follow, given)])
+        finder = _Finder(survey, spec, expected)
+        workloads = finder.derive(root) if root else []
+        workloads = _distinct([*workloads, *map(finder.follow, given)])
         if not root:
-            explorer.note_the_unreached(workloads)
+            finder.note_the_unreached(workloads)
         is_derived = root is not None or is_logged
         expects_redirects = any(status in _REDIRECTS for status in expected)
         locations = Locations(
-            explorer.obstacles,
+            finder.obstacles,
             is_surveyed=True,
             is_derived=is_derived,
             needs_more_than_redirects=is_derived and spec.is_real_conf and not expects_redirects,
         )
-        return Explored(workloads, locations, _width(survey.conf))
+        return Discovered(workloads, locations, _width(survey.conf))
 
 
 def _distinct(workloads: Sequence[Workload]) -> list[Workload]:
@@ -103,9 +103,9 @@ def _likeness(blocks: Sequence[Directive]) -> str:
     )
 
 
-def _all_in(place: ConfPlace, given: Sequence[Workload]) -> Explored:
+def _all_in(place: ConfPlace, given: Sequence[Workload]) -> Discovered:
     locations = Locations({place: None}, is_derived=any(workload.seen for workload in given))
-    return Explored([replace(workload, places=(place,), likeness=place.location) for workload in given], locations)
+    return Discovered([replace(workload, places=(place,), likeness=place.location) for workload in given], locations)
 
 
 def _only_place(template: Conf) -> ConfPlace | None:
@@ -122,7 +122,7 @@ def _width(conf: Conf) -> int:
     return max(1, min([mixes.WIDEST, *room]))
 
 
-class _Explorer:
+class _Finder:
     def __init__(self, survey: Survey, spec: ServerSpec, expected: Collection[int]) -> None:
         conf, main = survey.conf, survey.server.endpoint
         self._survey = survey

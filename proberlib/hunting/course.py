@@ -1,0 +1,141 @@
+"""The course of one campaign: its present server, the trials on it, and all that they have observed by now."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+from proberlib.conf.flags import Flag
+from proberlib.errors import ProberError
+from proberlib.hunting.examine import Notify, take_step
+from proberlib.hunting.options import SCRIPT_ERRORS, HuntOptions
+from proberlib.hunting.plan.step import ServerKind, Step
+from proberlib.hunting.servers import ServerSupply, spec_for
+from proberlib.server import hunted
+from proberlib.server.boot import OwnServer
+from proberlib.server.spec import ServerSpec
+from proberlib.text import one_line
+from proberlib.verdict import causes
+from proberlib.verdict.causes import Cause, Excuses, Sighting
+from proberlib.verdict.doubts import DoubtKind
+from proberlib.verdict.findings import Incident, Key, Occurrence
+from proberlib.verdict.observations import NotRun, Observation
+
+
+class Course:
+    """A server that a finding has marked is replaced. `earlier` are the sightings of other campaigns."""
+
+    def __init__(self, spec: ServerSpec, options: HuntOptions, excuses: Excuses, earlier: Sequence[Sighting]) -> None:
+        self.spec = spec
+        self.options = options
+        self.observations: list[Observation] = []
+        self.not_run: list[NotRun] = []
+        self.unfinished: Observation | None = None
+        """What the trial in hand has found by now."""
+        self.changes: Mapping[str, int] = {}
+        self._supply = ServerSupply(spec)
+        self._server: tuple[ServerKind, Sequence[Flag]] = (ServerKind.PLAIN, ())
+        """Which one the supply has."""
+        self._excuses = excuses
+        self._sightings = list(earlier)
+
+    def failing_causes(self) -> list[Cause]:
+        return [cause for cause in causes.group(self._sightings, self._excuses) if not cause.is_excused]
+
+    def move_to(self, step: Step) -> str | None:
+        """Boot the kind of server that it needs, or return why not."""
+        kind = step.server
+        if (kind, step.flags) == self._server:
+            return None
+        spec = spec_for(kind, self.spec, step.flags)
+        if kind is ServerKind.SEALED:
+            if reason := hunted.why_unfit_for_changes(spec):
+                return reason
+            # Its code may fail for lack of a service that it can no longer reach.
+            self.options = replace(self.options, ignore=[*self.options.ignore, SCRIPT_ERRORS])
+        self.retire_last_server()
+        self._supply, self._server = ServerSupply(spec), (ServerKind.PLAIN, ())
+        try:
+            self._supply.replace()
+        except ProberError as error:
+            # A conf that does not boot as it is, is the user's to hear about.
+            self._supply = ServerSupply(self.spec)
+            self._supply.replace()
+            if kind is ServerKind.SEALED:
+                return f"the conf does not boot once it is sealed off: {one_line(str(error))}"
+        self._server = (kind, step.flags)
+        return None
+
+    def retire_last_server(self) -> None:
+        if self.observations:
+            self.observations[-1] = self._retire_server(self.observations[-1])
+        self._supply.close()
+
+    def record(self, taken: Observation | NotRun) -> None:
+        self.unfinished = None
+        if isinstance(taken, Observation):
+            self.observations.append(taken)
+        elif taken not in self.not_run:
+            self.not_run.append(taken)
+
+    def _note_unfinished(self, observation: Observation) -> None:
+        self.unfinished = observation
+
+    def take_where_it_belongs(self, step: Step) -> Observation | NotRun:
+        if reason := self.move_to(step):
+            return NotRun(step.operation, step.label().path, reason)
+        return self.take_alone(step)
+
+    def take_alone(self, step: Step) -> Observation | NotRun:
+        """A bug that another trial has shown is not given thousands of operations to show itself again."""
+        # An excused one gets the full trial, or it could hide another.
+        familiar = self.failing_causes()
+        keys = {finding.key for cause in familiar for finding in cause.findings}
+        taken = self.attempt(step, self.options, keys, self._note_unfinished)
+        if isinstance(taken, Observation) and taken.is_provisional and not taken.suspects:
+            signatures = {cause.signature for cause in familiar}
+            is_all_familiar = all(sighting.signature in signatures for sighting in taken.sightings)
+            if causes.unexplained(taken.findings, taken.sightings) or not is_all_familiar:
+                taken = self.attempt(step, self.options, (), self._note_unfinished)
+        if isinstance(taken, Observation):
+            self._sightings += taken.sightings
+        return taken
+
+    def attempt(
+        self, step: Step, options: HuntOptions, familiar: Collection[Key] = (), so_far: Notify = id
+    ) -> Observation | NotRun:
+        server = self._supply.server
+        if not self.changes and isinstance(server, OwnServer) and server.spec.is_real_conf:
+            self.changes = server.conf.changes()
+        taken = take_step(self._supply, step, options, familiar, so_far)
+        if isinstance(taken, Observation) and _has_marked_the_server(taken):
+            return self._retire_server(taken)
+        return taken
+
+    def close(self) -> None:
+        self._supply.close()
+
+    def _retire_server(self, last: Observation) -> Observation:
+        self._supply.retire()
+        return _with_last_words(last, self._supply.take_last_words())
+
+
+def _has_marked_the_server(seen: Observation) -> bool:
+    has_doubts = any(doubt.kind is not DoubtKind.UNEXERCISED for doubt in seen.doubts)
+    return bool(seen.findings or has_doubts or (seen.sites and seen.sites.tried))
+
+
+def _with_last_words(seen: Observation, last_words: Sequence[Occurrence]) -> Observation:
+    """What a server logs as it quits is put down to the last trial that ran on it."""
+    findings, sightings = list(seen.findings), list(seen.sightings)
+    for occurrence in last_words:
+        if any(finding.incident is occurrence.incident for finding in findings):
+            continue
+        late = seen.label.occurrence(occurrence, seen.ops)
+        findings.append(late)
+        # Sockets that were left open are those of the leaked connections, if there are any.
+        for index, sighting in enumerate(sightings):
+            leaks_connections = any(finding.gauge == "connections_used" for finding in sighting.findings)
+            if leaks_connections and late.incident is Incident.OPEN_SOCKETS:
+                sightings[index] = sighting._replace(findings=[*sighting.findings, late])
+    return replace(seen, findings=findings, sightings=sightings)
