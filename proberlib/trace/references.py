@@ -58,4 +58,8 @@ def _undone_by(decrement: CountChange, held: list[CountChange], surplus: set[Cou
             increment.is_in_content_phase != decrement.is_in_content_phase,
         )
 
+    if decrement.is_for_subrequest and not any(increment.is_for_subrequest for increment in held):
+        # A module has made the subrequest by hand, as Lua does, and so took its reference last.
+        by_hand = [increment for increment in held if increment.module and not increment.is_in_nginx]
+        return (by_hand or held)[-1]
     return min(held, key=objections)

@@ -96,6 +96,9 @@ class RequestHistory:
     def write_at(self, trail: Trail) -> _Write:
         return _Write(trail, self.is_in_subrequest, self.is_in_content_phase)
 
+    def leave_subrequest(self, _: int) -> None:
+        self.is_in_subrequest = False
+
     def note_count(self, count: int) -> None:
         write, self.pending = self.pending, None
         if write is None and self.handler:
@@ -228,7 +231,8 @@ class RequestHistories(Watcher):
     def _calling_handler(self, thread: Thread, *, is_content: bool) -> None:
         if not (history := self._history_of(thread)):
             return
-        history.is_in_content_phase = is_content
+        if not history.is_in_subrequest:
+            history.is_in_content_phase = is_content
         history.handler = thread.trail()
         if handler := self._next_handler(thread, is_content=is_content):
             history.handler.callee = (handler,)
@@ -248,11 +252,13 @@ class RequestHistories(Watcher):
         holder = thread.process.objects.at(address)
         return Place(holder, address - holder.start) if holder else None
 
-    def _finalizing(self, thread: Thread) -> None:
-        if history := self._history_of(thread):
-            if thread.registers.argument(1) in _CUT_OFF:
-                history.lead_when_cut_off = history.lead_when_cut_off or history.proven_lead()
-            history.is_end_put_off = True
+    def _finalizing(self, thread: Thread) -> OnReturn | None:
+        if not (history := self._history_of(thread)):
+            return None
+        if thread.registers.argument(1) in _CUT_OFF:
+            history.lead_when_cut_off = history.lead_when_cut_off or history.proven_lead()
+        history.is_end_put_off = True
+        return history.leave_subrequest if history.is_in_subrequest else None
 
     def _freeing(self, thread: Thread) -> None:
         self._open.pop((thread.process, thread.registers.argument(0)), None)

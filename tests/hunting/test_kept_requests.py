@@ -36,6 +36,7 @@ def owners(done):
         (f"in_access; {PASS}", "-O2", "IN ACCESS"),
         ("in_access later with_file;", "-O2", "IN ACCESS"),
         (f"filter_counts; {PASS}", "-O2", "FILTER COUNTS"),
+        ("in_access; echo_sleep 0.001; echo_location /elsewhere;", "-O2", "IN ACCESS"),
         ("filter_blocks;", "-O2", "FILTER BLOCKS"),
     ],
 )
@@ -101,6 +102,10 @@ def test_an_increment_beside_that_for_the_body_is_surplus_unless_the_request_ran
 def test_the_end_of_a_subrequest_undoes_no_reference_of_its_parent():
     child = up("child", is_in_nginx=True, is_for_subrequest=True)
     assert left(up("parent"), child, down(is_for_subrequest=True), down()) == ["parent"]
+
+
+def test_a_subrequest_that_a_module_made_by_hand_undoes_that_modules_increment():
+    assert left(up("stray"), up("by hand", "b"), down(is_for_subrequest=True), down()) == ["stray"]
 
 
 def test_nginx_may_drop_all_references_at_once():
