@@ -67,11 +67,18 @@ def add_modules(conf: Conf, load: str) -> None:
     """Load these modules first. One that the conf loads already is taken from our path instead."""
     why = "modules named with --load"
     loaded = {Path(directive.first).name: directive for directive in conf.children("load_module")}
-    missing = []
+    first: list[str] = []
+    passed = []
     for wanted in read_conf(Path(), load).children("load_module"):
         if same := loaded.get(Path(wanted.first).name):
             same.replace(wanted.first, why=why)
-        else:
-            missing.append(wanted.first)
-    for module in reversed(missing):
+            passed.append(same)
+            continue
+        # It may be built upon one that the conf loads, such as NDK. So the conf's modules up to that one move too.
+        for directive in loaded.values():
+            if not directive.removed and not all(one.removed for one in passed):
+                first.append(directive.first)
+                directive.remove(why=why)
+        first.append(wanted.first)
+    for module in reversed(first):
         conf.add("load_module", module, why=why, at_start=True)
