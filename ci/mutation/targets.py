@@ -26,6 +26,7 @@ TARGETS = [
     Target("hunting/measure/series.py", ["hunting/test_judge.py"]),
     Target("verdict/decide.py", ["verdict/test_decide.py"]),
     Target("verdict/coverage.py", ["verdict/test_decide.py"], ["reaches", "_why_not"]),
+    Target("verdict/code.py", ["verdict/test_code.py"], ["percent", "tested", "lack_of_requests", "lack_of_coverage"]),
     Target("verdict/known.py", ["verdict/test_decide.py"]),
     Target("verdict/doubts.py", ["verdict/test_decide.py"]),
     Target("verdict/report.py", ["verdict/test_decide.py"], ["exit_code", "verdict", "is_in_the_claims", "doubts"]),

@@ -8,8 +8,8 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 
 from proberlib.conf.tree import Conf
-from proberlib.hunting.course import Course
 from proberlib.hunting.detectors.detector_pass import DetectorPass
+from proberlib.hunting.ground import Ground
 from proberlib.hunting.operations import catalogue
 from proberlib.hunting.operations.catalogue import OPERATIONS, RunsOn
 from proberlib.hunting.options import HuntOptions, TriedCallSites
@@ -68,41 +68,41 @@ class Campaign:
         self._chosen = chosen = catalogue.choose(named)
         self._workloads = discovered.workloads
         options = replace(options, tried_call_sites=options.tried_call_sites or TriedCallSites())
-        self._course = course = Course(with_edits_for(named, spec), options, excuses_for(spec, options.accept), earlier)
+        self._ground = ground = Ground(with_edits_for(named, spec), options, excuses_for(spec, options.accept), earlier)
         is_sought = any(OPERATIONS[name].runs_on is not RunsOn.SERVER for name in chosen if name != "request")
         self._locations = replace(discovered.locations, is_sought=is_sought)
         self._is_done = False
 
-        self.steps, left_out = _plan(named, discovered, course)
+        self.steps, left_out = _plan(named, discovered, ground)
         planned = {*chosen, *(step.operation for step in self.steps)}
-        course.not_run += [NotRun(name) for name in OPERATIONS if not named and name not in planned]
-        course.not_run += left_out
+        ground.not_run += [NotRun(name) for name in OPERATIONS if not named and name not in planned]
+        ground.not_run += left_out
         self._passes = [OPERATIONS[name].load_pass() for name in chosen if OPERATIONS[name].runs_on is RunsOn.STEPS]
         self._toured = list(self.steps)
         """What the passes go over."""
         if self._passes and not set(chosen) - {"request", "memcheck"} and "request" not in named:
             # With no other operation, a pass goes over all that a default hunt would.
-            self._toured = _plan((), discovered, course)[0]
+            self._toured = _plan((), discovered, ground)[0]
 
     def run(self, started: Callable[[str], object] = str, finished: Callable[[str], object] = str) -> None:
-        course = self._course
+        ground = self._ground
         with ExitStack() as opened:
             kinds: list[type[Pass]] = [*self._passes, DetectorPass]
-            passes = [opened.enter_context(closing(kind(course.spec, course.options))) for kind in kinds]
+            passes = [opened.enter_context(closing(kind(ground.spec, ground.options))) for kind in kinds]
             for one in passes:
                 one.begin(self._toured)
-            with closing(course):
+            with closing(ground):
                 self._run_trials(started, finished)
                 found = self._explore()
-                course.retire_last_server()
+                ground.retire_last_server()
             for one in passes:
-                for taken in one.run([*self._toured, *found], list(course.observations)):
-                    course.record(taken)
+                for taken in one.run([*self._toured, *found], list(ground.observations)):
+                    ground.record(taken)
         self._is_done = True
 
     def _run_trials(self, started: Callable[[str], object], finished: Callable[[str], object]) -> None:
-        course = self._course
-        splitter = mixes.Splitter(course.options, course.take_alone, course.attempt)
+        ground = self._ground
+        splitter = mixes.Splitter(ground.options, ground.take_alone, ground.attempt)
         for step in self.steps:
             _log.debug("next: %s", step.label())
             started(str(step.label()))
@@ -110,12 +110,12 @@ class Campaign:
             if step.operation == "variety":
                 take = self._take_shapes
             for taken in take(step):
-                course.record(taken)
+                ground.record(taken)
             finished(str(step.label()))
 
     def _take_shapes(self, step: Step) -> Iterator[Observation | NotRun]:
-        course = self._course
-        spoiled = suspects.spoiled_places(course.observations)
+        ground = self._ground
+        spoiled = suspects.spoiled_places(ground.observations)
         parts = variety.parts_of(step)
         for place in dict.fromkeys(part.name for part in parts):
             if place in spoiled:
@@ -123,40 +123,40 @@ class Campaign:
         step = step.on(*(part for part in parts if part.name not in spoiled))
         if not step.workloads:
             return
-        if reason := course.move_to(step):
+        if reason := ground.move_to(step):
             yield variety.not_sent([part.shape.name for part in variety.parts_of(step)], reason)
             return
-        yield from suspects.take(step, course.take_alone, may_hide_a_leak=bool(course.options.accept))
+        yield from suspects.take(step, ground.take_alone, may_hide_a_leak=bool(ground.options.accept))
 
     def _explore(self) -> list[Step]:
         """Return the steps that the search has found."""
-        counter = self._course.spec.line_counter
+        counter = self._ground.spec.line_counter
         has_own_module = counter is not None and any(count.is_users_own for count in counter.counts.values())
-        if "explore" not in self._chosen or not (has_own_module or "explore" in self._course.options.named):
+        if "explore" not in self._chosen or not (has_own_module or "explore" in self._ground.options.named):
             return []
         # It loads a disassembler, which a hunt with no module does not need.
         from proberlib.hunting.explore.trials import explore
 
-        return explore(self._course, self._workloads, fails_calls="faults" in self._chosen)
+        return explore(self._ground, self._workloads, fails_calls="faults" in self._chosen)
 
     def observed(self) -> Run:
         """Also after `run` was interrupted."""
-        course = self._course
-        observations = [*course.observations, *filter(None, [course.unfinished])]
+        ground = self._ground
+        observations = [*ground.observations, *filter(None, [ground.unfinished])]
         return Run(
             observations,
-            course.not_run,
+            ground.not_run,
             locations=self._locations,
-            changes=course.changes,
+            changes=ground.changes,
             is_partial=not self._is_done,
         )
 
 
-def _plan(named: Collection[str], discovered: Discovered, course: Course) -> tuple[list[Step], list[NotRun]]:
+def _plan(named: Collection[str], discovered: Discovered, ground: Ground) -> tuple[list[Step], list[NotRun]]:
     """The steps, and the shapes that they leave out."""
     steps = mixes.plan(named, discovered.workloads, discovered.width)
     if "variety" not in catalogue.choose(named):
         return steps, []
-    can_seal = not hunted.why_unfit_for_changes(hunted.for_changing_shapes(course.spec))
-    shaped, left_out = variety.steps_for(discovered.workloads, course.options.shape, can_seal=can_seal)
+    can_seal = not hunted.why_unfit_for_changes(hunted.for_changing_shapes(ground.spec))
+    shaped, left_out = variety.steps_for(discovered.workloads, ground.options.shape, can_seal=can_seal)
     return [*steps, *shaped], left_out

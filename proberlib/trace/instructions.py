@@ -53,7 +53,7 @@ class Operand(NamedTuple):
         return int(total % 2 ** (8 * self.size))
 
 
-class Comparison(NamedTuple):
+class CompareInstruction(NamedTuple):
     address: int
     operands: tuple[Operand, Operand]
     outcomes: tuple[int, ...]
@@ -65,7 +65,7 @@ class Comparison(NamedTuple):
         return size == 1 and not (terms or is_address) and ord(" ") < constant <= ord("~")
 
 
-class Call(NamedTuple):
+class NamedCall(NamedTuple):
     address: int
     function: str
 
@@ -75,8 +75,8 @@ class Listing(NamedTuple):
 
     blocks: Sequence[int]
     """Where each run of instructions with no branch in it begins."""
-    comparisons: Sequence[Comparison]
-    calls: Sequence[Call]
+    comparisons: Sequence[CompareInstruction]
+    calls: Sequence[NamedCall]
     """Those whose target has a name."""
     data: Sequence[int]
     """The addresses of the constants and variables that it uses."""
@@ -137,11 +137,13 @@ class Disassembler:
                 blocks.add(one.target)
             elif one.kind in ("call", "jmp"):
                 if name := self._callee(one):
-                    calls.append(Call(one.address, name))
+                    calls.append(NamedCall(one.address, name))
             elif one.relative_address:
                 data.append(one.relative_address)
             if one.kind == "cmp" and (operands := self._operands(one)):
-                comparisons.append(Comparison(one.address, operands, _outcomes(code[index + 1 :][:_MOST_BEFORE_JUMP])))
+                comparisons.append(
+                    CompareInstruction(one.address, operands, _outcomes(code[index + 1 :][:_MOST_BEFORE_JUMP]))
+                )
         starts = {one.address for one in code}
         return Listing(sorted(blocks & starts), comparisons, calls, data)
 

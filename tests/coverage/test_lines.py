@@ -98,8 +98,8 @@ def test_a_daemon_is_followed_into_the_background(hunt, tmp_path):
 def test_a_stripped_module_is_counted_by_its_functions(hunt_gates):
     done = hunt_gates(*BRIEF, flags=("-O0", "-s"))
     [code] = done.report["code"]
-    # Only `pass_gate` and the directive for the timeout are never called.
-    assert (code["unit"], code["total"] - code["run"], len(code["not_run"])) == ("functions", 2, 2)
+    # These are never called: `pass_gate`, the inline function of nginx's in it, and the directive for the timeout.
+    assert (code["unit"], code["total"] - code["run"], len(code["not_run"])) == ("functions", 3, 3)
     assert done.stdout.endswith(f"({code['run']} of {code['total']} functions)\n")
 
 

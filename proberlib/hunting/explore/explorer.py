@@ -22,9 +22,9 @@ from proberlib.errors import ProberError
 from proberlib.hunting.explore import clues
 from proberlib.hunting.explore.clues import Clue
 from proberlib.hunting.explore.operation import NAME, name_for
+from proberlib.hunting.explore.outing import outing_to
 from proberlib.hunting.explore.search import Kept, Search
 from proberlib.hunting.explore.territory import Territory
-from proberlib.hunting.explore.visit import visiting
 from proberlib.hunting.operations.base import DoesNotApply
 from proberlib.hunting.options import HuntOptions
 from proberlib.hunting.plan.step import ServerKind, Step
@@ -39,7 +39,7 @@ from proberlib.server.boot import OwnServer, boot
 from proberlib.server.spec import ServerSpec
 from proberlib.text import one_line
 from proberlib.trace.code_map import CodeUnit
-from proberlib.trace.line_counter import Count
+from proberlib.trace.line_counter import Count, LineCounter
 from proberlib.trace.stack import Untraceable
 from proberlib.verdict.observations import NotRun
 
@@ -79,8 +79,8 @@ class Explorer:
 
     def _counts(self) -> dict[str, Count]:
         """Unless it is asked for, only a module of the user's that has lines is explored."""
-        counter, found = self._spec.line_counter, {}
-        for identity, count in counter.counts.items() if counter else ():
+        counter, found = self._spec.line_counter or LineCounter(), {}
+        for identity, count in counter.counts.items():
             has_lines = count.code_map is not None and count.code_map.unit is CodeUnit.LINES
             if not count.unknown and (NAME in self._options.named or (count.is_users_own and has_lines)):
                 found[identity.name] = count
@@ -169,21 +169,21 @@ class Explorer:
 
     def _search(self, server: OwnServer, workload: Workload, flags: Sequence[Flag]) -> list[Kept]:
         budget = max(_FEWEST_REQUESTS, _REQUESTS_PER_OP * self._options.ops // len(self._workloads))
-        with visiting(server, workload, self._territories, self._options, self._deadline) as visit:
+        with outing_to(server, workload, self._territories, self._options, self._deadline) as outing:
             if flags:
                 earlier = self._kept[workload]
-                search = Search(visit, budget // 4, [kept.shape for kept in earlier if kept.has_gone_wrong])
+                search = Search(outing, budget // 4, [kept.shape for kept in earlier if kept.has_gone_wrong])
                 search.run(list(dict.fromkeys([PLAIN, *(kept.shape for kept in earlier if not kept.has_gone_wrong)])))
             else:
-                search = Search(visit, budget)
+                search = Search(outing, budget)
                 search.run(_seeds(), self._first_clues(server))
         names = [kept.shape.name or name_for(kept.shape, ()) for kept in search.kept]
         _log.debug("with %d requests left to send, it has kept: %s", search.budget, ", ".join(names))
         if not flags:
             self._kept[workload] = search.kept
-            self._blocks_without_flags = self._blocks_without_flags or visit.scout.blocks_here
+            self._blocks_without_flags = self._blocks_without_flags or outing.scout.blocks_here
         elif len(flags) > 1 and workload is self._workloads[0]:
-            self._is_masked = 2 * visit.scout.blocks_here < self._blocks_without_flags
+            self._is_masked = 2 * outing.scout.blocks_here < self._blocks_without_flags
         return search.kept
 
     def _first_clues(self, server: OwnServer) -> list[Clue]:

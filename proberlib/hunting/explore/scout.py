@@ -17,7 +17,7 @@ from contextlib import suppress
 from proberlib.hunting.explore.calls import READERS
 from proberlib.hunting.explore.clues import Block, Clue, Numbers
 from proberlib.hunting.explore.territory import Territory, match_of
-from proberlib.trace.instructions import Call, Comparison
+from proberlib.trace.instructions import CompareInstruction, NamedCall
 from proberlib.trace.tracee import Thread, Tracee, Watcher
 
 
@@ -32,8 +32,8 @@ class Scout(Watcher):
         """The functions that have run in this server, in that order."""
         self._waiting: set[Block] = set()
         """Their blocks that have not."""
-        self._questions: dict[Block, Comparison | Call] = {}
-        self._tests: dict[Block, Comparison] = {}
+        self._questions: dict[Block, CompareInstruction | NamedCall] = {}
+        self._tests: dict[Block, CompareInstruction] = {}
         """The tests of a character in those functions, each under what stands for its match."""
         self.blocks_here = 0
         """How many blocks have run in this server."""
@@ -128,8 +128,8 @@ class Scout(Watcher):
         if function not in territory.reached:
             self.clues += territory.literals(function)
 
-    def _answer(self, question: Comparison | Call, thread: Thread, name: str) -> None:
-        if isinstance(question, Call):
+    def _answer(self, question: CompareInstruction | NamedCall, thread: Thread, name: str) -> None:
+        if isinstance(question, NamedCall):
             arguments = [thread.registers.argument(index) for index in range(4)]
             self.clues += READERS[question.function](thread.process.memory, arguments)
             return
@@ -141,7 +141,7 @@ class Scout(Watcher):
         self.clues.append(numbers)
 
 
-def _numbers(comparison: Comparison, thread: Thread) -> Numbers:
+def _numbers(comparison: CompareInstruction, thread: Thread) -> Numbers:
     one, other = (operand.value(thread.registers, thread.process.memory) for operand in comparison.operands)
     return Numbers(one, other, comparison.operands[0].size)
 

@@ -42,7 +42,7 @@ class Sent(NamedTuple):
     has_run_the_awaited: bool = True
 
 
-class Place(Protocol):
+class Destination(Protocol):
     """Where the requests go."""
 
     @property
@@ -64,7 +64,7 @@ class Kept(NamedTuple):
 
 
 class Search:
-    def __init__(self, place: Place, budget: int, harmful: Sequence[Shape] = ()) -> None:
+    def __init__(self, place: Destination, budget: int, harmful: Sequence[Shape] = ()) -> None:
         """`harmful` are the requests that went wrong in an earlier search."""
         self.kept: list[Kept] = []
         self.budget = budget

@@ -13,7 +13,7 @@ from proberlib.hunting.explore.calls import LONGEST_TEXT, READERS, up_to_nul
 from proberlib.hunting.explore.clues import Clue
 from proberlib.probe.image import image_of
 from proberlib.trace.code_map import CodeMap
-from proberlib.trace.instructions import Call, Comparison, Disassembler, Listing
+from proberlib.trace.instructions import CompareInstruction, Disassembler, Listing, NamedCall
 
 _LONGEST_TABLE_BYTES = 1024
 # A test that has withstood so many requests does not depend on the request.
@@ -43,7 +43,7 @@ class Territory:
             self._listings[function] = self._disassembler.listing(self.functions[function])
         return self._listings[function]
 
-    def open_questions(self, function: int) -> Iterator[Comparison | Call]:
+    def open_questions(self, function: int) -> Iterator[CompareInstruction | NamedCall]:
         listing = self.listing(function)
         for comparison in listing.comparisons:
             is_settled = bool(comparison.outcomes) and self.reached.issuperset(comparison.outcomes)

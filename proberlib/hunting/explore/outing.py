@@ -26,8 +26,8 @@ from proberlib.server.boot import OwnServer
 from proberlib.trace.tracer import Tracer
 
 
-class Visit:
-    """The search's `Place`: one workload on the traced server."""
+class Outing:
+    """The search's `Destination`: one workload on the traced server."""
 
     def __init__(self, workload: Workload, sender: Explore, scout: Scout, tracer: Tracer, deadline: float) -> None:
         self.path = workload.requests[-1].path.partition("?")[0]
@@ -64,13 +64,13 @@ class Visit:
 
 
 @contextmanager
-def visiting(
+def outing_to(
     server: OwnServer, workload: Workload, territories: Mapping[str, Territory], options: HuntOptions, deadline: float
-) -> Iterator[Visit]:
+) -> Iterator[Outing]:
     """Raises Untraceable and DoesNotApply."""
     scout = Scout(territories)
     with ExitStack() as opened:
         step = Step(NAME, (ShapedWorkload.of(workload, PLAIN),))
         sender = opened.enter_context(closing(Explore(server, step, options)))
         tracer = opened.enter_context(Tracer(server.master(), sender.workers, [scout]))
-        yield Visit(workload, sender, scout, tracer, deadline)
+        yield Outing(workload, sender, scout, tracer, deadline)

@@ -1,4 +1,4 @@
-"""The course of one campaign: its present server, the trials on it, and all that they have observed by now."""
+"""Where a campaign's trials take place: its present server, and all that has been observed by now."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from proberlib.verdict.findings import Incident, Key, Occurrence
 from proberlib.verdict.observations import NotRun, Observation
 
 
-class Course:
+class Ground:
     """A server that a finding has marked is replaced. `earlier` are the sightings of other campaigns."""
 
     def __init__(self, spec: ServerSpec, options: HuntOptions, excuses: Excuses, earlier: Sequence[Sighting]) -> None:
