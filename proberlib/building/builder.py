@@ -142,7 +142,7 @@ class Builder:
         except NeedsStaticBuild as reason:
             return _LastBuild(contents, why_static=str(reason)), False
         name, was_cached = self._publish(recipe, product)
-        other_inputs = {str(path): file_digest(path) for path in workshop.other_inputs()}
+        other_inputs = {str(path): file_digest(path) for path in product.other_inputs}
         return _LastBuild(contents, other_inputs, name, list(map(str, needed))), was_cached
 
     def _publish(self, recipe: Recipe, product: Product) -> tuple[str, bool]:

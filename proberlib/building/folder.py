@@ -20,8 +20,6 @@ from proberlib.building.cache import digest, file_digest
 from proberlib.building.recipe import BuildFailed
 from proberlib.text import read_up_to
 
-# Every copied file gets this time. Contents decide what is compiled again, so `make` must find nothing newer.
-LONG_AGO = (1_000_000_000, 1_000_000_000)
 PLAIN_WORD = re.compile(r"[A-Za-z0-9_./+-]+")
 _MAX_CONFIG_BYTES = 1 << 20
 # Past these, the rest is linked.
@@ -31,17 +29,31 @@ _MAX_NEIGHBOURS = 1000
 _LEVELS_OF_NEIGHBOURS = 2
 _NOT_FOR_BUILDS = ("t", "prober.out", "node_modules", "__pycache__")
 _DOCS_AND_REPORTS = (".md", ".markdown", ".t", ".json", ".html", ".xml", ".sarif", ".info", ".lcov", ".log", ".tap")
+_NAMES_THE_PARENT = re.compile(r"""ngx_addon_dir[}"]*/\.\./?(?![\w./$-])""")
 _OF_A_CONFIG = re.compile(r"ngx_addon_|ngx_module_|NGX_ADDON_|_MODULES=|\0")
 
 
-def is_module_folder(path: str | Path) -> bool:
+def has_config(path: str) -> bool:
+    return os.path.isfile(os.path.join(path, "config"))
+
+
+def is_module_folder(path: str) -> bool:
     """A folder of tests may hold a `config` that has nothing to do with nginx."""
-    return os.path.isfile(os.path.join(path, "config")) and bool(_OF_A_CONFIG.search(config_text(Path(path))))
+    if not has_config(path):
+        return False
+    return bool(_OF_A_CONFIG.search(config_text(Path(path)))) or not any(Path(path).rglob("*.t"))
+
+
+def project_around(folder: Path) -> Path:
+    """What to copy for a build: the folder, or its parent if the build enters that to make a library there."""
+    if PLAIN_WORD.fullmatch(folder.name) and _NAMES_THE_PARENT.search(config_text(folder)):
+        return folder.parent
+    return folder
 
 
 def config_text(folder: Path) -> str:
-    """With that of any `config` one level down, which the first may include."""
-    files = [folder / "config", *sorted(folder.glob("[!.]*/config"))]
+    """With that of `config.make`, and of any `config` one level down, which the first may include."""
+    files = [folder / "config", folder / "config.make", *sorted(folder.glob("[!.]*/config"))]
     return "\n".join(os.fsdecode(read_up_to(file, _MAX_CONFIG_BYTES)) for file in files if os.path.isfile(file))
 
 
@@ -94,6 +106,12 @@ class Mirror:
         for path in self._files:
             _copy_file(path, copy / path.relative_to(self.folder))
 
+    def is_changed_in(self, copy: Path) -> bool:
+        copies = {path: copy / path.relative_to(self.folder) for path in self._files}
+        return any(
+            not one.exists() or one.stat().st_mtime_ns != path.stat().st_mtime_ns for path, one in copies.items()
+        )
+
     def copy_among_neighbours(self, top: Path) -> Path:
         """Return the copy, which lies below `top` and from which ../common and ../../common lead where they did."""
         copy = top
@@ -133,4 +151,6 @@ def _copy_file(path: Path, copy: Path) -> None:
     else:
         shutil.copyfile(path, copy)
     copy.chmod(0o755 if os.access(path, os.X_OK) else 0o644)
-    os.utime(copy, LONG_AGO)
+    # A Makefile of the module's own goes by these times.
+    modified = path.stat().st_mtime_ns
+    os.utime(copy, ns=(modified, modified))

@@ -12,14 +12,14 @@ from __future__ import annotations
 import os
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from proberlib.building import failures
 from proberlib.building.cache import Cache, digest
 from proberlib.building.configure import Configure
-from proberlib.building.folder import LONG_AGO, PLAIN_WORD, Mirror, config_text
+from proberlib.building.folder import PLAIN_WORD, Mirror, config_text, project_around
 from proberlib.building.objects import ObjectFiles
 from proberlib.building.recipe import BuildFailed, Recipe
 from proberlib.building.shell import BuildShell, Said, toolchain, variables_read_by
@@ -29,6 +29,8 @@ from proberlib.process.folders import remove_folder
 _FLAGS = ("-g", "-Og", "-fno-omit-frame-pointer", "-fno-lto", "-w", "-MMD")
 # Writing the rules for nginx's own sources would take half of the time.
 _ONLY_THE_MODULE = "CORE_SRCS= HTTP_SRCS= MAIL_SRCS= STREAM_SRCS= MISC_SRCS= DYNAMIC_MODULES=$prober_files"
+# As the linker's --trace prints it.
+_LINKED_FILE = re.compile(r"^(\S+\.[ao])(?:\(.*\))?$", re.MULTILINE)
 _OF_NGINX = ("auto", "src")
 
 
@@ -39,6 +41,8 @@ class NeedsStaticBuild(BuildFailed):
 class Product(NamedTuple):
     files: list[Path]
     module_names: list[str]
+    other_inputs: Sequence[Path] = ()
+    """The files that the build read outside its copies, and that `Workshop.contents` therefore does not cover."""
 
 
 class Workshop:
@@ -50,29 +54,26 @@ class Workshop:
         self._tree = self.work / "nginx"
         self._objects = ObjectFiles(self._tree, entry / "objects.json")
         self._nginx = Mirror(recipe.sources, cache.folder, only=_OF_NGINX)
-        self._modules = [Mirror(folder, cache.folder) for folder in (*recipe.earlier, recipe.folder)]
+        self._modules = {one: Mirror(project_around(one), cache.folder) for one in (*recipe.earlier, recipe.folder)}
         self._copies: dict[Path, Path] = {}
-        """The copy of each module's folder."""
+        """The copy of each module's folder, and of the project around it."""
 
     def contents(self) -> str:
         """A digest of the files and variables that a build would start from now."""
-        variables = variables_read_by([mirror.folder for mirror in self._modules], self._environment)
-        return digest(variables, [mirror.contents() for mirror in (self._nginx, *self._modules)])
-
-    def other_inputs(self) -> list[Path]:
-        """The files that the last build read through a link, and that `contents` therefore does not cover."""
-        return sorted(path for path in self._objects.inputs() if not path.is_relative_to(self.work))
+        variables = variables_read_by(list(self._modules), self._environment)
+        return digest(variables, [mirror.contents() for mirror in (self._nginx, *self._modules.values())])
 
     def build(self, jobs: int) -> Product:
         """Raises BuildFailed, NeedsStaticBuild."""
         self.log.write_text("")
         product = self._configure()
-        if not self._recipe.is_static and self._has_changed_nginx():
+        if not self._recipe.is_static and self._nginx.is_changed_in(self._tree):
             raise NeedsStaticBuild("its `config` changes nginx's own sources")
         if not product.module_names:
             return Product([], [])
+        # `configure` wrote these anew. Their contents decide what is compiled again, and their times must not.
         for generated in (self._tree / "objs").glob("*.[ch]"):
-            os.utime(generated, LONG_AGO, follow_symlinks=False)
+            os.utime(generated, (0, 0), follow_symlinks=False)
         self._objects.delete_outdated()
         for file in product.files:
             file.unlink(missing_ok=True)
@@ -83,7 +84,9 @@ class Workshop:
             raise NeedsStaticBuild("it links code that was compiled without -fPIC")
         if not said.succeeded:
             raise self._failure(failures.of_make(self._as_the_user_knows(said.output), self._recipe.folder))
-        return product
+        linked = {(self._tree / name).resolve() for name in _LINKED_FILE.findall(said.output)}
+        others = [path for path in self._objects.inputs() | linked if not path.is_relative_to(self.work)]
+        return product._replace(other_inputs=sorted(others))
 
     def _configure(self) -> Product:
         said = self._run_configure("ADDON" if self._recipe.is_static else "DYNAMIC")
@@ -104,17 +107,20 @@ class Workshop:
             remove_folder(str(self._tree / name))
         remove_folder(str(self.work / "modules"))
         self._nginx.copy_to(self._tree)
-        for number, mirror in enumerate(self._modules):
+        addons = []
+        for number, (folder, mirror) in enumerate(self._modules.items()):
             self._copies[mirror.folder] = mirror.copy_among_neighbours(self.work / "modules" / str(number))
+            self._copies[folder] = self._copies[mirror.folder] / folder.relative_to(mirror.folder)
+            addons.append(self._word(self._copies[folder]))
         (self._tree / "objs" / "declared").unlink(missing_ok=True)
         self._write_flags()
 
-        before_makefile = f'CFLAGS="$CFLAGS @{self._word(self.work / "flags")}"'
+        before_makefile = f'CFLAGS="$CFLAGS @{self._word(self.work / "flags")}"\nCORE_LINK="$CORE_LINK -Wl,--trace"'
         if not self._recipe.is_static:
             before_makefile += f"\n{_ONLY_THE_MODULE}"
         if self._recipe.has_asan:
             before_makefile += '\nCORE_LINK="$CORE_LINK -fsanitize=address"'
-        variables = {"prober_folders": " ".join(map(self._word, self._copies.values())), "prober_link": link}
+        variables = {"prober_folders": " ".join(addons), "prober_link": link}
         depends_on = [self._nginx.contents(), toolchain(self._environment)]
         return Configure(self._recipe, self.shell, self._tree, self._cache, depends_on).run(variables, before_makefile)
 
@@ -127,10 +133,6 @@ class Workshop:
             program = "angie" if self._recipe.nginx.flavor == "angie" else "nginx"
             return Product([self._tree / "objs" / program], names.split())
         return Product([self._tree / "objs" / f"{name}.so" for name in files.split()], names.split())
-
-    def _has_changed_nginx(self) -> bool:
-        files = [path for path in (self._tree / "src").rglob("*.[ch]") if not path.is_symlink()]
-        return any(path.stat().st_mtime != LONG_AGO[1] for path in files)
 
     def _word(self, path: Path) -> str:
         """A path below `work`, in a form that neither `configure` nor `make` needs to quote."""
@@ -156,8 +158,9 @@ class Workshop:
             (str(self._tree), self._nameable(self._recipe.folder)),
             (f"{self._tree}/", f"{self._tree}/"),
             ("objs/", f"{self._nameable(self._tree)}/objs/"),
-            ("src/", f"{self._nameable(self._recipe.sources)}/src/"),
         ]
+        for part in sorted((self._tree / "src").iterdir()):
+            names.append((f"src/{part.name}/", f"{self._nameable(self._recipe.sources)}/src/{part.name}/"))
         for folder, copy in self._copies.items():
             true_name = "." if folder == self._recipe.folder else self._nameable(folder)
             names += [(str(copy), true_name), (os.path.relpath(copy, self._tree), true_name)]
@@ -175,7 +178,7 @@ class Workshop:
     def _as_the_user_knows(self, output: str) -> str:
         """With the paths of the real files, in place of those of our copies."""
         output = re.sub(rf"{re.escape(str(self._tree))}(?!/)", lambda _: str(Path.cwd()), output)
-        for folder, copy in self._copies.items():
+        for folder, copy in reversed(self._copies.items()):
             output = output.replace(f"{self._word(copy)}/", failures.shown(folder, as_prefix=True))
             output = output.replace(self._word(copy), failures.shown(folder))
         return output

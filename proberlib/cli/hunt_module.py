@@ -9,7 +9,7 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import replace
 
-from proberlib.building.folder import is_module_folder
+from proberlib.building.folder import has_config, is_module_folder
 from proberlib.building.recipe import Built
 from proberlib.errors import UsageError
 from proberlib.probe.directives import ModuleDirective, directives_of
@@ -29,7 +29,7 @@ def prepared(args: argparse.Namespace, confinement: Confinement) -> argparse.Nam
     """The same hunt with each module's folder as a --load, so that a rerun of one block or trial builds it too."""
     named = [name for name in (args.conf, *args.tests) if name is not None]
     folders = [name for name in named if is_module_folder(name)]
-    if not (folders or any(map(is_module_folder, args.load))):
+    if not (folders or any(map(has_config, args.load))):
         return args
     replace(confinement, is_sealed=True).require_enforced(_ANY_PROGRAM)
 

@@ -14,6 +14,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from proberlib.building.folder import has_config
 from proberlib.errors import ProberError, UsageError
 from proberlib.interruptions import interruptions_held
 from proberlib.settings import Settings
@@ -153,7 +154,7 @@ def find_server_files(settings: Settings) -> ServerFiles:
     """A module's folder is built, unless the cache has that build."""
     files = ServerFiles(find_nginx(settings))
     for name in settings.load:
-        if os.path.isfile(os.path.join(name, "config")):
+        if has_config(name):
             _add_build(files, Path(name).resolve(), settings)
         else:
             _add_file(files, _find_module(name, files.nginx.module_folders()))

@@ -53,7 +53,7 @@ def test_only_what_a_change_touches_is_built_again(tmp_path):
     assert rebuilt() == (True, ["greeting", "text"], b"one")
 
     write(folder, {"README.md": "new", "report.json": "{}", "t/a.t": "new"})
-    os.utime(folder / "src" / "text.c")
+    os.utime(folder / "src" / "text.h")
     assert rebuilt() == (True, [], b"one")
 
     # The `config` does not list this header, it lies outside the folder, and its time says that it is old.
@@ -61,6 +61,24 @@ def test_only_what_a_change_touches_is_built_again(tmp_path):
     os.utime(tmp_path / "common" / "word.h", (1, 1))
     assert rebuilt() == (False, ["text"], b"two")
     assert answer(first) == b"one"
+
+
+def test_a_library_from_outside_the_folder_is_watched_too(tmp_path):
+    config = CONFIG.replace(" $ngx_addon_dir/src/text.c", "") + 'CORE_LIBS="$CORE_LIBS $ngx_addon_dir/../text.o"'
+    folder = greeting(tmp_path / "module", {"config": config})
+    for word in "one", "two":
+        write(tmp_path, {"text.c": f'char *greeting_text = "{word}";'})
+        assert support.command("/usr/bin/env", "cc", "-c", "-fPIC", "text.c", cwd=tmp_path).returncode == 0
+        assert answer(folder) == word.encode()
+
+
+def test_a_config_that_builds_in_the_project_around_it(tmp_path):
+    config = f"(cd $ngx_addon_dir/.. && cp word made.h)\n{CONFIG}"
+    folder = greeting(tmp_path / "nginx", {"config": config, "src/text.h": '#include "../../made.h"\n'})
+    for word in "one", "two":
+        write(tmp_path, {"word": f'#define GREETING "{word}"\n'})
+        assert answer(folder) == word.encode()
+    assert sorted(os.listdir(tmp_path)) == ["nginx", "word"]
 
 
 def test_an_odd_path_a_link_crlf_and_a_bom_change_nothing(tmp_path):
