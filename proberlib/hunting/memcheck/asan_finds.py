@@ -51,7 +51,7 @@ def last_reported(server: OwnServer) -> Halt | None:
         with suppress(FileNotFoundError), (server.folder / "logs" / name).open("rb") as log:
             log.seek(max(0, os.fstat(log.fileno()).st_size - _TAIL_BYTES))
             for complaint in asan_reports.parse(log.read().decode(errors="replace"))[-1:]:
-                namer = Namer(launch_of(server.spec).binary)
+                namer = Namer(launch_of(server.spec).binary, {})
                 namer.learn_addresses(server.master())
                 misuse = judge(complaint, namer, knows_origins=True)
                 if misuse and misuse.halt.kind == "memory":

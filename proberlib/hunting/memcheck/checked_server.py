@@ -35,7 +35,7 @@ class CheckedServer:
         self._copy = copy
         self._tool = tool
         self._reports = copy.new_report_folder()
-        self._namer = Namer(copy.launch.binary, copy.path)
+        self._namer = Namer(copy.launch.binary, copy.originals)
         self._sizes: dict[Path, int] = {}
         self._taken: Counter[Path] = Counter()
         """How many complaints of each process have been read."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
@@ -23,11 +23,11 @@ _NGINX_SOURCE = re.compile(r"(?:^|/)src/(?:core|event|http|mail|misc|os|stream)/
 
 
 class Namer:
-    """`binary` is the nginx whose code runs, and `copy` the file from which it does, if that is another."""
+    """`binary` is nginx's own. `originals` leads from the real path of a copy that runs to the file that it is of."""
 
-    def __init__(self, binary: Path, copy: Path | None = None) -> None:
+    def __init__(self, binary: Path, originals: Mapping[str, Path]) -> None:
         self._binary = os.path.realpath(binary)
-        self._programs = {self._binary, os.path.realpath(copy or binary)}
+        self._originals = originals
         self._objects: Objects | None = None
         built = origin_of(binary)
         self._built_in_module = built.folder.name if built else binary.name
@@ -60,9 +60,8 @@ class Namer:
         return Place(self._object(mapped.path), code.address - mapped.start)
 
     def _object(self, path: str) -> Object:
-        if os.path.realpath(path) in self._programs:
-            return Object(self._binary, 0, is_executable=True)
-        return Object(path, 0, is_executable=False)
+        real = os.path.realpath(self._originals.get(os.path.realpath(path), path))
+        return Object(real, 0, is_executable=real == self._binary)
 
     def _as_given(self, code: GivenFrame) -> Frame:
         if not code.path:

@@ -14,9 +14,11 @@ import psutil
 from elftools.elf.dynamic import DynamicSegment
 from elftools.elf.elffile import ELFFile
 
+from proberlib.conf.tree import Conf
 from proberlib.hunting.memcheck.pool_patch import UnknownBuild, with_separate_blocks
 from proberlib.probe import procfs, symbols
 from proberlib.process.supervisor import Supervisor
+from proberlib.server.binary import file_holds
 from proberlib.server.boot import make_prefix
 from proberlib.server.spec import ServerSpec
 from proberlib.waiting import wait_until
@@ -39,10 +41,28 @@ class PrivateCopy:
         self.launch = launch_of(spec)
         code = _changed_code(str(self.launch.binary))
         self._folder = make_prefix(supervisor, is_private=spec.confinement is not None)
-        self.path = self._folder / self.launch.binary.name
-        self.path.write_bytes(code)
-        self.path.chmod(0o755)
+        self.originals: dict[str, Path] = {}
+        """For the real path of each file that was copied."""
+        self.path = self._write(self.launch.binary, code)
         self._servers = 0
+
+    def _write(self, original: Path, code: bytes) -> Path:
+        """The checker is not to read its debug information. We name the frames, and do so from the original."""
+        head, name, tail = code.rpartition(b".debug_info\0")
+        copy = self._folder / original.name
+        copy.write_bytes(head + name.replace(b"debug", b"muted") + tail)
+        copy.chmod(0o755)
+        self.originals[os.path.realpath(copy)] = original
+        return copy
+
+    def mute_clangs_modules(self, conf: Conf) -> None:
+        """An edit for a server under valgrind, which before version 3.20 gives up on the DWARF 5 that clang writes."""
+        for directive in conf.children("load_module"):
+            module = Path(directive.first)
+            if module.is_absolute() and module.is_file() and file_holds(module, b".debug_str_offsets"):
+                if module not in self.originals.values():
+                    self._write(module, module.read_bytes())
+                directive.replace(str(self._folder / module.name), why="valgrind cannot read its debug information")
 
     def new_report_folder(self) -> Path:
         """Workers may run as another user."""

@@ -97,7 +97,8 @@ class Valgrind(Tool):
         ]
         # valgrind would write a core file of its own into the user's folder.
         limits = {**spec.context.rlimits, resource.RLIMIT_CORE: (0, 0)}
-        return copy.in_place_of_nginx(replace(spec, context=replace(spec.context, rlimits=limits)), command)
+        context, edits = replace(spec.context, rlimits=limits), [*spec.edits, copy.mute_clangs_modules]
+        return copy.in_place_of_nginx(replace(spec, context=context, edits=edits), command)
 
     def is_in(self, pid: int) -> bool:
         return any("vgpreload_memcheck" in mapping.path for mapping in procfs.mappings(pid))

@@ -36,6 +36,7 @@ from proberlib.verdict.observations import Checker
 PLAIN_OPERATIONS = ("get", "request")
 _MOST_WRECKS_OF_A_PLACE, _MOST_WRECKS = 3, 12
 _REPEATING_SECONDS = 10
+_UNKNOWN_INSTRUCTION = "nginx died of SIGILL; valgrind knows no AVX-512, so build without -march=native"
 _AT_START = Label("start-up", "")
 
 
@@ -140,6 +141,8 @@ class Tour:
             server = checked.start(spec)
         except ProberError:
             misuses = checked.take_misuses()
+            if any(misuse.halt.signal == "SIGILL" for misuse in misuses):
+                raise ProberError(_UNKNOWN_INSTRUCTION) from None
             if not any(misuse.halt.kind == "memory" for misuse in misuses):
                 raise
             self._give_up_at_the_start(misuses)
@@ -185,6 +188,8 @@ class Tour:
                 break
         self.diary.sent.append(Leg(label, operation.step, operation.statuses - before))
         self.diary.misuses += [(label, misuse) for misuse in misuses]
+        if any(misuse.halt.signal == "SIGILL" for misuse in misuses):
+            return _UNKNOWN_INSTRUCTION
         if any(misuse.is_fatal for misuse in misuses) or (wreck and misuses):
             return "a request there does harm that any other could only show again"
         return wreck
