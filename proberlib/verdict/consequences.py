@@ -42,10 +42,15 @@ def _ties(misuse: Sighting) -> set[object]:
     return ties
 
 
+def _is_after_the_fact(misuse: Sighting) -> bool:
+    assert isinstance(misuse.what, Halt)
+    return misuse.what.mistake in ((), misuse.what.allocated, misuse.what.freed)
+
+
 def _roots(misuses: Sequence[Sighting]) -> dict[object, Sighting]:
-    """For each signature, the first sighting of its bug."""
+    """For each signature, the first sighting of its bug that caught the module in the act, or else the very first."""
     bugs: list[tuple[Sighting, set[object]]] = []
-    for misuse in misuses:
+    for misuse in sorted(misuses, key=_is_after_the_fact):
         ties = _ties(misuse)
         tied = [bug for bug in bugs if not ties.isdisjoint(bug[1])]
         if not tied:
