@@ -16,6 +16,8 @@ from proberlib.hunting.memcheck.tour import Tour
 from proberlib.hunting.servers import Rig
 from proberlib.process.supervisor import Supervisor
 from proberlib.server.boot import OwnServer
+from proberlib.server.target import Target
+from proberlib.trace.halts import Death
 from proberlib.trace.stack import Halt, Untraceable
 from proberlib.verdict.causes import Sighting
 from proberlib.verdict.findings import Finding
@@ -31,7 +33,7 @@ def explain(rig: Rig, finding: Finding) -> list[Sighting]:
     """
     server, operation = rig.operation.target, rig.operation
     assert isinstance(server, OwnServer)
-    halt = wait_until(lambda: last_reported(server), server.timeout)
+    halt = wait_until(lambda: _last_reported(server), server.timeout)
     if not halt:
         raise Untraceable("ASan's report is not in the error log")
     halts: Sequence[Halt] = ()
@@ -45,7 +47,15 @@ def explain(rig: Rig, finding: Finding) -> list[Sighting]:
     return [Sighting(one, finding.ops, "worker", [finding]) for one in dict.fromkeys(halts or [halt])]
 
 
-def last_reported(server: OwnServer) -> Halt | None:
+def of_death(server: Target, death: Death) -> Halt:
+    """As the tracer describes it, unless it was ASan that ended the process."""
+    is_by_asan = death.signal == "SIGABRT" and any(one.object.name.startswith("libasan") for one in death.places)
+    if is_by_asan and isinstance(server, OwnServer) and (halt := _last_reported(server)):
+        return halt
+    return death.described()
+
+
+def _last_reported(server: OwnServer) -> Halt | None:
     """The misuse of memory that ASan has last logged there, if any."""
     for name in ("error.log", "server.err"):
         with suppress(FileNotFoundError), (server.folder / "logs" / name).open("rb") as log:
