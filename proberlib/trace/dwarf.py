@@ -63,7 +63,7 @@ class _File(ELFFile):
         return self.contents(".note.gnu.build-id")[16:]
 
     def has_units(self) -> bool:
-        return self.has_section(".debug_info") or self.has_section(".zdebug_info")
+        return self.has_section(".debug_info")
 
     def dwarf(self) -> Any:
         return self.get_dwarf_info(relocate_dwarf_sections=False, follow_links=False)

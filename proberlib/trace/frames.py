@@ -9,6 +9,7 @@ from itertools import dropwhile
 from pathlib import Path
 
 from proberlib.probe import symbols
+from proberlib.trace.cxx_names import readable
 from proberlib.trace.dwarf import debug_file
 from proberlib.trace.lines import Line, lines_at
 from proberlib.trace.stack import Frame, Stack
@@ -48,11 +49,22 @@ def _frames(place: Place) -> list[Frame]:
     # The C library's lines help nobody, and its debug file takes long to unpack.
     lines = [] if holder.has_malloc else lines_at(holder.path, place.offset)
     *inlined, outer = lines or [Line(None, None, None, None)]
-    outer = outer._replace(function=outer.function or function_of(place))
-    return [
-        Frame(holder.name, place.offset, function, file, line, source, holder.kind, line_in_function)
-        for function, file, line, source, line_in_function in (*inlined, outer)
-    ]
+    if not (outer.function and outer.symbol):
+        symbol = function_of(place)
+        is_mangled = symbol is not None and symbol.startswith("_Z")
+        outer = outer._replace(function=outer.function or symbol, symbol=symbol if is_mangled else None)
+    return [_compiled_frame(place, line) for line in (*inlined, outer)]
+
+
+def _compiled_frame(place: Place, line: Line) -> Frame:
+    holder = place.object
+    frame = Frame(
+        holder.name, place.offset, line.function, line.file, line.line, line.source, holder.kind, line.line_in_function
+    )
+    if line.symbol and (name := readable(line.symbol)) != line.symbol:
+        # An id must not depend on this machine's demangler.
+        return frame._replace(function=name, lasting_name=line.function or "")
+    return frame
 
 
 def describe(places: Sequence[Place]) -> Stack:

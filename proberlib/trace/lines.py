@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from elftools.elf.elffile import ELFFile
@@ -19,6 +20,8 @@ class Line(NamedTuple):
     line: int | None
     source: str | None
     line_in_function: int | None = None
+    symbol: str | None = None
+    """The function's mangled name, if it has one."""
 
 
 def has_lines(path: str) -> bool:
@@ -63,9 +66,16 @@ def _covers(entry: Any, address: int) -> bool:
     return any(address in span for span in ranges_of(entry))
 
 
-def _name(entry: Any) -> str | None:
-    name = inherited(entry, "DW_AT_name")
+def _name(entry: Any, attribute: str) -> str | None:
+    name = inherited(entry, attribute)
     return name.decode(errors="replace") if isinstance(name, bytes) else None
+
+
+def _functions_within(entry: Any) -> Iterator[Any]:
+    for child in entry.iter_children():
+        if child.tag == "DW_TAG_subprogram" and any(ranges_of(child)):
+            yield child
+        yield from _functions_within(child)
 
 
 class _Unit:
@@ -77,6 +87,11 @@ class _Unit:
         self._states = [entry.state for entry in program.get_entries() if entry.state]
         self._functions = [entry for entry in unit.get_top_DIE().iter_children() if entry.tag == "DW_TAG_subprogram"]
 
+    @cached_property
+    def _nested(self) -> list[Any]:
+        """The functions within namespaces, classes and other functions. To find them, the whole unit must be read."""
+        return list(_functions_within(self._unit.get_top_DIE()))
+
     def lines_at(self, address: int) -> list[Line]:
         pairs = zip(self._states, self._states[1:], strict=False)
         state = next((a for a, b in pairs if a.address <= address < b.address and not a.end_sequence), None)
@@ -84,10 +99,12 @@ class _Unit:
             return []
         lines = []
         file, line = state.file, state.line
-        for entry in reversed(list(self._enclosing(self._functions, address))):
+        enclosing = list(self._enclosing(self._functions, address)) or list(self._enclosing(self._nested, address))
+        for entry in reversed(enclosing):
             declared = inherited(entry, "DW_AT_decl_line")
             within = line - declared if line and declared else None
-            lines.append(self._line(_name(entry), file, line)._replace(line_in_function=within))
+            found = self._line(_name(entry, "DW_AT_name"), file, line)
+            lines.append(found._replace(line_in_function=within, symbol=_name(entry, "DW_AT_linkage_name")))
             file, line = value_of(entry, "DW_AT_call_file"), value_of(entry, "DW_AT_call_line")
         return lines or [self._line(None, file, line)]
 
