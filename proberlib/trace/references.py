@@ -3,7 +3,7 @@
 A request ends when `r->main->count` falls to zero. The count does not say which increment a decrement undoes, so they
 are paired by how modules use it. Each rule decides only what those before it leave open:
 
-1. What is done for a subrequest is paired apart from what is done for the main request.
+1. What is done for a subrequest is paired apart from what is done for the main request, also if a module made it.
 2. A module gives back a reference of its own, and so does nginx. With none left, nginx acts for a module.
 3. A module's own increment is surplus if nginx makes one right after it, as in reading the body. It is the last to go.
 4. A reference from before the content phase goes late, since its module let the request go on without it.

@@ -5,7 +5,7 @@ Nothing is called when a request is forgotten, so the answer comes from its hist
 Unlike a hardware watchpoint, this follows any number of requests and works under any hypervisor. A write that has no
 breakpoint, as through a pointer to the member itself, is noticed at the next hook and put down to the running handler.
 
-The next best lead is a filter that did not hand the reply on. Filters are found by the pointers that chain them.
+The next best lead is a filter that holds the reply back.
 """
 
 from __future__ import annotations
@@ -20,10 +20,10 @@ from functools import partial
 from itertools import takewhile
 from typing import NamedTuple
 
-from proberlib.probe.image import image_of
 from proberlib.probe.memory import Unreadable
 from proberlib.probe.requests import ALL_WORDS
 from proberlib.trace import x86_64_code
+from proberlib.trace.filters import FilterCalls, filters_in, flags_of, nginx_and_modules
 from proberlib.trace.frames import function_of
 from proberlib.trace.lines import lines_at
 from proberlib.trace.objects import Object
@@ -44,7 +44,6 @@ _CONTENT_HANDLER = 6
 _COUNTS = struct.Struct("HBB")
 _FRESH_COUNT = _COUNTS.pack(1, 51, 0)
 _BLOCKED = 3
-_NGX_AGAIN = 2**64 - 2
 _CUT_OFF = (408, 499)
 
 
@@ -65,14 +64,6 @@ class _Write(NamedTuple):
 
 
 @dataclass
-class _FilterCall:
-    trail: Trail
-    has_handed_on: bool = False
-    result_of_next: int | None = None
-    holds_back: bool = False
-
-
-@dataclass
 class RequestHistory:
     """That of one main request, with its subrequests."""
 
@@ -89,9 +80,7 @@ class RequestHistory:
     pending: _Write | None = None
     """An instruction that was about to write to the count when we last looked."""
     writes: list[tuple[int, _Write]] = field(default_factory=list)
-    filters: dict[Object, _FilterCall] = field(default_factory=dict)
-    """The last call of a filter of each module, the latest last."""
-    running_filters: list[_FilterCall] = field(default_factory=list)
+    filters: FilterCalls = field(default_factory=FilterCalls)
 
     def write_at(self, trail: Trail) -> _Write:
         return _Write(trail, self.is_in_subrequest, self.is_in_content_phase)
@@ -110,8 +99,8 @@ class RequestHistory:
         self.count = count
 
     def holding_filter(self) -> Lead | None:
-        holding = [call for call in self.filters.values() if call.holds_back]
-        return Lead(holding[-1].trail, HELD_BY_FILTER) if holding else None
+        trail = self.filters.holding_back(is_end_put_off=self.is_end_put_off)
+        return Lead(trail, HELD_BY_FILTER) if trail else None
 
     def proven_lead(self) -> Lead | None:
         if self.is_end_put_off:
@@ -119,12 +108,7 @@ class RequestHistory:
         return self._kept_reference() or self.holding_filter()
 
     def lead(self) -> Lead | None:
-        if proven := self.proven_lead():
-            return proven
-        # With several modules in the chain of filters, there is no telling which one it was.
-        if self.is_end_put_off and len(self.filters) == 1:
-            return Lead(next(iter(self.filters.values())).trail)
-        return Lead(self.handler) if self.handler else None
+        return self.proven_lead() or (Lead(self.handler) if self.handler else None)
 
     def _kept_reference(self) -> Lead | None:
         trails = {write.trail.places: write.trail for _, write in self.writes}
@@ -180,7 +164,7 @@ class RequestHistories(Watcher):
                 "ngx_http_free_request": self._freeing,
             }
         )
-        for place in _filters_in(process):
+        for place in filters_in(process):
             process.hook(place.object.start + place.offset, partial(self._filtering, place.object))
 
     def ended(self, process: Tracee) -> None:
@@ -218,7 +202,7 @@ class RequestHistories(Watcher):
         return history
 
     def _hook_stores(self, process: Tracee, distance: int) -> None:
-        for holder in _nginx_and_modules(process):
+        for holder in nginx_and_modules(process):
             for store in x86_64_code.stores(holder.path, (distance, distance + _BLOCKED)):
                 process.hook(holder.start + store.offset, partial(self._storing, store))
 
@@ -266,23 +250,11 @@ class RequestHistories(Watcher):
     def _filtering(self, holder: Object, thread: Thread) -> OnReturn | None:
         if not (history := self._history_of(thread)):
             return None
-        running = history.running_filters
-        caller = running[-1] if running else None
-        if caller:
-            caller.has_handed_on = True
-        call = _FilterCall(thread.trail())
-        running.append(call)
-        if holder.kind == "module":
-            history.filters.pop(holder, None)
-            history.filters[holder] = call
-
-        def returned(result: int) -> None:
-            running.pop()
-            call.holds_back = not call.has_handed_on or (result == _NGX_AGAIN and call.result_of_next != _NGX_AGAIN)
-            if caller:
-                caller.result_of_next = result
-
-        return returned
+        assert self._layout
+        request = thread.registers.argument(0)
+        read_flags = partial(flags_of, thread.process.memory, request, self._layout.count_at + _COUNTS.size)
+        history.filters.enter(holder, thread.trail(), read_flags())
+        return lambda result: history.filters.leave(result, read_flags())
 
 
 def _layout_of(process: Tracee, request: int) -> _Layout | None:
@@ -293,30 +265,3 @@ def _layout_of(process: Tracee, request: int) -> _Layout | None:
     main = 8 * words.index(request)
     count = process.memory.read(request, 8 * ALL_WORDS).find(_FRESH_COUNT, main)
     return _Layout(main, count) if count > 0 else None
-
-
-def _nginx_and_modules(process: Tracee) -> list[Object]:
-    return [one for one in process.objects.by_path.values() if one.kind != "library"]
-
-
-def _filters_in(process: Tracee) -> set[Place]:
-    """The filters of modules, and those that they hand on to.
-
-    Each module keeps the address of the next filter in a variable that begins as zero, and nginx keeps the first. Other
-    functions may be among these, but few of them take a request.
-    """
-    holders = _nginx_and_modules(process)
-    functions: dict[int, Place] = {}
-    for holder in holders:
-        image = image_of(holder.path)
-        shift = holder.start - image.first_address
-        functions |= {shift + start: Place(holder, start - image.first_address) for start in image.function_starts()}
-    found = set()
-    for holder in holders:
-        image = image_of(holder.path)
-        variables = image.sections.get(".bss", range(0))
-        words = process.memory.words(holder.start - image.first_address + variables.start, len(variables) // 8)
-        for address in functions.keys() & words:
-            if not (holder.is_executable and functions[address].object.is_executable):
-                found.add(functions[address])
-    return found

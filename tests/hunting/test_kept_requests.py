@@ -50,8 +50,9 @@ def test_an_increment_that_has_no_breakpoint_is_put_down_to_its_handler(hunt_kee
     assert [cause["stack"][0]["function"] for cause in done.report["causes"]] == ["keeper_access"], done.stdout
 
 
-def test_a_filter_that_holds_the_reply_back_is_blamed_and_not_the_handler_that_waits_for_it(hunt_keeper):
-    done = hunt_keeper("filter_swallows later;")
+@pytest.mark.parametrize("bug", ["filter_swallows", "filter_buffers"])
+def test_a_filter_that_holds_the_reply_back_is_blamed_and_not_the_handler_that_waits_for_it(hunt_keeper, bug):
+    done = hunt_keeper(f"{bug} later;", "--op", "keepalive")
     assert owners(done) == [("stuck", MODULE)], done.stdout
     assert done.report["causes"][0]["stack"][0]["function"] == "keeper_filter"
 
