@@ -102,7 +102,9 @@ class _LineReader:
 
         own = {}
         for (number, file), path in zip(files.items(), paths, strict=True):
-            is_in_folder = self._folder is None or Path(path).is_relative_to(self._folder)
+            # A build names a folder with a `=` in its path through a link.
+            names = (Path(path), Path(path).resolve())
+            is_in_folder = self._folder is None or any(name.is_relative_to(self._folder) for name in names)
             if is_in_folder and not path.startswith(foreign):
                 own[number] = self._files.setdefault(path, file)
         return own
