@@ -87,16 +87,16 @@ class Campaign:
     def run(self, started: Callable[[str], object] = str, finished: Callable[[str], object] = str) -> None:
         ground = self._ground
         with ExitStack() as opened:
-            kinds: list[type[Pass]] = [*self._passes, DetectorPass]
+            kinds: list[type[Pass]] = [DetectorPass, *self._passes]
             passes = [opened.enter_context(closing(kind(ground.spec, ground.options))) for kind in kinds]
             for one in passes:
                 one.begin(self._toured)
             with closing(ground):
                 self._run_trials(started, finished)
-                found = self._explore()
+                self._explore()
                 ground.retire_last_server()
             for one in passes:
-                for taken in one.run([*self._toured, *found], list(ground.observations)):
+                for taken in one.run(self._toured, list(ground.observations)):
                     ground.record(taken)
         self._is_done = True
 
@@ -128,16 +128,15 @@ class Campaign:
             return
         yield from suspects.take(step, ground.take_alone, may_hide_a_leak=bool(ground.options.accept))
 
-    def _explore(self) -> list[Step]:
-        """Return the steps that the search has found."""
+    def _explore(self) -> None:
         counter = self._ground.spec.line_counter
         has_own_module = counter is not None and any(count.is_users_own for count in counter.counts.values())
         if "explore" not in self._chosen or not (has_own_module or "explore" in self._ground.options.named):
-            return []
+            return
         # It loads a disassembler, which a hunt with no module does not need.
         from proberlib.hunting.explore.trials import explore
 
-        return explore(self._ground, self._workloads, fails_calls="faults" in self._chosen)
+        explore(self._ground, self._workloads, self._toured, fails_calls="faults" in self._chosen)
 
     def observed(self) -> Run:
         """Also after `run` was interrupted."""

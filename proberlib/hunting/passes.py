@@ -23,7 +23,7 @@ class Pass(ABC):
         self.options = options
 
     def begin(self, steps: Sequence[Step]) -> None:  # noqa: B027
-        """Start whatever can go on beside the trials. `run` will get the same steps."""
+        """Start whatever can go on beside the trials. `run` will get the same list, to which `explore` adds."""
 
     @abstractmethod
     def run(self, steps: Sequence[Step], earlier: Sequence[Observation]) -> Iterator[Observation | NotRun]:

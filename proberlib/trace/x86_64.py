@@ -1,6 +1,7 @@
 """All that the tracer knows of x86-64: registers, calling conventions, instructions and the numbers of system calls.
 
-No other file names a register or an opcode, so another architecture needs another file with the names of this one.
+Only `instructions` and memcheck's `pool_patch` also name a register or an opcode, so another architecture needs
+another file with the names of this one.
 One assumption reaches beyond it: a `tracee.Diversion` takes the return address to be in memory on entry to a function.
 """
 
@@ -86,6 +87,10 @@ class Registers(ctypes.Structure):
         self.result = result
         self.pc = self.return_address(memory)
         self.sp += _RETURN_ADDRESS_SIZE
+
+    def call_instead(self, function: int, argument: int) -> None:
+        """On entry to a function, run another in its place."""
+        self.pc, self.rdi = function, argument
 
     def trap_address(self) -> int:
         """Where the trap is, if the thread has just run one."""

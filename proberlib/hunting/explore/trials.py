@@ -18,19 +18,18 @@ from proberlib.verdict.observations import NotRun, Observation
 _BRIEF_OPS = 50
 
 
-def explore(ground: Ground, workloads: Sequence[Workload], *, fails_calls: bool) -> list[Step]:
-    """Return the steps that it took, for the passes to go over."""
+def explore(ground: Ground, workloads: Sequence[Workload], toured: list[Step], *, fails_calls: bool) -> None:
+    """Each step that it takes is added to `toured` at once, for the passes to go over."""
     spoiled = suspects.spoiled_places(ground.observations)
     # Where each plain request leaks, every set of flags would only show that again.
     is_leaking = any(one.operation == "get" for cause in ground.failing_causes() for one in cause.findings)
     explorer = Explorer(ground.spec, [one for one in workloads if one.name not in spoiled], ground.options)
-    steps = []
     ground.retire_last_server()
     for step in explorer.steps(tries_flags=not is_leaking):
         if isinstance(step, NotRun):
             ground.record(step)
             continue
-        steps.append(step)
+        toured.append(step)
         # These requests run different code, so two that leak alike may well do so in different places.
         may_hide_a_leak = not step.flags or bool(ground.options.accept)
         for taken in suspects.take(step, partial(_take, ground), may_hide_a_leak=may_hide_a_leak):
@@ -42,7 +41,6 @@ def explore(ground: Ground, workloads: Sequence[Workload], *, fails_calls: bool)
         ground.options = replace(ground.options, command=f"{ground.options.command} --op {NAME}")
         for step in explorer.for_faults:
             ground.record(ground.take_where_it_belongs(step))
-    return steps
 
 
 def _take(ground: Ground, step: Step) -> Observation | NotRun:

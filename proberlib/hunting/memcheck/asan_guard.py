@@ -30,5 +30,4 @@ def _check(report: int, index: int, thread: Thread) -> None:
     address = thread.registers.argument(index)
     # One byte of the shadow tells of eight.
     if thread.process.memory.read(asan.SHADOW.start + PAGE_SIZE + address // 8, 1) == _FREED:
-        thread.registers.rdi = address
-        thread.registers.pc = report
+        thread.registers.call_instead(report, address)
