@@ -13,6 +13,7 @@ GROUPS = (
     "confinement",
     "rules",
     "hunt",
+    "code",
     "error_paths",
     "many",
     "watch",
