@@ -45,7 +45,9 @@ def reason_for_no_stack(done):
 @pytest.mark.parametrize("obstacle", OBSTACLES)
 def test_the_hunt_and_the_doctor_name_the_obstacle(obstacle):
     wrapper, reason = OBSTACLES[obstacle]
-    assert reason in reason_for_no_stack(support.command(*wrapper, *HUNT))
+    done = support.command(*wrapper, *HUNT)
+    assert reason in reason_for_no_stack(done)
+    assert f"\ncode not counted: {support.LEAKY.name}: {reason}" in done.stdout
     doctor = support.command(*wrapper, HUNT[0], "doctor")
     assert doctor.returncode == 0
     assert f"gap tracing a hunt will name no stacks: {reason}" in " ".join(doctor.stdout.split())
