@@ -14,6 +14,7 @@ GROUPS = (
     "rules",
     "hunt",
     "code",
+    "memcheck",
     "error_paths",
     "many",
     "watch",

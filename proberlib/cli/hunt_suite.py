@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 import logging
+import math
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 
@@ -26,6 +28,7 @@ _OWN_FLAGS: tuple[str, ...] = ("block", "jobs", "shard", "min_blocks", "timeout"
 # A block brings its own conf and requests.
 _NOT_FOR_BLOCKS = ("location", "http", "path", "host", "header", "method", "body", "request", "from_log", "show_diff")
 _SECONDS_BETWEEN_LINES = 30
+_MOST_EXPLORED = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -65,13 +68,19 @@ def run(
         headings = headings[settings.shard[0] - 1 :: settings.shard[1]]
     brief = brief_for(settings, operations, options, confinement)
     brief = replace(brief, spec=code.counting(brief.spec, options))
+    if not operations:
+        brief = replace(brief, explored=_spread_over(headings))
     policy = brief.policy(settings.min_blocks, settings.min_coverage)
     done: dict[outline.Heading, BlockRun] = {}
 
     def report() -> Report:
         not_reached = Doubt(DoubtKind.INTERRUPTED, "the run was interrupted first")
         blocks = [done.get(heading) or heading.without_a_hunt(not_reached) for heading in headings]
-        return decide(Run(blocks=blocks, code=code.counted(brief.spec), is_partial=len(done) < len(headings)), policy)
+        run = Run(blocks=blocks, code=code.counted(brief.spec), is_partial=len(done) < len(headings))
+        explored = sum(any(seen.label.operation == "explore" for seen in block.observations) for block in blocks)
+        if not operations and 0 < explored < len(blocks):
+            run = replace(run, remarks=[f"Explored: {explored} of the {len(blocks)} blocks; --op explore does each."])
+        return decide(run, policy)
 
     try:
         with closing(Pool(brief, settings.jobs)) as pool, _Counter(len(headings)) as progress:
@@ -83,6 +92,11 @@ def run(
         reports.deliver(report())
         raise
     return reports.deliver(report())
+
+
+def _spread_over(headings: Sequence[outline.Heading]) -> list[outline.Heading]:
+    """A search takes many times as long as a block, so by default only a few get one."""
+    return list(headings[:: math.ceil(len(headings) / _MOST_EXPLORED) or 1])
 
 
 class _Counter(Progress):

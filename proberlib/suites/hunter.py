@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -52,6 +52,8 @@ class Brief:
     """Of one block, with its Perl program."""
     confinement: Confinement
     """Each worker seals it, and adds its own folder."""
+    explored: Collection[Heading] = ()
+    """The blocks that get `explore` although it was not asked for."""
 
     def policy(self, min_blocks: float | None, min_coverage: float | None = None) -> Policy:
         min_blocks = MIN_BLOCKS if min_blocks is None else min_blocks
@@ -104,18 +106,21 @@ class Hunter:
         command = f"{brief.options.command} {heading.argument}"
         spec = workloads.server_spec(block, heading, brief.spec, stage, self._confinement)
         discovered = Discovered(workloads.workloads(block, heading))
-        run = self._helpers.supplying(spec, lambda supplied: self._campaign(supplied, discovered, command))
+        operations = [*(brief.operations or _DEFAULTS)]
+        if heading in brief.explored:
+            operations.append("explore")
+        run = self._helpers.supplying(spec, lambda supplied: self._campaign(supplied, discovered, operations, command))
         self._sightings += [sighting for seen in run.observations for sighting in seen.sightings]
         not_run = list(run.not_run)
         if not brief.operations:
-            not_run += [NotRun(name) for name in OPERATIONS if name not in _DEFAULTS]
+            not_run += [NotRun(name) for name in OPERATIONS if name not in (*_DEFAULTS, "explore")]
         observations = [_of_block(seen, heading) for seen in run.observations]
         rerun = " ".join([command, *(f"--op {name}" for name in brief.operations)])
         return BlockRun(heading.file, heading.line, heading.name, observations, not_run, rerun=rerun)
 
-    def _campaign(self, spec: ServerSpec, discovered: Discovered, command: str) -> Run:
+    def _campaign(self, spec: ServerSpec, discovered: Discovered, operations: Sequence[str], command: str) -> Run:
         options = replace(self._brief.options, command=command)
-        campaign = Campaign(spec, discovered, self._brief.operations or _DEFAULTS, options, self._sightings)
+        campaign = Campaign(spec, discovered, operations, options, self._sightings)
         # Its own requests show whether it can run at all.
         campaign.steps.sort(key=lambda step: step.operation != "request")
         campaign.run()

@@ -53,6 +53,16 @@ def test_leaks_of_one_size_behind_different_gates_are_all_found(explore):
     assert {cause["stack"][0]["line"] for cause in causes} == {line_of(f"gate {gate}") for gate in "1245"}
 
 
+def test_a_few_blocks_of_a_suite_are_explored_with_no_flag(hunt, tmp_path):
+    block = "=== TEST {}: a gate\n--- config\nlocation /t {{ gates 1; }}\n--- request\nGET /t\n\n"
+    program = "use Test::Nginx::Socket 'no_plan';\nrun_tests();\n__DATA__\n"
+    (tmp_path / "a.t").write_text(program + "".join(map(block.format, range(4))))
+    done = hunt("a.t", "--load", compiled("gates", "-O2"))
+    assert only_cause(done)[1:] == (line_of("gate 1"), {"?debug=1"})
+    assert [block["verdict"] for block in done.report["blocks"]] == ["leak", "clean", "leak", "clean"]
+    assert "Explored: 2 of the 4 blocks" in done.stdout
+
+
 def test_faults_gets_the_requests_that_were_kept(explore):
     cause, line, _ = only_cause(explore(8, "--op", "explore,faults", "--ops", "200"))
     assert (line, cause["failed"][0]["function"]) == (line_of("gate 8"), "failing_gate")

@@ -28,7 +28,7 @@ from proberlib.hunting.explore.territory import Territory
 from proberlib.hunting.operations.base import DoesNotApply
 from proberlib.hunting.options import HuntOptions
 from proberlib.hunting.plan.step import ServerKind, Step
-from proberlib.hunting.plan.workload import RequestWorkload, Seen, Workload
+from proberlib.hunting.plan.workload import BlockWorkload, RequestWorkload, Seen, Workload
 from proberlib.hunting.servers import ServerSupply, spec_for
 from proberlib.hunting.variety import catalogue
 from proberlib.hunting.variety.plan import ShapedWorkload
@@ -61,12 +61,21 @@ def _seeds() -> list[Shape]:
     return seeds
 
 
+def _one_of_each_kind(workloads: Sequence[Workload]) -> list[Workload]:
+    by_kind: dict[str, Workload] = {}
+    for workload in workloads:
+        # Such a path was only taken from a request that is a workload itself.
+        is_a_copy = workload.is_guessed and workload.seen is None
+        if workload.seen is not Seen.HELD and not is_a_copy:
+            by_kind.setdefault(workload.likeness or workload.name, workload)
+    return list(by_kind.values())
+
+
 class Explorer:
     def __init__(self, spec: ServerSpec, workloads: Sequence[Workload], options: HuntOptions) -> None:
         self._spec = spec
         self._options = options
-        by_kind = {one.likeness or one.name: one for one in reversed(workloads) if one.seen is not Seen.HELD}
-        self._workloads = [one for one in workloads if one in by_kind.values()][:_MOST_PLACES]
+        self._workloads = _one_of_each_kind(workloads)[:_MOST_PLACES]
         self._territories: dict[str, Territory] = {}
         self._kept: dict[Workload, list[Kept]] = {}
         self._blocks_without_flags = 0
@@ -177,8 +186,11 @@ class Explorer:
             else:
                 search = Search(outing, budget)
                 search.run(_seeds(), self._first_clues(server))
+        wrong = [kept for kept in search.kept if kept.has_gone_wrong]
         names = [kept.shape.name or name_for(kept.shape, ()) for kept in search.kept]
         _log.debug("with %d requests left to send, it has kept: %s", search.budget, ", ".join(names))
+        if not flags and isinstance(workload, BlockWorkload) and any(one.shape is PLAIN for one in wrong):
+            raise DoesNotApply("it needs a request that gets a whole reply, and a block may mean to get none")
         if not flags:
             self._kept[workload] = search.kept
             self._blocks_without_flags = self._blocks_without_flags or outing.scout.blocks_here

@@ -21,6 +21,9 @@ _BRIEF_OPS = 50
 def explore(ground: Ground, workloads: Sequence[Workload], toured: list[Step], *, fails_calls: bool) -> None:
     """Each step that it takes is added to `toured` at once, for the passes to go over."""
     spoiled = suspects.spoiled_places(ground.observations)
+    for seen in ground.observations:
+        if seen.label.operation == "request" and (seen.doubts or any(finding.incident for finding in seen.findings)):
+            spoiled.add(seen.label.path)
     # Where each plain request leaks, every set of flags would only show that again.
     is_leaking = any(one.operation == "get" for cause in ground.failing_causes() for one in cause.findings)
     explorer = Explorer(ground.spec, [one for one in workloads if one.name not in spoiled], ground.options)
