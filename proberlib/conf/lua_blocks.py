@@ -16,8 +16,9 @@ from proberlib.conf.syntax import tokens
 from proberlib.conf.tree import Conf, Directive
 
 _DIRECTIVE = re.compile(r"(\w+_by_lua)(_block)?")
-# Whatever the module's version and the directive, this much of the end of a file's name is kept.
-_KEPT_OF_NAME = 11
+# The module cuts off the start of a file's name, to fit it into so many characters with the tag and the line.
+_ROOM_IN_NAME = 53
+_BITS_AS_BLANKS = str.maketrans("01", " \t")
 
 
 class LuaBlock(NamedTuple):
@@ -40,7 +41,7 @@ class LuaBlock(NamedTuple):
         if not (self.skipped_lines or self.twins):
             return ""
         # Without a blank between them, Lua would take a carriage return and a line feed for one line.
-        return "\r" * self.skipped_lines + " " * (1 + self.twins)
+        return "\r" * self.skipped_lines + f"{self.twins:b}".translate(_BITS_AS_BLANKS)
 
 
 def lua_blocks(conf: Conf) -> list[LuaBlock]:
@@ -53,7 +54,8 @@ def lua_blocks(conf: Conf) -> list[LuaBlock]:
         if block is None or (directive.file.path, block.offset) in blocks:
             continue
         file_name = "nginx.conf" if directive.file is conf.file else directive.file.path.name
-        name, text = (block.tag, file_name[-_KEPT_OF_NAME:], block.first_line), (block.tag, block.code)
+        kept = _ROOM_IN_NAME - len(f"{block.tag}{block.first_line}")
+        name, text = (block.tag, file_name[-kept:], block.first_line), (block.tag, block.code)
         blocks[directive.file.path, block.offset] = block._replace(skipped_lines=lines_taken[name], twins=seen[text])
         lines_taken[name] += block.code.count("\n") + 1
         seen[text] += 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from proberlib.probe.gauges import WATCHED
 from proberlib.verdict.causes import unexplained
 from proberlib.verdict.findings import Finding, Incident
 from proberlib.verdict.observations import Observation
@@ -31,4 +32,8 @@ def why_no_stack(observation: Observation) -> str | None:
 def _reason(finding: Finding) -> str:
     if finding.incident:
         return _BY_INCIDENT.get(finding.incident, _UNSEEN).format(incident=finding.incident.words)
-    return _NOT_PILING.format(gauge=f"the {finding.process}'s {finding.gauge}")
+    gauge = f"the {finding.process}'s {finding.gauge}"
+    is_opaque = finding.gauge in WATCHED and WATCHED[finding.gauge].is_opaque
+    if is_opaque and (finding.process == "master" or finding.operation == "faults"):
+        return f"{gauge} grew, but Lua and arenas are traced only in a worker in which no call is made to fail"
+    return _NOT_PILING.format(gauge=gauge)

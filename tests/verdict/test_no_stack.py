@@ -35,3 +35,8 @@ def test_a_leak_beside_one_that_has_a_stack_has_its_reason():
 
 def test_an_obstacle_is_the_better_reason():
     assert reasons(decided(leaking((), untraced="ptrace is forbidden"))) == ["No stack: ptrace is forbidden."]
+
+
+def test_more_time_is_not_advised_where_nothing_is_traced():
+    (reason,) = reasons(decided(leaking((), gauge="lua_bytes", process="master")))
+    assert ("only in a worker" in reason, "--max-seconds" in reason) == (True, False)
