@@ -234,3 +234,10 @@ def test_nginx_and_its_libraries_are_no_false_red(hunt, tmp_path):
     loads = [word for module in support.LUA["load"] for word in ("--load", module)]
     done = hunt("a.conf", *loads, "--path", "/lua/x1", "--op", "memcheck", env=support.WITH_LIBRARIES)
     assert (done.returncode, tools_of(done.report)) == (0, ["valgrind"]), done.stdout
+
+
+def test_what_asan_finds_after_a_failed_call_is_a_misuse_too(misuse):
+    done = misuse("after_a_failure", "--op", "faults", tool="ASan")
+    [cause] = done.report["causes"]
+    assert (cause["kind"], lines_of(cause, "after_a_failure")) == ("memory", marked("after_a_failure")), done.stdout
+    assert cause["failure"].startswith("ngx_palloc")

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from proberlib.errors import ProberError
 from proberlib.hunting.measure import progress
+from proberlib.hunting.memcheck import asan_finds
 from proberlib.probe import procfs
 from proberlib.server.target import Target
 from proberlib.trace.faults import Locks
@@ -49,7 +50,7 @@ class Inspector:
         for death in self._halts.deaths:
             process = "master" if death.in_master else "worker"
             ending = f"died of {death.signal}" if death.signal else "exited"
-            raise Damaged(Incident.CRASH, f"the {process} {ending}", death.described(), process)
+            raise Damaged(Incident.CRASH, f"the {process} {ending}", asan_finds.of_death(self._server, death), process)
         if stuck:
             raise self.hang(stuck, workers)
         for taking in self._locks.left_held():
