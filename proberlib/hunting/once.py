@@ -11,25 +11,15 @@ from proberlib.hunting.operations.base import DoesNotApply, Operation
 from proberlib.hunting.operations.catalogue import OPERATIONS
 from proberlib.hunting.operations.replay import traffic_for
 from proberlib.hunting.options import HuntOptions
-from proberlib.hunting.plan.step import ServerKind, Step
+from proberlib.hunting.plan.step import Step
 from proberlib.hunting.variety import plan
 from proberlib.hunting.variety.operation import Variety
-from proberlib.server import hunted
-from proberlib.server.spec import ServerSpec
 from proberlib.server.target import Target
 from proberlib.verdict.findings import Label
 
 # These vary from one operation to the next, and have done all that they do after so many. The first two begin with
 # nine plain requests.
 _ROUND = {"abort": 25, "http2": 16, "websocket": 4, "keepalive": 4, "timers": 3, "hold": 2}
-
-
-def spec_for(kind: ServerKind, spec: ServerSpec) -> ServerSpec:
-    if kind is ServerKind.SEALED:
-        return hunted.for_changing_shapes(spec)
-    if kind is ServerKind.VARIED:
-        return hunted.for_variety(spec)
-    return spec
 
 
 def operations(server: Target, steps: Sequence[Step], options: HuntOptions) -> Generator[Operation, None, None]:

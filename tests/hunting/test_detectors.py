@@ -150,3 +150,8 @@ def test_a_blocking_call_in_lua_has_the_line_of_the_conf(hunt, tmp_path):
     [cause] = done.report["causes"]
     line = conf.splitlines().index(" os.execute('exit')") + 1
     assert (cause["kind"], f"a.conf:{line}\n" in done.stdout) == ("blocking", True), done.stdout
+
+
+def test_a_call_that_only_explore_reaches_is_found(hunt_manners):
+    done = hunt_manners("on_argument", "--op", "get,explore", "--ops", "10")
+    assert marks(done) == ["ON ARGUMENT"], done.stdout

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 
+from proberlib.conf.flags import Flag
 from proberlib.errors import ProberError
-from proberlib.hunting import once
 from proberlib.hunting.detectors import imports
 from proberlib.hunting.passes import Pass
 from proberlib.hunting.plan.step import ServerKind, Step
+from proberlib.hunting.servers import spec_for
+from proberlib.server import hunted
 from proberlib.server.boot import OwnServer, boot
 from proberlib.text import one_line
 from proberlib.verdict.doubts import DoubtKind
@@ -35,18 +38,26 @@ class DetectorPass(Pass):
         from proberlib.hunting.detectors.patrol import Patrol
 
         patrol = Patrol(self.options, _cut_short(earlier), has_built_in_modules=self._has_built_in_modules)
-        for kind, own in by_server.items():
-            try:
-                with closing(boot(once.spec_for(kind, self.spec))) as server:
-                    if not (incidents := self._sought(_modules_in(server))):
-                        return
-                    patrol.send(server, own, incidents)
-            except ProberError as error:
-                # The trials have already told why there is no sealed server.
-                if kind is not ServerKind.SEALED or len(by_server) == 1:
-                    yield from (NotRun(one.kind.value, None, one_line(str(error))) for one in incidents)
-                break
+        try:
+            for (kind, flags), own in by_server.items():
+                if server := self._boot(kind, flags):
+                    with closing(server):
+                        if not (incidents := self._sought(_modules_in(server))):
+                            break
+                        patrol.send(server, own, incidents)
+        except ProberError as error:
+            yield from (NotRun(one.kind.value, None, one_line(str(error))) for one in incidents)
         yield from patrol.results()
+
+    def _boot(self, kind: ServerKind, flags: tuple[Flag, ...]) -> OwnServer | None:
+        """None if there is no sealed server, of which the trials have told. Raises ProberError."""
+        spec = spec_for(kind, self.spec, flags)
+        if kind is not ServerKind.SEALED:
+            return boot(spec)
+        with suppress(ProberError):
+            if not hunted.why_unfit_for_changes(spec):
+                return boot(spec)
+        return None
 
     @property
     def _has_built_in_modules(self) -> bool:
@@ -87,11 +98,11 @@ def _cut_short(earlier: Sequence[Observation]) -> set[str]:
     return labels
 
 
-def _by_server(steps: Iterator[Step]) -> dict[ServerKind, list[Step]]:
+def _by_server(steps: Iterator[Step]) -> dict[tuple[ServerKind, tuple[Flag, ...]], list[Step]]:
     """A varied server does all that a plain one does, which saves a boot."""
-    found: dict[ServerKind, list[Step]] = {kind: [] for kind in ServerKind}
+    found = defaultdict(list)
     for step in steps:
-        found[step.server].append(step)
-    if found[ServerKind.VARIED]:
-        found[ServerKind.VARIED][:0] = found.pop(ServerKind.PLAIN)
-    return {kind: own for kind, own in found.items() if own}
+        found[step.server, step.flags].append(step)
+    if (ServerKind.VARIED, ()) in found:
+        found[ServerKind.VARIED, ()][:0] = found.pop((ServerKind.PLAIN, ()), [])
+    return found

@@ -114,6 +114,8 @@ manners_block(ngx_http_request_t *r, const char *how)
         usleep(2);  /* ON HEAD */
     } else if (is("on_delete") && r->method == NGX_HTTP_DELETE) {
         usleep(3);  /* ON DELETE */
+    } else if (is("on_argument") && ngx_http_arg(r, (u_char *) "slowly", 6, &url.uri) == NGX_OK) {
+        usleep(4);  /* ON ARGUMENT */
     } else if (is("getaddrinfo") && getaddrinfo("localhost", NULL, NULL, &found) == 0) {  /* GETADDRINFO */
         freeaddrinfo(found);
     } else if (is("gethostbyname")) {
