@@ -30,7 +30,8 @@ class Frame(NamedTuple):
     line_in_function: int | None = None
     """Counted from the line that declares the function."""
     lasting_name: str = ""
-    """For a line of Lua: what tells it from any other, in every checkout and after edits elsewhere. Never shown."""
+    """What ids are made of, where that is not `function`. For C++ it is the name as the file has it. For a line of Lua
+    it is what tells that from any other, in every checkout and after edits elsewhere. It is never shown."""
 
 
 # Innermost first. Frames that the compiler inlined share their offset with the function that holds them.

@@ -195,6 +195,7 @@ class Cause:
             return []
         frames = self.stack + self.sightings[0].guilty_stack
         names = [self.id, *(frame.function for frame in frames if frame.function)]
+        names += [frame.lasting_name for frame in frames if frame.function and frame.lasting_name]
         if self.can_be_accepted_by_owner:
             names.append(self.owner)
         return [pattern for pattern in self.excuses.accept if any(fnmatchcase(name, pattern) for name in names)]
@@ -256,7 +257,9 @@ def _lasting_names(sighting: Sighting) -> str:
 
 
 def _name(frame: Frame) -> str:
+    if frame.lasting_name:
+        return frame.lasting_name
     if frame.function:
         # The optimizer adds suffixes such as ".isra.0".
         return frame.function.partition(".")[0]
-    return frame.lasting_name or f"{frame.file or frame.object}+{frame.line or frame.offset}"
+    return f"{frame.file or frame.object}+{frame.line or frame.offset}"

@@ -11,6 +11,7 @@ from proberlib.trace.frames import describe
 from proberlib.trace.objects import Object
 from proberlib.trace.unwind import Place
 from tests import support
+from tests.verdict.made_up import decided, leaking
 
 pytestmark = support.needs("objdump")
 C = """#include <stdlib.h>
@@ -127,3 +128,11 @@ def test_and_so_they_have_from_their_symbols_alone(build):
 )
 def test_a_mangled_name_is_made_readable(symbol, name):
     assert readable(symbol) == name
+
+
+@pytest.mark.parametrize(("compiler", "name"), [("g++ -g", "add"), ("g++", "_ZN4shop4Cart3addEi")])
+def test_ids_and_accepted_names_are_made_of_the_name_in_the_file(build, compiler, name):
+    (frame,) = [stack[-1] for stack in stacks_at_malloc(build(f"{compiler} a.cpp")) if "add" in stack[-1].function]
+    (cause,) = decided(leaking((frame,)), accept=[name]).causes
+    (undecoded,) = decided(leaking((frame._replace(function=name, lasting_name=""),))).causes
+    assert (cause.id, cause.accepted) == (undecoded.id, True)
