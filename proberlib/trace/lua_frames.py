@@ -53,6 +53,7 @@ class _Coroutine(NamedTuple):
     base: int
     stack: int
     c_frame: int
+    saved_bytecode: int
 
 
 def script_place(file: str, line: int, lasting_name: str = "") -> Place:
@@ -86,11 +87,11 @@ class LuaFrames:
     def _running_in(self, c_frame: int) -> _Coroutine | None:
         """None unless that is the address of the interpreter's frame."""
         with suppress(Unreadable):
-            address = self._memory.word(c_frame + cpu.COROUTINE)
+            address, saved_bytecode = self._memory.words(c_frame + cpu.COROUTINE, 2)
             kind, machine, base, stack, own_frame = _COROUTINE.unpack(self._memory.read(address, _COROUTINE.size))
             # The low bits are flags.
             if kind == _COROUTINE_TYPE and own_frame & ~3 == c_frame:
-                return _Coroutine(address, machine, base, stack, c_frame)
+                return _Coroutine(address, machine, base, stack, c_frame, saved_bytecode)
         return None
 
     def interpreted(self, registers: Sequence[int], *, is_interrupted: bool) -> list[Place]:
@@ -102,7 +103,7 @@ class LuaFrames:
             # After a jump, the instruction before the next one has not run at all.
             return self._lines(coroutine, registers[cpu.BASE], registers[cpu.BYTECODE] + _INSTRUCTION)
         # It saves where it is only before it calls a function of C.
-        return self._lines(coroutine, coroutine.base, self._memory.word(coroutine.c_frame + cpu.SAVED_BYTECODE))
+        return self._lines(coroutine, coroutine.base, coroutine.saved_bytecode)
 
     def compiled(self, address: int, stack_pointer: int) -> tuple[int, list[Place]] | None:
         """The address of the interpreter's frame, and the lines. None unless `address` is in a trace."""

@@ -10,8 +10,9 @@ _RDX, _RBX, _RBP = 1, 3, 6
 # DWARF's numbers for the registers in which the interpreter keeps the base of its Lua frame, and its place in it.
 BASE, BYTECODE = _RDX, _RBX
 
-# The interpreter has one frame on the C stack, however many Lua functions are running. These are offsets within it.
-COROUTINE, SAVED_BYTECODE = 16, 24
+# The interpreter has one frame on the C stack, however many Lua functions are running. At this offset in it is
+# the coroutine, and after that the place in the bytecode that was last saved.
+COROUTINE = 16
 FRAME = CFARule(reg=DWARF_SP, offset=80)
 SAVED = tuple(
     (number, RegisterRule(RegisterRule.OFFSET, offset)) for number, offset in ((DWARF_PC, -8), (_RBP, -16), (_RBX, -24))
