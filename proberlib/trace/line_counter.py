@@ -62,7 +62,7 @@ class LineCounter:
         identity = Identity.of(path)
         if identity in self.counts:
             return identity
-        count = self.counts[identity] = Count(path, is_users_own, unknown=self._obstacle)
+        count = self.counts[identity] = Count(path.resolve(), is_users_own, unknown=self._obstacle)
         try:
             if not self._obstacle:
                 count.code_map = read_code_map(str(path), is_nginx=is_nginx, folder=folder)

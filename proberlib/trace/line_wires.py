@@ -54,6 +54,11 @@ class LineWires(Watcher):
 
 def _is_for_a_request(thread: Thread) -> bool:
     """A stack that cannot be followed to its end, as from Lua's compiled code, gets the benefit of the doubt."""
+    process = thread.process
+    # This spares us a stack for each line that runs as the conf is read.
+    event_flags = process.objects.nginx.addresses("ngx_event_flags").get("ngx_event_flags")
+    if event_flags and not process.memory.word(event_flags):
+        return False
     names = [function_of(place) or "" for place in thread.trail().places if place.object.is_executable]
     if "ngx_event_expire_timers" in names:
         # A request may have been delayed on its way to the module.

@@ -32,7 +32,7 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import ClassVar
 
-from proberlib.probe import procfs
+from proberlib.probe import procfs, symbols
 from proberlib.probe.memory import Unreadable
 from proberlib.trace import ptrace
 from proberlib.trace.breakpoints import Breakpoints
@@ -346,12 +346,11 @@ class Tracer:
         with closing(Breakpoints(pid, parent.process.objects)) as inherited:
             inherited.remove_all_of(parent.process.breakpoints)
             parent.undo_diversions(inherited)
-        # A resident follows every fork, since the first process of a daemon is not its master.
-        is_wanted = self._is_resident or (parent.process.is_master and self._workers)
+        is_wanted = parent.process.is_master and (self._workers or self._is_resident)
         if not (is_wanted and self._watchers):
             ptrace.call(Action.DETACH, pid)
             return
-        process = self._processes[pid] = Tracee(pid, is_master=False)
+        process = self._processes[pid] = Tracee(pid, is_master=self._is_resident and _goes_into_the_background(parent))
         self._threads[pid] = Thread(pid, process)
         if self._held is None:
             self._introduce(process)
@@ -376,6 +375,12 @@ class Tracer:
             for watcher in self._with_the_displaced():
                 watcher.ended(process)
             process.close()
+
+
+def _goes_into_the_background(parent: Thread) -> bool:
+    """Whether its child is to be the master of a daemon."""
+    own = [place for place in parent.trail().places if place.object.is_executable]
+    return bool(own) and symbols.function_at(own[0].object.path, own[0].offset) == "ngx_daemon"
 
 
 class Resident:
@@ -411,8 +416,12 @@ class Resident:
 
     def _leave(self) -> None:
         tracer, self._tracer = self._tracer, None
-        if tracer:
-            tracer.__exit__()
+        try:
+            if tracer:
+                tracer.__exit__()
+        except (OSError, Untraceable) as error:
+            # A process may make itself unreadable, or we may run out of descriptors.
+            self.failure = f"the tracer had to leave the server: {error}"
 
     def close(self) -> None:
         self._all.remove(self)

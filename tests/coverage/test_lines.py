@@ -95,6 +95,12 @@ def test_a_daemon_is_followed_into_the_background(hunt, tmp_path):
     assert (done.returncode, marks_in(tmp_path / "a.info")[line_of("gate 1")]) == (0, True)
 
 
+def test_the_children_that_a_worker_leaks_take_no_descriptors_of_ours():
+    hunt = ["hunt", "--load", support.LEAKY, "--location", "leak child;", *BRIEF]
+    done = support.command("/usr/bin/prlimit", "--nofile=128", support.SCRIPTS / "proberlib", *hunt)
+    assert (done.returncode, done.stderr, "\ncode that ran: " in done.stdout) == (1, "", True), done.stdout
+
+
 def test_a_stripped_module_is_counted_by_its_functions(hunt_gates):
     done = hunt_gates(*BRIEF, flags=("-O0", "-s"))
     [code] = done.report["code"]

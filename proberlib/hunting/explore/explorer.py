@@ -91,7 +91,9 @@ class Explorer:
         counter, found = self._spec.line_counter or LineCounter(), {}
         for identity, count in counter.counts.items():
             has_lines = count.code_map is not None and count.code_map.unit is CodeUnit.LINES
-            if not count.unknown and (NAME in self._options.named or (count.is_users_own and has_lines)):
+            is_wanted = NAME in self._options.named or (count.is_users_own and has_lines)
+            # A conf's own module may have been loaded from a copy, which went with its server.
+            if is_wanted and not count.unknown and count.path.exists():
                 found[identity.name] = count
         return found
 
