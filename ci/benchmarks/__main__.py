@@ -15,6 +15,7 @@ GROUPS = (
     "hunt",
     "code",
     "memcheck",
+    "detectors",
     "error_paths",
     "many",
     "watch",
