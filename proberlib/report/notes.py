@@ -73,8 +73,9 @@ def _about_causes(report: Report) -> list[str]:
     untraced = dict.fromkeys(trial.observation.untraced for trial in report.trials)
     lines = [f"No stack: {why}." for why in untraced if why]
     failing = [cause for cause in report.causes if not cause.is_excused]
-    for owner in dict.fromkeys(cause.owner for cause in failing if cause.stack and not cause.source_line):
-        lines.append(f"No lines: {owner} has no debug information; build it with -g, or install its -dbgsym package.")
+    without_lines = [cause.sightings[0].own_frames for cause in failing if not cause.source_line]
+    for name in dict.fromkeys(frames[0].object for frames in without_lines if frames):
+        lines.append(f"No lines: {name} has no debug information; build it with -g, or install its -dbgsym package.")
     for cause in failing:
         if cause.excuses.accept and not cause.can_be_accepted:
             lines.append(
