@@ -41,7 +41,9 @@ def configure_arguments(recipe: Recipe) -> list[str]:
         if name == "--with-cc-opt":
             compiler_flags += _COMPILER_FLAG.findall(value)
         elif name == "--with-ld-opt":
-            kept.append(f"{name}={' '.join(_LINKER_FLAG.findall(value))}")
+            # What we build must find a library at run time where the linker found it.
+            run_paths = [f"-Wl,-rpath,{folder}" for folder in re.findall(r"(?<!\S)-L\s*(/\S+)", value)]
+            kept.append(f"{name}={' '.join([*_LINKER_FLAG.findall(value), *run_paths])}")
         elif name in _BUNDLED_LIBRARIES and value:
             compiler_flags += [f"-I{recipe.sources / value / inner}" for inner in _BUNDLED_LIBRARIES[name]]
         elif recipe.is_static and name in ("--with-stream", "--with-mail"):

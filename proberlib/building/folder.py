@@ -95,7 +95,7 @@ class Mirror:
 
     def contents(self) -> str:
         """A digest of the files that are copied."""
-        return digest([(path, file_digest(path)) for path in self._files])
+        return digest([(path.relative_to(self.folder), file_digest(path)) for path in self._files])
 
     def copy_to(self, copy: Path) -> None:
         copy.mkdir(parents=True, exist_ok=True)

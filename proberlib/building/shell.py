@@ -102,4 +102,6 @@ class BuildShell:
             raise BuildFailed(f"the build took more than {format_duration(MAX_SECONDS)}; see {self._log}")
         if done.out_of_memory:
             raise BuildFailed(f"the build took more than {format_size(MAX_MEMORY)} of memory; see {self._log}")
+        if done.signal:
+            return Said(False, f"{done.stdout}\n{command[0]} was killed by {done.signal}")
         return Said(not done.failed, done.stdout)

@@ -101,6 +101,7 @@ def library_roots(nginx: TargetNginx, settings: Settings, packages: Packages) ->
     roots = [root for root in _roots(nginx) if root != _SYSTEM]
     folders = [root / "usr" / "include" for root in _roots(nginx)]
     folders += map(Path, ["/usr/local/include", *settings.environment.get("CPATH", "").split(os.pathsep)])
+    folders += map(Path, re.findall(r"[=\s]-I\s*(/\S+)", " ".join(nginx.arguments)))
     program = nginx.path.read_bytes()
     # A script that starts nginx does not tell, so it gets what nginx links by default.
     is_script = program.startswith(b"#!")

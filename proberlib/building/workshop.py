@@ -78,7 +78,7 @@ class Workshop:
         for file in product.files:
             file.unlink(missing_ok=True)
         targets = [str(file.relative_to(self._tree)) for file in product.files]
-        said = self.shell.run(["make", "-f", "objs/Makefile", f"-j{jobs}", "--output-sync", *targets], self._tree)
+        said = self.shell.run(["make", "-f", "objs/Makefile", f"-j{jobs}", *targets], self._tree)
         self._objects.record()
         if not (said.succeeded or self._recipe.is_static) and "recompile with -fPIC" in said.output:
             raise NeedsStaticBuild("it links code that was compiled without -fPIC")

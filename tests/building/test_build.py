@@ -3,6 +3,7 @@
 import codecs
 import os
 import re
+import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,9 +14,21 @@ from proberlib.building import shell
 from proberlib.building.built import origin_of, with_asan
 from proberlib.building.recipe import BuildFailed
 from proberlib.probe import symbols
+from proberlib.probe.directives import directives_of
 from proberlib.trace.lines import lines_at
 from tests import support
-from tests.building.folders import CONFIG, FILE, GREETING, build, filter_in_c, greeting, module_in_c, state_of, write
+from tests.building.folders import (
+    CONFIG,
+    FILE,
+    GREETING,
+    SOURCES,
+    build,
+    filter_in_c,
+    greeting,
+    module_in_c,
+    state_of,
+    write,
+)
 
 
 def answer(*load):
@@ -196,6 +209,30 @@ def test_an_installed_module_that_it_is_built_upon_is_a_helper(tmp_path):
 def test_a_build_takes_the_place_of_a_file_of_the_same_name(tmp_path):
     stale = write(tmp_path, {FILE: "an old build"}) / FILE
     assert build(stale, GREETING).modules == build(GREETING, stale).modules == build(GREETING).modules
+
+
+def test_nginx_is_built_anew_for_a_module_that_patches_it(tmp_path):
+    """The package has only nginx's headers. So this nginx has one source file, which can only answer -V."""
+    sources = shutil.copytree(SOURCES, tmp_path / "nginx", ignore=shutil.ignore_patterns("objs"))
+    main = """
+        #include <stdio.h>
+        #include <nginx.h>
+        char ngx_http_core_module[999], ngx_http_send_response, ngx_palloc, ngx_conf_set_flag_slot;
+        int main() { puts("nginx version: nginx/" PATCHED); }
+    """
+    only_main = "CORE_SRCS=src/core/nginx.c HTTP_SRCS= MAIL_SRCS= STREAM_SRCS=; echo >$NGX_MODULES_C\n"
+    write(sources, {"src/core/nginx.c": main, "auto/lib/conf": (sources / "auto/lib/conf").read_text() + only_main})
+    patch = """echo '#define PATCHED "1.0.patched"' >>src/core/nginx.h\n"""
+    before = state_of(sources)
+    folder = greeting(tmp_path / "module", {"config": patch + CONFIG})
+    files = build(folder, nginx_src=sources)
+    built = origin_of(files.nginx.path)
+    assert (files.nginx.version, files.modules) == ("1.0.patched", [])
+    assert (built.folder, built.nginx, built.module_names) == (folder, files.nginx.path, ["ngx_http_greeting_module"])
+    assert [one.name for one in directives_of(built.nginx, built.module_names)] == ["greeting", "greeting_leak"]
+    assert files.nginx.module_folders() == build().nginx.module_folders()
+    assert build(folder, nginx_src=sources).builds[0].was_cached
+    assert state_of(sources) == before
 
 
 NEEDS_A_LIBRARY = """

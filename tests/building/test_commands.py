@@ -2,11 +2,13 @@
 
 import json
 import re
+import sys
 
 import pytest
 
+from proberlib.process import kernel
 from tests import support
-from tests.building.folders import FILE, GREETING, SOURCES, greeting, state_of
+from tests.building.folders import CONFIG, FILE, GREETING, SOURCES, greeting, state_of
 
 QUICK = ("--ops", "20", "--settle", "50")
 BUILT = rf"built {FILE} for nginx [\d.]+"
@@ -72,11 +74,27 @@ def test_a_location_is_hunted_in_place_of_a_suite_and_tap_stays_valid():
     assert all(re.match(r"#|ok |1\.\.", line) for line in done.stdout.splitlines())
 
 
-def test_with_no_suite_it_lists_the_directives():
-    done = hunt(".", cwd=GREETING)
-    assert done.returncode == 2
-    assert "  proberlib hunt . --location 'greeting;'\n" in done.stderr
-    assert "its directives for --location: greeting, greeting_leak\n" in done.stderr
+def hunt_with_less(level, *words):
+    levels = support.ROOT / "tests" / "confinement" / "levels.py"
+    return support.command(sys.executable, levels, level, support.SCRIPTS / "proberlib", "hunt", *words)
+
+
+def test_a_build_is_confined_without_namespaces_and_refused_with_nothing(tmp_path):
+    folder = greeting(tmp_path / "module", {"config": f"touch {tmp_path}/harm\n{CONFIG}"})
+    refused = hunt_with_less("nothing", folder)
+    assert (refused.returncode, refused.stdout, "--allow-unisolated" in refused.stderr) == (2, "", True)
+    if not kernel.means().landlock_abi:
+        pytest.skip("without namespaces, it takes Landlock")
+    done = hunt_with_less("no-namespaces", folder)
+    assert re.match(BUILT, done.stdout), done
+    assert not (tmp_path / "harm").exists()
+
+
+def test_with_no_suite_it_lists_the_directives_as_the_manual_shows():
+    command, _, shown = support.examples("docs/building.md", "console")[0].removeprefix("$ ").partition("\n")
+    done = support.command(*command.split(), cwd=support.ROOT)
+    assert (done.returncode, done.stderr) == (2, shown.partition("\n")[2])
+    assert re.match(BUILT, done.stdout)
 
 
 def test_a_scenario_loads_a_folder_and_is_never_skipped_for_a_failed_build(run, tmp_path):

@@ -86,7 +86,10 @@ def test_configure_gets_only_the_arguments_that_shape_a_module(tmp_path):
     ]
     nginx = TargetNginx(write(tmp_path, {"nginx": ""}) / "nginx", "nginx", "1.99.1", given, ())
     recipe = Recipe(tmp_path, nginx, sources_of(tmp_path, "1.99.1"))
-    flags = ["--with-ld-opt=-L/opt/lib", f"--with-cc-opt=-I{tmp_path}/ssl/.openssl/include -DFOO=1 -I /opt/include"]
+    flags = [
+        "--with-ld-opt=-L/opt/lib -Wl,-rpath,/opt/lib",
+        f"--with-cc-opt=-I{tmp_path}/ssl/.openssl/include -DFOO=1 -I /opt/include",
+    ]
     assert configure_arguments(recipe) == [*given[:3], *flags]
     static = [*given[:2], "--with-stream", "--with-http_xslt_module", *flags]
     assert configure_arguments(replace(recipe, is_static=True)) == static
