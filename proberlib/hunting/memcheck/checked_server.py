@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import signal
 from collections import Counter
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from proberlib.hunting.memcheck.tools import Tool
 from proberlib.probe import cycle, procfs
 from proberlib.probe.memory import Memory, Unreadable
 from proberlib.server.boot import OwnServer, boot, is_ours
+from proberlib.server.error_log import read_lines
 from proberlib.server.spec import ServerSpec
 from proberlib.trace.stack import Untraceable
 from proberlib.trace.tracer import Tracer
@@ -104,6 +106,11 @@ class CheckedServer:
                 is_wild = complaint.act in (Act.READ, Act.WRITE) and complaint.spot is Spot.NOWHERE
                 if not (is_wild and following and following.act is Act.CRASH):
                     yield complaint
+
+    def last_words(self) -> str:
+        """If the tool itself could not go on, it may have said why in place of a report."""
+        lines = (line for report in self._reports.iterdir() for line in read_lines(report))
+        return next((said[1] for line in lines if (said := re.match(r"==\d+==(.+)", line))), "")
 
     def kill(self) -> None:
         """It may be called from any thread. To end in good order would take valgrind as long as a whole tour."""

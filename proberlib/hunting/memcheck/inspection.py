@@ -30,8 +30,8 @@ def choose_tools(spec: ServerSpec, options: HuntOptions, *, has_time: bool) -> l
     if not options.uses_valgrind:
         if tools.has_asan(spec):
             return [(Asan(), spec)]
-        with suppress(ProberError):
-            chosen.append((Asan(), tools.rebuilt_with_asan(spec)))
+        if rebuilt := tools.rebuilt_with_asan(spec):
+            chosen.append((Asan(), rebuilt))
     lack = tools.why_no_valgrind(spec)
     if lack and not chosen:
         raise ProberError(lack)

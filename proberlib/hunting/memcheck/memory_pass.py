@@ -98,10 +98,15 @@ class MemoryPass(Pass):
                 raise self._failure
             has_time = bool(collapses) or outcome.is_asked_for(self.options)
             inspection = self._inspection or self._inspect(has_time=has_time)
+            inspection.take_new(steps)
+            has_run = any(diary.has_run for diary in inspection.diaries)
+            if not (has_run or has_time or self._thread) and tools.our_builds(self.spec):
+                # Where ASan does not start, valgrind may.
+                inspection = self._inspect(has_time=True)
+                inspection.take_new(steps)
         except ProberError as error:
             yield outcome.unable(str(error), self.options)
             return
-        inspection.take_new(steps)
         inspection.look_again(steps, collapses)
         has_modules = bool(self.spec.modules) or self._has_users_module or "add-module" in self.spec.nginx.configured
         yield from outcome.observations(inspection.diaries, collapses, self.options, has_modules=has_modules)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 import resource
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import ClassVar
 
@@ -25,6 +27,7 @@ from proberlib.trace.tracee import Watcher
 from proberlib.verdict.observations import Checker
 
 _FRAMES = 30
+_log = logging.getLogger(__name__)
 
 
 class Tool(ABC):
@@ -122,25 +125,29 @@ def why_no_valgrind(spec: ServerSpec) -> str | None:
     return None
 
 
-def our_builds(spec: ServerSpec) -> list[Built]:
-    """Those of the user's own modules."""
-    builds: list[Built] = []
-    for path in (spec.nginx.path, *spec.modules):
-        built = origin_of(path)
-        if built and not built.is_helper and built not in builds:
-            builds.append(built)
-    return builds
+def our_builds(spec: ServerSpec) -> list[Path]:
+    """One file of each build that we made of the user's own modules."""
+    builds = (origin_of(path) for path in (spec.nginx.path, *spec.modules))
+    return list(dict.fromkeys(built.files[0] for built in builds if built and not built.is_helper))
 
 
-def rebuilt_with_asan(spec: ServerSpec) -> ServerSpec:
-    """Raises ProberError."""
-    builds = our_builds(spec)
-    if not builds:
-        raise ProberError("we did not build its modules")
-    for built in builds:
-        again = with_asan(built)
-        twins = {path.name: path for path in again.modules}
-        spec = replace(spec, modules=[twins.get(path.name, path) for path in spec.modules], sanitized=True)
-        if again.nginx:
-            spec = replace(spec, nginx=nginx_at(again.nginx))
-    return spec
+def rebuilt_with_asan(spec: ServerSpec) -> ServerSpec | None:
+    """None unless we built its modules, and can build one of them that way too."""
+    twins = list(filter(None, map(_twin_with_asan, our_builds(spec))))
+    for twin in twins:
+        by_name = {path.name: path for path in twin.modules}
+        spec = replace(spec, modules=[by_name.get(path.name, path) for path in spec.modules], sanitized=True)
+        if twin.nginx:
+            spec = replace(spec, nginx=nginx_at(twin.nginx))
+    return spec if twins else None
+
+
+@cache
+def _twin_with_asan(file: Path) -> Built | None:
+    """Each block of a suite asks, and a build that fails must not be tried for each."""
+    built = origin_of(file)
+    try:
+        return built and with_asan(built)
+    except ProberError as error:
+        _log.debug("no build with ASan: %s", error)
+        return None

@@ -30,7 +30,7 @@ from proberlib.server import hunted
 from proberlib.server.boot import OwnServer, boot
 from proberlib.server.spec import ServerSpec
 from proberlib.text import one_line
-from proberlib.verdict.findings import Incident, Label
+from proberlib.verdict.findings import Incident, Label, joined
 from proberlib.verdict.observations import Checker
 
 PLAIN_OPERATIONS = ("get", "request")
@@ -139,12 +139,12 @@ class Tour:
         self._require_running()
         try:
             server = checked.start(spec)
-        except ProberError:
+        except ProberError as error:
             misuses = checked.take_misuses()
             if any(misuse.halt.signal == "SIGILL" for misuse in misuses):
                 raise ProberError(_UNKNOWN_INSTRUCTION) from None
             if not any(misuse.halt.kind == "memory" for misuse in misuses):
-                raise
+                raise ProberError(joined(str(error), checked.last_words())) from None
             self._give_up_at_the_start(misuses)
             return True
         misuses = checked.take_misuses()
