@@ -28,8 +28,8 @@ from proberlib.server.instruments import memcheck_command
 from proberlib.server.reload import reload
 from proberlib.server.spec import ServerSpec
 from proberlib.settings import Settings
+from proberlib.trace.dwarf import has_lines
 from proberlib.trace.frames import describe
-from proberlib.trace.lines import has_lines
 from proberlib.trace.stack import Stack, Untraceable
 from proberlib.trace.tracee import Thread, Tracee, Watcher
 from proberlib.trace.tracer import Tracer

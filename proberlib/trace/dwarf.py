@@ -105,7 +105,7 @@ def debug_file(path: str) -> str:
         return path
 
 
-def has_dwarf(path: str) -> bool:
+def has_lines(path: str) -> bool:
     with open(debug_file(path), "rb") as file:
         return _File(file).has_units()
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from elftools.elf.elffile import ELFFile
 
 from proberlib.probe import symbols
-from proberlib.trace.dwarf import BAD_DWARF, dwarf_of, has_dwarf, inherited, ranges_of, source_of, value_of
+from proberlib.trace.dwarf import BAD_DWARF, dwarf_of, inherited, ranges_of, source_of, value_of
 
 _FUNCTIONS = ("DW_TAG_subprogram", "DW_TAG_inlined_subroutine")
 
@@ -22,10 +22,6 @@ class Line(NamedTuple):
     line_in_function: int | None = None
     symbol: str | None = None
     """The function's mangled name, if it has one."""
-
-
-def has_lines(path: str) -> bool:
-    return has_dwarf(path)
 
 
 def lines_at(path: str, offset: int) -> list[Line]:
