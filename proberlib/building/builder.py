@@ -110,7 +110,9 @@ class Builder:
                     last, was_cached = self._build_anew(recipe, workshop, contents)
                 finally:
                     self._cache.trim()
-                (entry / "last.json").write_text(json.dumps(asdict(last)))
+                # If a file was saved meanwhile, the product may hold either version.
+                if workshop.contents() == contents:
+                    (entry / "last.json").write_text(json.dumps(asdict(last)))
         if last.why_static:
             raise NeedsStaticBuild(last.why_static)
         self._needed[recipe.folder] = list(map(Path, last.needed))

@@ -23,6 +23,7 @@ from proberlib.building.folder import PLAIN_WORD, Mirror, config_text, project_a
 from proberlib.building.objects import ObjectFiles
 from proberlib.building.recipe import BuildFailed, Recipe
 from proberlib.building.shell import BuildShell, Said, toolchain, variables_read_by
+from proberlib.building.sources import is_ndk
 from proberlib.process.folders import remove_folder
 
 # Whole stacks and true lines. A warning must not stop the build, whatever the module's own flags say.
@@ -90,17 +91,16 @@ class Workshop:
 
     def _configure(self) -> Product:
         said = self._run_configure("ADDON" if self._recipe.is_static else "DYNAMIC")
-        tests = self._tree / "objs" / "autoconf.err"
-        failure = failures.of_configure(
-            self._as_the_user_knows(said.output), tests.read_text(errors="replace"), self._recipe.folder
-        )
+        if said.succeeded and (product := self._declared()).module_names:
+            return product
+        tests = (self._tree / "objs" / "autoconf.err").read_text(errors="replace")
         # A `config` may refuse a dynamic build, or declare nothing for one. What it declares otherwise is converted.
-        is_empty = not (said.succeeded and self._declared().module_names)
-        if is_empty and not self._recipe.is_static and re.search("DYNAMIC|ADDON\\b", config_text(self._recipe.folder)):
-            said = self._run_configure("ADDON")
-        if not said.succeeded:
-            raise self._failure(failure)
-        return self._declared()
+        asks_for_the_kind = re.search(r"DYNAMIC|ADDON\b", config_text(self._recipe.folder))
+        if asks_for_the_kind and not self._recipe.is_static and self._run_configure("ADDON").succeeded:
+            return self._declared()
+        if said.succeeded:
+            return Product([], [])
+        raise self._failure(failures.of_configure(self._as_the_user_knows(said.output), tests, self._recipe.folder))
 
     def _run_configure(self, link: str) -> Said:
         for name in _OF_NGINX:
@@ -145,8 +145,8 @@ class Workshop:
         flags = [*_FLAGS, *(f"-fdebug-prefix-map={old}={new}" for old, new in self._true_names())]
         if self._recipe.has_asan:
             flags.append("-fsanitize=address")
-        # A helper serves modules that it was not configured with, so it needs all of its optional parts.
-        if self._recipe.is_helper:
+        # NDK serves modules that it was not configured with, so it needs all of its optional parts.
+        if is_ndk(self._recipe.folder):
             flags.append("-DNDK_ALL")
         escaped = [re.sub(r"""[\s'"\\]""", r"\\\g<0>", flag) for flag in flags]
         text = "\n".join([*escaped, self._environment.get("CFLAGS", "")])

@@ -188,6 +188,7 @@ def test_ndk_beside_the_module_is_built_as_a_helper(tmp_path):
     assert files.helper_modules == files.modules[:1]
     assert [origin_of(module).is_helper for module in files.modules] == [True, False]
     assert answer(*files.modules) == b"kit"
+    assert answer(tmp_path / "ngx_devel_kit", tmp_path / "module") == b"kit"
 
 
 def test_an_installed_module_that_it_is_built_upon_is_a_helper(tmp_path):
