@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 
+from proberlib.hunting.explore.operation import Explore
 from proberlib.hunting.operations.base import DoesNotApply, Operation
 from proberlib.hunting.operations.catalogue import OPERATIONS
 from proberlib.hunting.operations.replay import traffic_for
@@ -29,7 +31,7 @@ def operations(server: Target, steps: Sequence[Step], options: HuntOptions) -> G
     """
     options = replace(options, no_trace=True)
     for step in steps:
-        if step.operation == plan.NAME:
+        if step.operation in _TOURS:
             yield from _shapes(server, step, options)
             continue
         for workload in step.workloads:
@@ -52,11 +54,10 @@ def _go_round(operation: Operation) -> None:
 
 
 def _shapes(server: Target, step: Step, options: HuntOptions) -> Iterator[Operation]:
-    with suppress(DoesNotApply), closing(_Tour(server, step, options)) as tour:
+    with suppress(DoesNotApply), closing(_TOURS[step.operation](server, step, options)) as tour:
         for number, part in enumerate(plan.parts_of(step)):
             if tour.sends(number):
-                alone = step.on(part)
-                yield _Once(tour, alone, plan.label_of(alone, [part], options), partial(tour.send, number))
+                yield _Once(tour, step.on(part), tour.label_of(number), partial(tour.send, number))
 
 
 class _Tour(Variety):
@@ -70,9 +71,22 @@ class _Tour(Variety):
     def sends(self, number: int) -> bool:
         return number in self._parts
 
+    def label_of(self, number: int) -> Label:
+        """The one that a trial of that part alone has."""
+        alone, part = copy.copy(self), self._parts[number]
+        alone.step, alone._parts = self.step.on(part), {0: part}
+        return alone.label
+
     def send(self, number: int) -> None:
         self.workers = self._living_workers()
         self._send(number)
+
+
+class _ExploredTour(_Tour, Explore):
+    """The same, of the requests that `explore` has found."""
+
+
+_TOURS = {"variety": _Tour, "explore": _ExploredTour}
 
 
 class _Once(Operation):

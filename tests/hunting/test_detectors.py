@@ -155,3 +155,4 @@ def test_a_blocking_call_in_lua_has_the_line_of_the_conf(hunt, tmp_path):
 def test_a_call_that_only_explore_reaches_is_found(hunt_manners):
     done = hunt_manners("on_argument", "--op", "get,explore", "--ops", "10")
     assert marks(done) == ["ON ARGUMENT"], done.stdout
+    assert "--path '/?slowly=" in done.report["causes"][0]["replay"]
