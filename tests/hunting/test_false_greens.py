@@ -22,7 +22,7 @@ def hunt_lua(hunt):
 
 
 def test_a_crash_in_nginxs_own_frames_is_not_accepted_as_nginxs(hunt_leak):
-    done = hunt_leak("leaky_finalize_twice;", *QUICK, "--accept", "nginx")
+    done = hunt_leak("leaky_finalize_twice;", *QUICK, "--accept", "nginx", "--accept", "unknown")
     (cause,) = done.report["causes"]
     assert (done.returncode, cause["kind"], cause["accepted"]) == (1, "crash", False), done.stdout
     assert f"Not accepted: the owner of {cause['id']} is only a guess" in done.stdout
