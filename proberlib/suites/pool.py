@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from multiprocessing.connection import wait
 
+from proberlib.building.built import origin_of
 from proberlib.hunting.operations import catalogue
 from proberlib.hunting.options import HuntOptions, TriedCallSites
 from proberlib.process.confinement import Confinement
@@ -36,11 +37,13 @@ def brief_for(settings: Settings, named: Sequence[str], options: HuntOptions, co
     modules = settings.environment.get("TEST_NGINX_LOAD_MODULES", "").split()
     nginx = settings.nginx or settings.environment.get("TEST_NGINX_BINARY")
     spec = ServerSpec.from_settings(settings.replace(nginx=nginx, load=(*modules, *settings.load)))
+    # `memcheck` may start ASan or valgrind, which RLIMIT_AS would stop.
+    may_be_checked = "memcheck" in catalogue.choose(named) and bool(named or spec.modules or origin_of(spec.nginx.path))
     limits = replace(
         Limits.of(settings),
         timeout=settings.timeout or _TRIALS_PER_BLOCK * options.max_seconds * settings.scale,
         max_memory=settings.max_memory or MAX_MEMORY,
-        instrumented=spec.sanitized or bool(spec.wrapper),
+        instrumented=spec.sanitized or bool(spec.wrapper) or (may_be_checked and settings.memory_mechanism == "auto"),
         measures_peak=False,
     )
     return Brief(spec, named, options, limits, confinement)

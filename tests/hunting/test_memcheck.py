@@ -151,7 +151,8 @@ def test_what_we_build_is_checked_both_ways(hunt, tmp_path):
 
 
 @WITH_VALGRIND
-def test_it_is_a_default_for_each_block_of_a_suite(hunt, tmp_path):
+@pytest.mark.parametrize("tool", ["valgrind", "ASan"])
+def test_it_is_a_default_for_each_block_of_a_suite(hunt, tmp_path, tool):
     blocks = [
         f"=== TEST {name}\n--- config\nlocation /t {{ misuse {name}; }}\n--- request\nGET /t\n"
         for name in ("none", "overflow")
@@ -160,9 +161,10 @@ def test_it_is_a_default_for_each_block_of_a_suite(hunt, tmp_path):
     (tmp_path / "t" / "a.t").write_text(
         "use Test::Nginx::Socket 'no_plan';\nrun_tests();\n__DATA__\n" + "\n".join(blocks)
     )
-    done = hunt("t", "--load", module_for("valgrind"))
+    module = FOLDER / "misuse" if tool == "ASan" else module_for(tool)
+    done = hunt("t", "--load", module, env={"XDG_CACHE_HOME": str(tmp_path / "cache")})
     assert [block["verdict"] for block in done.report["blocks"]] == ["clean", "leak"], done.stdout
-    assert tools_of(done.report) == ["valgrind", "valgrind"]
+    assert tools_of(done.report) == [tool, tool]
 
 
 @WITH_VALGRIND
