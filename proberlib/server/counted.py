@@ -19,6 +19,7 @@ from proberlib.trace.stack import Untraceable
 from proberlib.waiting import wait_until
 
 _START_SECONDS = 30
+_LEASE_SECONDS = 5
 
 
 def launch_counted(launch: Callable[[], Job], spec: ServerSpec, copies: Copies, resources: ExitStack) -> Job:
@@ -89,10 +90,19 @@ def _lease_on(conf: Path) -> Iterator[Callable[[], bool]]:
     with ExitStack() as opened:
         descriptor = os.open(conf, os.O_RDONLY)
         opened.callback(os.close, descriptor)
-        try:
-            # The kernel tells us of the opener with a signal. By default that is SIGIO, which would kill us.
-            fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
-            fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_WRLCK)
-        except OSError as error:
-            raise Untraceable(f"no file lease can be had in the temporary folder: {error.strerror}") from None
+        # The kernel tells us of the opener with a signal. By default that is SIGIO, which would kill us.
+        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
+        if not wait_until(lambda: _take_lease(descriptor), _LEASE_SECONDS):
+            raise Untraceable("another program keeps nginx's conf open")
         yield lambda: fcntl.fcntl(descriptor, fcntl.F_GETLEASE) != fcntl.F_WRLCK
+
+
+def _take_lease(descriptor: int) -> bool:
+    """False while the file is open elsewhere, as in a child that another of our threads is just starting."""
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        raise Untraceable(f"no file lease can be had in the temporary folder: {error.strerror}") from None
+    return True
