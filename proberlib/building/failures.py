@@ -11,7 +11,9 @@ from proberlib.text import printable
 
 _MOST_LINES = 8
 _MAX_LINE = 300
-_MAKE_ERROR = re.compile(r"\b[Ee]rror: |undefined reference|multiple definition|cannot find|not found|No such|\*\*\* ")
+_MAKE_ERROR = re.compile(
+    r"\b[Ee]rror: |undefined reference|multiple definition|cannot find|: (command )?not found|No such|\*\*\* "
+)
 _SOURCE_EXCERPT = re.compile(r" *\d* \|")
 _OF_A_TEST = re.compile(r"checking for |configuring |adding module |creating | \+ |reading .*config$|\s*$")
 _MISSING = (

@@ -125,6 +125,11 @@ def test_a_cure_follows_the_error(tmp_path, output, cure):
     assert cure in failures.of_make(f"cc -c a.c\n{output}\n", tmp_path).splitlines()[-1]
 
 
+def test_a_test_for_a_feature_is_not_taken_for_the_first_error(tmp_path):
+    output = "checking for kqueue ... not found\nsh: 1: ragel: not found\nmake: *** [a] Error 127\n"
+    assert failures.of_make(output, tmp_path).startswith("sh: 1: ragel: not found\nragel is missing")
+
+
 def test_an_empty_submodule_is_named(tmp_path):
     write(tmp_path, {".gitmodules": "[submodule]\n\tpath = full\n[submodule]\n\tpath = deps/x\n", "full/a.c": ""})
     assert "the submodule deps/x is empty" in failures.of_configure("error: no x", "", tmp_path)
