@@ -17,8 +17,9 @@ from proberlib.conf.listeners import split_address
 from proberlib.conf.tree import Conf
 from proberlib.errors import ProberError
 from proberlib.hunting.memcheck import crashes, outcome, tools
+from proberlib.hunting.memcheck.courier import send_unchecked
 from proberlib.hunting.memcheck.inspection import Inspection, choose_tools
-from proberlib.hunting.memcheck.tour import Stopped, send_unchecked
+from proberlib.hunting.memcheck.tour import Stopped
 from proberlib.hunting.operations.catalogue import ALL
 from proberlib.hunting.options import HuntOptions
 from proberlib.hunting.passes import Pass

@@ -9,28 +9,23 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from proberlib.errors import CheckFailed, ProberError
+from proberlib.errors import ProberError
 from proberlib.hunting import once
-from proberlib.hunting.measure import progress
-from proberlib.hunting.measure.worker_timers import WorkerTimers
 from proberlib.hunting.memcheck.blame import Misuse, NeedsOrigins
 from proberlib.hunting.memcheck.checked_server import CheckedServer
+from proberlib.hunting.memcheck.courier import Courier
 from proberlib.hunting.memcheck.private_copy import PrivateCopy
 from proberlib.hunting.memcheck.tools import Tool, Valgrind
-from proberlib.hunting.operations.base import DoesNotApply, Misbehaved, Operation
+from proberlib.hunting.operations.base import Operation
 from proberlib.hunting.options import HuntOptions
-from proberlib.hunting.plan.step import ServerKind, Step
-from proberlib.hunting.servers import spec_for
-from proberlib.probe import procfs
-from proberlib.server import hunted
-from proberlib.server.boot import OwnServer, boot
+from proberlib.hunting.plan.step import Step
 from proberlib.server.spec import ServerSpec
 from proberlib.text import one_line
-from proberlib.verdict.findings import Incident, Label, joined
+from proberlib.verdict.findings import Label, joined
 from proberlib.verdict.observations import Checker
 
 PLAIN_OPERATIONS = ("get", "request")
@@ -153,10 +148,10 @@ class Tour:
             return True
         self.diary.misuses += [(_AT_START, misuse) for misuse in misuses]
 
-        with closing(once.operations(server, steps, self._options)) as operations:
+        with closing(Courier(server)) as courier, closing(once.operations(server, steps, self._options)) as operations:
             for operation in operations:
                 self._require_running()
-                if is_due(operation) and (wreck := self._send(checked, server, operation, repeats)):
+                if is_due(operation) and (wreck := self._send(checked, courier, operation, repeats)):
                     self._require_running()
                     self._note_wreck(operation.label, wreck)
                     return False
@@ -175,13 +170,13 @@ class Tour:
         if label.operation in PLAIN_OPERATIONS or self.diary.wrecks[label.path] >= _MOST_WRECKS_OF_A_PLACE:
             self.diary.given_up[label.path] = wreck
 
-    def _send(self, checked: CheckedServer, server: OwnServer, operation: Operation, repeats: int) -> str | None:
+    def _send(self, checked: CheckedServer, courier: Courier, operation: Operation, repeats: int) -> str | None:
         """Return why the server is no longer of use, if it is not."""
         before, label = operation.statuses.copy(), operation.label
-        deadline = time.monotonic() + _REPEATING_SECONDS * server.scale
+        deadline = time.monotonic() + _REPEATING_SECONDS * operation.target.scale
         misuses: list[Misuse] = []
         for remaining in reversed(range(repeats)):
-            wreck = _perform(server, operation, runs_timers=not remaining)
+            wreck = courier.perform(operation, runs_timers=not remaining)
             misuses += checked.take_misuses()
             has_done_harm = any(not misuse.is_harmless_read for misuse in misuses)
             if wreck or has_done_harm or time.monotonic() > deadline:
@@ -193,47 +188,3 @@ class Tour:
         if any(misuse.is_fatal for misuse in misuses) or (wreck and misuses):
             return "a request there does harm that any other could only show again"
         return wreck
-
-
-def send_unchecked(spec: ServerSpec, steps: Sequence[Step], options: HuntOptions) -> None:
-    """To the user's own nginx, until something goes wrong. Raises ProberError if that cannot boot."""
-    for kind in dict.fromkeys(step.server for step in steps):
-        own = [step for step in steps if step.server is kind]
-        if kind is ServerKind.SEALED and hunted.why_unfit_for_changes(spec_for(kind, spec)):
-            continue
-        try:
-            with boot(spec_for(kind, spec)) as server, closing(once.operations(server, own, options)) as operations:
-                if any(_perform(server, operation, runs_timers=True) for operation in operations):
-                    return
-        except ProberError:
-            if kind is ServerKind.PLAIN:
-                raise
-
-
-def _perform(server: OwnServer, operation: Operation, *, runs_timers: bool) -> str | None:
-    """Return what went wrong, if that leaves the server useless. Whether it is a bug is for the trials to say."""
-    family = [server.master()]
-    trouble = None
-    try:
-        family += procfs.children(server.master())
-        try:
-            operation.perform(1)
-        except (DoesNotApply, ConnectionError):
-            pass
-        except Misbehaved as error:
-            if error.occurrence.incident is Incident.STUCK_REQUEST:
-                trouble = error.occurrence.incident.words
-        workers = [worker.pid for worker in server.snapshot(["pid"]).workers]
-        if runs_timers:
-            # What a request has left behind in a timer may not be due for a minute.
-            with suppress(DoesNotApply), closing(WorkerTimers(workers, server.timeout)) as timers:
-                timers.run_all()
-    except progress.Hung:
-        trouble = Incident.HANG.words
-    except (OSError, CheckFailed, ProberError, procfs.Gone) as error:
-        trouble = f"{operation.label.operation} failed: {one_line(str(error))}"
-    if operation.step.is_of_server or "reload" in operation.step.operation:
-        del family[1:]
-    if not all(map(procfs.is_alive, family)):
-        return Incident.CRASH.words
-    return trouble
