@@ -77,10 +77,11 @@ def misuse(act=Act.WRITE, stack=IN_MODULE, allocated=(), kind="memory"):
     [
         ([(GET, misuse())], True),
         ([(Label("get", "/other"), misuse())], False),
+        ([(Label("start-up"), misuse())], True),
         ([(GET, misuse(Act.READ))], False),
         ([(GET, misuse()), (GET, misuse(Act.CRASH, IN_NGINX, kind="crash"))], False),
     ],
-    ids=["write", "elsewhere", "read", "alone too"],
+    ids=["write", "elsewhere", "at the start", "read", "alone too"],
 )
 def test_which_crash_follows_from_a_misuse(seen, follows):
     assert bool(crashes.culprit_of(Collapse(halted().findings[0], IN_NGINX), seen)) == follows

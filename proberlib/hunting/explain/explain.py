@@ -34,16 +34,22 @@ def explain(rig: Rig, findings: Sequence[Finding]) -> list[Sighting]:
     """Call this while the convicted server still runs. Raises Untraceable."""
     if not isinstance(rig.operation.target, OwnServer):
         raise Untraceable("only a server that this process started is ever traced")
-    server = rig.operation.target
-    has_modules = bool(server.conf.children("load_module") or origin_of(server.spec.nginx.path))
+    is_amid_modules = has_modules(rig.operation.target)
     try:
-        return [sighting._replace(is_amid_modules=has_modules) for sighting in _explain(rig, findings)]
+        return [sighting._replace(is_amid_modules=is_amid_modules) for sighting in _explain(rig, findings)]
     except Untraceable:
         raise
     except Exception as error:
         # The user's own operation may raise anything, and a convicted server may do anything. The verdict stands.
         _log.debug("tracing failed", exc_info=True)
         raise Untraceable(f"the traced run ended with {type(error).__name__}: {error}") from error
+
+
+def has_modules(server: Target) -> bool:
+    """Whether it has loaded any, or we have built one into it."""
+    if not isinstance(server, OwnServer):
+        return False
+    return bool(server.conf.children("load_module") or origin_of(server.spec.nginx.path))
 
 
 def _explain(rig: Rig, findings: Sequence[Finding]) -> list[Sighting]:

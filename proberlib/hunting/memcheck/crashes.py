@@ -47,11 +47,9 @@ def stands_alone(collapse: Collapse, seen: Sequence[Seen]) -> bool:
 def culprit_of(collapse: Collapse, seen: Sequence[Seen]) -> Misuse | None:
     if stands_alone(collapse, seen):
         return None
-    suspects = [
-        misuse
-        for label, misuse in seen
-        if misuse.halt.kind == "memory" and is_same_place(label, collapse.finding) and _could_cause(misuse, collapse)
-    ]
+    # What goes wrong as the conf is loaded belongs to no place, and can harm any.
+    near = [misuse for label, misuse in seen if not label.path or is_same_place(label, collapse.finding)]
+    suspects = [misuse for misuse in near if misuse.halt.kind == "memory" and _could_cause(misuse, collapse)]
     # One that is known to be a module's goes first, and then one that changes memory.
     return min(suspects, key=lambda one: (not one.halt.mistake, one.complaint.act.uses_unwritten), default=None)
 

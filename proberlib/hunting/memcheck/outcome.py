@@ -50,14 +50,14 @@ def observations(
         for label, misuse in diary.misuses:
             if not _is_news(misuse, seen, collapses):
                 continue
-            incident = Incident.CRASH if misuse.halt.kind == "crash" else Incident.MEMORY_ERROR
-            evidence = [misuse.halt.detail or f"a worker died of {misuse.halt.signal}"]
+            halt = misuse.halt
+            incident = Incident.CRASH if halt.kind == "crash" else Incident.MEMORY_ERROR
+            evidence = [halt.detail or f"a worker died of {halt.signal}"]
             finding = _own_label(label).occurrence(Occurrence(incident, 1, evidence), 1)
             # Only the first request that shows a bug in a place is worth naming.
-            halt = misuse.halt
             finding = findings.setdefault((label.path, identity(blamed(halt.mistake or halt.stack)[:1])), finding)
             accounted = [collapse for culprit, collapse in culprits if culprit is misuse]
-            sightings.append(Sighting(misuse.halt, 1, "worker", [finding, *accounted], is_amid_modules=has_modules))
+            sightings.append(Sighting(halt, 1, "worker", [finding, *accounted], is_amid_modules=has_modules))
         yield replace(_of_the_traffic(diary, collapses, options), findings=list(findings.values()), sightings=sightings)
 
 
