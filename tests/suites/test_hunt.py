@@ -165,7 +165,7 @@ def test_every_block_without_a_verdict_has_a_reason_and_none_ends_the_run(write,
     write(block("dies", "return 200;"), name="t/b.t", program="use Test::Nginx::Socket; die 'no luck';")
     write(block("endless", "return 200;"), name="t/c.t", program="use Test::Nginx::Socket; 1 while 1;")
     write(name="t/d.t", program="print 'no blocks';")
-    done = hunt("t", "--timeout", "4")
+    done = hunt("t", "--op", "request", "--timeout", "4")
     said = {
         "status": "got 500, not 200",
         "module": 'not loaded (--load): unknown directive "some_directive"',
@@ -214,7 +214,7 @@ def test_most_of_the_blocks_that_the_suite_does_not_skip_must_be_judged(write, h
         (PLAIN, "=== filter\n--- config\n--- request eval\ndie 'no luck'\n", ()),
         (PLAIN, block("silent", "leak malloc delay=20000;"), ()),
         (PLAIN, block("dies", "leak null;"), ("--accept", "leaky_*")),
-        (PLAIN, block("slow", "leak malloc delay=1500;"), ("--timeout", "6")),
+        (PLAIN, block("slow", "leak malloc delay=1500;"), ("--op", "request", "--timeout", "6")),
         (PLAIN, block("slow", "leak malloc delay=200;"), ("--max-seconds", "2", "--settle", "100000")),
     ],
 )
