@@ -55,7 +55,7 @@ USES = {
 @pytest.mark.parametrize("name", USES)
 def test_it_is_clean(name):
     location, http = USES[name]
-    done = support.command("proberlib", "hunt", "--location", location, "--http", http, "--op", "variety")
+    done = support.command("proberlib", "hunt", "--location", location, "--http", http, "--op", "variety,memcheck")
     assert done.returncode == 0, done.stdout + done.stderr
 
 

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from proberlib.hunting.explain.explain import has_modules
 from proberlib.hunting.faults.bed import Bed, GiveUp
 from proberlib.hunting.faults.damage import Damaged
 from proberlib.hunting.faults.failing import FailingReload, FailingRequest
@@ -275,7 +276,9 @@ class FaultSweep:
         finding = self._failing.label.occurrence(damage.occurrence, 1)
         what = damage.what._replace(stack=damage.what.stack or failure.stack)
         self._findings.append(finding)
-        self._sightings.append(Sighting(what, 1, finding.process, [finding], failure))
+        self._sightings.append(
+            Sighting(what, 1, finding.process, [finding], failure, has_modules(self._failing.target))
+        )
 
     def _record_leaks(self, site: CallSite, findings: Sequence[Finding], sightings: Sequence[Sighting]) -> None:
         failure, unexplained = self._failure_at(site), causes.unexplained(findings, sightings)
