@@ -30,7 +30,7 @@ class Namer:
         self._originals = originals
         self._objects: Objects | None = None
         built = origin_of(binary)
-        self._built_in_module = built.folder.name if built else binary.name
+        self._built_in_module = built.folder.name if built else ""
 
     def learn_addresses(self, master: int) -> None:
         """A worker has its code where the master has. If that has died, the checker's own names must do."""
@@ -74,5 +74,6 @@ class Namer:
     def _with_built_in_module(self, frame: Frame) -> Frame:
         """In a static build, only its source file tells a module's code from nginx's."""
         if frame.object_kind == "nginx" and frame.file and not _NGINX_SOURCE.search(frame.file):
-            return frame._replace(object=self._built_in_module, object_kind="module")
+            name = self._built_in_module or os.path.basename(frame.file)
+            return frame._replace(object=name, object_kind="module")
         return frame
