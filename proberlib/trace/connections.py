@@ -54,4 +54,5 @@ class Connections(Ledger):
                 )
                 if taking and (lead := history.lead()):
                     taking.resource, taking.trail, taking.detail = REQUEST, lead.trail, lead.proof
+                    taking.handler = lead.handler or history.handler
         return super().survivors()

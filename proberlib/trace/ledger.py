@@ -24,6 +24,8 @@ class Taking:
     """What it adds to each gauge."""
     size: int | None = None
     detail: str = ""
+    handler: Trail | None = None
+    """For a request: the call of the handler that had it."""
 
 
 class Ledger(Watcher):

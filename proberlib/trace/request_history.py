@@ -53,6 +53,8 @@ class Lead(NamedTuple):
     trail: Trail
     proof: str = ""
     """KEPT_REFERENCE or HELD_BY_FILTER. Empty if it only had the request last."""
+    handler: Trail | None = None
+    """The call of the phase's handler that was the latest when a reference was kept."""
 
 
 class _Write(NamedTuple):
@@ -61,6 +63,7 @@ class _Write(NamedTuple):
     trail: Trail
     is_for_subrequest: bool
     is_in_content_phase: bool
+    handler: Trail | None
 
 
 @dataclass
@@ -83,7 +86,7 @@ class RequestHistory:
     filters: FilterCalls = field(default_factory=FilterCalls)
 
     def write_at(self, trail: Trail) -> _Write:
-        return _Write(trail, self.is_in_subrequest, self.is_in_content_phase)
+        return _Write(trail, self.is_in_subrequest, self.is_in_content_phase, self.handler)
 
     def leave_subrequest(self, _: int) -> None:
         self.is_in_subrequest = False
@@ -111,13 +114,13 @@ class RequestHistory:
         return self.proven_lead() or (Lead(self.handler) if self.handler else None)
 
     def _kept_reference(self) -> Lead | None:
-        trails = {write.trail.places: write.trail for _, write in self.writes}
+        writes = {write.trail.places: write for _, write in self.writes}
         kept = [one for one in never_undone([_change(*write) for write in self.writes]) if one.module]
         if not kept:
             return None
-        trail = trails[kept[-1].places]
+        write = writes[kept[-1].places]
         # Only a handler's own trail has a callee, and that stands for a write which was not seen.
-        return Lead(trail, "" if trail.callee else KEPT_REFERENCE)
+        return Lead(write.trail, "" if write.trail.callee else KEPT_REFERENCE, write.handler)
 
 
 def _change(amount: int, write: _Write) -> CountChange:

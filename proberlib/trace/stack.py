@@ -69,6 +69,8 @@ class Leak(NamedTuple):
     """It piles up while one request lasts, and is given back at its end. No count goes with that."""
     is_at_the_mistake: bool = False
     """The stack is that of the mistake itself, so it is one bug whichever call had to fail to bring it about."""
+    handler: Stack = ()
+    """For a request: the call of the handler that had it. An `accept` list may hold the id that is made of this."""
 
 
 class Halt(NamedTuple):

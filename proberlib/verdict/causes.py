@@ -194,11 +194,20 @@ class Cause:
         if not self.can_be_accepted:
             return []
         frames = self.stack + self.sightings[0].guilty_stack
-        names = [self.id, *(frame.function for frame in frames if frame.function)]
+        names = [self.id, *self._ids_by_handler(), *(frame.function for frame in frames if frame.function)]
         names += [frame.lasting_name for frame in frames if frame.function and frame.lasting_name]
         if self.can_be_accepted_by_owner:
             names.append(self.owner)
         return [pattern for pattern in self.excuses.accept if any(fnmatchcase(name, pattern) for name in names)]
+
+    def _ids_by_handler(self) -> list[str]:
+        """A stored `accept` list may know a leaked request by its handler, and by the one call that had failed."""
+        ids = []
+        for sighting in self.sightings:
+            if isinstance(what := sighting.what, Leak) and what.handler:
+                at_handler = sighting._replace(what=what._replace(stack=what.handler, is_at_the_mistake=False))
+                ids.append(_id_of(_lasting_names(at_handler), 1))
+        return ids
 
     @property
     def is_named_only_by_owner(self) -> bool:
@@ -238,8 +247,12 @@ def group(sightings: Iterable[Sighting], excuses: Excuses) -> list[Cause]:
     for signature in sorted(by_signature):
         names = _lasting_names(by_signature[signature][0]) + by_signature[signature][0].symptom
         namesakes[names] += 1
-        ids[signature] = hashlib.sha256(f"{names} {namesakes[names]}".encode(errors="replace")).hexdigest()[:6]
+        ids[signature] = _id_of(names, namesakes[names])
     return [Cause(ids[signature], seen, excuses) for signature, seen in by_signature.items()]
+
+
+def _id_of(names: str, number: int) -> str:
+    return hashlib.sha256(f"{names} {number}".encode(errors="replace")).hexdigest()[:6]
 
 
 def unexplained(findings: Iterable[Finding], sightings: Collection[Sighting]) -> list[Finding]:

@@ -85,3 +85,10 @@ def test_from_python(serve):
         ("leak", "ngx_http_leaky_module.so", True)
     ]
     assert proberlib.hunt(server, settle=200, trace=False, check=False).causes == []
+
+
+def test_the_id_that_the_release_gave_a_leaked_request_still_accepts_it(hunt_leak):
+    """That id is made of the handler's name alone."""
+    done = hunt_leak("leak request;", *QUICK, "--accept", "db9e5a")
+    [cause] = done.report["causes"]
+    assert (cause["accepted"], functions(cause)[0], cause["id"] != "db9e5a") == (True, "leaky_plant_request", True)

@@ -72,6 +72,8 @@ class Found(NamedTuple):
         explained = [finding for finding in of_trial if finding in self.findings or finding.incident in effects]
         size = None if latest.size is None else self.growth.size
         leak = Leak(resource, describe_caller(latest.trail.places), self.growth.taken, size, latest.detail)
+        if latest.handler:
+            leak = leak._replace(handler=describe_caller(latest.handler.places))
         return Sighting(leak, self.growth.ops, process_of(self.growth), explained)
 
 
