@@ -1,7 +1,7 @@
 """All that the tracer knows of x86-64: registers, calling conventions, instructions and the numbers of system calls.
 
-Only `instructions` and memcheck's `pool_patch` also name a register or an opcode, so another architecture needs
-another file with the names of this one.
+Only the files whose names begin like this one's, and memcheck's `pool_patch`, name a register or an opcode. Another
+architecture needs its own of each.
 One assumption reaches beyond it: a `tracee.Diversion` takes the return address to be in memory on entry to a function.
 """
 
@@ -12,7 +12,10 @@ import errno
 import re
 import struct
 from operator import attrgetter
+from typing import Any
 
+import capstone
+from capstone import x86
 from elftools.dwarf.callframe import CFARule, RegisterRule
 
 from proberlib.probe import procfs
@@ -48,11 +51,12 @@ _SYSTEM_CALLS = {int(number): name for name, number in re.findall(r"(\w+):(\d+)"
 _FIRST_ERROR = 2**64 - 4095
 
 _JUMP = b"\xe9"
-# Functions begin with these whole instructions: endbr64, push, and mov of a constant.
-_WITHOUT_OPERAND = re.compile(rb"\xf3\x0f\x1e\xfa|\x41?[\x50-\x57]|\x41?[\xb8-\xbf]....", re.DOTALL)
-# Or they begin with arithmetic, test, mov or lea. A ModRM byte follows these opcodes, and after some a constant.
-_WITH_OPERAND = re.compile(rb"[\x40-\x4f]?([\x01\x03\x29\x2b\x31\x33\x39\x3b\x63\x80\x81\x83-\x85\x89\x8b\x8d])")
-_CONSTANT_SIZE = {b"\x80": 1, b"\x81": 4, b"\x83": 1}
+_DEPEND_ON_THEIR_PLACE = (
+    capstone.CS_GRP_JUMP,
+    capstone.CS_GRP_CALL,
+    capstone.CS_GRP_INT,
+    capstone.CS_GRP_BRANCH_RELATIVE,
+)
 # glibc's __errno_location begins by loading errno's distance from the thread's base: mov DISTANCE(%rip), %rax.
 _LOADS_ERRNO_DISTANCE = re.compile(rb"(?:\xf3\x0f\x1e\xfa)?\x48\x8b\x05(....)", re.DOTALL)
 
@@ -132,7 +136,7 @@ def has_shadow_stack(pid: int) -> bool:
 def detour(code: bytes, distance: int) -> bytes | None:
     """Code to put `distance` bytes after `code`, which runs its first instruction and jumps back to its second.
 
-    None if we do not know that instruction.
+    None for a jump or a call, which cannot be run from another place.
     """
     instruction = _moved(code, distance)
     if instruction is None:
@@ -141,22 +145,19 @@ def detour(code: bytes, distance: int) -> bytes | None:
 
 
 def _moved(code: bytes, distance: int) -> bytes | None:
-    if match := _WITHOUT_OPERAND.match(code):
-        return match[0]
-    match = _WITH_OPERAND.match(code)
-    if not match:
+    instruction = next(decoder().disasm(code, 0, 1), None)
+    if instruction is None or any(map(instruction.group, _DEPEND_ON_THEIR_PLACE)):
         return None
-    mode, base = code[match.end()] >> 6, code[match.end()] & 7
-    end = match.end() + 1
-    constant_size = _CONSTANT_SIZE.get(match[1], 0)
-    if (mode, base) == (0, 5):
-        # The operand's address is relative to the instruction, so it must be corrected.
-        relative = struct.unpack_from("i", code, end)[0] - distance
-        return code[:end] + struct.pack("i", relative) + code[end + 4 : end + 4 + constant_size]
-    displacement_size = (0, 1, 4, 0)[mode]
-    if mode != 3 and base == 4:
-        # An index byte follows. If that names no base register, a 4-byte displacement takes the base's place.
-        if mode == 0 and code[end] & 7 == 5:
-            displacement_size = 4
-        end += 1
-    return code[: end + displacement_size + constant_size]
+    moved = bytearray(instruction.bytes)
+    for operand in instruction.operands:
+        if operand.type == x86.X86_OP_MEM and operand.mem.base == x86.X86_REG_RIP:
+            # The operand's address is relative to the instruction, so it must be corrected.
+            struct.pack_into("i", moved, instruction.disp_offset, operand.mem.disp - distance)
+    return bytes(moved)
+
+
+def decoder() -> Any:
+    """It tells the operands of each instruction too. Two threads cannot share one."""
+    made = capstone.Cs(capstone.CS_ARCH_X86, capstone.CS_MODE_64)
+    made.detail = True
+    return made

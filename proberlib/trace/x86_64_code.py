@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from proberlib.probe import symbols
 from proberlib.probe.image import Image, image_of
-from proberlib.trace.x86_64 import Registers
+from proberlib.trace.x86_64 import Registers, decoder
 
 _LOCK_CMPXCHG = re.compile(rb"\xf0[\x40-\x4f]?\x0f\xb1")
 _FIRST_OPERAND = re.compile(r"\w+ ptr \[(r\w+) \+ (0x\w+)\]")
@@ -45,9 +45,6 @@ def stores(path: str, distances: tuple[int, ...]) -> list[StoreInstruction]:
 @lru_cache(maxsize=64)
 def _stores(image: Image, distances: tuple[int, ...]) -> list[StoreInstruction]:
     """Only the functions whose bytes hold such a distance are decoded, each from its start."""
-    import capstone
-
-    decoder = capstone.Cs(capstone.CS_ARCH_X86, capstone.CS_MODE_64)
     starts, text = image.function_starts(), image.sections.get(".text", range(0))
     pattern = b"|".join(re.escape(struct.pack("i", distance)) for distance in distances)
     ends = {}
@@ -57,7 +54,7 @@ def _stores(image: Image, distances: tuple[int, ...]) -> list[StoreInstruction]:
             ends[starts[index - 1]] = text.start + match.end() + 4
     found = []
     for start, end in ends.items():
-        for address, _, name, operands in decoder.disasm_lite(image.read(start, end - start), start):
+        for address, _, name, operands in decoder().disasm_lite(image.read(start, end - start), start):
             target = _FIRST_OPERAND.match(operands)
             if name in _WRITE_THEIR_FIRST_OPERAND and target and target[1] != "rip" and int(target[2], 16) in distances:
                 found.append(StoreInstruction(address - image.first_address, _OUR_NAMES.get(target[1], target[1])))

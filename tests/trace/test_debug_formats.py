@@ -1,5 +1,6 @@
 """The same names and lines, whichever compiler wrote the debug information and however it was packed."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -40,9 +41,11 @@ INLINED = [[("inner", "a.c", 4), ("outer", "a.c", 7)]]
 
 
 def run(folder, command):
-    if not shutil.which(program := command.split()[0]):
-        pytest.skip(f"{program} is not installed")
-    subprocess.run(command.split(), cwd=folder, check=True)
+    name, *arguments = command.split()
+    program = shutil.which(name) or shutil.which(name, path=support.DEBS / "usr" / "bin")
+    if not program:
+        pytest.skip(f"{name} is not installed")
+    subprocess.run([program, *arguments], cwd=folder, env=os.environ | support.WITH_LIBRARIES, check=True)
 
 
 def stacks_at_malloc(path):

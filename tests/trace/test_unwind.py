@@ -115,6 +115,8 @@ def test_a_return_address_just_past_a_function_belongs_to_that_function(library)
         ("488b442408", "488b442408"),  # mov 8(%rsp), %rax
         ("488d04fd00000000", "488d04fd00000000"),  # lea 0(,%rdi,8), %rax
         ("803d0020000007", "803d0010000007"),  # cmpb $7, 0x2000(%rip)
+        ("66ff87c8040000", "66ff87c8040000"),  # incw 0x4c8(%rdi)
+        ("66c705002000000100", "66c705001000000100"),  # movw $1, 0x2000(%rip)
     ],
 )
 def test_a_detour_runs_one_instruction_and_jumps_back(instruction, copy):
@@ -122,5 +124,6 @@ def test_a_detour_runs_one_instruction_and_jumps_back(instruction, copy):
     assert x86_64.detour(code, 0x1000) == bytes.fromhex(copy) + b"\xe9" + struct.pack("i", -0x1005)
 
 
-def test_an_unknown_instruction_has_no_detour():
-    assert x86_64.detour(bytes.fromhex("e900000000").ljust(16, b"\x90"), 0x1000) is None
+@pytest.mark.parametrize("instruction", ["e900000000", "7405", "e800000000", "ff2510000000", "0f05", "06"])
+def test_a_jump_a_call_or_no_instruction_has_no_detour(instruction):
+    assert x86_64.detour(bytes.fromhex(instruction).ljust(16, b"\x90"), 0x1000) is None

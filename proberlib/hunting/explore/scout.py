@@ -17,8 +17,8 @@ from contextlib import suppress
 from proberlib.hunting.explore.calls import READERS
 from proberlib.hunting.explore.clues import Block, Clue, Numbers
 from proberlib.hunting.explore.territory import Territory, match_of
-from proberlib.trace.instructions import CompareInstruction, NamedCall
 from proberlib.trace.tracee import Thread, Tracee, Watcher
+from proberlib.trace.x86_64_listing import CompareInstruction, NamedCall
 
 
 class Scout(Watcher):

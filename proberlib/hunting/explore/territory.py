@@ -13,7 +13,7 @@ from proberlib.hunting.explore.calls import LONGEST_TEXT, READERS, up_to_nul
 from proberlib.hunting.explore.clues import Clue
 from proberlib.probe.image import image_of
 from proberlib.trace.code_map import CodeMap
-from proberlib.trace.instructions import CompareInstruction, Disassembler, Listing, NamedCall
+from proberlib.trace.x86_64_listing import CompareInstruction, Disassembler, Listing, NamedCall
 
 _LONGEST_TABLE_BYTES = 1024
 # A test that has withstood so many requests does not depend on the request.

@@ -6,13 +6,12 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import capstone
 from capstone import x86
 
 from proberlib.probe import symbols
 from proberlib.probe.image import Image
 from proberlib.probe.memory import Memory
-from proberlib.trace.x86_64 import LONGEST_INSTRUCTION, Registers
+from proberlib.trace.x86_64 import LONGEST_INSTRUCTION, Registers, decoder
 
 # A compiler may put a few instructions that leave the flags alone between a comparison and its jump.
 _MOST_BEFORE_JUMP = 4
@@ -116,9 +115,7 @@ class Disassembler:
     def __init__(self, path: str, image: Image) -> None:
         self._path = path
         self._image = image
-        self._quick = capstone.Cs(capstone.CS_ARCH_X86, capstone.CS_MODE_64)
-        self._detailed = capstone.Cs(capstone.CS_ARCH_X86, capstone.CS_MODE_64)
-        self._detailed.detail = True
+        self._decoder = decoder()
 
     def listing(self, function: range) -> Listing:
         code = self._decode(function.start, len(function))
@@ -148,7 +145,7 @@ class Disassembler:
         return Listing(sorted(blocks & starts), comparisons, calls, data)
 
     def _decode(self, address: int, size: int) -> list[_Instruction]:
-        return [_Instruction(*fields) for fields in self._quick.disasm_lite(self._image.read(address, size), address)]
+        return [_Instruction(*fields) for fields in self._decoder.disasm_lite(self._image.read(address, size), address)]
 
     def _callee(self, call: _Instruction) -> str | None:
         """A function of another object is reached through a slot that the loader fills, and mostly through a stub."""
@@ -162,7 +159,7 @@ class Disassembler:
 
     def _operands(self, comparison: _Instruction) -> tuple[Operand, Operand] | None:
         """None for a comparison with a global or a thread's variable, which no request fills."""
-        decoded = next(self._detailed.disasm(self._image.read(comparison.address, comparison.size), comparison.address))
+        decoded = next(self._decoder.disasm(self._image.read(comparison.address, comparison.size), comparison.address))
         try:
             one, other = (_operand(decoded, operand) for operand in decoded.operands)
         except KeyError:
