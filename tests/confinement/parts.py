@@ -12,7 +12,9 @@ LUA_PATH = support.LUA["http"]
 
 def lua_that_harms(python, victims):
     """For the http block. It runs in the master, which has the most privileges."""
-    return f'{LUA_PATH} init_by_lua_block {{ os.execute("{python[-1]} -IS {harms.__file__} {victims.folder}") }}'
+    harm = f'init_by_lua_block {{ os.execute("{python[-1]} -IS {harms.__file__} {victims.folder}") }}'
+    # A hunt has a verdict only if its requests run the module too.
+    return f"{LUA_PATH} {harm} log_by_lua_block {{ return }}"
 
 
 def contents(folder):
