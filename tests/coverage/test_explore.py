@@ -34,7 +34,7 @@ def test_a_leak_behind_an_argument_is_found_with_no_flag_and_its_replay_shows_it
 @pytest.mark.parametrize(
     ("gate", "level", "pattern"),
     [
-        (2, "-O2", r"\[X-Gates-Mode: verbose]"),
+        (2, "-Og", r"\[X-Gates-Mode: verbose]"),
         (3, "-O2", r"(/\w+)?/export\?(format=csv&limit=501|limit=501&format=csv)"),
         (3, "-O0", r"(/\w+)?/export\?(format=csv&limit=501|limit=501&format=csv)"),
         (6, "-O2", "plain with gates_audit on;"),
@@ -51,6 +51,12 @@ def test_each_gate_is_passed_and_named_by_no_more_than_it_needs(explore, gate, l
 def test_leaks_of_one_size_behind_different_gates_are_all_found(explore):
     causes = explore(1245, "--op", "explore").report["causes"]
     assert {cause["stack"][0]["line"] for cause in causes} == {line_of(f"gate {gate}") for gate in "1245"}
+    assert all(" --op get " in cause["replay"] for cause in causes)
+
+
+def test_a_header_whose_name_is_in_the_conf_is_tried(hunt):
+    done = hunt("--load", compiled("gates", "-O2"), "--location", "gates 2; gates_header X-Mine;", "--op", "explore")
+    assert only_cause(done)[1:] == (line_of("gate 2"), {"[X-Mine: verbose]"})
 
 
 def test_a_few_blocks_of_a_suite_are_explored_with_no_flag(hunt, tmp_path):

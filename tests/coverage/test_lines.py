@@ -39,7 +39,9 @@ def test_every_report_says_what_ran_from_the_conf_to_the_exit(hunt_gates, tmp_pa
         {"function": "gates_timeout_directive", "file": "gates.c", "line": declared + 1, "lines": 3}
     ]
     assert f"\nnot run: gates_timeout_directive (gates.c:{declared + 1}, 3 lines)\n" in done.stdout
-    assert code["unused_directives"] == [f"gates_{name}" for name in ("audit", "disable", "quiet", "tidy", "timeout")]
+    assert code["unused_directives"] == [
+        f"gates_{name}" for name in ("audit", "disable", "header", "quiet", "tidy", "timeout")
+    ]
     assert f"\nunused directives: {', '.join(code['unused_directives'])}\n" in done.stdout
 
     page = (tmp_path / "a.html").read_text()

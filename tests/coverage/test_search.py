@@ -1,5 +1,7 @@
 """The guesses, the search and the narrowing of flags, with no server."""
 
+from itertools import permutations
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 from proberlib.conf.flags import Flag
 from proberlib.hunting.explore import clues, guesses
 from proberlib.hunting.explore.clues import Field, Lookup, Numbers, Texts, Word
-from proberlib.hunting.explore.needs import needed_flags
+from proberlib.hunting.explore.needs import needed_flags, sets_of
 from proberlib.hunting.explore.search import Fate, Search, Sent
 from proberlib.hunting.plan.step import Step
 from proberlib.hunting.plan.workload import PathWorkload
@@ -99,3 +101,13 @@ def test_a_step_is_narrowed_to_the_flags_that_its_bug_needs(needed):
 
     assert "".join(flag.name for flag in needed_flags(step, goes_wrong).flags) == needed
     assert needed_flags(step, lambda _: frozenset()) == step
+
+
+@pytest.mark.parametrize("count", range(10))
+def test_for_any_two_flags_a_set_has_the_first_on_and_not_the_second(count):
+    names = "abcdefghi"[:count]
+    sets = sets_of([Flag(name, "on", "location") for name in names])
+    are_on = [{flag.name for flag in one if flag.value == "on"} for one in sets]
+    assert all(any(a in on and b not in on for on in are_on) for a, b in permutations(names, 2))
+    assert {str(flag) for one in sets for flag in one} == {f"{name} {v}" for name in names for v in ("on", "off")}
+    assert len(sets) <= (8 if count <= 8 else 10)

@@ -3,8 +3,8 @@
 The search begins with the ordinary requests of `variety`. `scout` tells which request ran a new block of the module,
 and what the module compared on the way. `guesses` makes new requests of that, and `search` keeps the good ones.
 
-Under --location, it then does the same with the module's unused flags all on, and all off. If nginx rejects such a set,
-or the set switches most of the module off, its halves are tried instead. A finding is narrowed to the flags it needs.
+Under --location, it then does the same with sets of the module's unused flags. If nginx rejects a set, or the set
+switches most of the module off, its halves are tried next.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from proberlib.conf.flags import Flag
 from proberlib.errors import ProberError
 from proberlib.hunting.explore import clues
 from proberlib.hunting.explore.clues import Clue
+from proberlib.hunting.explore.needs import sets_of
 from proberlib.hunting.explore.operation import NAME, name_for
 from proberlib.hunting.explore.outing import outing_to
 from proberlib.hunting.explore.search import Kept, Search
@@ -124,8 +125,7 @@ class Explorer:
         self._deadline = time.monotonic() + self._options.max_seconds * self._spec.patience.scale
 
     def _explore_flags(self) -> Iterator[Step]:
-        unused = self._unused_flags()
-        sets = deque(tuple(flag._replace(value=value) for flag in unused) for value in ("on", "off") if unused)
+        sets = deque(sets_of(self._unused_flags()))
         for _ in range(max(2, self._options.ops // _OPS_PER_SET_OF_FLAGS)):
             if not sets:
                 return
@@ -136,7 +136,7 @@ class Explorer:
             except _Rejected:
                 self._is_masked = True
             if self._is_masked and len(flags) > 1:
-                sets += flags[: len(flags) // 2], flags[len(flags) // 2 :]
+                sets.extendleft([flags[len(flags) // 2 :], flags[: len(flags) // 2]])
 
     def _unused_flags(self) -> list[Flag]:
         counter = self._spec.line_counter
@@ -202,7 +202,11 @@ class Explorer:
 
     def _first_clues(self, server: OwnServer) -> list[Clue]:
         found = [clue for territory in self._territories.values() for clue in territory.variables()]
+        own = {directive.name for count in self._counts().values() for directive in count.directives}
         for directive in server.conf.walk():
+            if directive.span and directive.name in own:
+                # A directive may name the header or the argument that the module looks for.
+                found += [clue for word in directive.arguments for clue in clues.of_literal(word)]
             if directive.span:
                 for name in re.findall(r"\$\{?(\w+)", " ".join(directive.arguments)):
                     found += clues.of_variable(name)

@@ -1,10 +1,27 @@
-"""Narrows the flags of a step to those that its bug needs. It touches no server itself."""
+"""Which sets of flags to try, and which of its flags a bug needs. It touches no server itself."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from proberlib.conf.flags import Flag
 from proberlib.hunting.plan.step import Step
+
+_VALUES = ("on", "off")
+_FEW = 3
+
+
+def sets_of(flags: Sequence[Flag]) -> list[tuple[Flag, ...]]:
+    """One flag may overrule another, so for any two there is a set in which only the first is on."""
+    sets = [tuple(flag._replace(value=value) for flag in flags) for value in _VALUES]
+    if len(flags) <= _FEW:
+        # Each goes alone first, so that what it reaches is put down to it.
+        sets[:0] = [(flag._replace(value=value),) for value in _VALUES for flag in flags]
+    else:
+        for bit in range((len(flags) - 1).bit_length()):
+            for values in _VALUES, _VALUES[::-1]:
+                sets.append(tuple(flag._replace(value=values[n >> bit & 1]) for n, flag in enumerate(flags)))
+    return [one for one in dict.fromkeys(sets) if one]
 
 
 def needed_flags(step: Step, goes_wrong: Callable[[Step], frozenset[str]]) -> Step:

@@ -11,12 +11,14 @@ from proberlib.hunting.variety.operation import Variety
 from proberlib.hunting.variety.plan import ShapedWorkload
 from proberlib.hunting.variety.shape import DATE, ETAG, URL, Manner, Shape
 from proberlib.probe.evidence import counted
-from proberlib.verdict.findings import Label, joined
+from proberlib.verdict.findings import Finding, Label, joined
 from proberlib.verdict.secrets import without_query_values
 
 NAME = "explore"
 _LONGEST_NAME = 100
 _MOST_NAMED_FLAGS = 2
+# More than this most likely share one bug.
+_MOST_APART = 6
 
 
 class Explore(Variety):
@@ -27,7 +29,7 @@ class Explore(Variety):
         flags = self.step.flags
         needs = " ".join(f"{flag};" for flag in flags)
         if len(flags) > _MOST_NAMED_FLAGS:
-            needs = f"{len(flags)} flags {flags[0].value}"
+            needs = f"{sum(flag.value == 'on' for flag in flags)} of {len(flags)} flags on"
         needs = needs and f"with {needs}"
         if self.step.is_mix:
             return label._replace(way=joined(counted(len(parts), "request"), needs))
@@ -36,17 +38,25 @@ class Explore(Variety):
     def _replay(self, options: HuntOptions) -> str:
         """A command that sends only this request, where flags can describe it. Failing that, the search finds it."""
         [part] = plan.parts_of(self.step)
-        words = _flags_for(part, options) or ["--op", NAME]
-        if self.step.flags and words[1] != NAME:
-            words += self._conf_flags()
-        return f"{options.command} {shlex.join(words)}"
-
-    def _conf_flags(self) -> list[str]:
-        spec, words = self._server.spec, []
+        words, command = _flags_for(part, options), options.command
+        if not words:
+            return f"{command} --op {NAME}"
+        spec = self._server.spec
         for name, text in ("location", spec.location), ("http", spec.http):
             if added := [f"{flag};" for flag in self.step.flags if flag.context == name]:
-                words += [f"--{name}", joined(text, *added)]
-        return words
+                command = command.replace(f" --{name} {shlex.quote(text)}", "")
+                words = [f"--{name}", joined(text, *added), *words]
+        return f"{command} {shlex.join(words)}"
+
+    def suspects(self, findings: Sequence[Finding]) -> Sequence[Sequence[int]] | None:
+        """These requests run different code, so a few that leak alike may well do so in different places."""
+        groups = super().suspects(findings)
+        if not groups or self.step.flags:
+            return groups
+        apart: list[Sequence[int]] = []
+        for group in groups:
+            apart += [group] if len(group) > _MOST_APART else [[number] for number in group]
+        return apart
 
 
 def _flags_for(part: ShapedWorkload, options: HuntOptions) -> list[str]:

@@ -33,7 +33,7 @@ def explore(ground: Ground, workloads: Sequence[Workload], toured: list[Step], *
             ground.record(step)
             continue
         toured.append(step)
-        # These requests run different code, so two that leak alike may well do so in different places.
+        # A leak that many requests share may hide one that only a few of them have.
         may_hide_a_leak = not step.flags or bool(ground.options.accept)
         for taken in suspects.take(step, partial(_take, ground), may_hide_a_leak=may_hide_a_leak):
             ground.record(taken)

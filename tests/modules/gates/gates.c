@@ -8,7 +8,7 @@
 #include <ngx_http.h>
 
 typedef struct {
-    ngx_str_t   leaking;
+    ngx_str_t   leaking, header;
     ngx_flag_t  audit;
     ngx_flag_t  quiet;
     ngx_flag_t  off;
@@ -20,7 +20,7 @@ extern ngx_module_t  ngx_http_gates_module;
 
 static void *volatile  taken;
 
-static ngx_str_t  cookie_name = ngx_string("ticket");
+static ngx_str_t  cookie_name = ngx_string("ticket"), header_name = ngx_string("X-Gates-Mode");
 
 
 /* The gates have numbers, since names would give a search a hint. */
@@ -48,13 +48,13 @@ debug_gate(ngx_http_request_t *r)
 
 
 static void
-header_gate(ngx_http_request_t *r)
+header_gate(ngx_http_request_t *r, ngx_str_t *name)
 {
     ngx_uint_t        i;
     ngx_table_elt_t  *h = r->headers_in.headers.part.elts;
 
     for (i = 0; i < r->headers_in.headers.part.nelts; i++) {
-        if (h[i].key.len == 12 && ngx_strncasecmp(h[i].key.data, (u_char *) "X-Gates-Mode", 12) == 0
+        if (h[i].key.len == name->len && ngx_strncasecmp(h[i].key.data, name->data, name->len) == 0
             && h[i].value.len == 7 && ngx_memcmp(h[i].value.data, "verbose", 7) == 0)
         {
             taken = malloc(16); /* gate 2 */
@@ -167,7 +167,7 @@ gates_handler(ngx_http_request_t *r)
         return NGX_DECLINED;
     }
     debug_gate(r);
-    header_gate(r);
+    header_gate(r, conf->header.len ? &conf->header : &header_name);
     export_gate(r);
     byte_gate(r);
     cookie_gate(r);
@@ -229,6 +229,7 @@ gates_exit_master(ngx_cycle_t *cycle)
 
 static ngx_command_t  gates_commands[] = {
     COMMAND("gates", NGX_CONF_TAKE1, gates_directive, leaking),
+    COMMAND("gates_header", NGX_CONF_TAKE1, ngx_conf_set_str_slot, header),
     COMMAND("gates_quiet", NGX_CONF_FLAG, ngx_conf_set_flag_slot, quiet),
     COMMAND("gates_audit", NGX_CONF_TAKE1, ngx_conf_set_flag_slot, audit),
     COMMAND("gates_disable", NGX_CONF_FLAG, ngx_conf_set_flag_slot, off),
