@@ -24,11 +24,11 @@ def headline(cause: Cause) -> str:
 
 def seen_in(cause: Cause) -> str:
     """The operations and, unless it is only `/`, the paths."""
-    names, shapes = [], []
+    names = []
+    shapes = [finding.way for finding in cause.findings if finding.operation == "variety"]
     for finding in cause.findings:
-        if finding.operation == "variety":
-            shapes.append(finding.way)
-        else:
+        # `explore` and `memcheck` send those shapes too, which tells nothing new.
+        if finding.operation != "variety" and not (finding.replay and finding.way in shapes):
             names.append(joined(finding.operation, finding.way))
     if shapes and names:
         # A plainer operation shows it too, so the shapes tell nothing.
