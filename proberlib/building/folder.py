@@ -30,6 +30,8 @@ _LEVELS_OF_NEIGHBOURS = 2
 _NOT_FOR_BUILDS = ("t", "prober.out", "node_modules", "__pycache__")
 _DOCS_AND_REPORTS = (".md", ".markdown", ".t", ".json", ".html", ".xml", ".sarif", ".info", ".lcov", ".log", ".tap")
 _NAMES_THE_PARENT = re.compile(r"""ngx_addon_dir[}"]*/\.\./?(?![\w./$-])""")
+_BELOW_THE_FOLDER = re.compile(r"""ngx_addon_dir[}"]*/([\w./+-]+)""")
+_PROGRAMS, _SCRIPTS = ("config", "Makefile"), (".sh", ".mk")
 _OF_A_CONFIG = re.compile(r"ngx_addon_|ngx_module_|NGX_ADDON_|_MODULES=|\0")
 
 
@@ -94,8 +96,17 @@ class Mirror:
                 self._links.append(path)
 
     def contents(self) -> str:
-        """A digest of the files that are copied."""
-        return digest([(path.relative_to(self.folder), file_digest(path)) for path in self._files])
+        """A digest of the files that are copied, and of any other that the build's own programs name."""
+        files = [*self._files, *self._named_by_programs()]
+        return digest([(os.path.relpath(path, self.folder), file_digest(path)) for path in files])
+
+    def _named_by_programs(self) -> list[Path]:
+        """A `config` may turn a page into a header, or read a script beside its folder. No compiler tells of that."""
+        programs = [path for path in self._files if path.name.startswith(_PROGRAMS) or path.suffix in _SCRIPTS]
+        text = "\n".join(os.fsdecode(path.read_bytes()) for path in programs)
+        named = [path for path in self._links if path.name in text]
+        named += [self.folder / name for name in _BELOW_THE_FOLDER.findall(text)]
+        return [path for path in dict.fromkeys(named) if os.path.isfile(path)]
 
     def copy_to(self, copy: Path) -> None:
         copy.mkdir(parents=True, exist_ok=True)

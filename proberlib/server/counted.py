@@ -61,7 +61,7 @@ def launch_counted(launch: Callable[[], Job], spec: ServerSpec, copies: Copies, 
 def enrol_own(counter: LineCounter, spec: ServerSpec) -> list[Identity]:
     """The modules that the user has named or, failing any, those that were added to nginx's own build."""
     own = [module for module in spec.modules if module not in spec.helper_modules]
-    found = [counter.enrol(module, is_users_own=True, folder=_folder_of(module)) for module in own]
+    found = [counter.enrol(module, is_users_own=True) for module in own]
     folder = _folder_of(spec.nginx.path)
     if folder or (not own and "add-module" in spec.nginx.configured):
         found.append(counter.enrol(spec.nginx.path, is_users_own=folder is not None, is_nginx=True, folder=folder))

@@ -48,6 +48,15 @@ def test_a_build_knows_its_folder_and_has_a_twin_with_asan():
     assert answer(sanitized) == b"hello"
 
 
+def test_a_file_that_only_the_config_reads_is_an_input_too(tmp_path):
+    making = "text=$(cat $ngx_addon_dir/page.html $ngx_addon_dir/../end)\n"
+    making += 'echo "#define GREETING \\"$text\\"" >$ngx_addon_dir/src/text.h\n'
+    folder = greeting(tmp_path / "module", {"config": making + CONFIG})
+    for page, end in ("a", "1"), ("b", "1"), ("b", "2"):
+        write(tmp_path, {"module/page.html": page, "end": end})
+        assert answer(*build(folder).modules) == (page + end).encode()
+
+
 def test_only_what_a_change_touches_is_built_again(tmp_path):
     folder = greeting(tmp_path / "module", {"src/text.h": '#include "../../common/word.h"\n'})
     write(tmp_path, {"common/word.h": '#define GREETING "one"\n'})

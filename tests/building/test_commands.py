@@ -123,3 +123,12 @@ def test_pytest_loads_a_folder_that_is_named_from_its_ini_file(pytester, monkeyp
 def test_the_doctor_says_whether_it_can_build(env, line):
     done = support.command("proberlib", "doctor", "--location", "unknown;", env=env)
     assert re.search(line, done.stdout), done
+
+
+def test_the_lines_of_a_source_beside_the_folder_count_too(tmp_path):
+    config = CONFIG.replace('ngx_module_srcs="', 'ngx_module_srcs="$ngx_addon_dir/../core.c ')
+    folder = greeting(tmp_path / "nginx", {"config": config, "../core.c": "int never(int a)\n{\n    return a;\n}\n"})
+    done = support.command(
+        "proberlib", "hunt", folder, "--location", "greeting;", "--op", "get", "--ops", "20", cwd=tmp_path
+    )
+    assert "never (core.c:1, " in done.stdout, done.stdout + done.stderr
