@@ -17,7 +17,8 @@ from proberlib.trace.tracee import Tracee, Trail
 from proberlib.trace.unwind import Place
 
 _NGX_AGAIN = 2**64 - 2
-_REQUEST_FLAG_BYTES, _CONNECTION_BYTES = 16, 224
+# A connection has its flags at 224 in a build with --with-compat, and at 232 if that knows QUIC.
+_REQUEST_FLAG_BYTES, _CONNECTION_BYTES = 16, 240
 
 
 def flags_of(memory: Memory, request: int, flags_at: int) -> int:

@@ -50,11 +50,22 @@ def test_an_increment_that_has_no_breakpoint_is_put_down_to_its_handler(hunt_kee
     assert [cause["stack"][0]["function"] for cause in done.report["causes"]] == ["keeper_access"], done.stdout
 
 
-@pytest.mark.parametrize("bug", ["filter_swallows", "filter_buffers"])
+@pytest.mark.parametrize("bug", ["filter_swallows", "filter_buffers", "filter_marks_connection"])
 def test_a_filter_that_holds_the_reply_back_is_blamed_and_not_the_handler_that_waits_for_it(hunt_keeper, bug):
     done = hunt_keeper(f"{bug} later;", "--op", "keepalive")
     assert owners(done) == [("stuck", MODULE)], done.stdout
     assert done.report["causes"][0]["stack"][0]["function"] == "keeper_filter"
+
+
+def test_a_filter_that_drops_the_reply_is_blamed_and_not_the_header_filter_before_it(hunt_keeper):
+    done = hunt_keeper("filter_drops; return 200 a;", "--op", "get", level="-O0")
+    assert owners(done) == [("reply", MODULE)], done.stdout
+    assert done.report["causes"][0]["stack"][0]["function"] == "keeper_filter"
+
+
+def test_a_crash_in_the_next_filter_is_no_proof_against_the_one_that_called_it(hunt_keeper):
+    done = hunt_keeper("filter_passes_garbage; return 200 a;", "--op", "get", level="-O0")
+    assert owners(done) == [("crash", "unknown")], done.stdout
 
 
 def test_a_stream_of_http2_leads_to_the_increment_too(hunt_keeper):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
+from itertools import takewhile
 
 from proberlib.building.built import origin_of
 from proberlib.hunting.explain import inner_leaks, one_request
@@ -19,7 +20,7 @@ from proberlib.server.boot import OwnServer
 from proberlib.server.target import Target
 from proberlib.trace.frames import describe
 from proberlib.trace.halts import Halts
-from proberlib.trace.stack import Halt, Untraceable
+from proberlib.trace.stack import Halt, Stack, Untraceable
 from proberlib.trace.tracer import Tracer
 from proberlib.trace.unwatched_loading import UnwatchedLoading
 from proberlib.verdict.causes import Sighting
@@ -113,7 +114,21 @@ def _crash_in(operation: Operation, finding: Finding) -> list[Sighting]:
     if not run.halts.deaths:
         return []
     death = run.halts.deaths[0]
-    return [Sighting(death.described(), run.ops, "master" if death.in_master else "worker", [finding])]
+    halt = death.described()
+    halt = halt._replace(is_owner_unknown=_only_handed_on(halt.stack))
+    return [Sighting(halt, run.ops, "master" if death.in_master else "worker", [finding])]
+
+
+def _only_handed_on(stack: Stack) -> bool:
+    """Whether the innermost module had called one of nginx's own filters, as each filter does with every reply.
+
+    In a stripped nginx those have no names, unlike all that a module can call by name.
+    """
+    called = list(takewhile(lambda frame: frame.object_kind != "module", stack))
+    if not 0 < len(called) < len(stack) or called[-1].object_kind != "nginx":
+        return False
+    name = called[-1].function
+    return name is None or (name.endswith("_filter") and name != "ngx_http_output_filter")
 
 
 def _hang(server: Target, finding: Finding) -> list[Sighting]:

@@ -57,7 +57,7 @@ class _LastModuleCode(RequestHistories):
 
     def of_broken_reply(self) -> tuple[Place, ...]:
         """A filter that swallows or refuses a reply calls nothing, so it is on no stack."""
-        if not self._places and self.latest and (lead := self.latest.holding_filter()):
+        if self.latest and (lead := self.latest.holding_filter()):
             return lead.trail.places
         return self._places
 

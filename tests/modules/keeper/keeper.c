@@ -138,6 +138,17 @@ keeper_filter(ngx_http_request_t *r, ngx_chain_t *in)
     if (has(r, "filter_blocks")) {
         r->main->blocked++;  /* FILTER BLOCKS */
     }
+    if (has(r, "filter_passes_garbage")) {
+        static ngx_chain_t  garbage = { (ngx_buf_t *) 8, NULL };
+
+        in = &garbage;
+    }
+    if (has(r, "filter_drops")) {
+        return NGX_OK;
+    }
+    if (has(r, "filter_marks_connection")) {
+        r->connection->buffered |= 0x08;
+    }
     if (has(r, "filter_buffers") || has(r, "filter_swallows")) {
         r->buffered |= 0x08;
     }
