@@ -15,6 +15,7 @@ from proberlib.cli import hunt_reports
 from proberlib.errors import UsageError
 from proberlib.hunting import code
 from proberlib.hunting.options import HuntOptions
+from proberlib.probe.evidence import counted
 from proberlib.process.confinement import Confinement
 from proberlib.report.progress import Progress
 from proberlib.settings import Settings
@@ -28,7 +29,7 @@ _OWN_FLAGS: tuple[str, ...] = ("block", "jobs", "shard", "min_blocks", "timeout"
 # A block brings its own conf and requests.
 _NOT_FOR_BLOCKS = ("location", "http", "path", "host", "header", "method", "body", "request", "from_log", "show_diff")
 _SECONDS_BETWEEN_LINES = 30
-_MOST_EXPLORED = 3
+_MOST_SAMPLES = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -69,7 +70,7 @@ def run(
     brief = brief_for(settings, operations, options, confinement)
     brief = replace(brief, spec=code.counting(brief.spec, options))
     if not operations:
-        brief = replace(brief, explored=_spread_over(headings))
+        brief = replace(brief, samples=_spread_over(headings))
     policy = brief.policy(settings.min_blocks, settings.min_coverage)
     done: dict[outline.Heading, BlockRun] = {}
 
@@ -77,9 +78,8 @@ def run(
         not_reached = Doubt(DoubtKind.INTERRUPTED, "the run was interrupted first")
         blocks = [done.get(heading) or heading.without_a_hunt(not_reached) for heading in headings]
         run = Run(blocks=blocks, code=code.counted(brief.spec), is_partial=len(done) < len(headings))
-        explored = sum(any(seen.label.operation == "explore" for seen in block.observations) for block in blocks)
-        if not operations and 0 < explored < len(blocks):
-            run = replace(run, remarks=[f"Explored: {explored} of the {len(blocks)} blocks; --op explore does each."])
+        if not operations:
+            run = replace(run, remarks=_about_samples(blocks))
         return decide(run, policy)
 
     try:
@@ -95,8 +95,21 @@ def run(
 
 
 def _spread_over(headings: Sequence[outline.Heading]) -> list[outline.Heading]:
-    """A search takes many times as long as a block, so by default only a few get one."""
-    return list(headings[:: math.ceil(len(headings) / _MOST_EXPLORED) or 1])
+    """A search or a boot under valgrind takes many times as long as a block, so by default only a few get them."""
+    return list(headings[:: math.ceil(len(headings) / _MOST_SAMPLES) or 1])
+
+
+def _about_samples(blocks: Sequence[BlockRun]) -> list[str]:
+    remarks = []
+    explored = sum(any(seen.label.operation == "explore" for seen in block.observations) for block in blocks)
+    if 0 < explored < len(blocks):
+        remarks.append(f"Explored: {explored} of the {len(blocks)} blocks; --op explore does each.")
+    tools = [{seen.checker.name for seen in block.observations if seen.checker} for block in blocks]
+    if only_asan := tools.count({"ASan"}):
+        remarks.append(
+            f"Under ASan alone: {counted(only_asan, 'block')}; with valgrind installed, --op memcheck gives each both."
+        )
+    return remarks
 
 
 class _Counter(Progress):

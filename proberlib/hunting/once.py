@@ -19,9 +19,11 @@ from proberlib.hunting.variety.operation import Variety
 from proberlib.server.target import Target
 from proberlib.verdict.findings import Label
 
+# A second request may be the first to use what the module has kept of an earlier one.
+_TWICE = ("get", "post", "request", "faults", "explore")
 # These vary from one operation to the next, and have done all that they do after so many. The first two begin with
 # nine plain requests.
-_ROUND = {"abort": 25, "http2": 16, "websocket": 4, "keepalive": 4, "timers": 3, "hold": 2}
+_ROUND = dict.fromkeys(_TWICE, 2) | {"abort": 25, "http2": 16, "websocket": 4, "keepalive": 4, "timers": 3, "hold": 2}
 
 
 def operations(server: Target, steps: Sequence[Step], options: HuntOptions) -> Generator[Operation, None, None]:
@@ -79,7 +81,9 @@ class _Tour(Variety):
 
     def send(self, number: int) -> None:
         self.workers = self._living_workers()
-        self._send(number)
+        for _ in range(_ROUND.get(self.step.operation, 1)):
+            if self.sends(number):
+                self._send(number)
 
 
 class _ExploredTour(_Tour, Explore):

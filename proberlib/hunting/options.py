@@ -37,6 +37,8 @@ class HuntOptions:
     """The operations that the user asked for by name. One of these that cannot run leaves the hunt with no verdict."""
     uses_valgrind: bool = False
     """The user asked for `memcheck` with that tool, even where ASan is at hand."""
+    is_sample: bool = False
+    """This block is one of the few of a suite that also get what takes too long for all."""
     tried_call_sites: TriedCallSites | None = None
     command: str = ""
     """What runs this hunt again, once operations are added. Empty for a hunt from Python."""

@@ -52,8 +52,8 @@ class Brief:
     """Of one block, with its Perl program."""
     confinement: Confinement
     """Each worker seals it, and adds its own folder."""
-    explored: Collection[Heading] = ()
-    """The blocks that get `explore` although it was not asked for."""
+    samples: Collection[Heading] = ()
+    """The blocks that get `explore`, and valgrind beside ASan, although neither was asked for."""
 
     def policy(self, min_blocks: float | None, min_coverage: float | None = None) -> Policy:
         min_blocks = MIN_BLOCKS if min_blocks is None else min_blocks
@@ -106,10 +106,8 @@ class Hunter:
         command = f"{brief.options.command} {heading.argument}"
         spec = workloads.server_spec(block, heading, brief.spec, stage, self._confinement)
         discovered = Discovered(workloads.workloads(block, heading))
-        operations = [*(brief.operations or _DEFAULTS)]
-        if heading in brief.explored:
-            operations.append("explore")
-        run = self._helpers.supplying(spec, lambda supplied: self._campaign(supplied, discovered, operations, command))
+        options = replace(brief.options, command=command, is_sample=heading in brief.samples)
+        run = self._helpers.supplying(spec, lambda supplied: self._campaign(supplied, discovered, options))
         self._sightings += [sighting for seen in run.observations for sighting in seen.sightings]
         not_run = list(run.not_run)
         if not brief.operations:
@@ -118,8 +116,10 @@ class Hunter:
         rerun = " ".join([command, *(f"--op {name}" for name in brief.operations)])
         return BlockRun(heading.file, heading.line, heading.name, observations, not_run, rerun=rerun)
 
-    def _campaign(self, spec: ServerSpec, discovered: Discovered, operations: Sequence[str], command: str) -> Run:
-        options = replace(self._brief.options, command=command)
+    def _campaign(self, spec: ServerSpec, discovered: Discovered, options: HuntOptions) -> Run:
+        operations = [*(self._brief.operations or _DEFAULTS)]
+        if options.is_sample:
+            operations.append("explore")
         campaign = Campaign(spec, discovered, operations, options, self._sightings)
         # Its own requests show whether it can run at all.
         campaign.steps.sort(key=lambda step: step.operation != "request")

@@ -51,7 +51,7 @@ def test_a_template_keeps_the_machines_sockets_and_nothing_else(hunt, write_conf
 @pytest.mark.parametrize("level", CONFINING_LEVELS)
 @pytest.mark.parametrize("culprit", ["perl", "server"])
 def test_a_suite_does_no_harm(proberlib, public_folder, python, victims, level, culprit):
-    program, http = "", LUA_PATH
+    program, http = "", f"{LUA_PATH} log_by_lua_block {{ return }}"
     if culprit == "perl":
         program = f"system qw({python[-1]} -IS {harms.__file__} {victims.folder});"
     else:

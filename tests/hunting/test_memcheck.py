@@ -164,7 +164,7 @@ def test_it_is_a_default_for_each_block_of_a_suite(hunt, tmp_path, tool):
     module = FOLDER / "misuse" if tool == "ASan" else module_for(tool)
     done = hunt("t", "--load", module, env={"XDG_CACHE_HOME": str(tmp_path / "cache")})
     assert [block["verdict"] for block in done.report["blocks"]] == ["clean", "leak"], done.stdout
-    assert tools_of(done.report) == [tool, tool]
+    assert tools_of(done.report) == (["ASan", "valgrind"] if tool == "ASan" else [tool]) * 2
 
 
 @WITH_VALGRIND
@@ -243,3 +243,8 @@ def test_what_asan_finds_after_a_failed_call_is_a_misuse_too(misuse):
     [cause] = done.report["causes"]
     assert (cause["kind"], lines_of(cause, "after_a_failure")) == ("memory", marked("after_a_failure")), done.stdout
     assert cause["failure"].startswith("ngx_palloc")
+
+
+def test_what_only_the_next_request_uses_is_found_with_one_operation(misuse):
+    [cause] = misuse("kept_for_next", *QUICK, tool="ASan").report["causes"]
+    assert lines_of(cause, "kept_for_next") == marked("kept_for_next")

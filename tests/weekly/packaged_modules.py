@@ -23,10 +23,17 @@ class Use(NamedTuple):
     """The operation and the gauge of each real leak."""
     bug: str = ""
     """The gauge of a real bug that `variety` finds under --location."""
+    is_idle: bool = False
+    """No request to `location` runs it, so a hunt that finds nothing has no verdict."""
 
 
 def stream(server, more=""):
-    return Use(support.OK, needs=("ngx_stream",), main=f"stream {{ {more} server {{ listen 127.0.0.1:1; {server} }} }}")
+    return Use(
+        support.OK,
+        needs=("ngx_stream",),
+        main=f"stream {{ {more} server {{ listen 127.0.0.1:1; {server} }} }}",
+        is_idle=True,
+    )
 
 
 USES = {
@@ -45,7 +52,7 @@ USES = {
     # As a subrequest, it still marks its last buffer as the end of the whole reply.
     "ngx_http_fancyindex": Use("fancyindex on; index absent;", bug="broken_replies"),
     "ngx_http_geoip": Use('return 200 "$geoip_country_code";'),
-    "ngx_http_geoip2": Use(support.OK),
+    "ngx_http_geoip2": Use(support.OK, is_idle=True),
     "ngx_http_headers_more_filter": Use("more_set_headers 'Server: a'; more_set_input_headers 'A: b';"),
     "ngx_http_image_filter": Use("empty_gif; image_filter resize 1 1;", flags=("--expect-status", "415")),
     "ngx_http_js": Use("js_content main.hello;", "js_import FOLDER/main.js;"),
@@ -66,7 +73,7 @@ USES = {
     "ngx_nchan": Use(
         "nchan_publisher; nchan_channel_id a;", flags=("--expect-status", "404"), leaks=ON_RELOAD, bug="broken_replies"
     ),
-    "ngx_mail": Use(support.OK),
+    "ngx_mail": Use(support.OK, is_idle=True),
     "ngx_rtmp": Use(
         support.OK,
         main="rtmp { server { listen 127.0.0.1:1935; application a { live on; } } }",
@@ -94,7 +101,7 @@ def hunt(folder, name, *arguments):
     done = support.command("python", "-c", program, "hunt", *arguments, *flags, "--json", "r.json", env=env, cwd=folder)
     assert done.stdout, done.stderr
     findings = json.loads((folder / "r.json").read_text())["findings"]
-    assert done.returncode == bool(findings), done.stdout
+    assert done.returncode == (1 if findings else 2 * use.is_idle), done.stdout
     return {(finding["operation"], finding["gauge"]) for finding in findings}, done.stdout
 
 

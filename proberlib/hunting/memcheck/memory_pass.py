@@ -97,7 +97,7 @@ class MemoryPass(Pass):
         try:
             if self._failure:
                 raise self._failure
-            has_time = bool(collapses) or outcome.is_asked_for(self.options)
+            has_time = bool(collapses) or self.options.is_sample or outcome.is_asked_for(self.options)
             inspection = self._inspection or self._inspect(has_time=has_time)
             inspection.take_new(steps)
             has_run = any(diary.has_run for diary in inspection.diaries)

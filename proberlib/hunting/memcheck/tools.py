@@ -54,7 +54,7 @@ class Tool(ABC):
 
 
 class Asan(Tool):
-    checker = Checker("ASan", "the use of unwritten memory, or most of what code that was built without it does")
+    checker = Checker("ASan", "the use of unwritten memory, or an overflow within a helper such as ngx_sprintf")
 
     def applied_to(self, spec: ServerSpec, copy: PrivateCopy, reports: Path) -> ServerSpec:
         options = [

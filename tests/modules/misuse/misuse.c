@@ -56,6 +56,19 @@ none(ngx_http_request_t *r)
 
 
 static ngx_int_t
+kept_for_next(ngx_http_request_t *r)
+{
+    static u_char  *kept;
+
+    if (kept != NULL) {
+        sink = kept[0]; /* at: kept_for_next */
+    }
+    kept = ngx_pcalloc(r->pool, four); /* allocated: kept_for_next */
+    return none(r);
+}
+
+
+static ngx_int_t
 overflow(ngx_http_request_t *r)
 {
     size_t   length = four;
@@ -351,7 +364,7 @@ static struct { const char *name; misuse_pt handler; }  misuses[] = {
     MISUSE(unwritten_reply), MISUSE(dead_read), MISUSE(dead_write), MISUSE(dead_event), MISUSE(second_finalize),
     MISUSE(double_free), MISUSE(heap_overflow), MISUSE(heap_use_after_free), MISUSE(stack_overflow),
     MISUSE(two_mistakes), MISUSE(overread_and_crash), MISUSE(crash_in_nginx), MISUSE(after_a_failure),
-    { "overflow_in_conf", none }, { NULL, NULL }
+    MISUSE(kept_for_next), { "overflow_in_conf", none }, { NULL, NULL }
 };
 
 
