@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import replace
 
+from proberlib.hunting.built_in import name_of_module_in
 from proberlib.hunting.options import HuntOptions
 from proberlib.server.counted import enrol_own
 from proberlib.server.spec import ServerSpec
@@ -28,6 +29,7 @@ def counted(spec: ServerSpec) -> list[ModuleCode]:
 
 
 def _summary(name: str, count: Count, used: set[str]) -> ModuleCode:
+    name = name_of_module_in(count.path) or name
     unused = sorted({directive.name for directive in count.directives} - used)
     code_map = count.code_map
     if count.unknown or code_map is None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from proberlib.conf.flags import Flag
 from proberlib.errors import ProberError
+from proberlib.hunting import built_in
 from proberlib.hunting.examine import Notify, take_step
 from proberlib.hunting.options import SCRIPT_ERRORS, HuntOptions
 from proberlib.hunting.plan.step import ServerKind, Step
@@ -36,6 +37,7 @@ class Ground:
         self._supply = ServerSupply(spec)
         self._server: tuple[ServerKind, Sequence[Flag]] = (ServerKind.PLAIN, ())
         """Which one the supply has."""
+        self._built_in_module = built_in.name_of_module_in(spec.nginx.path)
         self._excuses = excuses
         self._sightings = list(earlier)
 
@@ -74,6 +76,8 @@ class Ground:
     def record(self, taken: Observation | NotRun) -> None:
         self.unfinished = None
         if isinstance(taken, Observation):
+            if self._built_in_module:
+                taken = built_in.with_its_owner(taken, self._built_in_module)
             self.observations.append(taken)
         elif taken not in self.not_run:
             self.not_run.append(taken)

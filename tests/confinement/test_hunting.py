@@ -120,7 +120,7 @@ def test_only_the_user_and_the_workers_can_read_the_prefix(hunt, write_conf, pub
     (opened := public_folder / "open").mkdir()
     tell = f"echo ' .. ngx.config.prefix() .. ' $PWD > {opened}/new; mv {opened}/new {opened}/places"
     wait = f"timeout 20 sh -c \\'until test -e {opened}/read; do sleep 0.01; done\\'"
-    http = f"{LUA_PATH} init_by_lua_block {{ os.execute('{tell}; {wait}') }}"
+    http = f"{LUA_PATH} init_by_lua_block {{ os.execute('{tell}; {wait}') }} log_by_lua_block {{ return }}"
     source = write_conf("root html;", http=http, main="user daemon;")
     if kind == "suite":
         source = public_folder / "a.t"

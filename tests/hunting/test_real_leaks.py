@@ -85,7 +85,7 @@ def test_an_endless_lua_timer_keeps_old_workers_alive(hunt, condition, gauges):
     done = hunt(*LUA, "--http", http, "--location", support.OK, "--op", "reload", env=LUA_ENV)
     assert done.gauges == gauges, done.stdout + done.stderr
     assert done.returncode == len(gauges)
-    assert ("ngx_http_lua_module.so" in done.stdout) == bool(gauges)
+    assert ("ngx_http_lua_module.so" in str(done.report["findings"])) == bool(gauges)
 
 
 def test_an_old_worker_that_leaves_after_one_long_timer_is_no_finding(hunt):

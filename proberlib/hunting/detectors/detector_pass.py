@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 
+from proberlib.building.built import origin_of
 from proberlib.conf.flags import Flag
 from proberlib.errors import ProberError
 from proberlib.hunting.detectors import imports
@@ -61,7 +62,8 @@ class DetectorPass(Pass):
 
     @property
     def _has_built_in_modules(self) -> bool:
-        return "add-module" in self.spec.nginx.configured or self.spec.probe_module == self.spec.nginx.path
+        nginx = self.spec.nginx
+        return "add-module" in nginx.configured or self.spec.probe_module == nginx.path or bool(origin_of(nginx.path))
 
     def _sought(self, modules: Sequence[str] | None) -> list[Incident]:
         """What these files could do wrong. None stands for any."""

@@ -10,6 +10,7 @@ from proberlib.hunting.explore.explorer import Explorer
 from proberlib.hunting.explore.needs import needed_flags
 from proberlib.hunting.explore.operation import NAME
 from proberlib.hunting.ground import Ground
+from proberlib.hunting.options import REFUSED_WRITES
 from proberlib.hunting.plan.step import Step
 from proberlib.hunting.plan.workload import Workload
 from proberlib.hunting.variety import suspects
@@ -28,6 +29,8 @@ def explore(ground: Ground, workloads: Sequence[Workload], toured: list[Step], *
     is_leaking = any(one.operation == "get" for cause in ground.failing_causes() for one in cause.findings)
     explorer = Explorer(ground.spec, [one for one in workloads if one.name not in spoiled], ground.options)
     ground.retire_last_server()
+    # A request that we made up may try to change what the user never meant to open.
+    ground.options = replace(ground.options, ignore=[*ground.options.ignore, REFUSED_WRITES])
     for step in explorer.steps(tries_flags=not is_leaking):
         if isinstance(step, NotRun):
             ground.record(step)

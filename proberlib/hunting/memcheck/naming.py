@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 
-from proberlib.building.built import origin_of
+from proberlib.hunting.built_in import as_of_module, name_of_module_in
 from proberlib.hunting.memcheck.complaints import GivenFrame
 from proberlib.probe import procfs
 from proberlib.probe.image import image_of
@@ -19,7 +18,6 @@ from proberlib.trace.stack import Frame, Stack
 from proberlib.trace.unwind import Place
 
 GENERATED_CODE = "generated code"
-_NGINX_SOURCE = re.compile(r"(?:^|/)src/(?:core|event|http|mail|misc|os|stream)/|^/usr/include/")
 
 
 class Namer:
@@ -29,8 +27,7 @@ class Namer:
         self._binary = os.path.realpath(binary)
         self._originals = originals
         self._objects: Objects | None = None
-        built = origin_of(binary)
-        self._built_in_module = built.folder.name if built else ""
+        self._built_in_module = name_of_module_in(binary)
 
     def learn_addresses(self, master: int) -> None:
         """A worker has its code where the master has. If that has died, the checker's own names must do."""
@@ -45,7 +42,7 @@ class Namer:
                 frames += describe([place for _, place in run if place])
             else:
                 frames += [self._as_given(code) for code, _ in run]
-        return tuple(map(self._with_built_in_module, frames))
+        return tuple(as_of_module(frame, self._built_in_module) for frame in frames)
 
     def _place(self, code: GivenFrame) -> Place | None:
         if code.path and code.address_in_file is not None and os.path.isfile(code.path):
@@ -70,10 +67,3 @@ class Namer:
         if holder.kind == "library":
             return Frame(holder.name, 0, code.function)
         return Frame(holder.name, 0, code.function, code.file, code.line, object_kind=holder.kind)
-
-    def _with_built_in_module(self, frame: Frame) -> Frame:
-        """In a static build, only its source file tells a module's code from nginx's."""
-        if frame.object_kind == "nginx" and frame.file and not _NGINX_SOURCE.search(frame.file):
-            name = self._built_in_module or os.path.basename(frame.file)
-            return frame._replace(object=name, object_kind="module")
-        return frame
