@@ -106,6 +106,15 @@ def is_alive(pid: int) -> bool:
     return True
 
 
+stopped_under_tracer: set[int] = set()
+"""The threads that SIGSTOP has stopped while we trace them. /proc does not tell that from a stop at a breakpoint."""
+
+
+def is_stopped(pid: int) -> bool:
+    """Whether it waits for SIGCONT. Raises Gone."""
+    return status(pid).state == "T" or pid in stopped_under_tracer
+
+
 def rest_mark(pid: int) -> int | None:
     """A number that stays the same for as long as the process sleeps between events; None while it works."""
     now = status(pid)

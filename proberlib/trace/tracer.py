@@ -205,6 +205,7 @@ class Tracer:
         ptrace.call(Action.DETACH, thread.tid, signum)
 
     def _handle(self, tid: int, status: int) -> None:
+        procfs.stopped_under_tracer.discard(tid)
         if (thread := self._threads.get(tid)) is None:
             self._early[tid] = status
         elif not os.WIFSTOPPED(status):
@@ -318,6 +319,7 @@ class Tracer:
         elif signum != signal.SIGTRAP and self._held is None:
             # It was stopped by job control, and must stay so until SIGCONT.
             ptrace.call(Action.LISTEN, thread.tid)
+            procfs.stopped_under_tracer.add(thread.tid)
             return
         elif self._held is not None and ptrace.has_signal(thread.tid, "SigPnd", signal.SIGTRAP):
             # It hit a breakpoint just as it was interrupted. That signal would kill it once we have left.

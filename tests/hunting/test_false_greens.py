@@ -10,6 +10,8 @@ import pytest
 from tests import support
 from tests.hunting.test_real_leaks import LUA, LUA_ENV, LUA_PATH
 
+# A hunt has a verdict only if its requests run the module.
+ANY_LUA = "log_by_lua_block { return }"
 QUICK = ("--op", "get", "--ops", "100", "--settle", "300")
 
 
@@ -57,7 +59,7 @@ def test_nothing_is_clean_in_no_location(hunt, tmp_path):
         ("", "log_by_lua_block { m.count() }", "attempt to index global 'm'"),
         ("", "error_log logs/error.log crit; log_by_lua_block { m.count() }", "attempt to index global 'm'"),
         ("", "log_by_lua_block { ngx.timer.at(0, function() error('no luck') end) }", "no luck"),
-        ("init_worker_by_lua_block { ngx.timer.at(0, function() error('no luck') end) }", "", "no luck"),
+        ("init_worker_by_lua_block { ngx.timer.at(0, function() error('no luck') end) }", ANY_LUA, "no luck"),
         (
             "lua_max_running_timers 4;",
             "log_by_lua_block { ngx.timer.at(0, function() ngx.sleep(600) end) }",
@@ -78,7 +80,7 @@ def test_lua_that_fails_as_each_worker_exits_leaves_a_reload_without_a_verdict(h
 
 def test_a_background_job_that_logs_an_error_of_its_own_has_run(hunt_lua):
     http = "init_worker_by_lua_block { ngx.timer.at(0, function() ngx.log(ngx.ERR, 'no luck') end) }"
-    assert hunt_lua("return 200;", *QUICK, http=http).returncode == 0
+    assert hunt_lua(f"return 200; {ANY_LUA}", *QUICK, http=http).returncode == 0
 
 
 def test_lua_that_logs_an_error_of_its_own_has_run(hunt_lua):

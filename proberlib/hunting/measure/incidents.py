@@ -28,7 +28,7 @@ def hangs(workers: Sequence[int]) -> Occurrence | None:
     for pid in workers:
         text = f"worker {pid} does not return to its event loop"
         with suppress(procfs.Gone):
-            if procfs.status(pid).state == "T":
+            if procfs.is_stopped(pid):
                 text += f", and was stopped with {procfs.anonymous_kb(pid) >> 10} MB of memory; see --max-memory"
         evidence.append(text)
     return _occurrence(Incident.HANG, evidence)

@@ -61,7 +61,7 @@ class OwnTime:
                 computed_before, before = self._last
                 self._seconds += computed - computed_before
                 # "R" is running or in line for a processor, and "t" is stopped by the tracer.
-                if state not in (b"R", b"t"):
+                if state not in (b"R", b"t") or self._pid in procfs.stopped_under_tracer:
                     self._seconds += min(now - before, _LONGEST_GAP_SECONDS)
             self._last = computed, now
         return self._seconds
