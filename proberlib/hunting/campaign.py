@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 
 from proberlib.conf.tree import Conf
+from proberlib.hunting.built_in import name_of_module_in
 from proberlib.hunting.detectors.detector_pass import DetectorPass
 from proberlib.hunting.ground import Ground
 from proberlib.hunting.operations import catalogue
@@ -77,7 +78,12 @@ class Campaign:
         planned = {*chosen, *(step.operation for step in self.steps)}
         ground.not_run += [NotRun(name) for name in OPERATIONS if not named and name not in planned]
         ground.not_run += left_out
-        self._passes = [OPERATIONS[name].load_pass() for name in chosen if OPERATIONS[name].runs_on is RunsOn.STEPS]
+        passes = [name for name in chosen if OPERATIONS[name].runs_on is RunsOn.STEPS]
+        if not named and spec.is_minimal and not (spec.modules or name_of_module_in(spec.nginx.path)):
+            # There is no module to look at, so what reads a module's code is not even loaded.
+            ground.not_run += map(NotRun, passes)
+            passes = []
+        self._passes = [OPERATIONS[name].load_pass() for name in passes]
         self._toured = list(self.steps)
         """What the passes go over."""
         if self._passes and not set(chosen) - {"request", "memcheck"} and "request" not in named:

@@ -74,7 +74,9 @@ HEALTHY = {
     "memory-twins": Case("leak pool keep=300; leak realloc keep=300; leak arena keep=300; leak none on=period;"),
     "arena-twins": Case("leak arena from=end keep=300; leak arena from=both keep=300;"),
     "system-twins": Case(
-        "leak mapped_file path=/etc/passwd keep=1; leak child every=50 keep=1; leak temp_file keep=1;"
+        "leak mapped_file path=/etc/passwd keep=1; leak child every=50 keep=1; leak temp_file keep=1;",
+        # It waits for the child that it ends.
+        flags=("--ignore", "blocking_calls"),
     ),
 }
 

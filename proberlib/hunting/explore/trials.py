@@ -13,7 +13,7 @@ from proberlib.hunting.ground import Ground
 from proberlib.hunting.options import REFUSED_WRITES
 from proberlib.hunting.plan.step import Step
 from proberlib.hunting.plan.workload import Workload
-from proberlib.hunting.variety import suspects
+from proberlib.hunting.variety import plan, suspects
 from proberlib.verdict.observations import NotRun, Observation
 
 _BRIEF_OPS = 50
@@ -25,6 +25,9 @@ def explore(ground: Ground, workloads: Sequence[Workload], toured: list[Step], *
     for seen in ground.observations:
         if seen.label.operation == "request" and (seen.doubts or any(finding.incident for finding in seen.findings)):
             spoiled.add(seen.label.path)
+    # The search begins with the shapes of `variety`, and one that has shown its bug there need not do so again.
+    findings = [finding for seen in ground.observations for finding in seen.findings]
+    guilty = {(finding.path, finding.way) for finding in findings if finding.operation == plan.NAME}
     # Where each plain request leaks, every set of flags would only show that again.
     is_leaking = any(one.operation == "get" for cause in ground.failing_causes() for one in cause.findings)
     explorer = Explorer(ground.spec, [one for one in workloads if one.name not in spoiled], ground.options)
@@ -34,6 +37,9 @@ def explore(ground: Ground, workloads: Sequence[Workload], toured: list[Step], *
     for step in explorer.steps(tries_flags=not is_leaking):
         if isinstance(step, NotRun):
             ground.record(step)
+            continue
+        step = step.on(*(part for part in plan.parts_of(step) if (part.name, part.shape.name) not in guilty))
+        if not step.workloads:
             continue
         toured.append(step)
         # A leak that many requests share may hide one that only a few of them have.
