@@ -46,6 +46,8 @@ from proberlib.verdict.observations import NotRun
 
 # The search may send this many requests for each of --ops, and a quarter of that with each set of flags.
 _REQUESTS_PER_OP = 2
+# A set of flags needs a boot, which takes as long as this many requests, and so counts as them.
+_REQUESTS_PER_SET = 90
 _FEWEST_REQUESTS = 160
 _MOST_PLACES = 8
 _OPS_PER_SET_OF_FLAGS = 100
@@ -77,6 +79,7 @@ class Explorer:
         self._spec = spec
         self._options = options
         self._workloads = _one_of_each_kind(workloads)[:_MOST_PLACES]
+        self._most_sets = max(2, options.ops // _OPS_PER_SET_OF_FLAGS)
         self._territories: dict[str, Territory] = {}
         self._kept: dict[Workload, list[Kept]] = {}
         self._blocks_without_flags = 0
@@ -126,7 +129,7 @@ class Explorer:
 
     def _explore_flags(self) -> Iterator[Step]:
         sets = deque(sets_of(self._unused_flags()))
-        for _ in range(max(2, self._options.ops // _OPS_PER_SET_OF_FLAGS)):
+        for _ in range(self._most_sets):
             if not sets:
                 return
             flags = sets.popleft()
@@ -179,7 +182,9 @@ class Explorer:
         return server
 
     def _search(self, server: OwnServer, workload: Workload, flags: Sequence[Flag]) -> list[Kept]:
-        budget = max(_FEWEST_REQUESTS, _REQUESTS_PER_OP * self._options.ops // len(self._workloads))
+        sets = min(self._most_sets, len(sets_of(self._unused_flags())))
+        total = _REQUESTS_PER_OP * self._options.ops - _REQUESTS_PER_SET * sets
+        budget = max(_FEWEST_REQUESTS, total // len(self._workloads))
         with outing_to(server, workload, self._territories, self._options, self._deadline) as outing:
             if flags:
                 earlier = self._kept[workload]
