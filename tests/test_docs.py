@@ -30,7 +30,11 @@ def shape(text):
 
 @pytest.mark.parametrize(
     ("page", "index"),
-    [("README.md", 0), ("README.md", 1), *((f"docs/{name}.md", 0) for name in ("hunting", "error-paths", "real-conf"))],
+    [
+        ("README.md", 0),
+        ("README.md", 1),
+        *((f"docs/{name}.md", 0) for name in ("hunting", "error-paths", "real-conf", "coverage")),
+    ],
 )
 def test_a_console_example_prints_what_the_page_shows(public_folder, page, index):
     command, _, shown = examples(page, "console")[index].removeprefix("$ ").partition("\n")

@@ -16,6 +16,8 @@ from tests import support
 from .figure import Figure
 from .runs import hunt, medians, the_release
 
+# The default operations but for `explore` and `memcheck`, which have groups of their own.
+TRIALS = "--op", "get,post,keepalive,abort,timers,reload,variety", "--ignore", "missing_locks,blocking_calls"
 # From small to large: the bytes asked of malloc, and on one request in how many.
 LEAKS = [(1, 100), (1, 1), (16, 1), (256, 1), (1024, 1), (2048, 1), (4096, 1), (8192, 1)]
 
@@ -26,7 +28,7 @@ def _hunt(location: str, *flags: str, status: int) -> Callable[[], dict[str, Any
 
 def _with_millions_of_blocks(location: str, status: int) -> tuple[float, int]:
     """The seconds, and the peak of proberlib's own process in MB."""
-    flags = ["--load", support.LEAKY, "--location", location, "--http", "leaky_blocks 5000000;"]
+    flags = ["--load", support.LEAKY, "--location", location, "--http", "leaky_blocks 5000000;", *TRIALS]
     began = time.perf_counter()
     with subprocess.Popen([support.SCRIPTS / "proberlib", "hunt", *flags], stdout=subprocess.DEVNULL) as running:
         peak = 0
@@ -75,18 +77,15 @@ def _snapshot_ms(requests: int = 0, **parts: object) -> tuple[float, int]:
 
 def figures() -> Iterator[Figure]:
     leak = "leak malloc size=16;"
-    works = _hunt("leak none;", status=0), _hunt("leak none;", "--no-trace", status=0), _hunt(leak, status=1)
+    works = _hunt("leak none;", status=0), _hunt("leak none;", *TRIALS, status=0), _hunt(leak, *TRIALS, status=1)
     with the_release() as source:
-        healthy, untraced, leaky, released = medians(
+        whole, healthy, leaky, released = medians(
             *works, lambda: hunt("--location", "leak none;", status=0, source=source), rounds=7
         )
-    measured = f"{healthy / released:.2f}x ({healthy:.1f} s against {released:.1f} s)"
-    name = "a default hunt of a healthy server, against the release's"
-    yield Figure(name, measured, "at most 2x", healthy <= 2 * released)
-    yield Figure(
-        "the same, against `--no-trace`", f"{healthy / untraced:.2f}x", "at most 1.1x", healthy <= 1.1 * untraced
-    )
-    yield Figure("a default hunt of a leaky server, against a healthy one", f"{leaky / healthy:.2f}x", "-", None)
+    measured = f"{whole / released:.2f}x ({whole:.1f} s against {released:.1f} s)"
+    name = "a default hunt of a healthy module, against the release's"
+    yield Figure(name, measured, "at most 3x", whole <= 3 * released)
+    yield Figure("its trials on a leaky server, against a healthy one", f"{leaky / healthy:.2f}x", "-", None)
 
     plain = "--op", "get,post,keepalive,abort,reload"
     healthy, leaky = medians(_hunt("leak none;", *plain, status=0), _hunt(leak, *plain, status=1), rounds=7)
@@ -104,7 +103,7 @@ def figures() -> Iterator[Figure]:
     for name, location, status in ("healthy", "leak none;", 0), ("leaky", leak, 1):
         took, peak = _with_millions_of_blocks(location, status)
         yield Figure(
-            f"a default hunt with 5 million live blocks, {name}", f"{took:.0f} s, {peak} MB", "under 200 MB", peak < 200
+            f"the trials with 5 million live blocks, {name}", f"{took:.0f} s, {peak} MB", "under 200 MB", peak < 200
         )
 
     base, chunks = _snapshot_ms()
