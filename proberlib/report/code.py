@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from proberlib.errors import UsageError
 from proberlib.probe.evidence import counted
 from proberlib.process.outcome import measured
-from proberlib.report.source import find_source
-from proberlib.text import one_line, read_up_to
+from proberlib.report.source import find_source, source_lines
+from proberlib.text import one_line
 from proberlib.trace.code_map import CodeUnit, Function, SourceFile
 from proberlib.trace.stack import Frame
 from proberlib.verdict import code
@@ -22,7 +20,6 @@ from proberlib.verdict.report import Report, Verdict
 _MOST_FUNCTIONS = 5
 _MOST_DIRECTIVES = 12
 _MOST_IN_THE_VERDICT = 2
-_MAX_SOURCE_BYTES = 16 << 20
 
 
 def in_the_verdict(report: Report) -> list[ModuleCode]:
@@ -86,13 +83,18 @@ def _first_of(names: Sequence[str], most: int, total: int | None = None) -> str:
     return ", ".join(names[:most]) + (f" and {more} more" if more else "")
 
 
-def _on_disk(file: SourceFile) -> Path | None:
-    return find_source(Frame("", 0, file=file.name, source=file.path))
+def _as_frame(file: SourceFile) -> Frame:
+    return Frame("", 0, file=file.name, source=file.path)
+
+
+def _absolute_path(file: SourceFile) -> Path:
+    """Where it is now or, failing that, where it was compiled."""
+    return Path(os.path.abspath(find_source(_as_frame(file)) or file.path))
 
 
 def shown_name(file: SourceFile) -> str:
     """From the current folder if it lies below that, and otherwise as the compiler was given it."""
-    path = Path(os.path.abspath(_on_disk(file) or file.path))
+    path = _absolute_path(file)
     if path.is_relative_to(Path.cwd()) and path.is_file():
         return str(path.relative_to(Path.cwd()))
     return file.name
@@ -108,14 +110,10 @@ class MarkedLine(NamedTuple):
 def marked_source(module: ModuleCode, file: SourceFile) -> list[MarkedLine]:
     """Empty if the file is not there, or is too short to be the one that was compiled."""
     marks = module.lines[file]
-    with suppress(UsageError):
-        if path := _on_disk(file):
-            texts = [line.decode(errors="replace") for line in read_up_to(path, _MAX_SOURCE_BYTES).splitlines()]
-            if max(marks) <= len(texts):
-                return [
-                    MarkedLine(number, text.expandtabs(), marks.get(number)) for number, text in enumerate(texts, 1)
-                ]
-    return []
+    texts = source_lines(_as_frame(file))
+    if max(marks) > len(texts):
+        return []
+    return [MarkedLine(number, text, marks.get(number)) for number, text in enumerate(texts, 1)]
 
 
 def as_json(module: ModuleCode) -> dict[str, object]:
@@ -148,7 +146,7 @@ def as_lcov(report: Report) -> str:
 
 
 def _lcov_record(module: ModuleCode, file: SourceFile) -> list[str]:
-    path = Path(os.path.abspath(_on_disk(file) or file.path))
+    path = _absolute_path(file)
     if path.is_relative_to(Path.cwd()):
         # Coverage services match a path against the repository's files.
         path = path.relative_to(Path.cwd())

@@ -36,13 +36,21 @@ def lines_of(path: Path) -> list[str]:
     return []
 
 
-def excerpt(frame: Frame) -> list[tuple[int, str]]:
-    """The numbered lines around the frame's own. Empty if the file is not there, or is too short to be the one."""
+def source_lines(frame: Frame) -> list[str]:
+    """Those of the frame's file, as a page shows them. Empty if it is not there."""
     path = find_source(frame)
-    if not (frame.line and path):
+    if not path:
         return []
     lines = lines_of(path)
     if lines[-1:] == [""]:
         lines.pop()
+    return [line.expandtabs() for line in lines]
+
+
+def excerpt(frame: Frame) -> list[tuple[int, str]]:
+    """The numbered lines around the frame's own. Empty if the file is not there, or is too short to be the one."""
+    if not frame.line:
+        return []
+    lines = source_lines(frame)
     shown = range(max(1, frame.line - _AROUND), min(len(lines), frame.line + _AROUND) + 1)
-    return [(number, lines[number - 1].expandtabs()) for number in shown if frame.line in shown]
+    return [(number, lines[number - 1]) for number in shown if frame.line in shown]
