@@ -68,10 +68,16 @@ def left_behind(
     return leftovers
 
 
+def _kind_of(fact: Leftover | str) -> str | None:
+    if isinstance(fact, Leftover):
+        return fact.item.kind
+    return None
+
+
 def in_words(facts: Iterable[Leftover | str]) -> list[str]:
     """A line for each, with long runs of one kind cut short. A string is a quotation, and stays as it is."""
     lines: list[str] = []
-    for name, run in groupby(facts, lambda fact: fact.item.kind if isinstance(fact, Leftover) else None):
+    for name, run in groupby(facts, _kind_of):
         if name is None:
             lines += map(str, run)
         else:
