@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import os
-import re
 from dataclasses import replace
 from pathlib import Path
 
 from proberlib.building.built import origin_of
-from proberlib.trace.stack import Frame, Halt
+from proberlib.trace.stack import Frame, Halt, is_source_of_a_module
 from proberlib.verdict.causes import Sighting
 from proberlib.verdict.findings import Kind
 from proberlib.verdict.observations import Observation
-
-_NGINX_SOURCE = re.compile(r"(?:^|/)src/(?:core|event|http|mail|misc|os|stream)/|^/usr/include/")
 
 
 def name_of_module_in(nginx: Path) -> str:
@@ -24,7 +21,7 @@ def name_of_module_in(nginx: Path) -> str:
 
 def as_of_module(frame: Frame, name: str) -> Frame:
     """With no `name`, the source file stands for the module."""
-    if frame.object_kind == "nginx" and frame.file and not _NGINX_SOURCE.search(frame.file):
+    if frame.object_kind == "nginx" and frame.file and is_source_of_a_module(frame.file):
         return frame._replace(object=name or os.path.basename(frame.file), object_kind="module")
     return frame
 

@@ -28,6 +28,7 @@ from proberlib.trace.frames import function_of
 from proberlib.trace.lines import lines_at
 from proberlib.trace.objects import Object
 from proberlib.trace.references import CountChange, never_undone
+from proberlib.trace.stack import is_source_of_a_module
 from proberlib.trace.tracee import OnReturn, Thread, Tracee, Trail, Watcher
 from proberlib.trace.unwind import Place
 
@@ -37,7 +38,6 @@ HELD_BY_FILTER = "this filter holds the reply back"
 _PHASES = ("ngx_http_core_generic_phase", "ngx_http_core_rewrite_phase", "ngx_http_core_access_phase")
 # What these call is no longer the doing of a module further out, which may have redirected the request.
 _RUNS_PHASES = re.compile(r"ngx_http_(core_\w*phases?|handler|run_posted_requests)")
-_SOURCE_OF_NGINX = re.compile(r"(^|/)src/(core|event|http|mail|stream|os|misc)/|^/usr/include/")
 # In ngx_http_request_t, counted in words from `main`, which in a main request points at the request itself.
 _CONTENT_HANDLER = 6
 # A new request's `count` of 1, and the 51 subrequests that it may still make. `blocked` follows, and keeps it too.
@@ -138,7 +138,7 @@ def _module_at(place: Place) -> str | None:
         return place.object.path
     if place.object.is_executable:
         for line in lines_at(place.object.path, place.offset):
-            if line.file and not _SOURCE_OF_NGINX.search(line.file):
+            if line.file and is_source_of_a_module(line.file):
                 return os.path.dirname(line.file) or line.file
     return None
 

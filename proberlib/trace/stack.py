@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 from typing import Literal, NamedTuple
 
 from proberlib.errors import ProberError
 
 # "module" is an object that load_module brought in; "script" is a line of Lua.
 ObjectKind = Literal["nginx", "module", "library", "script"]
+_SOURCE_OF_NGINX = re.compile(r"(^|/)src/(core|event|http|mail|stream|os|misc)/|^/usr/include/")
 
 
 class Untraceable(ProberError):
@@ -46,6 +48,11 @@ def owner(stack: Stack) -> str:
     if script := calling_script(stack):
         return os.path.basename(script.file or script.object)
     return "nginx"
+
+
+def is_source_of_a_module(file: str) -> bool:
+    """In a static build, only the source file tells a module's code from nginx's and the system's."""
+    return not _SOURCE_OF_NGINX.search(file)
 
 
 def calling_script(stack: Stack) -> Frame | None:

@@ -34,6 +34,8 @@ FRAME_AT_ENTRY = CFARule(reg=DWARF_SP, offset=_RETURN_ADDRESS_SIZE)
 SAVED_AT_ENTRY = ((DWARF_PC, RegisterRule(RegisterRule.OFFSET, -_RETURN_ADDRESS_SIZE)),)
 in_dwarf_order = attrgetter(*_DWARF_ORDER)
 callee_saved = attrgetter("rbx", "rbp", "r12", "r13", "r14", "r15")
+# The registers whose fields in `Registers` are not named as a disassembler names them.
+RENAMED_REGISTERS = {"rax": "result", "rsp": "sp"}
 _ARGUMENTS = ("rdi", "rsi", "rdx", "rcx", "r8", "r9")
 _SYSTEM_CALL_ARGUMENTS = ("rdi", "rsi", "rdx", "r10", "r8", "r9")
 

@@ -10,12 +10,11 @@ from typing import NamedTuple
 
 from proberlib.probe import symbols
 from proberlib.probe.image import Image, image_of
-from proberlib.trace.x86_64 import Registers, decoder
+from proberlib.trace.x86_64 import RENAMED_REGISTERS, Registers, decoder
 
 _LOCK_CMPXCHG = re.compile(rb"\xf0[\x40-\x4f]?\x0f\xb1")
 _FIRST_OPERAND = re.compile(r"\w+ ptr \[(r\w+) \+ (0x\w+)\]")
 _WRITE_THEIR_FIRST_OPERAND = ("mov", "add", "sub", "inc", "dec", "and", "or", "xor")
-_OUR_NAMES = {"rax": "result", "rsp": "sp"}
 
 
 class StoreInstruction(NamedTuple):
@@ -57,5 +56,7 @@ def _stores(image: Image, distances: tuple[int, ...]) -> list[StoreInstruction]:
         for address, _, name, operands in decoder().disasm_lite(image.read(start, end - start), start):
             target = _FIRST_OPERAND.match(operands)
             if name in _WRITE_THEIR_FIRST_OPERAND and target and target[1] != "rip" and int(target[2], 16) in distances:
-                found.append(StoreInstruction(address - image.first_address, _OUR_NAMES.get(target[1], target[1])))
+                found.append(
+                    StoreInstruction(address - image.first_address, RENAMED_REGISTERS.get(target[1], target[1]))
+                )
     return found

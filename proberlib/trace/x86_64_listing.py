@@ -11,7 +11,7 @@ from capstone import x86
 from proberlib.probe import symbols
 from proberlib.probe.image import Image
 from proberlib.probe.memory import Memory
-from proberlib.trace.x86_64 import LONGEST_INSTRUCTION, Registers, decoder
+from proberlib.trace.x86_64 import LONGEST_INSTRUCTION, RENAMED_REGISTERS, Registers, decoder
 
 # A compiler may put a few instructions that leave the flags alone between a comparison and its jump.
 _MOST_BEFORE_JUMP = 4
@@ -29,8 +29,7 @@ def _fields_by_register() -> dict[str, str]:
         fields |= dict.fromkeys((f"r{pair}", f"e{pair}", pair, f"{pair}l"), f"r{pair}")
     for number in range(8, 16):
         fields |= {f"r{number}{suffix}": f"r{number}" for suffix in ("", "d", "w", "b")}
-    ours = {"rax": "result", "rsp": "sp"}
-    return {name: ours.get(field, field) for name, field in fields.items()}
+    return {name: RENAMED_REGISTERS.get(field, field) for name, field in fields.items()}
 
 
 _FIELDS = _fields_by_register()

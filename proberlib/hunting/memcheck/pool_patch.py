@@ -17,13 +17,14 @@ from __future__ import annotations
 import io
 import struct
 
-from capstone import CS_ARCH_X86, CS_MODE_64, Cs, x86_const
+from capstone import x86_const
 from elftools.common.exceptions import ELFError
 from elftools.elf.constants import P_FLAGS
 from elftools.elf.elffile import ELFFile
 from elftools.elf.hash import ELFHashSection, GNUHashSection
 
 from proberlib.errors import ProberError
+from proberlib.trace.x86_64 import decoder
 
 # This is `mov $16, %edx`, which gives the third argument, and the opcode of a jump. malloc aligns to 16 too.
 _ALIGN_AND_JUMP = b"\xba\x10\0\0\0\xe9"
@@ -93,10 +94,8 @@ def _send_to_pmemalign(program: _Program, name: str) -> None:
 def _shrink_pages_for_pools(program: _Program) -> None:
     function, page_size = program.span_of("ngx_create_pool"), program.span_of("ngx_pagesize").start
     one = program.address_of_constant(_ONE)
-    disassembler = Cs(CS_ARCH_X86, CS_MODE_64)
-    disassembler.detail = True
     changes = 0
-    for instruction in disassembler.disasm(program.read(function), function.start):
+    for instruction in decoder().disasm(program.read(function), function.start):
         end = instruction.address + instruction.size
         for operand in instruction.operands:
             is_relative = operand.type == x86_const.X86_OP_MEM and operand.mem.base == x86_const.X86_REG_RIP
