@@ -105,6 +105,14 @@ class Memory:
         except (OSError, OverflowError):
             return b""
 
+    def page_states(self, start: int, end: int) -> bytes:
+        """One byte for each page: the last of its entry in the page map. The top bits say "present" and "swapped"."""
+        try:
+            with open(f"/proc/{self.pid}/pagemap", "rb", buffering=0) as pagemap:
+                return os.pread(pagemap.fileno(), (end - start) // PAGE_SIZE * 8, start // PAGE_SIZE * 8)[7::8]
+        except (FileNotFoundError, ProcessLookupError):
+            raise Unreadable("the kernel has no /proc/PID/pagemap") from None
+
     def chain(self, address: int, count: int, next_index: int) -> Iterator[tuple[int, tuple[int, ...]]]:
         """The address and first `count` words of each node in a list that ends with NULL."""
         seen: set[int] = set()

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from proberlib.probe.memory import PAGE_SIZE, Memory, Unreadable
+from proberlib.probe.memory import PAGE_SIZE, Memory
 
-# In the last byte of a page's entry in /proc/PID/pagemap, the two top bits say "present" and "swapped".
+# The states of a page that is present or swapped.
 _TOUCHED = re.compile(rb"[\x40-\xff]+")
 # A larger range is address space that was merely reserved, and its page map would take seconds to read.
 _MAX_SPAN = 4 << 30
@@ -40,14 +39,8 @@ def private_anonymous(memory: Memory) -> list[Span]:
     return [Span(m.start, m.end) for m in memory.mappings if m.is_anonymous and m.permissions == "rw-p"]
 
 
-def touched(pid: int, spans: Iterable[Span]) -> Iterator[Span]:
+def touched(memory: Memory, spans: Iterable[Span]) -> Iterator[Span]:
     """The runs of pages that were ever used. Reading the others would make the kernel map them."""
-    try:
-        pagemap = open(f"/proc/{pid}/pagemap", "rb", buffering=0)  # noqa: SIM115
-    except (FileNotFoundError, ProcessLookupError):
-        raise Unreadable("the kernel has no /proc/PID/pagemap") from None
-    with pagemap:
-        for start, end in spans:
-            entries = os.pread(pagemap.fileno(), min(end - start, _MAX_SPAN) // PAGE_SIZE * 8, start // PAGE_SIZE * 8)
-            for run in _TOUCHED.finditer(entries[7::8]):
-                yield Span(start + run.start() * PAGE_SIZE, start + run.end() * PAGE_SIZE)
+    for start, end in spans:
+        for run in _TOUCHED.finditer(memory.page_states(start, min(end, start + _MAX_SPAN))):
+            yield Span(start + run.start() * PAGE_SIZE, start + run.end() * PAGE_SIZE)

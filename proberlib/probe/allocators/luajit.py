@@ -71,7 +71,7 @@ def heap_spans(memory: Memory) -> list[Span]:
     if not segments:
         return []
     others = spans.without(spans.private_anonymous(memory), segments)
-    return segments + list(_large_objects(memory, spans.touched(memory.pid, others)))
+    return segments + list(_large_objects(memory, spans.touched(memory, others)))
 
 
 def _segments(memory: Memory, machine: Machine) -> list[Span]:

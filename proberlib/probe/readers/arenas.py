@@ -31,7 +31,7 @@ def read(process: Process) -> Reading:
     for block in heap.live_blocks(process).large:
         if block.start not in log_buffers:
             written[Item("arena", hex(block.start), "block")] = _written_kb(memory, block, [_PERTURBED, _ZEROED])
-    for run in spans.touched(process.pid, mappings.unmanaged(process, _allocated(memory.mappings))):
+    for run in spans.touched(memory, mappings.unmanaged(process, _allocated(memory.mappings))):
         # The kernel may supply a huge page at the first touch, so only the contents of a long run can tell.
         size = run.size // 1024
         if run.size >= _HUGE_PAGE:
