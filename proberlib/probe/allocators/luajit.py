@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from proberlib.probe import spans
@@ -17,6 +19,10 @@ _SEGMENTS = 840
 # A large object has a mapping of its own, whose header gives its size without these bytes.
 _DIRECT_PADDING = 32
 _DIRECT, _IN_USE = 1, 2
+# In a global_State: the bytes allocated, the collector's phase, and its estimate of the bytes that are live.
+_COLLECTOR = struct.Struct("16xQ9xB62xQ")
+_SWEEPING = (3, 4)
+_TRIES = 5
 
 
 class UnknownLua(Unreadable):
@@ -30,6 +36,18 @@ class Machine(NamedTuple):
     main_thread: int
     state: int
     """Its global_State."""
+
+
+class CollectorCounts(NamedTuple):
+    """What a machine's collector has counted, in bytes."""
+
+    allocated: int
+    """Now, with garbage, as `collectgarbage("count")` gives it."""
+    live: int | None
+    """After the last cycle. A cycle starts only when `allocated` has doubled, so this can stand still for hours.
+
+    It is None during a sweep, in which the collector counts it down from `allocated`.
+    """
 
 
 def is_loaded(memory: Memory) -> bool:
@@ -50,6 +68,18 @@ def machines(memory: Memory) -> list[Machine]:
     return found
 
 
+def collector_counts(memory: Memory) -> list[CollectorCounts]:
+    """One for each machine. It takes the same few reads whatever the size of the heap, and the worker may be busy."""
+    counts = []
+    for machine in machines(memory):
+        allocated, phase, estimate = _COLLECTOR.unpack(memory.read(machine.state, _COLLECTOR.size))
+        if phase in _SWEEPING:
+            counts.append(CollectorCounts(allocated, None))
+        else:
+            counts.append(CollectorCounts(allocated, estimate))
+    return counts
+
+
 def _main_threads(memory: Memory) -> Iterator[int]:
     """Each is the first member of its module's main conf."""
     for name, parent_name in _MODULES.items():
@@ -66,23 +96,31 @@ def _module(memory: Memory, name: str, part_of_file_name: str) -> int | None:
 
 
 def heap_spans(memory: Memory) -> list[Span]:
-    """With all garbage and free space."""
+    """With all garbage and free space. They are in order, and neighbours are joined."""
     segments = [segment for machine in machines(memory) for segment in _segments(memory, machine)]
     if not segments:
         return []
     others = spans.without(spans.private_anonymous(memory), segments)
-    return segments + list(_large_objects(memory, spans.touched(memory, others)))
+    joined: list[Span] = []
+    for start, end in sorted([*segments, *_large_objects(memory, spans.touched(memory, others))]):
+        if joined and start <= joined[-1].end:
+            joined[-1] = Span(joined[-1].start, max(end, joined[-1].end))
+        else:
+            joined.append(Span(start, end))
+    return joined
 
 
 def _segments(memory: Memory, machine: Machine) -> list[Span]:
+    """The list lies in the segments themselves, and a busy worker may give one back while we follow it."""
     allocator = memory.word(machine.state + 8)
-    try:
-        segments = [Span(start, start + size) for _, (start, size, _) in memory.chain(allocator + _SEGMENTS, 3, 2)]
-    except Unreadable:
-        raise UnknownLua from None
-    if not any(start <= allocator < end for start, end in segments):
-        raise UnknownLua
-    return segments
+    for _ in range(_TRIES):
+        with suppress(Unreadable):
+            links = memory.chain(allocator + _SEGMENTS, 3, 2)
+            segments = [Span(start, start + size) for _, (start, size, _) in links]
+            are_whole_pages = all(start % PAGE_SIZE == end % PAGE_SIZE == 0 for start, end in segments)
+            if are_whole_pages and any(start <= allocator < end for start, end in segments):
+                return segments
+    raise UnknownLua
 
 
 def _large_objects(memory: Memory, touched: Iterator[Span]) -> Iterator[Span]:
@@ -91,7 +129,11 @@ def _large_objects(memory: Memory, touched: Iterator[Span]) -> Iterator[Span]:
     for run in touched:
         address = max(address, run.start)
         while address < run.end:
-            mark, header = memory.words(address, 2)
+            try:
+                mark, header = memory.words(address, 2)
+            except Unreadable:
+                # A busy worker has given the page back.
+                mark, header = 0, 0
             size = header - _IN_USE + _DIRECT_PADDING
             if mark == _DIRECT and size % PAGE_SIZE == 0 and size < 1 << 32:
                 yield Span(address, address + size)
