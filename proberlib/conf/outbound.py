@@ -25,7 +25,7 @@ _HOST_END = re.compile(r"[/?]|\$\{?(?:request_uri|uri|document_uri)\b")
 _TURNED_OFF = ("ssl_stapling", "ssl_ocsp", "proxy_ssl_verify", "uwsgi_ssl_verify", "grpc_ssl_verify", "quic_bpf")
 
 
-def redirect(conf: Conf, stand_in: StandIn) -> None:
+def redirect(conf: Conf, stand_in: StandIn, *, follows: bool = True) -> None:
     for section in conf.children("http", "stream"):
         _Section(section, stand_in).redirect()
     for directive in list(conf.walk()):
