@@ -56,7 +56,7 @@ def write_conf(spec: ServerSpec, prefix: Path, port: int, ports: Iterator[int], 
     if spec.workers:
         edits.append(partial(varied.set_workers, count=spec.workers))
     if spec.redirects_outbound:
-        edits.append(partial(outbound.redirect, stand_in=backends.port))
+        edits.append(partial(outbound.redirect, stand_in=backends.port, follows=spec.follows_own_servers))
     edits += [
         backends.fill_placeholder,
         backends.require_chosen_in_use,
@@ -68,6 +68,8 @@ def write_conf(spec: ServerSpec, prefix: Path, port: int, ports: Iterator[int], 
     conf = prepare.prepare(
         spec.conf_file, prefix, values, configured, edits, text=spec.conf_text, is_real=spec.is_real_conf
     )
+    for edit in spec.last_edits:
+        edit(conf, prefix)
     if spec.confinement:
         confining.fit_conf(spec.confinement, prefix, conf)
     return Copies(conf, prefix, all_files=spec.is_real_conf, pads_lua=True)

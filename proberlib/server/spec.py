@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from proberlib.conf.lua_sources import Excerpt
 from proberlib.conf.prepare import Edit
+from proberlib.conf.tree import Conf
 from proberlib.probe.document import STUB_DIRECTIVES
 from proberlib.process.confinement import Confinement
 from proberlib.process.sandbox.plan import Plan
@@ -97,8 +98,12 @@ class ServerSpec:
     """Whether `conf_file` is a production conf, all of whose listeners move to loopback ports of ours."""
     redirects_outbound: bool = False
     """Whether every pass, upstream, resolver and syslog target is pointed at a fake upstream, after `edits`."""
+    follows_own_servers: bool = True
+    """Whether a pass to another server of the same conf still leads there. If not, it too gets a fake upstream."""
     edits: Sequence[Edit] = ()
     """Each changes the conf's tree, before the paths that it writes are moved into the prefix."""
+    last_edits: Sequence[Callable[[Conf, Path], None]] = ()
+    """Each gets the tree and the prefix, once the prefix has its links to the user's files."""
     workers: int | None = None
     """In place of the conf's own number."""
     has_ways_in: bool = False
