@@ -11,17 +11,22 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from pathlib import Path
 
+_PIECE_BYTES = 1 << 16
+
 
 def read_up_to(path: Path, most_bytes: int) -> bytes:
     """The file without its BOM. One that is too large, or endless, is refused without being read whole."""
+    data = bytearray()
     try:
         with path.open("rb") as file:
-            data = file.read(most_bytes + 1)
+            # One `read` of `most_bytes` would take that much memory, however small the file is.
+            while len(data) <= most_bytes and (piece := file.read(_PIECE_BYTES)):
+                data += piece
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > most_bytes:
         raise UsageError(f"{path} is larger than {most_bytes >> 20} MiB")
-    return data.removeprefix(codecs.BOM_UTF8)
+    return bytes(data).removeprefix(codecs.BOM_UTF8)
 
 
 def printable(text: str) -> str:
