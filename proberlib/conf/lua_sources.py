@@ -103,14 +103,15 @@ class LuaSources:
             return UsersLine(chunk, line, f"{path.name} {line}")
         heading = _gist(lines[function_line - 1]) if function_line else ""
         lasting_name = _lasting_name(f"{path.name} {heading}", lines[max(0, function_line - 1) : line])
+        # The prefix may lie within one of the copied folders.
+        prefix = self._copies.prefix.resolve()
+        if path.is_relative_to(prefix):
+            in_prefix = UsersLine(str(path.relative_to(prefix)), line, lasting_name)
+            return self._in_excerpts(lines, line - 1, lasting_name) or in_prefix
         for copy, original in self._originals.items():
             if path.is_relative_to(copy.resolve()):
                 return UsersLine(str(original / path.relative_to(copy.resolve())), line, lasting_name)
-        prefix = self._copies.prefix.resolve()
-        if not path.is_relative_to(prefix):
-            return UsersLine(str(path), line, lasting_name)
-        in_prefix = UsersLine(str(path.relative_to(prefix)), line, lasting_name)
-        return self._in_excerpts(lines, line - 1, lasting_name) or in_prefix
+        return UsersLine(str(path), line, lasting_name)
 
     def _in_excerpts(self, lines: Sequence[str], index: int, lasting_name: str, twins: int = 0) -> UsersLine | None:
         """Where `lines[index]` stands with the most of its neighbours. `twins` equally good places are passed over."""
