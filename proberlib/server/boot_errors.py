@@ -9,6 +9,7 @@ from proberlib.building.recipe import UNDEFINED_SYMBOL
 from proberlib.errors import ProberError
 
 _UNKNOWN_NAME = re.compile(r'unknown (?:directive "(?P<directive>[^"]*)"|"(?P<variable>[^"]*)" variable)')
+_MISPLACED = re.compile(r'"([^"]*)" directive is not allowed here')
 _UNKNOWN_HOST = re.compile(r'host not found in [^"]*"[^"]*"')
 # The time, the pid and the place in the conf, and the line that only says that the test failed.
 _PARTICULARS = re.compile(r" in \S*nginx\.conf:\d+|^nginx: configuration file .*|^nginx: |^\d{4}/\S+ \S+ | \d+#\d+:")
@@ -27,6 +28,12 @@ class UnknownName(BootFailed):
 
     name = ""
     is_variable = False
+
+
+class MisplacedDirective(BootFailed):
+    """A loaded module defines the directive, but not for the block that it stands in."""
+
+    name = ""
 
 
 class UnknownSymbol(BootFailed):
@@ -55,4 +62,8 @@ def failure(headline: str, output: Iterable[str]) -> BootFailed:
         undefined = UnknownSymbol(message, gist)
         undefined.name = symbol[1]
         return undefined
+    if directive := _MISPLACED.search(message):
+        misplaced = MisplacedDirective(message, gist)
+        misplaced.name = directive[1]
+        return misplaced
     return BootFailed(message, gist)
