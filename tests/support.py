@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from proberlib.conf.certificate import throwaway_certificate
+
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPTS = Path(sys.executable).parent
 DEBS = ROOT / ".cache" / "nginx"
@@ -89,11 +91,8 @@ def command(*argv, env=None, cwd=None, timeout=150, **options):
 
 def tls_parts(folder):
     """The keywords for `conf` that make its listener speak TLS."""
-    made = command(
-        *("/usr/bin/env", "openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1"),
-        *("-nodes", "-subj", "/CN=prober", "-keyout", folder / "key.pem", "-out", folder / "cert.pem"),
-    )
-    assert made.returncode == 0, made.stderr
+    for name in "key.pem", "cert.pem":
+        (folder / name).write_bytes(throwaway_certificate())
     return {"listen": "ssl", "server": f"ssl_certificate {folder}/cert.pem; ssl_certificate_key {folder}/key.pem;"}
 
 

@@ -2,21 +2,58 @@
 
 from __future__ import annotations
 
-import subprocess
+from datetime import datetime, timedelta, timezone
+from enum import Enum
 from functools import cache
 
-from proberlib.errors import ProberError
 
-_REQUEST = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=prober -keyout -"
+class KeyType(Enum):
+    """Before TLS 1.3, each cipher suite needs one of these. An EC key is made and used much faster."""
+
+    EC = "ec"
+    RSA = "rsa"
 
 
 @cache
-def throwaway_certificate() -> bytes:
+def throwaway_certificate(key_type: KeyType = KeyType.EC) -> bytes:
     """The key and the certificate as one PEM file, which serves wherever either is asked for."""
-    try:
-        made = subprocess.run(["openssl", *_REQUEST.split()], stdin=subprocess.DEVNULL, capture_output=True)
-    except FileNotFoundError:
-        raise ProberError("a throwaway certificate needs the openssl command; install the openssl package") from None
-    if made.returncode:
-        raise ProberError(f"openssl could not make a certificate: {made.stderr.decode(errors='replace').strip()}")
-    return made.stdout
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes
+    from cryptography.hazmat.primitives.asymmetric import ec, rsa
+    from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+
+    key: ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
+    if key_type is KeyType.RSA:
+        key = rsa.generate_private_key(public_exponent=65537, key_size=2048)
+    else:
+        key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "prober")])
+    now = datetime.now(timezone.utc)
+    builder = x509.CertificateBuilder(
+        issuer_name=name,
+        subject_name=name,
+        public_key=key.public_key(),
+        serial_number=x509.random_serial_number(),
+        not_valid_before=now - timedelta(days=1),
+        not_valid_after=now + timedelta(days=30),
+    )
+    builder = builder.add_extension(x509.BasicConstraints(ca=True, path_length=None), critical=True)
+    certificate = builder.sign(key, hashes.SHA256()).public_bytes(Encoding.PEM)
+    return key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()) + certificate
+
+
+@cache
+def dh_parameters() -> bytes:
+    """The group ffdhe2048, by its definition in RFC 7919. To make up a new one would take many seconds."""
+    import base64
+
+    # The series for e, with 64 bits to spare for what each division rounds away.
+    term, e, divisor = 1 << (1918 + 64), 0, 1
+    while term:
+        e += term
+        term //= divisor
+        divisor += 1
+    prime = 2**2048 - 2**1984 + ((e >> 64) + 560316) * 2**64 - 1
+    # In DER, a sequence of two integers: the prime, and the generator 2.
+    der = b"\x30\x82\x01\x08" + b"\x02\x82\x01\x01" + prime.to_bytes(257, "big") + b"\x02\x01\x02"
+    return b"-----BEGIN DH PARAMETERS-----\n" + base64.encodebytes(der) + b"-----END DH PARAMETERS-----\n"

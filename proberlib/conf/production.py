@@ -11,17 +11,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from proberlib.conf.certificate import throwaway_certificate
 from proberlib.conf.listeners import LOOPBACK, listeners
 from proberlib.conf.reader import Fill, read_conf, within
 from proberlib.conf.syntax import quote
-from proberlib.conf.tree import Conf, Directive
+from proberlib.conf.tree import Conf
 
 _LISTENERS = "listeners moved to loopback ports"
-_CERTIFICATES = "missing or unreadable certificates replaced with a throwaway one"
 _PROCESSES = "process settings that cannot hold here"
 _NEED_THE_REAL_ADDRESS = ("ipv6only", "setfib", "accept_filter")
-_NEED_A_FILE = ("ssl_dhparam", "ssl_crl", "ssl_stapling_file", "ssl_session_ticket_key", "ssl_password_file")
 _USUAL_HOMES = ("/etc/nginx", "/etc/angie", "/usr/local/nginx/conf", "/usr/local/openresty/nginx/conf")
 _CAP_SYS_PTRACE = 19
 
@@ -76,43 +73,6 @@ def move_listeners(conf: Conf, ports: Iterator[int]) -> None:
         for listen in listener.directives:
             flags = [flag for flag in listen.arguments[1:] if flag.partition("=")[0] not in _NEED_THE_REAL_ADDRESS]
             listen.replace(f"{LOOPBACK}:{port}", *flags, why=_LISTENERS)
-
-
-def replace_certificates(conf: Conf) -> None:
-    folder = conf.file.path.absolute().parent
-
-    def is_usable(directive: Directive) -> bool:
-        with suppress(OSError), (folder / directive.first).open("rb") as file:
-            passwords = directive.effective(directive.name.partition("ssl_")[0] + "ssl_password_file")
-            return bool(passwords) or b"ENCRYPTED" not in file.read(1 << 16)
-        return directive.first in ("", "off") or directive.first.startswith("data:")
-
-    for directive in list(conf.walk()):
-        if directive.name.endswith(_NEED_A_FILE) and not is_usable(directive):
-            directive.remove(why="missing or unreadable TLS files left out")
-    unusable = [d for d in conf.walk() if "ssl_" in d.name and _names_a_certificate(d) and not is_usable(d)]
-    for directive in _with_their_pairs(conf, unusable):
-        directive.replace(conf.attach("throwaway.pem", throwaway_certificate()), why=_CERTIFICATES)
-
-
-def _names_a_certificate(directive: Directive) -> bool:
-    return directive.name.endswith(("_certificate", "_certificate_key"))
-
-
-def _with_their_pairs(conf: Conf, unusable: Sequence[Directive]) -> set[Directive]:
-    """A key and its certificate must match, so if one is replaced the other is too, wherever it is inherited from."""
-    replaced = set(unusable)
-    for name in {key.name.removesuffix("_key") for key in conf.walk() if key.name.endswith("_certificate_key")}:
-        blocks = {directive.parent for directive in conf.walk(name, f"{name}_key") if directive.parent}
-        pairs = [{*_in_force(block, name), *_in_force(block, f"{name}_key")} for block in blocks]
-        while touched := [pair for pair in pairs if pair & replaced and not pair <= replaced]:
-            replaced.update(*touched)
-    return replaced
-
-
-def _in_force(block: Directive, name: str) -> list[Directive]:
-    last = block.effective(name)
-    return last.parent.children(name) if last and last.parent else []
 
 
 def fit_processes(conf: Conf) -> None:

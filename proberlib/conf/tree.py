@@ -132,6 +132,8 @@ class Conf(Directive):
     def __init__(self, file: File) -> None:
         super().__init__("", (), file, 1, None, file.directives)
         self.attached: dict[str, bytes] = {}
+        self.folder = file.path.absolute().parent
+        """Where the relative paths of its includes and certificates start."""
 
     def attach(self, name: str, contents: bytes) -> str:
         """A file to be written beside the copy of the conf. Return the path for a directive to use."""

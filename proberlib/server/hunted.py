@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from proberlib.conf import copies, production
+from proberlib.conf import copies, production, tls_files
 from proberlib.conf.placeholders import PORT, placeholders_in
 from proberlib.conf.prepare import Edit
 from proberlib.conf.tree import Conf
@@ -24,7 +24,7 @@ def confined(spec: ServerSpec, confinement: Confinement) -> ServerSpec:
         return replace(spec, confinement=confinement)
     edits: list[Edit] = [
         partial(production.find_modules, folders=spec.nginx.module_folders()),
-        production.replace_certificates,
+        tls_files.supply,
         production.fit_processes,
     ]
     if spec.nginx.is_at_least(1, 17, 6):

@@ -6,8 +6,7 @@ import ssl
 import tempfile
 from functools import cache
 
-from proberlib.conf.certificate import throwaway_certificate
-from proberlib.errors import ProberError
+from proberlib.conf.certificate import KeyType, throwaway_certificate
 from proberlib.upstream.conversation import Malformed
 
 _HANDSHAKE_RECORD = b"\x16\x03"
@@ -20,19 +19,19 @@ def starts_handshake(data: bytes) -> bool:
 @cache
 def _context() -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    with tempfile.NamedTemporaryFile(buffering=0) as pem:
-        pem.write(throwaway_certificate())
-        context.load_cert_chain(pem.name)
+    # A conf's proxy_ssl_ciphers may leave only old suites, or only those for one type of key.
+    context.set_ciphers("ALL:!aNULL")
+    for key_type in KeyType:
+        with tempfile.NamedTemporaryFile(buffering=0) as pem:
+            pem.write(throwaway_certificate(key_type))
+            context.load_cert_chain(pem.name)
     return context
 
 
 class Tls:
     def __init__(self) -> None:
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
-        try:
-            self._tls = _context().wrap_bio(self._incoming, self._outgoing, server_side=True)
-        except ProberError as error:
-            raise Malformed(str(error)) from None
+        self._tls = _context().wrap_bio(self._incoming, self._outgoing, server_side=True)
 
     def decrypt(self, data: bytes) -> bytes:
         self._incoming.write(data)
