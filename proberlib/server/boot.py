@@ -31,7 +31,7 @@ from proberlib.server.confining import confined_context
 from proberlib.server.logs import LogTail, read_lines
 from proberlib.server.ports import lease_ports, ports_from
 from proberlib.server.runaways import RunawayGuard
-from proberlib.server.spec import Context, ServerSpec
+from proberlib.server.spec import Attendants, Context, ServerSpec
 from proberlib.server.target import LOOPBACK, Target
 from proberlib.traffic.connection import Endpoint
 from proberlib.waiting import wait_until
@@ -47,21 +47,25 @@ def boot(spec: ServerSpec) -> OwnServer:
     with ExitStack() as resources:
         port = spec.port or resources.enter_context(lease_ports())
         supervisor = resources.enter_context(Supervisor())
-        prefix = make_prefix(supervisor, is_private=spec.confinement is not None)
+        prefix = make_prefix(supervisor, spec.prefix_parent, is_private=spec.confinement is not None)
         if spec.confinement:
             supervisor.prepare_to_confine()
         if spec.furnish:
             spec.furnish(prefix)
         backends = resources.enter_context(closing(Backends(spec.backend, serve_html=spec.confinement is not None)))
+        attendants = Attendants((), lambda: None)
+        if spec.attend:
+            attendants = resources.enter_context(spec.attend(prefix, supervisor, backends))
         copies = configure.write_conf(spec, prefix, port, ports_from(port, resources), backends)
         context = spec.context
         if spec.confinement:
-            context = confined_context(context, spec.confinement, copies, backends.ports())
+            context = confined_context(context, spec.confinement, copies, [*backends.ports(), *attendants.ports])
         with _explained_by(copies):
             server = _start(spec, context, supervisor, copies, port, resources)
         server.backends = backends
         if spec.confinement:
             resources.enter_context(closing(RunawayGuard(server.master, is_ours, spec.memory_allowance)))
+        attendants.on_ready()
         server.resources.enter_context(resources.pop_all())
         return server
 

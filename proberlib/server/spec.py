@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from proberlib.conf.lua_sources import Excerpt
 from proberlib.conf.prepare import Edit
@@ -17,6 +18,7 @@ from proberlib.process.confinement import Confinement
 from proberlib.process.sandbox.plan import Plan
 from proberlib.process.supervisor import Job, Supervisor
 from proberlib.server import instruments
+from proberlib.server.backends import Backends
 from proberlib.server.binary import Nginx, file_holds, find_server_files
 from proberlib.server.target import Patience
 from proberlib.settings import Settings
@@ -51,6 +53,15 @@ class Context:
             umask=self.umask,
             plan=self.plan,
         )
+
+
+class Attendants(NamedTuple):
+    """What runs beside one server, such as the mock servers of a suite's block."""
+
+    ports: Sequence[int]
+    """Those on loopback that the server may reach, besides those of its `Backends`."""
+    on_ready: Callable[[], None]
+    """Called once the workers wait for clients."""
 
 
 @dataclass(frozen=True)
@@ -112,6 +123,10 @@ class ServerSpec:
     has_files_to_touch: bool = False
     furnish: Callable[[Path], None] | None = None
     """Puts files into each new prefix, before the conf is read."""
+    attend: Callable[[Path, Supervisor, Backends], AbstractContextManager[Attendants]] | None = None
+    """Entered for each new prefix after `furnish`, and left once its server has ended."""
+    prefix_parent: Path | None = None
+    """Where the prefix is made, so that `..` leads somewhere. By default, among the temporary files."""
     excerpts: Sequence[Excerpt] = ()
     """The user's texts from which `conf_text` and those files were made, so that a line of Lua can be found there."""
     originals: Mapping[Path, Path] = field(default_factory=dict)
