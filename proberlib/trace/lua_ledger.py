@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from itertools import dropwhile
 
 from proberlib.probe import procfs
 from proberlib.probe.allocators import luajit
-from proberlib.probe.allocators.lua_objects import Census, LuaHeap
 from proberlib.probe.memory import Memory, Unreadable
 from proberlib.trace.ledger import Ledger, Taking
 from proberlib.trace.lua_compiler import InterpretedLua
@@ -48,15 +46,15 @@ class LuaObjects(Ledger):
     def survivors(self) -> Iterator[Taking]:
         """Garbage that has yet to be collected is not among them."""
         for pid, held in self.held.items():
-            with suppress(procfs.Gone, Unreadable):
-                live = _live_addresses(pid) if held else []
-                for taking in held.values():
-                    index = bisect_left(live, taking.handle)
-                    if index < len(live) and live[index] < taking.handle + (taking.size or 0):
-                        yield taking
+            if held:
+                with suppress(procfs.Gone, Unreadable):
+                    yield from _live(pid, held.values())
 
 
-def _live_addresses(pid: int) -> list[int]:
+def _live(pid: int, takings: Iterable[Taking]) -> list[Taking]:
+    # This loads numpy, which a server without Lua has no need of.
+    from proberlib.probe.allocators import lua_census
+
     with closing(Memory(pid)) as memory:
-        heap = LuaHeap(memory, luajit.heap_spans(memory))
-        return sorted(address for machine in luajit.machines(memory) for address in Census(heap, machine).addresses())
+        censuses = lua_census.take(memory, luajit.heap_spans(memory), marks_parts=True)
+    return [taking for taking in takings if any(census.marks.has_one(taking.handle) for census in censuses)]

@@ -36,6 +36,10 @@ class Machine(NamedTuple):
     main_thread: int
     state: int
     """Its global_State."""
+    conf: int
+    """Its module's main conf, of which the main thread is the first member."""
+    subsystem: str
+    """`http` or `stream`."""
 
 
 class CollectorCounts(NamedTuple):
@@ -60,11 +64,13 @@ def is_loaded(memory: Memory) -> bool:
 def machines(memory: Memory) -> list[Machine]:
     """One for each of `http` and `stream` that uses Lua."""
     found = []
-    for main_thread in filter(None, _main_threads(memory)):
+    for subsystem, conf in _main_confs(memory):
+        if not (main_thread := memory.word(conf)):
+            continue
         _, header, state = memory.words(main_thread, 3)
         if header >> 8 & 0xFF != _THREAD_TYPE:
             raise UnknownLua
-        found.append(Machine(main_thread, state))
+        found.append(Machine(main_thread, state, conf, subsystem))
     return found
 
 
@@ -80,14 +86,18 @@ def collector_counts(memory: Memory) -> list[CollectorCounts]:
     return counts
 
 
-def _main_threads(memory: Memory) -> Iterator[int]:
-    """Each is the first member of its module's main conf."""
+def activity_mark(memory: Memory, machine: Machine) -> bytes:
+    """The collector's state, which changes whenever the machine takes or frees memory."""
+    return memory.read(machine.state, _COLLECTOR.size)
+
+
+def _main_confs(memory: Memory) -> Iterator[tuple[str, int]]:
     for name, parent_name in _MODULES.items():
         module = _module(memory, name, "lua")
         if module and (parent := _module(memory, parent_name, parent_name)):
             contexts = memory.word(memory.word(memory.nginx["ngx_cycle"]))
             if context := memory.word(contexts + 8 * memory.word(parent + 8)):
-                yield memory.word(memory.word(memory.word(context) + 8 * memory.word(module)))
+                yield name.split("_")[1], memory.word(memory.word(context) + 8 * memory.word(module))
 
 
 def _module(memory: Memory, name: str, part_of_file_name: str) -> int | None:
