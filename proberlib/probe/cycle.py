@@ -19,6 +19,8 @@ class Cycle(NamedTuple):
     pool: int
     free_connections: int
     free_connection_count: int
+    modules: int
+    module_count: int
     path_array: int
     open_file_list: int
     zone_list: int
@@ -50,6 +52,8 @@ def locate(memory: Memory) -> Cycle:
         pool,
         free_connections=words[free],
         free_connection_count=words[free + 1],
+        modules=words[free + 2],
+        module_count=words[free + 3],
         path_array=address + 8 * (anchors[1] - 4),
         open_file_list=address + 8 * (anchors[3] - 6),
         zone_list=address + 8 * zones,

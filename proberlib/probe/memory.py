@@ -11,6 +11,7 @@ from functools import cached_property
 from itertools import chain
 
 from proberlib.probe import procfs, symbols
+from proberlib.probe.checkpoints import checkpoint
 from proberlib.probe.gauges import UnavailableKind
 
 PAGE_SIZE = os.sysconf("SC_PAGE_SIZE")
@@ -81,12 +82,18 @@ class Memory:
     def close(self) -> None:
         os.close(self._file)
 
-    def read(self, address: int, size: int) -> bytes:
+    def read_up_to(self, address: int, size: int) -> bytes:
+        """Stops early at a page that is not mapped."""
+        checkpoint()
         try:
-            data = os.pread(self._file, size, address)
+            return os.pread(self._file, size, address)
         except (OSError, OverflowError):
-            data = b""
-        require(len(data) == size, f"{size} readable bytes at {address:#x}")
+            return b""
+
+    def read(self, address: int, size: int) -> bytes:
+        data = self.read_up_to(address, size)
+        if len(data) != size:
+            raise UnknownLayout(f"{size} readable bytes at {address:#x}")
         return data
 
     def words(self, address: int, count: int) -> tuple[int, ...]:
@@ -100,10 +107,7 @@ class Memory:
 
     def string(self, address: int, limit: int) -> bytes:
         """A NUL-terminated string, which may end just before an unmapped page."""
-        try:
-            return os.pread(self._file, limit, address).partition(b"\0")[0]
-        except (OSError, OverflowError):
-            return b""
+        return self.read_up_to(address, limit).partition(b"\0")[0]
 
     def page_states(self, start: int, end: int) -> bytes:
         """One byte for each page: the last of its entry in the page map. The top bits say "present" and "swapped"."""
@@ -135,6 +139,14 @@ class Memory:
     def mappings(self) -> list[procfs.Mapping]:
         return procfs.mappings(self.pid)
 
+    def rest_mark(self) -> int | None:
+        """If this is the same number before and after a reading, nothing changed in between. None while it works."""
+        return procfs.rest_mark(self.pid) if procfs.status(self.pid).threads == 1 else None
+
+    def residence(self) -> dict[int, procfs.Residence]:
+        """By the start of each mapping. Empty if the kernel's own counts are not at hand."""
+        return procfs.residence(self.pid)
+
     @cached_property
     def file_starts(self) -> dict[str, int]:
         return {m.path: m.start for m in reversed(self.mappings) if m.path.startswith("/")}
@@ -159,6 +171,14 @@ class Memory:
                     return path
         return self.root + path
 
+    def is_same_build(self, mapped: str, path: str) -> bool:
+        """Whether the file at `path` is the one that was loaded as `mapped`. The first page holds its build id."""
+        if not os.path.isfile(path):
+            return False
+        with open(path, "rb") as file:
+            first_page = file.read(PAGE_SIZE)
+        return self.read_up_to(self.file_starts[mapped], len(first_page)) == first_page
+
     @cached_property
     def executable(self) -> tuple[str, int]:
         """A path at which nginx's binary can be opened, and the address at which it is loaded."""
@@ -169,9 +189,12 @@ class Memory:
             raise procfs.Gone(self.pid) from None
         # The link still opens a binary that was replaced on disk. Under valgrind it leads to valgrind.
         for path, mapped in chain([(link, name)], self._other_programs()):
-            if self._exported(path).keys() >= set(_GLOBALS):
+            if self.exports_globals(path):
                 return path, self.file_starts[mapped]
         raise Unreadable(f"{name} is not a 64-bit nginx that exports its symbols", UnavailableKind.NO_SYMBOLS)
+
+    def exports_globals(self, path: str) -> bool:
+        return self._exported(path).keys() >= set(_GLOBALS)
 
     def _exported(self, path: str) -> dict[str, int]:
         with procfs.noticing_exit(self.pid):
@@ -188,9 +211,11 @@ class Memory:
         """The address of each of nginx's globals."""
         path, start = self.executable
         addresses = {name: start + offset for name, offset in self._exported(path).items()}
-        pid = self.integer(addresses["ngx_pid"])
-        require(pid == self.pid or pid == procfs.own_pid(self.pid), "ngx_pid to hold the process's pid")
+        require(self.knows_itself_as(self.integer(addresses["ngx_pid"])), "ngx_pid to hold the process's pid")
         return addresses
+
+    def knows_itself_as(self, pid: int) -> bool:
+        return pid == self.pid or pid == procfs.own_pid(self.pid)
 
     def global_in(self, library: str, name: str) -> int | None:
         """`library` is a path in `file_starts`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import signal
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -212,6 +213,26 @@ def memory_kb(pid: int) -> tuple[int, int]:
     """Pss and Private_Dirty."""
     text = read(pid, "smaps_rollup")
     return int(_field(text, b"Pss")), int(_field(text, b"Private_Dirty"))
+
+
+class Residence(NamedTuple):
+    """The kernel's counts for one mapping, in bytes."""
+
+    resident: int
+    shared: int
+    """The part of `resident` that other processes have too."""
+    swapped: int
+
+
+def residence(pid: int) -> dict[int, Residence]:
+    """By the start of each mapping."""
+    _, *parts = re.split(rb"(?m)^([0-9a-f]+)-", read(pid, "smaps"))
+    found = {}
+    for start, text in zip(parts[::2], parts[1::2], strict=True):
+        names = b"Rss", b"Shared_Clean", b"Shared_Dirty", b"Swap"
+        resident, clean, dirty, swapped = (int(_field(text, name)) << 10 for name in names)
+        found[int(start, 16)] = Residence(resident, clean + dirty, swapped)
+    return found
 
 
 class Mapping(NamedTuple):

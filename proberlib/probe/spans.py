@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
+from operator import attrgetter
 from typing import NamedTuple
 
 from proberlib.probe.memory import PAGE_SIZE, Memory
@@ -23,14 +25,26 @@ class Span(NamedTuple):
         return self.end - self.start
 
 
+def joined(spans: Iterable[Span]) -> list[Span]:
+    """In order, with those that touch or overlap made one."""
+    found: list[Span] = []
+    for span in sorted(spans):
+        if found and span.start <= found[-1].end:
+            found[-1] = Span(found[-1].start, max(found[-1].end, span.end))
+        else:
+            found.append(span)
+    return found
+
+
 def without(spans: Iterable[Span], holes: Iterable[Span]) -> Iterator[Span]:
-    ordered = sorted(holes)
+    ordered = joined(holes)
     for start, end in spans:
-        for hole in ordered:
-            if hole.start < end and start < hole.end:
-                if start < hole.start:
-                    yield Span(start, hole.start)
-                start = hole.end
+        index = bisect_right(ordered, start, key=attrgetter("end"))
+        while index < len(ordered) and ordered[index].start < end:
+            if start < ordered[index].start:
+                yield Span(start, ordered[index].start)
+            start = ordered[index].end
+            index += 1
         if start < end:
             yield Span(start, end)
 

@@ -17,7 +17,7 @@ from elftools.elf.sections import SymbolTableSection
 
 T = TypeVar("T")
 
-_FUNCTION = 2
+_VARIABLE, _FUNCTION = 1, 2
 
 
 def first_address(elf: ELFFile) -> int:
@@ -64,30 +64,44 @@ def _look_up(path: str, names: tuple[str, ...]) -> dict[str, int]:
 
 def function_at(path: str, offset: int) -> str | None:
     """The function whose code holds `offset`. A static one has no name in a stripped file."""
+    return _name_at(path, _FUNCTION, offset)
+
+
+def variable_at(path: str, offset: int) -> str | None:
+    """The global or static variable that holds `offset`."""
+    return _name_at(path, _VARIABLE, offset)
+
+
+def _name_at(path: str, kind: int, offset: int) -> str | None:
     try:
-        functions = _functions(path)
+        of_kind = _symbols(path)[kind]
     except (OSError, ELFError):
         return None
-    index = bisect_right(functions, offset, key=itemgetter(0)) - 1
+    index = bisect_right(of_kind, offset, key=itemgetter(0)) - 1
     if index < 0:
         return None
-    _, end, name = functions[index]
+    _, end, name = of_kind[index]
     return name.decode(errors="replace") if offset < end else None
 
 
 @cached_per_build
-def _functions(path: str) -> list[tuple[int, int, bytes]]:
-    """The start, end and name of each, in order. Read in bulk: pyelftools takes a second over a large table."""
+def _symbols(path: str) -> dict[int, list[tuple[int, int, bytes]]]:
+    """By kind, the start, end and name of each, in order.
+
+    They are read in bulk, since pyelftools takes a second over a large table.
+    """
+    found: dict[int, list[tuple[int, int, bytes]]] = {_VARIABLE: [], _FUNCTION: []}
     with open(path, "rb") as file:
         elf = ELFFile(file)
         table = elf.get_section_by_name(".symtab") or elf.get_section_by_name(".dynsym")
         if elf.elfclass != 64 or not isinstance(table, SymbolTableSection):
-            return []
+            return found
         first, names = first_address(elf), table.stringtable.data()
-        found = [
-            (value - first, value - first + max(size, 1), names[name : names.index(b"\0", name)])
-            for name, info, _, section, value, size in struct.iter_unpack("IBBHQQ", table.data())
-            if info & 0xF == _FUNCTION and section
-        ]
-    # Of several names for one function, the shortest is the one that callers write. It must sort last.
-    return sorted(found, key=lambda function: (function[0], -len(function[2])))
+        for name, info, _, section, value, size in struct.iter_unpack("IBBHQQ", table.data()):
+            if info & 0xF in found and section:
+                start = value - first
+                found[info & 0xF].append((start, start + max(size, 1), names[name : names.index(b"\0", name)]))
+    for of_kind in found.values():
+        # Of several names for one thing, the shortest is the one that callers write. It must sort last.
+        of_kind.sort(key=lambda symbol: (symbol[0], -len(symbol[2])))
+    return found

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -26,10 +27,12 @@ from proberlib.probe.spans import Span
 TUNABLES = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0:glibc.malloc.mmap_max=0:glibc.malloc.arena_max=1"
 # malloc throws in a remainder that is too small to keep: up to 16 bytes, and from memalign up to 32.
 MAX_PADDING = 32
+HEADER = 16
+MIN_CHUNK = 32
 
 _VARIABLE = b"GLIBC_TUNABLES="
-_HEADER = 16
-_MIN_CHUNK = 32
+# So many chunks in a row do not look right by chance.
+_CONVINCING = 16
 _WINDOW = 64 << 10
 _MAX_REMEMBERED = 16384
 _MAX_LAYOUTS = 64
@@ -76,13 +79,13 @@ def live_blocks(memory: Memory, cycle_pool: int) -> Blocks:
         for start in reversed(starts):
             for chunk in reversed(_chunks(start, _read_window(memory, start, end))):
                 if chunk != top and _is_live(memory, chunk):
-                    yield Span(chunk.start + _HEADER, chunk.end + 8), chunk.size
+                    yield Span(chunk.start + HEADER, chunk.end + 8), chunk.size
 
     return Blocks(
         +sizes,
         aligned & sizes,
         [address for address in pool_blocks if address < top.start],
-        [Span(chunk.start + _HEADER, chunk.end) for chunk in large if chunk != top and _is_live(memory, chunk)],
+        [Span(chunk.start + HEADER, chunk.end) for chunk in large if chunk != top and _is_live(memory, chunk)],
         backwards,
     )
 
@@ -99,12 +102,29 @@ def _extent(memory: Memory, cycle_pool: int) -> Span:
         raise Unreadable(
             "nginx does not run on glibc, or its libc was replaced on disk after it started", UnavailableKind.NO_GLIBC
         )
-    start, end = heap[0].start, memory.word(break_address)
-    # Up to 2.34, glibc puts a copy of GLIBC_TUNABLES before the first chunk, whose first word is never written.
-    if (text := memory.string(start, PAGE_SIZE)).startswith(_VARIABLE):
-        start += (len(text) + 1 + 15) & ~15
+    start, end = first_chunk(memory, heap[0].start), memory.word(break_address)
     require(start < end <= heap[-1].end, "the break to lie in the heap")
     return Span(start, end)
+
+
+def first_chunk(memory: Memory, heap_start: int) -> int:
+    """Up to 2.34, glibc puts a copy of GLIBC_TUNABLES before the first chunk, whose first word is never written."""
+    if (text := memory.string(heap_start, PAGE_SIZE)).startswith(_VARIABLE):
+        return heap_start + ((len(text) + 1 + 15) & ~15)
+    return heap_start
+
+
+def begins_chunks(memory: Memory, address: int, end: int) -> bool:
+    """Whether a chunk starts here, as far as the next few headers tell. The heap ends at `end`, or has grown since."""
+    for _ in range(_CONVINCING):
+        header = int.from_bytes(memory.read_up_to(address + 8, 8), sys.byteorder)
+        # Of the three flags in a header, the middle one is only for a chunk that has a mapping of its own.
+        if header < MIN_CHUNK or header & 0b1010:
+            return False
+        address += header & ~7
+        if address >= end - MIN_CHUNK:
+            return address <= end or (address % PAGE_SIZE == 0 and address - end < 1 << 32)
+    return True
 
 
 def _is_live(memory: Memory, chunk: Span) -> bool:
@@ -114,9 +134,9 @@ def _is_live(memory: Memory, chunk: Span) -> bool:
 
 def _read_window(memory: Memory, start: int, end: int) -> bytes:
     """Up to the next multiple of the window's size, and enough beyond it to hold the start of any chunk in it."""
-    require(end - start >= _MIN_CHUNK, _ENDS_AT_BREAK)
+    require(end - start >= MIN_CHUNK, _ENDS_AT_BREAK)
     boundary = start - start % _WINDOW + _WINDOW
-    return memory.read(start, (min(boundary + _HEADER, end) - start) & ~7)
+    return memory.read(start, (min(boundary + HEADER, end) - start) & ~7)
 
 
 def _size_indexes(words: memoryview) -> list[int]:
@@ -125,7 +145,7 @@ def _size_indexes(words: memoryview) -> list[int]:
     while index < limit:
         indexes.append(index)
         header = words[index]
-        if header < _MIN_CHUNK or header & 8:
+        if header < MIN_CHUNK or header & 8:
             raise UnknownLayout("heap chunks of at least 32 bytes, in multiples of 16")
         index += header >> 3
     return indexes
@@ -193,8 +213,8 @@ def _summarize(start: int, words: memoryview) -> _Window:
         size = words[index] & ~7
         address = start + 8 * (index - 1)
         # Freeing a block overwrites this word, so only a live one passes.
-        if 0 <= address + size + 8 - words[index + 2] <= _HEADER + MAX_PADDING:
-            pool_blocks.append(address + _HEADER)
+        if 0 <= address + size + 8 - words[index + 2] <= HEADER + MAX_PADDING:
+            pool_blocks.append(address + HEADER)
         elif size >= LARGE:
             large.append(Span(address, address + size))
     return _Window(dict(sizes), layout.aligned, pool_blocks, large, _chunk(start, words, layout.last))

@@ -25,7 +25,7 @@ _EVICTING = "nginx fills such a zone on purpose, and then drops its oldest entri
 _NO_SLAB = "its module lays it out by itself, with no slab allocator"
 
 
-class _Slab(NamedTuple):
+class Slab(NamedTuple):
     pages_free: int
     requests: int
     failures: int
@@ -48,10 +48,10 @@ def read(process: Process) -> Reading:
     values: dict[str, Value] = {}
     items: dict[Item, int] = {}
     in_use: int | Unavailable = 0
-    for name, address, size, initializer, tag in _zones(memory, process.cycle.zone_list):
+    for name, address, size, initializer, tag in all_zones(memory, process.cycle.zone_list):
         accounting: tuple[Value, ...]
         try:
-            slab = _read_slab(memory, address, size)
+            slab = read_slab(memory, address, size)
         except Unreadable as error:
             in_use = Unavailable(f'zone "{name}": {error}', error.kind)
             accounting = (in_use,) * len(_SLAB_KEYS)
@@ -74,7 +74,7 @@ def read(process: Process) -> Reading:
     return Reading({**values, "shm_bytes": in_use}, items)
 
 
-def _inventory(name: str, slab: _Slab | None, *, holds_sessions: bool) -> dict[Item, int]:
+def _inventory(name: str, slab: Slab | None, *, holds_sessions: bool) -> dict[Item, int]:
     if slab is None:
         return {Item("slab", name, "no slab"): 1}
     if holds_sessions:
@@ -110,14 +110,15 @@ def bytes_by_zone(process: ProcessSnapshot) -> Counter[str]:
     return used
 
 
-def _zones(memory: Memory, zone_list: int) -> Iterator[tuple[str, int, int, int, int]]:
+def all_zones(memory: Memory, zone_list: int) -> Iterator[tuple[str, int, int, int, int]]:
+    """The name, address, size, initializer and tag of each. The tag is its module's address."""
     for zone in memory.elements(zone_list):
         _, address, size, name_length, name, _, _, initializer, tag = memory.words(zone, 9)
         require(name_length <= 4096, "a plausible zone name")
         yield memory.read(name, name_length).decode(errors="replace"), address, size, initializer, tag
 
 
-def _read_slab(memory: Memory, address: int, size: int) -> _Slab | None:
+def read_slab(memory: Memory, address: int, size: int) -> Slab | None:
     """None for a zone that shows no sign of a slab pool, such as one of Angie's `status_zone`."""
     words = memory.words(address, 16)
     # What comes before min_size and min_shift depends on the kind of lock that nginx was built with.
@@ -146,7 +147,7 @@ def _read_slab(memory: Memory, address: int, size: int) -> _Slab | None:
     requests = sum(table[2::4])
     if whole_pages:
         requests += _large_allocations(memory, pages, page_count)
-    return _Slab(pages_free, requests, sum(table[3::4]), slots_used, whole_pages)
+    return Slab(pages_free, requests, sum(table[3::4]), slots_used, whole_pages)
 
 
 def _large_allocations(memory: Memory, pages: int, page_count: int) -> int:
