@@ -12,8 +12,8 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from proberlib.conf.outbound import host_of, is_pass
 from proberlib.conf.routes import source_of_files
+from proberlib.conf.targets import is_pass, split_target
 from proberlib.conf.tree import Conf, Directive
 
 _RUNS_CODE = re.compile(
@@ -28,7 +28,7 @@ _CONNECTS = re.compile(
 _REDIRECTED = re.compile(r"server|resolver|auth_http|\w+_log")
 # An address or a path in one of these is only text.
 _ONLY_TEXT = re.compile(
-    r"listen|location|server_name|return|rewrite|if|set|error_page|valid_referers|log_format|echo|allow|deny"
+    r"listen|location|server_name|return|rewrite|if|set|map|pass|error_page|valid_referers|log_format|echo|allow|deny"
     r"|set_real_ip_from|\w*(header|headers|trailer|_param|_redirect|_filter|_key|_cookie_\w+)"
 )
 _ONLY_READS = re.compile(
@@ -60,7 +60,7 @@ def foreign_upstreams(conf: Conf, own_ports: Collection[int]) -> list[Directive]
     found = []
     for directive in conf.walk():
         is_member = directive.name == "server" and directive.context[-1:] == ("upstream",)
-        if (is_member or is_pass(directive)) and host_of(directive.first).lower() not in groups | ours:
+        if (is_member or is_pass(directive)) and split_target(directive.first).host.lower() not in groups | ours:
             found.append(directive)
     return [*found, *(directive for directive in ways_out(conf) if not _RUNS_CODE.fullmatch(directive.name))]
 

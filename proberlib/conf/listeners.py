@@ -46,8 +46,15 @@ class Listener:
 
     @property
     def http2(self) -> bool:
+        """Whether any of its servers can be reached over HTTP/2."""
+        # Without TLS, nginx has to choose the protocol before it knows the host.
+        return any(map(self.has_http2_for, self.servers if self.tls else [self.default_server]))
+
+    def has_http2_for(self, server: Directive) -> bool:
         """By the flag or, since nginx 1.25.1, by the directive."""
-        return "http2" in self.flags or _is_on(self.default_server, "http2")
+        if "http2" in self.flags:
+            return True
+        return _is_on(server, "http2") and (self.tls or _is_on(self.default_server, "http2"))
 
     @property
     def proxy_protocol(self) -> bool:

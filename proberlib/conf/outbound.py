@@ -1,33 +1,50 @@
-"""Points everything that a conf would connect to at stand-ins on loopback."""
+"""Points everything that a conf would connect to at stand-ins on loopback, or at the conf's own servers.
+
+A request must still run all the code that it runs in production. So a pass that names an upstream block keeps its
+name, and only the block's servers move. Where a variable holds the host, only nginx can know what it names. Such a
+target goes through a `map` of ours, which keeps the name of an upstream block, gives the new address of one of the
+conf's own servers, and turns anything else into the stand-in.
+"""
 
 from __future__ import annotations
 
 import ipaddress
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
-from proberlib.conf.listeners import LOOPBACK
+from proberlib.conf.listeners import LOOPBACK, Listener, split_address
+from proberlib.conf.own_servers import OwnServers
+from proberlib.conf.routes import names_of
+from proberlib.conf.targets import Mentions, is_mentioned, is_pass, protocol_of, split_target
 from proberlib.conf.tree import Conf, Directive
 
 StandIn = Callable[[str], int]
 """The port of a server that speaks this protocol. "udp" answers DNS and drops all else."""
 
 _WHY = "upstreams, resolvers and syslog pointed at the fake upstream"
-_SPOKEN = {
-    **{f"{name}_pass": name for name in ("fastcgi", "scgi", "uwsgi", "memcached", "redis")},
-    "proxy_pass": "http",
-    "memc_pass": "memcached",
-    "redis2_pass": "redis",
-}
-# After one of these, what follows in a URL is no longer part of its host.
-_HOST_END = re.compile(r"[/?]|\$\{?(?:request_uri|uri|document_uri)\b")
+_WHY_OWN = "passes to the conf's own servers pointed at their new ports"
+_WHY_MAPPED = "targets in variables sorted by a map of ours"
 _TURNED_OFF = ("ssl_stapling", "ssl_ocsp", "proxy_ssl_verify", "uwsgi_ssl_verify", "grpc_ssl_verify", "quic_bpf")
+_SCHEME, _URI = r"(?:[a-z]+://)?", r"(?:[/?].*)?"
+
+_MapLine = tuple[str, str]
 
 
 def redirect(conf: Conf, stand_in: StandIn, *, follows: bool = True) -> None:
-    for section in conf.children("http", "stream"):
-        _Section(section, stand_in).redirect()
+    """Call this once the listeners have moved. Unless it `follows`, the conf's own servers get stand-ins too."""
+    own = OwnServers(conf)
+    stream_carries = "echo"
+    for http in conf.children("http"):
+        section = _Section(http, stand_in, own if follows else None, "http")
+        section.redirect()
+        if section.leads_into_stream:
+            # An echo would be no answer to a request that comes through the stream.
+            stream_carries = "http"
+    for stream in conf.children("stream"):
+        for directive in list(stream.walk("pass")):
+            _hand_over(directive, stream, own)
+        _Section(stream, stand_in, own if follows else None, stream_carries).redirect()
     for directive in list(conf.walk()):
         if directive.name == "resolver":
             options = [word for word in directive.arguments if "=" in word]
@@ -44,81 +61,180 @@ def redirect(conf: Conf, stand_in: StandIn, *, follows: bool = True) -> None:
             directive.remove(why=_WHY)
 
 
-def protocol_of(directive: Directive) -> str | None:
-    """What a `*_pass` speaks, or None if no stand-in does."""
-    if directive.context[:1] == ("stream",):
-        return "echo"
-    version = directive.parent and directive.parent.effective("proxy_http_version")
-    if directive.name == "proxy_pass" and version and version.first == "2":
-        return None
-    return _SPOKEN.get(directive.name)
+def passes_to_itself(conf: Conf) -> bool:
+    """Whether `redirect` has left it so that a request can go from one of its servers to another."""
+    return _WHY_OWN in conf.changes()
 
 
-def is_pass(directive: Directive) -> bool:
-    """Some modules' `*_pass` names a location, or is a switch."""
-    is_target = directive.first not in ("", "on", "off") and not directive.first.startswith(("/", "@"))
-    return directive.name.endswith("_pass") and is_target
+def _hand_over(directive: Directive, stream: Directive, own: OwnServers) -> None:
+    """Stream's `pass` can only name a listener of this nginx, and nginx itself ends a circle of them."""
+    if "$" in directive.first:
+        lines = [_line_for(address, listener) for address, listener in own.addresses.items()]
+        variable = _add_map(stream, directive.first, lines, f"{LOOPBACK}:1")
+        directive.replace(variable, why=_WHY_OWN)
+        return
+    listener = own.at(directive.first) or own.on_all_addresses(split_address(directive.first)[1])
+    if listener:
+        directive.replace(_address_of(listener), why=_WHY_OWN)
 
 
 class _Section:
-    """The passes and upstream blocks of `http` or of `stream`."""
+    """The passes and upstream blocks of `http` or of `stream`. `usual` is the protocol of its `proxy_pass`."""
 
-    def __init__(self, section: Directive, stand_in: StandIn) -> None:
+    def __init__(self, section: Directive, stand_in: StandIn, own: OwnServers | None, usual: str) -> None:
+        self.leads_into_stream = False
         self._section = section
         self._stand_in = stand_in
+        self._own = own
+        self._usual = usual
         self._upstreams = {upstream.first.lower(): upstream for upstream in section.children("upstream")}
-        self._spoken_by: dict[str, str] = {}
+        self._passes = [directive for directive in section.walk() if is_pass(directive)]
+        mentions = Mentions(section)
+        self._mentions = {directive: mentions.of(directive) for directive in self._passes if _varies(directive)}
+        """For each pass whose host is in a variable."""
+        self._users = self._find_users()
+        self._variables: dict[tuple[object, ...], str] = {}
+        self._named_after_hosts: dict[str, Listener] = {}
+
+    def _find_users(self) -> dict[str, list[Directive]]:
+        """For each upstream block, the passes that may name it. The first one says what its servers speak."""
+        users: dict[str, list[Directive]] = {name: [] for name in self._upstreams}
+        for directive in self._passes:
+            name = split_target(directive.first).host.lower()
+            if name in users and directive not in self._mentions:
+                users[name].append(directive)
+        for name, found in users.items():
+            found += [directive for directive, texts in self._mentions.items() if is_mentioned(name, texts)]
+            if not found:
+                found += sorted(self._mentions, key=lambda directive: directive.name != "proxy_pass")
+        return users
+
+    def _protocol(self, directive: Directive) -> str:
+        if self._section.name == "stream":
+            return self._usual
+        return protocol_of(directive) or self._usual
+
+    def _protocol_of_upstream(self, name: str) -> str:
+        return next(map(self._protocol, self._users[name]), self._usual)
 
     def redirect(self) -> None:
-        for directive in filter(is_pass, self._section.walk()):
-            directive.replace(self._target(directive), *directive.arguments[1:], why=_WHY)
         for name, upstream in self._upstreams.items():
-            protocol = self._spoken_by.get(name, "echo" if self._section.name == "stream" else "http")
-            for server in upstream.children("server"):
-                options = [
-                    word for word in server.arguments[1:] if word.partition("=")[0] not in ("resolve", "service")
-                ]
-                server.replace(self._address(protocol), *options, why=_WHY)
-            # The file lists servers too.
-            for state in upstream.children("state"):
-                state.remove(why=_WHY)
-                upstream.add("server", self._address(protocol), why=_WHY)
+            self._move_servers(upstream, self._users[name], self._protocol_of_upstream(name))
+        for directive in self._passes:
+            if directive in self._mentions:
+                self._sort_at_run_time(directive)
+            else:
+                self._point(directive)
 
-    def _target(self, directive: Directive) -> str:
-        scheme, host, uri = _split_target(directive.first)
-        protocol = protocol_of(directive) or "http"
-        if "$" in scheme + host:
+    def _move_servers(self, upstream: Directive, users: Sequence[Directive], protocol: str) -> None:
+        for server in upstream.children("server"):
+            options = [word for word in server.arguments[1:] if word.partition("=")[0] not in ("resolve", "service")]
+            if listener := self._follow(users, server.first):
+                server.replace(_address_of(listener), *options, why=_WHY_OWN)
+            else:
+                server.replace(self._fake(protocol), *options, why=_WHY)
+        # The file lists servers too.
+        for state in upstream.children("state"):
+            state.remove(why=_WHY)
+            upstream.add("server", self._fake(protocol), why=_WHY)
+
+    def _point(self, directive: Directive) -> None:
+        scheme, host, uri = split_target(directive.first)
+        protocol, options = self._protocol(directive), directive.arguments[1:]
+        if host.lower() in self._upstreams:
+            if self._protocol_of_upstream(host.lower()) == protocol:
+                return
+        elif listener := self._follow([directive], host, 443 if scheme.lower() == "https://" else 80):
+            directive.replace(f"{scheme}{self._host_for(listener, host)}{uri}", *options, why=_WHY_OWN)
+            return
+        directive.replace(f"{scheme}{self._fake(protocol)}{uri}", *options, why=_WHY)
+
+    def _follow(self, passes: Sequence[Directive], address: str, default_port: int = 80) -> Listener | None:
+        """The conf's own listener at that address, if these passes can go on using it."""
+        listener = self._own and self._own.at(address, default_port)
+        if not (self._own and listener and passes):
+            return None
+        if self._section.name == "http" and (protocol_of(passes[0]) != "http" or listener.section == "mail"):
+            return None
+        if not self._own.follow(passes, listener):
+            return None
+        if listener.section == "stream":
+            self.leads_into_stream = True
+        return listener
+
+    def _host_for(self, listener: Listener, written: str) -> str:
+        """nginx sends a target's host as the Host. If that chooses a server, an upstream block keeps the name."""
+        name = written.partition(":")[0].lower()
+        chooses = name != LOOPBACK and any(name in names_of(server) for server in listener.servers)
+        if chooses and name not in self._upstreams and name not in self._named_after_hosts:
+            self._named_after_hosts[name] = listener
+            upstream = self._section.add("upstream", name, why=_WHY_OWN, block=True)
+            upstream.add("server", _address_of(listener), why=_WHY_OWN)
+        if self._named_after_hosts.get(name) is listener:
+            return name
+        return _address_of(listener)
+
+    def _sort_at_run_time(self, directive: Directive) -> None:
+        protocol, options = self._protocol(directive), directive.arguments[1:]
+        otherwise = self._fake(protocol)
+        if directive.name == "proxy_pass" and self._section.name == "http":
             # Nobody can say where such a host ends, so the request keeps its own URI.
-            if directive.name == "proxy_pass" and self._section.name == "http":
-                if scheme != "https://":
-                    scheme = "http://"
-                return f"{scheme}{self._address(protocol)}$request_uri"
-            return self._address(protocol)
-        if host.lower() in self._upstreams and self._spoken_by.setdefault(host.lower(), protocol) == protocol:
-            return directive.first
-        return f"{scheme}{self._address(protocol)}{uri}"
+            scheme = "https://" if directive.first.startswith("https://") else "http://"
+            otherwise = f"{scheme}{otherwise}$request_uri"
+        names = [name for name in self._upstreams if self._protocol_of_upstream(name) == protocol]
+        kept = [(rf"~*^({_SCHEME}{re.escape(name)}{_URI})$", "$1") for name in names]
+        moved = list(self._lines_for_own_servers(directive))
+        if not (kept or moved):
+            directive.replace(otherwise, *options, why=_WHY)
+            return
+        key = directive.first, otherwise, *moved
+        if key not in self._variables:
+            self._variables[key] = _add_map(self._section, directive.first, [*kept, *moved], otherwise)
+        directive.replace(self._variables[key], *options, why=_WHY_OWN if moved else _WHY)
 
-    def _address(self, protocol: str) -> str:
+    def _lines_for_own_servers(self, directive: Directive) -> Iterator[_MapLine]:
+        if self._own is None:
+            return
+        mentions = self._mentions[directive]
+        for address in self._own.addresses:
+            host, _, port = address.rpartition(":")
+            if not is_mentioned(port, mentions) and not (port == "80" and f"//{host}" in mentions):
+                continue
+            if is_mentioned(host, mentions) and (listener := self._follow([directive], address)):
+                yield _line_for(address, listener)
+
+    def _fake(self, protocol: str) -> str:
         return f"{LOOPBACK}:{self._stand_in(protocol)}"
 
 
-def host_of(target: str) -> str:
-    """With its port."""
-    return _split_target(target)[1]
+def _varies(directive: Directive) -> bool:
+    scheme, host, _ = split_target(directive.first)
+    return "$" in scheme + host
 
 
-def _split_target(written: str) -> tuple[str, str, str]:
-    """The scheme with its slashes, the host with its port, and the URI."""
-    before, slashes, after = written.partition("://")
-    scheme, rest = "", written
-    if slashes and "/" not in before:
-        scheme, rest = before + slashes, after
-    if rest.lower().startswith("unix:"):
-        path, _, uri = rest[5:].partition(":")
-        return scheme, f"unix:{path}", uri
-    if end := _HOST_END.search(rest, 1):
-        return scheme, rest[: end.start()], rest[end.start() :]
-    return scheme, rest, ""
+def _address_of(listener: Listener) -> str:
+    return f"{listener.address}:{listener.port}"
+
+
+def _line_for(address: str, listener: Listener) -> _MapLine:
+    old = re.escape(address)
+    if address.startswith("unix:"):
+        old += ":?"
+    elif address.endswith(":80"):
+        old = f"{old.removesuffix(':80')}(?::80)?"
+    # To nginx, the number of a capture has only one digit.
+    return rf"~*^({_SCHEME}){old}({_URI})$", f"$1{_address_of(listener)}$2"
+
+
+def _add_map(section: Directive, target: str, lines: Sequence[_MapLine], otherwise: str) -> str:
+    """Return its variable."""
+    variable = f"$proberlib_target_{len(section.children('map'))}"
+    table = section.add("map", target, variable, why=_WHY_MAPPED, block=True)
+    # One request can pass several locations, and its subrequests share its variables.
+    table.add("volatile", why="")
+    for pattern, value in [*lines, ("default", otherwise)]:
+        table.add(pattern, value, why="")
+    return variable
 
 
 def _is_name(address: str) -> bool:

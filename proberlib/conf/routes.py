@@ -23,6 +23,11 @@ _MOST_LISTED = 2000
 _LARGEST_FILE = 256 << 10
 
 
+def names_of(server: Directive) -> list[str]:
+    """In lower case."""
+    return [name.lower() for directive in server.children("server_name") for name in directive.arguments]
+
+
 def hosts_for(server: Directive) -> list[str | None]:
     """None stands for any other name, which leads to a listener's default server."""
     names = [name for directive in server.children("server_name") for name in directive.arguments]

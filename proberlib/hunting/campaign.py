@@ -17,7 +17,7 @@ from proberlib.hunting.options import HuntOptions, TriedCallSites
 from proberlib.hunting.passes import Pass
 from proberlib.hunting.plan import mixes
 from proberlib.hunting.plan.discovery import Discovered
-from proberlib.hunting.plan.step import Step
+from proberlib.hunting.plan.step import ServerKind, Step
 from proberlib.hunting.variety import plan as variety
 from proberlib.hunting.variety import suspects
 from proberlib.server import hunted, instruments
@@ -115,6 +115,8 @@ class Campaign:
             take = splitter.take
             if step.operation == "variety":
                 take = self._take_shapes
+            else:
+                ground.move_to(step)
             for taken in take(step):
                 ground.record(taken)
             finished(str(step.label()))
@@ -160,6 +162,10 @@ class Campaign:
 def _plan(named: Collection[str], discovered: Discovered, ground: Ground) -> tuple[list[Step], list[NotRun]]:
     """The steps, and the shapes that they leave out."""
     steps = mixes.plan(named, discovered.workloads, discovered.width)
+    if discovered.passes_to_itself:
+        # Only the fake upstream can misbehave, so it takes the place of each server that another one passes to.
+        unchained = [step._replace(server=ServerKind.UNCHAINED) for step in steps if step.operation == "upstream"]
+        steps = [*(step for step in steps if step.operation != "upstream"), *unchained]
     if "variety" not in catalogue.choose(named):
         return steps, []
     can_seal = not hunted.why_unfit_for_changes(hunted.for_changing_shapes(ground.spec))

@@ -29,6 +29,8 @@ _QUIT_SECONDS = 1.0
 def spec_for(kind: ServerKind, spec: ServerSpec, flags: Sequence[Flag] = ()) -> ServerSpec:
     if flags:
         spec = replace(spec, edits=[*spec.edits, partial(set_flags, flags=flags)])
+    if kind is ServerKind.UNCHAINED:
+        return replace(spec, follows_own_servers=False)
     if kind is ServerKind.SEALED:
         return hunted.for_changing_shapes(spec)
     if kind is ServerKind.VARIED:

@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from proberlib.conf.listeners import LOOPBACK
-from proberlib.conf.outbound import is_pass, protocol_of
 from proberlib.conf.page import HTML_PAGE
 from proberlib.conf.placeholders import BACKEND_PORT, uses_of_backend_port
+from proberlib.conf.targets import is_pass, protocol_of
 from proberlib.conf.tree import Conf, Directive
 from proberlib.errors import UsageError
 

@@ -34,13 +34,13 @@ def files(folder):
 def test_every_location_is_reached_or_has_a_reason(hunt, tmp_path):
     before = files(SHOP)
     done = hunt(SHOP / "nginx.conf", *QUICK, "--html", "r.html")
-    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "verdict: clean in 7 of 11 locations"), done.stdout
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "verdict: clean in 8 of 11 locations"), done.stdout
     rows = covered(done)
     reasons = {location: said for (_, location), said in rows.items() if isinstance(said, str)}
     assert [word in reasons[at] for at, word in (("", "444"), ("/admin/", "password"), ("/private/", "internal"))] == [
         True
     ] * 3
-    assert "grpc_pass" in reasons["/api/rpc/"]
+    assert rows["shop.example", "/api/rpc/"] == {"200"}
     assert (rows["shop.example", "= /health"], rows["*.shop.example", "/"]) == ({"204"}, {"200"})
     assert "sites/shop.conf:23" in (tmp_path / "r.html").read_text()
     assert files(SHOP) == before

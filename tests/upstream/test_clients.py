@@ -6,6 +6,8 @@ from contextlib import closing
 
 import pytest
 import redis
+from h2.connection import H2Connection
+from h2.events import StreamEnded
 from wsproto import ConnectionType, WSConnection
 from wsproto import events as ws
 
@@ -151,3 +153,22 @@ def test_nginx_resolves_any_name_to_it_and_can_log_to_the_same_port(upstream, se
         server.check_log()
     with socket.socket(type=socket.SOCK_DGRAM) as freed:
         freed.bind(("127.0.0.1", sink.port))
+
+
+def test_a_grpc_call_gets_one_message_and_its_status(upstream):
+    fake = upstream("proto http", "seed /pkg.Greeter/Hello hi")
+    client, events = H2Connection(), []
+    client.initiate_connection()
+    with socket.create_connection((fake.host, fake.port), timeout=20) as sock:
+        for stream in 1, 3:
+            fields = {":method": "POST", ":scheme": "http", ":authority": "a", ":path": "/pkg.Greeter/Hello"}
+            client.send_headers(stream, [*fields.items(), ("content-type", "application/grpc")])
+            client.send_data(stream, bytes(5), end_stream=True)
+            sock.sendall(client.data_to_send())
+            while not any(isinstance(event, StreamEnded) and event.stream_id == stream for event in events):
+                data = sock.recv(1 << 16)
+                assert data
+                events += client.receive_data(data)
+    parts = [getattr(event, "headers", None) or getattr(event, "data", None) for event in events]
+    head = [(b":status", b"200"), (b"content-type", b"application/grpc")]
+    assert list(filter(None, parts)) == [head, b"\0\0\0\0\2hi", [(b"grpc-status", b"0")]] * 2

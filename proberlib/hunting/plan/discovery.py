@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from proberlib.conf import placeholders
@@ -37,6 +38,8 @@ class Discovered(NamedTuple):
     locations: Locations = Locations()
     width: int = mixes.WIDEST
     """How many workloads the server has room for in one trial."""
+    passes_to_itself: bool = False
+    """Whether a request can go from one of the conf's servers to another."""
 
 
 class _Door(NamedTuple):
@@ -80,7 +83,7 @@ def discover(
             is_derived=is_derived,
             needs_more_than_redirects=is_derived and spec.is_real_conf and not expects_redirects,
         )
-        return Discovered(workloads, locations, _width(survey.conf))
+        return Discovered(workloads, locations, _width(survey), survey.passes_to_itself)
 
 
 def _distinct(workloads: Sequence[Workload]) -> list[Workload]:
@@ -115,10 +118,12 @@ def _only_place(template: Conf) -> ConfPlace | None:
     return obstacles.place_of(block, template, 0, 0) if takes_all and not others else None
 
 
-def _width(conf: Conf) -> int:
+def _width(survey: Survey) -> int:
+    conf = survey.conf
+    slots = _SLOTS_FOR_A_PART * 2 if survey.passes_to_itself else _SLOTS_FOR_A_PART
     limits = [conf.value("worker_rlimit_nofile") or ""]
     limits += [events.value("worker_connections") or str(_DEFAULT_SLOTS) for events in conf.blocks("events")]
-    room = [(int(limit) - len(listeners(conf))) // _SLOTS_FOR_A_PART for limit in limits if limit.isdecimal()]
+    room = [(int(limit) - len(listeners(conf))) // slots for limit in limits if limit.isdecimal()]
     return max(1, min([mixes.WIDEST, *room]))
 
 
@@ -134,12 +139,13 @@ class _Finder:
         self._servers = [*conf.blocks("http", "server"), *conf.blocks("stream", "server")]
         self._numbers: dict[Directive, list[int]] = {}
         """For each server, the listeners that can reach it, the best first."""
-        for number in sorted(range(len(self._listeners)), key=self._preference):
-            listener = self._listeners[number]
+        for number, listener in enumerate(self._listeners):
             if listener.is_udp or not listener.port:
                 continue
             for server in listener.servers:
                 self._numbers.setdefault(server, []).append(number)
+        for server, numbers in self._numbers.items():
+            numbers.sort(key=partial(self._preference, server))
         self._behind: dict[_Door, Directive | None] = {}
         self._redirecting: set[_Door] = set()
         self._paths = Paths(survey.server.folder)
@@ -153,10 +159,10 @@ class _Finder:
             self._place_of[block] = place
             self.obstacles[place] = obstacles.in_conf(block, self._is_real)
 
-    def _preference(self, number: int) -> tuple[bool, ...]:
+    def _preference(self, server: Directive, number: int) -> tuple[bool, ...]:
         """Of a server's listeners, the one that runs the most code comes first. In a template, that of @PORT@."""
         listener: Listener = self._listeners[number]
-        return not self._is_real and number != self._main, not listener.tls, not listener.http2
+        return not self._is_real and number != self._main, not listener.tls, not listener.has_http2_for(server)
 
     def derive(self, root: PathWorkload) -> list[Workload]:
         found: list[Workload] = [one for server in self._servers for one in self._derive_for(server, root.base)]
@@ -182,9 +188,11 @@ class _Finder:
         elif server.context == ("stream",):
             for door in self._one_of_each_kind(doors):
                 name, places = f"stream {self._address(door.listener)}", self._places([server])
-                yield PathWorkload(
+                session = PathWorkload(
                     name=name, path="/", base=base, listener=door.listener, places=places, seen=Seen.ALONE
                 )
+                # An echo answers anything, but a server of the conf may turn our message down.
+                yield replace(session, is_guessed=self._survey.passes_to_itself)
         else:
             found = []
             for block in blocks:
@@ -266,7 +274,13 @@ class _Finder:
         workload = PathWorkload(
             name=name, path=path, is_guessed=True, base=base, listener=door.listener, places=places, seen=seen
         )
-        return visit.status, replace(workload, likeness=_likeness([*filter(None, [aim]), *visit.locations]))
+        likeness = _likeness([*filter(None, [aim]), *visit.locations])
+        return visit.status, replace(workload, likeness=likeness, has_http2_off=self._has_http2_off(door, visit))
+
+    def _has_http2_off(self, door: _Door, visit: Visit) -> bool:
+        listener = self._listeners[door.listener]
+        server = visit.trail[0] if visit.trail else self._behind.get(door)
+        return server is not None and listener.http2 and not listener.has_http2_for(server)
 
     def note_the_unreached(self, workloads: Sequence[Workload]) -> None:
         reached = {place for workload in workloads for place in workload.places}
@@ -286,6 +300,7 @@ class _Finder:
             places = self._places([block for visit in (*located, *visits) for block in visit.trail or ()])
             seen = self._how_it_fared(visits[0]) if workload.seen else None
             likeness = _likeness([block for visit in visits for block in visit.locations])
+            aimed = replace(aimed, has_http2_off=self._has_http2_off(door, visits[0]))
             tried.append(replace(aimed, listener=door.listener, seen=seen, places=places, likeness=likeness))
             if visits[0].trail is None or self._is_served(visits[0]):
                 return tried[-1]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from contextlib import suppress
 
-from proberlib.conf import outbound
+from proberlib.conf import targets
 from proberlib.conf.routes import Paths, pattern_of, source_of_files
 from proberlib.conf.tree import Conf, Directive
 from proberlib.verdict.findings import ConfPlace
@@ -102,8 +102,8 @@ def _is_internal(block: Directive) -> bool:
 
 
 def _unspoken(block: Directive) -> Directive | None:
-    passes = filter(outbound.is_pass, block.children())
-    return next((directive for directive in passes if not outbound.protocol_of(directive)), None)
+    passes = filter(targets.is_pass, block.children())
+    return next((directive for directive in passes if not targets.protocol_of(directive)), None)
 
 
 def _is_set(block: Directive, *names: str) -> bool:

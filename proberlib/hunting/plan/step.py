@@ -14,6 +14,8 @@ class ServerKind(Enum):
     """Which of a hunt's servers a step needs. See `server/hunted.py`."""
 
     PLAIN = auto()
+    UNCHAINED = auto()
+    """A pass to another server of the conf leads to the fake upstream instead, which can misbehave."""
     VARIED = auto()
     SEALED = auto()
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 from itertools import count
 from typing import NamedTuple
 
+from proberlib.conf import outbound
 from proberlib.conf.tree import Conf, Directive
 from proberlib.hunting.measure import progress
 from proberlib.probe import procfs
@@ -50,6 +51,7 @@ class Survey:
         self.conf = self.server.conf
         """The tree of the first boot, to which every trail refers."""
         self._blocks = _marked(self.conf)
+        self.passes_to_itself = outbound.passes_to_itself(self.conf)
 
     def _start(self) -> None:
         self.server: OwnServer = boot(self._spec)
@@ -69,8 +71,11 @@ class Survey:
         return visit
 
     def _workers_rest(self) -> bool:
-        workers = procfs.children(self.server.master()) or [self.server.master()]
+        workers = self._workers()
         return not progress.hung(lambda: progress.at_work(workers), self.server.timeout)
+
+    def _workers(self) -> list[int]:
+        return procfs.children(self.server.master()) or [self.server.master()]
 
     def _send(self, listener: int, request: Request) -> Visit:
         number = next(self._numbers)
@@ -85,16 +90,22 @@ class Survey:
         logged = wait_until(lambda: self._logged(number), self.server.timeout, interval=0.001)
         if not logged:
             return Visit(status, None)
-        return Visit(status, [self._blocks[int(index)] for index in logged[1:] if index.isdigit()])
+        if self.passes_to_itself:
+            # Each server that it passed logs a line. The first connection is ours.
+            wait_until(lambda: not progress.at_work(self._workers()), self.server.timeout, interval=0.001)
+            logged = sorted([*logged, *self._logged(number)], key=lambda words: int(words[0]))
+        return Visit(status, [self._blocks[int(word)] for words in logged for word in words[1:] if word.isdigit()])
 
-    def _logged(self, number: int) -> list[bytes] | None:
+    def _logged(self, number: int) -> list[list[bytes]]:
+        """Of each new line for that request: the connection's number, and then the trail."""
+        found = []
         with suppress(FileNotFoundError), (self.server.folder / _LOG).open("rb") as log:
             log.seek(self._read_up_to)
             while (line := log.readline()).endswith(b"\n"):
                 self._read_up_to += len(line)
                 if line.startswith(b"%d " % number):
-                    return line.split()
-        return None
+                    found.append(line.split()[1:])
+        return found
 
     def close(self) -> None:
         self.server.close()
@@ -117,5 +128,5 @@ def _mark(conf: Conf) -> None:
     for http in conf.blocks("http"):
         for directive in list(http.walk("access_log", "log_subrequest")):
             directive.remove(why=_WHY)
-        http.add("log_format", "proberlib_survey", f"$http_x_proberlib {_TRAIL}", why=_WHY)
+        http.add("log_format", "proberlib_survey", f"$http_x_proberlib $connection {_TRAIL}", why=_WHY)
         http.add("access_log", _LOG, "proberlib_survey", why=_WHY)

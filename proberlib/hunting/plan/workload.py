@@ -68,6 +68,8 @@ class Workload(ABC):
     """None for the server's main listener."""
     listener: int | None = None
     """In place of `endpoint`: which of the conf's listeners, since their ports differ from boot to boot."""
+    has_http2_off: bool = False
+    """Its server does not speak HTTP/2, though another on that listener does."""
     is_guessed: bool = False
     """The user did not ask for it, so an error status here is no reason to doubt the hunt."""
     seen: Seen | None = None
@@ -90,6 +92,8 @@ class Workload(ABC):
             return self.endpoint
         if self.listener is None:
             return target.endpoint
+        if self.has_http2_off:
+            return target.endpoints[self.listener].preferring("http1")
         return target.endpoints[self.listener]
 
 

@@ -1,4 +1,4 @@
-"""HTTP/1, and a WebSocket that sends each message back."""
+"""HTTP/1, and a WebSocket that sends each message back. A client of HTTP/2 is handed on."""
 
 from __future__ import annotations
 
@@ -19,12 +19,24 @@ from proberlib.upstream.conversation import (
 )
 from proberlib.upstream.protocols.page import page_at, phrase
 
+_HTTP2_PREFACE = b"PRI * HTTP/2.0"
 _MAX_HEAD_BYTES = 256 << 10
 _KNOWN_REQUESTS = 64
 _KNOWN_REQUEST_BYTES = 4096
 
 
 def http(inbox: Inbox, store: Store) -> Conversation:
+    first = yield from inbox.some()
+    inbox.data[:0] = first
+    if first.startswith(_HTTP2_PREFACE):
+        from proberlib.upstream.protocols.http2 import http2
+
+        yield from http2(inbox, store)
+    else:
+        yield from _http1(inbox, store)
+
+
+def _http1(inbox: Inbox, store: Store) -> Conversation:
     while True:
         first = yield from inbox.some()
         # A hunt repeats the same few requests, and parsing one costs more than all else that the server does.
