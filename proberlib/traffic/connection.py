@@ -112,6 +112,8 @@ def _tls_context(curve: str | None, offer_http2: bool) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = False
     context.verify_mode = ssl.CERT_NONE
+    # A conf's ssl_ciphers may leave only suites that Python would not offer.
+    context.set_ciphers("ALL:!aNULL:@SECLEVEL=0")
     if curve:
         context.set_ecdh_curve(curve)
     if offer_http2:
