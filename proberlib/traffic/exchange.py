@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
+
+from proberlib.traffic.request import Request
 
 
 class Piece(NamedTuple):
@@ -15,6 +18,8 @@ class Expected(NamedTuple):
     statuses: frozenset[int]
     """If NO_STATUS is among them, the server may also send no reply."""
     method: str = "GET"
+    complaint: Callable[[bytes], str | None] | None = None
+    """Given a reply's body, says what in it shows that the code meant did not run."""
 
 
 class Exchange(NamedTuple):
@@ -29,6 +34,8 @@ class Exchange(NamedTuple):
     """nginx is expected to connect to an address at which nothing listens."""
     stream_port: int | None = None
     """If set, the exchange is a `stream {}` session on this port. All that arrives before the close is one reply."""
+    http2: Request | None = None
+    """If set, this goes over HTTP/2 in place of the pieces."""
 
     @property
     def data(self) -> bytes:

@@ -34,8 +34,18 @@ class Command(NamedTuple):
     is_last: bool = False
 
 
+class Pause(NamedTuple):
+    """Input still arrives meanwhile."""
+
+    ms: int
+
+
+class HalfClose:
+    """The server will send nothing more."""
+
+
 # None asks for more input. Bytes are sent without being a command's reply, as "100 Continue" is.
-Conversation = Iterator[Command | bytes | None]
+Conversation = Iterator[Command | bytes | Pause | HalfClose | None]
 
 
 class Malformed(Exception):

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from proberlib.upstream.datagrams import answer_datagram
 from proberlib.upstream.journal import Journal
-from proberlib.upstream.listener import LOOPBACK, listen
+from proberlib.upstream.listener import LOOPBACK, listen, port_of
 from proberlib.upstream.script import Script, load_script, parse_script
 from proberlib.upstream.service import Activity, Service
 
@@ -77,16 +77,22 @@ class Backend:
 
 
 class DatagramSink:
-    """A UDP port that resolves every name to 127.0.0.1, and drops all else, such as syslog's messages."""
+    """A UDP port that resolves every name to 127.0.0.1, and drops all else, such as syslog's messages.
 
-    def __init__(self) -> None:
-        bound = socket.socket(type=socket.SOCK_DGRAM)
-        bound.bind((LOOPBACK, 0))
+    A caller may bring its own socket, and its own way to answer.
+    """
+
+    def __init__(
+        self, bound: socket.socket | None = None, answer: Callable[[socket.socket], None] = answer_datagram
+    ) -> None:
+        if bound is None:
+            bound = socket.socket(type=socket.SOCK_DGRAM)
+            bound.bind((LOOPBACK, 0))
         bound.setblocking(False)
-        self.port: int = bound.getsockname()[1]
+        self.port = port_of(bound)
         self._socket = bound
         self._thread = _LoopThread()
-        self._thread.call(lambda: self._thread.loop.add_reader(bound, answer_datagram, bound))
+        self._thread.call(lambda: self._thread.loop.add_reader(bound, answer, bound))
 
     def close(self) -> None:
         self._thread.stop(lambda: self._thread.loop.remove_reader(self._socket))

@@ -20,3 +20,10 @@ def listen(host: str = LOOPBACK, port: int = 0) -> socket.socket:
             return socket.create_server(chooser.getsockname(), family=family, backlog=BACKLOG)
     except OSError as error:
         raise ProberError(f"cannot listen on {host}:{port}: {error.strerror}") from None
+
+
+def port_of(sock: socket.socket) -> int:
+    """0 for a unix socket."""
+    if sock.family == socket.AF_UNIX:
+        return 0
+    return int(sock.getsockname()[1])

@@ -12,6 +12,7 @@ from pathlib import Path
 from proberlib.errors import UsageError
 from proberlib.syntax import as_text, first_word, integer, lines, one_of, quoted, unescape, words
 from proberlib.text import read_up_to
+from proberlib.upstream.canned import Canned
 
 WEB_PROTOCOLS = ("http", "fastcgi", "scgi", "uwsgi")
 PROTOCOLS = (*WEB_PROTOCOLS, "memcached", "redis", "echo")
@@ -79,6 +80,8 @@ class Script:
     interim: list[int] = field(default_factory=list)
     idle_ms: int = IDLE_MS
     """The least time for which a connection must be quiet to count as idle."""
+    canned: Canned | None = None
+    """For the protocol `canned`, which only a suite's mock server speaks."""
 
 
 def plain_script(proto: str) -> Script:

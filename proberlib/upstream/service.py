@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from proberlib.upstream.faults import FaultPlan
 from proberlib.upstream.journal import Journal
-from proberlib.upstream.listener import BACKLOG
+from proberlib.upstream.listener import BACKLOG, port_of
 from proberlib.upstream.script import Script
 from proberlib.upstream.session import Session, SharedState
 
@@ -32,14 +32,15 @@ class Service:
     def __init__(self, loop: AbstractEventLoop, listener: socket.socket, script: Script, journal: Journal) -> None:
         self.loop = loop
         self.journal = journal
-        self.port: int = listener.getsockname()[1]
+        self.port = port_of(listener)
         self._shared = SharedState(loop, script, journal)
         self._listener = listener
         self._accepts_left = math.inf
         self._most_sessions = 0
         listener.setblocking(False)
-        # Accepted sockets inherit this.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if self.port:
+            # Accepted sockets inherit this.
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         journal.record("listen", port=self.port)
         self._watch_listener()
 

@@ -5,9 +5,19 @@ from __future__ import annotations
 import socket
 from asyncio import AbstractEventLoop, TimerHandle
 from collections.abc import Callable
+from contextlib import suppress
 
 from proberlib.traffic.connection import reset
-from proberlib.upstream.conversation import MAX_INPUT_BYTES, Command, Inbox, Malformed, Store, TooLarge
+from proberlib.upstream.conversation import (
+    MAX_INPUT_BYTES,
+    Command,
+    HalfClose,
+    Inbox,
+    Malformed,
+    Pause,
+    Store,
+    TooLarge,
+)
 from proberlib.upstream.faults import NO_COMMAND, Delivery, FaultPlan, correct, spoiled
 from proberlib.upstream.journal import Journal, clipped
 from proberlib.upstream.protocols import protocol
@@ -45,8 +55,8 @@ class Session:
         self._conversation = shared.protocol(self._inbox, shared.store)
         self._commands = 0
         self._tls: Tls | None = None
-        # An echo sends a handshake back like any other bytes.
-        self._may_be_tls = shared.store.script.proto != "echo"
+        # These take a handshake like any other bytes.
+        self._may_be_tls = shared.store.script.proto not in ("echo", "canned")
         self._delivery: Delivery | None = None
         self._delivered = 0
         self._unsent = bytearray()
@@ -124,7 +134,7 @@ class Session:
                 break
         if self._closed:
             return
-        busy = bool(self._delivery or self._unsent)
+        busy = bool(self._delivery or self._unsent) or "drip" in self._timers
         if self._peer_is_done and not busy:
             self.close("peer")
             return
@@ -142,6 +152,11 @@ class Session:
             return False
         if isinstance(step, bytes):
             self._queue(step)
+        elif isinstance(step, Pause):
+            self._later("drip", step.ms, lambda: None)
+        elif isinstance(step, HalfClose):
+            with suppress(OSError):
+                self._socket.shutdown(socket.SHUT_WR)
         elif step:
             self._commands += 1
             name, arguments = clipped([step.name.encode(errors="surrogateescape")])[0], clipped(step.arguments)

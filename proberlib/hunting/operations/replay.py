@@ -6,9 +6,10 @@ import re
 import time
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from proberlib.errors import ProberError
 from proberlib.hunting.measure.progress import patiently
@@ -20,15 +21,17 @@ from proberlib.hunting.plan.workload import BlockWorkload
 from proberlib.hunting.schedule import Schedule
 from proberlib.server.error_log import LogCursor
 from proberlib.server.target import Target
-from proberlib.traffic.client import Http1Client, receive_together
+from proberlib.traffic.client import Client, Http1Client, receive_together
+from proberlib.traffic.dial import open_client
 from proberlib.traffic.exchange import Exchange, Expected
-from proberlib.traffic.request import NO_STATUS, SESSION_STATUS
+from proberlib.traffic.request import NO_STATUS, SESSION_STATUS, Request
 from proberlib.verdict.doubts import Doubt, DoubtKind
 from proberlib.verdict.observations import Settled
 from proberlib.waiting import pause
 
 _WIDEST = 64
 _LEAST_HELD = 6
+_LAST_LOOK_SECONDS = 0.001
 # So many are timed before any go together, unless they take so long that no noise could account for it.
 _TIMED, _PLAINLY_SLOW_SECONDS = 5, 0.1
 _NO_SERVICE = re.compile(
@@ -38,6 +41,11 @@ _NO_SERVICE = re.compile(
 
 class NoService(ProberError):
     """nginx needs another server that is not there, so repeating would test only how it gives up."""
+
+
+class _Got(NamedTuple):
+    status: int
+    body: bytes = b""
 
 
 class Replay(RequestOperation):
@@ -56,6 +64,8 @@ class Replay(RequestOperation):
         self._most_open = self._open_at_rest = self.open_descriptors()
         self._unexpected: Counter[tuple[int, int]] = Counter()
         """By the reply's place in the operation, and its status."""
+        self._complaints: dict[int, tuple[int, str]] = {}
+        """By the reply's place: how many bodies in a row were wrong, and what was wrong with the latest."""
 
     def perform(self, count: int) -> int:
         count, began = min(count, self.width), time.monotonic()
@@ -83,16 +93,26 @@ class Replay(RequestOperation):
         return self._overlapping or 2
 
     def _play(self, count: int) -> None:
-        replies: list[tuple[Expected, list[int]]] = []
+        replies: list[tuple[Expected, list[_Got]]] = []
         for exchange in self._exchanges:
-            replies += zip(exchange.replies, self._statuses_of(exchange, count), strict=True)
-        for place, (expected, statuses) in enumerate(replies):
+            replies += zip(exchange.replies, self._replies_to(exchange, count), strict=True)
+        for place, (expected, got) in enumerate(replies):
+            self._check_bodies(place, expected, got)
+            statuses = [one.status for one in got]
             self.statuses.update(statuses)
             wrong = [one for one in statuses if one not in expected.statuses and one not in self.options.expect_status]
             self._unexpected.update((place, status) for status in wrong)
 
-    def _statuses_of(self, exchange: Exchange, count: int) -> list[list[int]]:
-        """For each of the exchange's replies, the status on each of `count` connections."""
+    def _check_bodies(self, place: int, expected: Expected, got: list[_Got]) -> None:
+        for one in got:
+            in_a_row, _ = self._complaints.pop(place, (0, ""))
+            if expected.complaint and (complaint := expected.complaint(one.body)):
+                self._complaints[place] = (in_a_row + 1, complaint)
+
+    def _replies_to(self, exchange: Exchange, count: int) -> list[list[_Got]]:
+        """For each of the exchange's replies, what came on each of `count` connections."""
+        if exchange.http2:
+            return [self._ask_over_http2(exchange, exchange.http2, count)]
         endpoint = self.endpoint.preferring("http1")
         if exchange.stream_port:
             endpoint = endpoint._replace(port=exchange.stream_port)
@@ -101,13 +121,34 @@ class Replay(RequestOperation):
                 socks = [opened.enter_context(self.shake_hands(endpoint.connect)) for _ in range(count)]
             except ConnectionError:
                 # The server has died, which the trial learns from the log.
-                return [[NO_STATUS] * count for _ in exchange.replies]
+                return [[_Got(NO_STATUS)] * count for _ in exchange.replies]
             clients = [Http1Client(sock, self.timeout, None) for sock in socks]
             self._send(exchange, clients)
             if count > 1 and not self._overlapping:
                 self.await_workers()
                 self._most_open = max(self._most_open, self.open_descriptors())
             return [self._receive(exchange, reply, clients) for reply in exchange.replies]
+
+    def _ask_over_http2(self, exchange: Exchange, request: Request, count: int) -> list[_Got]:
+        dial = partial(open_client, self.endpoint.preferring("http2"))
+        with ExitStack() as opened:
+            try:
+                clients: list[Client] = [opened.enter_context(closing(self.shake_hands(dial))) for _ in range(count)]
+            except ConnectionError:
+                return [_Got(NO_STATUS)] * count
+            for client in clients:
+                client.send(request)
+            given_up_at = time.monotonic() + exchange.timeout
+            for client in clients:
+                if exchange.may_give_up:
+                    with suppress(TimeoutError):
+                        client.receive(max(given_up_at - time.monotonic(), _LAST_LOOK_SECONDS))
+                else:
+                    patiently(client.receive, self._patience(exchange, count), self.workers, self.target.timeout)
+            return [_Got(client.status, client.response.content) for client in clients]
+
+    def _patience(self, exchange: Exchange, count: int) -> float:
+        return max(exchange.timeout * self.target.scale, self.timeout) + count * self.latency
 
     def _send(self, exchange: Exchange, clients: list[Http1Client]) -> None:
         for index, piece in enumerate(exchange.pieces):
@@ -122,7 +163,7 @@ class Replay(RequestOperation):
             for client in clients:
                 client.half_close()
 
-    def _receive(self, exchange: Exchange, reply: Expected, clients: list[Http1Client]) -> list[int]:
+    def _receive(self, exchange: Exchange, reply: Expected, clients: list[Http1Client]) -> list[_Got]:
         for client in clients:
             client.expect_reply(reply.method)
         is_session = bool(exchange.stream_port)
@@ -130,12 +171,12 @@ class Replay(RequestOperation):
             with suppress(TimeoutError):
                 receive_together(clients, exchange.timeout, until_close=is_session)
         else:
-            seconds = max(exchange.timeout * self.target.scale, self.timeout) + len(clients) * self.latency
             receive = partial(receive_together, clients, until_close=is_session)
-            patiently(receive, seconds, self.workers, self.target.timeout)
+            patiently(receive, self._patience(exchange, len(clients)), self.workers, self.target.timeout)
         if is_session:
-            return [SESSION_STATUS if client.response.raw else NO_STATUS for client in clients]
-        return [client.status for client in clients]
+            said = [client.response.raw for client in clients]
+            return [_Got(SESSION_STATUS if data else NO_STATUS, data) for data in said]
+        return [_Got(client.status, client.response.content) for client in clients]
 
     def _require_services(self) -> None:
         if not any(exchange.may_miss_upstream for exchange in self._exchanges):
@@ -164,6 +205,9 @@ class Replay(RequestOperation):
 
     def review(self, lately: Counter[int], settled: Sequence[Settled]) -> list[Doubt]:
         if not self._unexpected:
+            for in_a_row, complaint in self._complaints.values():
+                if 2 * in_a_row > self._ops:
+                    return [Doubt(DoubtKind.REFUSED, f"{complaint}, so the code meant may not have run")]
             return super().review(lately, settled)
         (place, status), times = self._unexpected.most_common(1)[0]
         replies = [reply for exchange in self._exchanges for reply in exchange.replies]

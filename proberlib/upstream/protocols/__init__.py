@@ -6,6 +6,7 @@ import importlib
 from collections.abc import Callable
 
 from proberlib.upstream.conversation import Command, Conversation, Inbox, Reply, Store
+from proberlib.upstream.protocols.canned import canned
 
 Protocol = Callable[[Inbox, Store], Conversation]
 
@@ -21,5 +22,7 @@ def echo(inbox: Inbox, _: Store) -> Conversation:
 def protocol(name: str) -> Protocol:
     if name == "echo":
         return echo
+    if name == "canned":
+        return canned
     found: Protocol = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     return found
