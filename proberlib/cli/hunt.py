@@ -4,15 +4,19 @@
     proberlib hunt . --location 'foo on;'
     proberlib hunt --load ./ngx_http_foo_module.so --location 'foo on;'
     proberlib hunt /etc/nginx/nginx.conf
+    proberlib hunt /run/nginx.pid
+    nginx -T | proberlib hunt -
     proberlib hunt nginx.conf --path /a --path /b --request upload.http --op get,abort,reload
     proberlib hunt t/ --load ./ngx_http_foo_module.so
 
 CONF is a production conf, of which a copy runs on loopback ports with fake
-upstreams, or a template with `listen 127.0.0.1:@PORT@;` in it. With no --path or
---request, every location gets a request. Without a CONF, --location and --http
-fill a minimal one. TESTS take the place of a CONF: each block of each .t file is
-hunted with its own conf and requests. A folder with nginx's `config` file is a
-module, which is built and loaded; with nothing else to hunt, its t/ is hunted.
+upstreams. It may also be the output of `nginx -T`, the pid or pid file of a
+running nginx, which is only read, or a template with `listen 127.0.0.1:@PORT@;`
+in it. With no --path or --request, every location gets a request. Without a CONF,
+--location and --http fill a minimal one. TESTS take the place of a CONF: each
+block of each .t file is hunted with its own conf and requests. A folder with
+nginx's `config` file is a module, which is built and loaded; with nothing else to
+hunt, its t/ is hunted.
 
 Exit status: 0 clean, 1 a finding, 2 no verdict.
 """
@@ -21,6 +25,7 @@ from __future__ import annotations
 
 import argparse
 import sys
+from contextlib import ExitStack
 from dataclasses import replace
 
 from proberlib.cli import flags, hunt_module, hunt_reports, hunt_suite, request_flags
@@ -30,15 +35,18 @@ from proberlib.errors import UsageError
 from proberlib.hunting import code, schedule
 from proberlib.hunting.campaign import Campaign, excuses_for, with_edits_for
 from proberlib.hunting.operations.catalogue import OPERATIONS, choose
-from proberlib.hunting.options import MAX_SECONDS, NOT_GAUGES, HuntOptions
+from proberlib.hunting.options import MAX_SECONDS, MISSING_FILES, NOT_GAUGES, HuntOptions
 from proberlib.hunting.plan.discovery import discover
 from proberlib.hunting.variety import catalogue as shapes
 from proberlib.parsing import parse_list, parse_seconds
 from proberlib.process.confinement import Confinement
 from proberlib.report.progress import Progress
-from proberlib.server import hunted
-from proberlib.server.spec import ServerSpec
+from proberlib.server import advice, hunted, sources
+from proberlib.server.boot_errors import UnknownName
+from proberlib.server.sources import ConfSource, SourceKind, Taken
+from proberlib.server.trial_boot import made_bootable
 from proberlib.settings import Settings
+from proberlib.suites import outline
 from proberlib.upstream.script import PROTOCOLS
 from proberlib.verdict.decide import Policy, decide
 from proberlib.verdict.report import Report
@@ -50,7 +58,10 @@ ERROR_STATUS = hunt_reports.NO_VERDICT
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "conf", metavar="CONF", nargs="?", help="a module's folder, a production conf, or a template with @PORT@"
+        "conf",
+        metavar="CONF",
+        nargs="?",
+        help="a module's folder, a conf, the output of nginx -T, or a running nginx's pid",
     )
     parser.add_argument(
         "--show-diff", action="store_true", help="first print each line that differs in the conf's copy"
@@ -187,21 +198,41 @@ def _options(args: argparse.Namespace, settings: Settings, default_ops: int) -> 
 def run(args: argparse.Namespace) -> int:
     confinement = Confinement.of(args.allow_write, allow_unisolated=args.allow_unisolated)
     named = _operations(args)
-    args = hunt_module.prepared(args, confinement)
+    source = _source(args)
+    if source.kind is SourceKind.RUNNING:
+        # A module's folder is built once the server has told which nginx it is for.
+        args = hunt_module.with_folders_to_load(args, confinement)
+    else:
+        args = hunt_module.prepared(args, confinement)
     settings = Settings.resolve(vars(args))
     if hunt_suite.is_asked_for(args):
         if args.workers is not None:
             raise UsageError("--workers is not for a suite, whose files say how many each block has")
         return hunt_suite.run(args, settings, named, _options(args, settings, schedule.BLOCK_OPS), confinement)
-    return _hunt_one_server(args, settings, named, confinement)
-
-
-def _hunt_one_server(args: argparse.Namespace, settings: Settings, named: list[str], confinement: Confinement) -> int:
     inputs = [args.conf, *request_flags.files(args), *args.load, None if args.backend in PROTOCOLS else args.backend]
     reports = hunt_reports.Reports(args, [str(name) for name in inputs if name])
     if not (args.conf or settings.location or settings.http or settings.load or settings.module):
         raise UsageError("nothing to hunt in: give a module's folder, a CONF, or --load and --location")
-    spec = ServerSpec.from_settings(settings, args.conf)
+    with ExitStack() as resources:
+        taken = sources.take(source, settings, resources)
+        try:
+            return _hunt_one_server(args, settings, confinement, taken, reports)
+        except UnknownName as error:
+            if cure := advice.for_unknown(error, taken.spec.nginx):
+                error.args = (f"{error}\n{cure}",)
+            raise
+
+
+def _source(args: argparse.Namespace) -> ConfSource:
+    """Of the one argument that is neither a folder nor a test file, if there is one."""
+    confs = [name for name in (args.conf, *args.tests) if name is not None and not outline.names_tests(name)]
+    return sources.source_of(confs[0] if len(confs) == 1 else None)
+
+
+def _hunt_one_server(
+    args: argparse.Namespace, settings: Settings, confinement: Confinement, taken: Taken, reports: hunt_reports.Reports
+) -> int:
+    spec, named = taken.spec, _operations(args)
     # The setting of the same name is for scenarios and blocks.
     if args.max_memory is not None:
         spec = replace(spec, memory_allowance=settings.max_memory)
@@ -210,8 +241,14 @@ def _hunt_one_server(args: argparse.Namespace, settings: Settings, named: list[s
     asked, options = request_flags.read(args), _options(args, settings, schedule.QUIET_OPS)
     spec = hunted.confined(spec, confinement)
     asked = request_flags.without_harm(asked, spec, args.method)
-    if args.show_diff:
-        hunted.show_diff(with_edits_for(named, spec), print)
+    try:
+        spec, remarks, gaps = made_bootable(spec)
+    finally:
+        if args.show_diff:
+            hunted.show_diff(with_edits_for(named, spec), print)
+    remarks = [*taken.remarks, *remarks]
+    if gaps and MISSING_FILES in options.ignore:
+        remarks, gaps = [*remarks, f"Missing here, and left out: {', '.join(gaps)}."], ()
     discovered = discover(spec, asked.given, asked.root, options.expect_status)
     spec = code.counting(spec, options)
     campaign = Campaign(spec, discovered, named, options)
@@ -227,7 +264,8 @@ def _hunt_one_server(args: argparse.Namespace, settings: Settings, named: list[s
     )
 
     def report() -> Report:
-        return decide(replace(campaign.observed(), code=code.counted(spec)), policy)
+        seen = campaign.observed()
+        return decide(replace(seen, code=code.counted(spec), remarks=[*seen.remarks, *remarks], gaps=gaps), policy)
 
     try:
         with Progress(len(campaign.steps)) as progress:

@@ -52,6 +52,16 @@ def prepared(args: argparse.Namespace, confinement: Confinement) -> argparse.Nam
     return argparse.Namespace(**flags | {"conf": rest[0] if rest else None, "tests": rest[1:]})
 
 
+def with_folders_to_load(args: argparse.Namespace, confinement: Confinement) -> argparse.Namespace:
+    """As `prepared`, for a hunt that has its conf already, and with nothing built yet."""
+    named = [name for name in (args.conf, *args.tests) if name is not None]
+    folders = [name for name in named if is_module_folder(name)]
+    if folders or any(map(has_config, args.load)):
+        replace(confinement, is_sealed=True).require_enforced(_ANY_PROGRAM)
+    conf, *tests = [name for name in named if name not in folders]
+    return argparse.Namespace(**vars(args) | {"load": [*args.load, *folders], "conf": conf, "tests": tests})
+
+
 def _suite_of(folder: str) -> str | None:
     """Tests of another kind may have the same suffix, so it takes a block to make a suite."""
     for name in _SUITE_FOLDERS:

@@ -65,7 +65,7 @@ def _showing_alerts(log: Directive) -> tuple[str, ...]:
 
 def add_modules(conf: Conf, load: str) -> None:
     """Load these modules first. One that the conf loads already is taken from our path instead."""
-    why = "modules named with --load"
+    why = "modules loaded"
     loaded = {Path(directive.first).name: directive for directive in conf.children("load_module")}
     first: list[str] = []
     passed = []

@@ -40,20 +40,3 @@ def throwaway_certificate(key_type: KeyType = KeyType.EC) -> bytes:
     builder = builder.add_extension(x509.BasicConstraints(ca=True, path_length=None), critical=True)
     certificate = builder.sign(key, hashes.SHA256()).public_bytes(Encoding.PEM)
     return key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()) + certificate
-
-
-@cache
-def dh_parameters() -> bytes:
-    """The group ffdhe2048, by its definition in RFC 7919. To make up a new one would take many seconds."""
-    import base64
-
-    # The series for e, with 64 bits to spare for what each division rounds away.
-    term, e, divisor = 1 << (1918 + 64), 0, 1
-    while term:
-        e += term
-        term //= divisor
-        divisor += 1
-    prime = 2**2048 - 2**1984 + ((e >> 64) + 560316) * 2**64 - 1
-    # In DER, a sequence of two integers: the prime, and the generator 2.
-    der = b"\x30\x82\x01\x08" + b"\x02\x82\x01\x01" + prime.to_bytes(257, "big") + b"\x02\x01\x02"
-    return b"-----BEGIN DH PARAMETERS-----\n" + base64.encodebytes(der) + b"-----END DH PARAMETERS-----\n"

@@ -60,6 +60,9 @@ class Copies:
             if include.name == "include" and not include.included:
                 looked_for = self.conf.file.path.parent / include.first
                 message = message.replace(f'"{self._folder / include.first}"', f'"{looked_for}"')
+        for link in filter(Path.is_symlink, self.prefix.glob("*")):
+            ours = rf"{re.escape(str(self.prefix))}/+{re.escape(link.name)}(?![\w.-])"
+            message = re.sub(ours, str(link.readlink()).replace("\\", r"\\"), message)
         return message
 
     def _splices(self, file: File) -> Iterator[_Splice]:

@@ -69,19 +69,13 @@ _OWN_STREAMS = (
 _HARMLESS_VARIABLES = {"host", "server_name", "server_port", "scheme", "status", "request_method", "pid", "request_id"}
 
 
-def link_neighbours(conf: Conf, folder: Path, prefix: Path) -> None:
-    """Relative paths such as `root site;` must still lead to the files beside the user's conf."""
-    arguments = {word for d in conf.walk() if d.name != "include" and not _kind_of(d) for word in d.arguments}
-    for name in {word.removeprefix("./").partition("/")[0] for word in arguments} - {"", ".", ".."}:
-        ours = name in (MOVED, "included", "nginx.conf") or name.endswith("_temp")
-        if not ours and os.path.exists(folder / name):
-            for link in prefix / name, prefix / "conf" / name:
-                if not os.path.lexists(link):
-                    link.symlink_to(folder / name)
+def is_written(directive: Directive) -> bool:
+    """Whether its path is one that `move_written_paths` moves."""
+    return _kind_of(directive) is not None
 
 
 def move_written_paths(conf: Conf, prefix: Path) -> None:
-    """Call this after `link_neighbours`, since a path may lead out through one of its links."""
+    """Call this after `neighbours.link`, since a path may lead out through one of its links."""
     mover = _Mover(conf, prefix)
     for directive in conf.walk():
         arguments = list(directive.arguments)

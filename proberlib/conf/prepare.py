@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from proberlib.conf import additions, modsecurity, module_paths, paths, production
+from proberlib.conf import additions, modsecurity, module_paths, neighbours, paths
 from proberlib.conf.copies import CONF, Copies
+from proberlib.conf.layout import prefix_around
+from proberlib.conf.origin import ConfOrigin
 from proberlib.conf.page import HTML_PAGE
 from proberlib.conf.placeholders import LOAD, LOCATION, Filler, Placeholders
 from proberlib.conf.reader import read_conf, require_sound_syntax, within
+from proberlib.conf.real import RealConf
 from proberlib.conf.tree import Conf
 
 Edit = Callable[[Conf], None]
@@ -36,14 +39,18 @@ def prepare(
     edits: Sequence[Edit] = (),
     *,
     text: str | None = None,
-    is_real: bool = False,
+    origin: ConfOrigin | None = None,
 ) -> Conf:
-    """A conf whose logs, caches and the like lie in `prefix`. Without a template, it is `text` or a minimal one."""
+    """A conf whose logs, caches and the like lie in `prefix`. Without a template, it is `text` or a minimal one.
+
+    A real conf has an `origin`.
+    """
     filler = Filler(values, prefix)
-    if template and is_real:
-        conf = production.read_real_conf(template, filler, configured)
+    if template and origin:
+        conf = RealConf(template, origin, configured, filler).conf
     elif template:
         conf = read_conf(template, fill=filler)
+        conf.prefix = prefix_around(conf.folder)
     else:
         conf = read_conf(prefix / CONF, text or _MINIMAL, fill=filler)
     filler.finish(conf)
@@ -53,7 +60,7 @@ def prepare(
     for edit in edits:
         edit(conf)
     if template is not None:
-        paths.link_neighbours(conf, template.absolute().parent, prefix)
+        neighbours.link(conf, prefix, is_real=origin is not None)
     _write_index_page(prefix)
     additions.add_own_paths(conf, configured)
     additions.add_process_settings(conf, foreground=True)
@@ -69,7 +76,7 @@ def prepare_scenario(
 ) -> Copies:
     """A scenario's paths stay as it wrote them. With `must_load`, a conf with no @LOAD@ gets the modules too."""
     filler = Filler(values, prefix)
-    conf = read_conf(template, fill=filler, places=within((prefix / CONF).parent, template.absolute().parent))
+    conf = read_conf(template, fill=filler, find=within((prefix / CONF).parent, template.absolute().parent))
     filler.finish(conf)
     if must_load and LOAD not in filler.met:
         additions.add_modules(conf, values.load)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 import grp
 import os
 import pwd
@@ -12,49 +11,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from proberlib.conf.listeners import LOOPBACK, listeners
-from proberlib.conf.reader import Fill, read_conf, within
-from proberlib.conf.syntax import quote
 from proberlib.conf.tree import Conf
 
 _LISTENERS = "listeners moved to loopback ports"
 _PROCESSES = "process settings that cannot hold here"
 _NEED_THE_REAL_ADDRESS = ("ipv6only", "setfib", "accept_filter")
-_USUAL_HOMES = ("/etc/nginx", "/etc/angie", "/usr/local/nginx/conf", "/usr/local/openresty/nginx/conf")
+_OF_OTHER_SYSTEMS = ("kqueue", "eventport", "/dev/poll", "rtsig")
 _CAP_SYS_PTRACE = 19
-
-
-def read_real_conf(path: Path, fill: Fill, configured: Mapping[str, str]) -> Conf:
-    """A conf may be a copy of an installed tree, or one file of it. An include that finds nothing tries the other."""
-    folder, installed = path.absolute().parent, Path(configured.get("conf-path", "/etc/nginx/nginx.conf")).parent
-
-    def places(pattern: str) -> list[Path]:
-        homes = [home for home in (installed, *map(Path, _USUAL_HOMES)) if Path(pattern).is_relative_to(home)]
-        relative = [str(Path(pattern).relative_to(home)) for home in homes]
-        copied = [within(folder)(name)[0] for name in relative]
-        packaged = [within(installed)(name)[0] for name in (pattern, *relative) if not glob.has_magic(pattern)]
-        return [*within(folder)(pattern), *copied, *packaged]
-
-    conf = read_conf(path, fill=fill, places=places)
-    if wrapper := _wrapper_for(conf):
-        text = wrapper.format(f"include {quote(glob.escape(path.name))};")
-        conf = read_conf(path.with_name(f"(around {path.name})"), text, fill=fill, places=places)
-        conf.children("events")[0].why = "blocks put around a file that is only part of a conf"
-    for include in conf.everything():
-        if include.included and not glob.glob(str(places(include.first)[0])):
-            found = include.included[0].path.parent / Path(include.first).name
-            include.replace(str(found), why="missing includes found beside the conf or in nginx's own folder")
-    return conf
-
-
-def _wrapper_for(conf: Conf) -> str | None:
-    """A file from sites-available has only servers, and a snippet only locations."""
-    if conf.children("events", "http", "stream", "mail"):
-        return None
-    if conf.children("server"):
-        return "events {{}} http {{ {} }}"
-    if conf.children("location"):
-        return "events {{}} http {{ server {{ {} }} }}"
-    return None
 
 
 def move_listeners(conf: Conf, ports: Iterator[int]) -> None:
@@ -93,6 +56,19 @@ def fit_processes(conf: Conf) -> None:
                 directive.replace(str(most), why=_PROCESSES)
 
 
+def fit_system(conf: Conf, configured: Mapping[str, str]) -> None:
+    """These only choose how nginx waits for the kernel. `configured` is from `nginx -V`."""
+    why = "ways to wait that this nginx lacks left out"
+    for directive in list(conf.walk("aio")):
+        option = {"on": "with-file-aio", "threads": "with-threads"}.get(directive.first.partition("=")[0])
+        if option and option not in configured:
+            directive.remove(why=why)
+    for events in conf.blocks("events"):
+        for directive in events.children("use"):
+            if directive.first in _OF_OTHER_SYSTEMS:
+                directive.remove(why=why)
+
+
 def _can_run_workers_as(user_and_group: Sequence[str]) -> bool:
     """Only root can switch users. To read the workers it then needs CAP_SYS_PTRACE, which containers lack."""
     with suppress(KeyError, IndexError):
@@ -105,9 +81,13 @@ def _can_run_workers_as(user_and_group: Sequence[str]) -> bool:
 def find_modules(conf: Conf, folders: Sequence[Path]) -> None:
     """A relative path starts at the prefix of the installed nginx, and an absolute one may be another system's."""
     for directive in conf.children("load_module"):
-        written = conf.file.path.absolute().parent / directive.first
-        found = next(filter(os.path.exists, [written, *(folder / written.name for folder in folders)]), directive.first)
-        directive.replace(str(found), why="modules found in this nginx's folder")
+        written = [start / directive.first for start in (conf.prefix, *conf.folders) if start]
+        candidates = [*written, *(folder / written[0].name for folder in folders)]
+        if found := next(filter(os.path.exists, candidates), None):
+            directive.replace(str(found), why="modules found in this nginx's folder")
+        else:
+            directive.remove(why="missing modules left out")
+            conf.gaps.append(f"the module {directive.first} ({conf.place_of(directive)})")
 
 
 def lift_rate_limits(conf: Conf) -> None:

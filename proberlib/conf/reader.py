@@ -16,19 +16,30 @@ _MAX_FILES = 20_000
 _MAX_TOTAL_BYTES = 4 * MAX_CONF_BYTES
 
 Fill = Callable[[Path, str], File]
-Places = Callable[[str], Sequence[Path]]
-"""Given the argument of an `include`, the absolute patterns to try for it, in order."""
+Find = Callable[[str], Sequence[Path]]
+"""Given the argument of an `include`, the files that it stands for, in order."""
+Read = Callable[[Path], str]
 
 
-def read_conf(path: Path, text: str | None = None, *, fill: Fill = File, places: Places | None = None) -> Conf:
+def read_conf(
+    path: Path, text: str | None = None, *, fill: Fill = File, find: Find | None = None, read: Read = read_text
+) -> Conf:
     """`text` stands in for the file's contents. `fill` replaces the placeholders of each file."""
-    conf = Conf(fill(path, read_text(path) if text is None else text))
-    _Reader(fill, places or within(path.absolute().parent)).read(conf.file, conf, ())
+    conf = Conf(fill(path, read(path) if text is None else text))
+    _Reader(fill, find or within(path.absolute().parent), read).read(conf.file, conf, ())
     return conf
 
 
-def within(*folders: Path) -> Places:
-    return lambda pattern: [Path(glob.escape(str(folder)), pattern) for folder in folders]
+def within(*folders: Path) -> Find:
+    """A relative pattern starts at the first of the folders in which it finds something."""
+
+    def find(pattern: str) -> list[Path]:
+        for folder in folders:
+            if found := glob.glob(str(Path(glob.escape(str(folder)), pattern))):
+                return [Path(name) for name in sorted(found, key=os.fsencode)]
+        return []
+
+    return find
 
 
 def require_sound_syntax(conf: Conf) -> None:
@@ -39,9 +50,10 @@ def require_sound_syntax(conf: Conf) -> None:
 
 
 class _Reader:
-    def __init__(self, fill: Fill, places: Places) -> None:
+    def __init__(self, fill: Fill, find: Find, read: Read) -> None:
         self._fill = fill
-        self._places = places
+        self._find = find
+        self._read = read
         self._files = self._bytes = 0
 
     def read(self, file: File, parent: Directive, including: tuple[Path, ...]) -> None:
@@ -53,19 +65,16 @@ class _Reader:
                 include.included.append(self._open(path, include))
                 self.read(include.included[-1], include.parent or parent, including)
 
-    def _matches(self, include: Directive) -> list[Path]:
+    def _matches(self, include: Directive) -> Sequence[Path]:
         if "[:" in include.first or "\\" in include.first:
             raise UsageError(f"{include.where}: cannot follow a pattern with a backslash or a [:class:]; simplify it")
-        for pattern in self._places(include.first.replace("[^", "[!")):
-            if found := glob.glob(str(pattern)):
-                return [Path(name) for name in sorted(found, key=os.fsencode)]
-        return []
+        return self._find(include.first.replace("[^", "[!"))
 
     def _open(self, path: Path, include: Directive) -> File:
         try:
-            if path.is_fifo():
+            if os.path.exists(path) and path.is_fifo():
                 raise UsageError(f"{path} is a pipe, which can be read only once")
-            text = read_text(path)
+            text = self._read(path)
         except UsageError as error:
             raise UsageError(f"{include.where}: {error}") from None
         self._files, self._bytes = self._files + 1, self._bytes + len(text)

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from proberlib.conf.certificate import KeyType, dh_parameters, throwaway_certificate
+from proberlib.conf.certificate import KeyType, throwaway_certificate
 from proberlib.conf.listeners import listeners
 from proberlib.conf.tree import Conf, Directive
 
 _REPLACED = "missing or unreadable certificates replaced with a throwaway one"
 _ADDED = "a throwaway certificate supplied where a TLS listener has none"
 _FOR_RSA = "a throwaway RSA certificate supplied for the suites of ssl_ciphers"
-_NEED_A_FILE = ("ssl_crl", "ssl_stapling_file", "ssl_session_ticket_key", "ssl_password_file")
+_NEED_A_FILE = ("ssl_dhparam", "ssl_crl", "ssl_stapling_file", "ssl_session_ticket_key", "ssl_password_file")
 _PAIR = ("ssl_certificate", "ssl_certificate_key")
 
 
@@ -20,8 +20,6 @@ def supply(conf: Conf) -> None:
     for directive in list(conf.walk()):
         if directive.name.endswith(_NEED_A_FILE) and not _is_usable(directive, conf):
             directive.remove(why="missing or unreadable TLS files left out")
-        elif directive.name == "ssl_dhparam" and not _is_usable(directive, conf):
-            directive.replace(conf.attach("dh.pem", dh_parameters()), why="missing DH parameters supplied")
     unusable = [one for one in conf.walk() if _names_a_certificate(one) and not _is_usable(one, conf)]
     supplied = _with_their_pairs(conf, unusable)
     for directive in supplied:

@@ -132,8 +132,22 @@ class Conf(Directive):
     def __init__(self, file: File) -> None:
         super().__init__("", (), file, 1, None, file.directives)
         self.attached: dict[str, bytes] = {}
-        self.folder = file.path.absolute().parent
-        """Where the relative paths of its includes and certificates start."""
+        self.folders = [file.path.absolute().parent]
+        """Where the relative paths of its includes and certificates may start, the likeliest first."""
+        self.prefix: Path | None = None
+        """The user's own prefix, if it is known. All other relative paths start there."""
+        self.remarks: list[str] = []
+        """Sentences for the report, on what was supplied or taken to mean something else."""
+        self.gaps: list[str] = []
+        """The parts that are missing here, and that could hold the code which leaks."""
+
+    @property
+    def folder(self) -> Path:
+        return self.folders[0]
+
+    def place_of(self, directive: Directive) -> str:
+        """As `where`, but shorter for a file that lies beside the main one."""
+        return directive.where.removeprefix(f"{self.file.path.absolute().parent}/")
 
     def attach(self, name: str, contents: bytes) -> str:
         """A file to be written beside the copy of the conf. Return the path for a directive to use."""

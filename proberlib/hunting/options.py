@@ -14,8 +14,8 @@ from proberlib.verdict.findings import Incident
 
 MAX_SECONDS = 60
 # Besides the gauges, --ignore takes these names.
-SCRIPT_ERRORS, REFUSED_WRITES = "script_errors", "refused_writes"
-NOT_GAUGES = (SCRIPT_ERRORS, REFUSED_WRITES, Incident.MISSING_LOCK.value, Incident.BLOCKING_CALL.value)
+SCRIPT_ERRORS, REFUSED_WRITES, MISSING_FILES = "script_errors", "refused_writes", "missing_files"
+NOT_GAUGES = (SCRIPT_ERRORS, REFUSED_WRITES, MISSING_FILES, Incident.MISSING_LOCK.value, Incident.BLOCKING_CALL.value)
 
 
 @dataclass(frozen=True)

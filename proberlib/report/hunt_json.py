@@ -147,6 +147,7 @@ def render(report: Report) -> str:
         "coverage": list(map(_reach, report.coverage)) or None,
         "code": list(map(code.as_json, run.code)) or None,
         "changes": dict(run.changes) or None,
+        "remarks": list(run.remarks) or None,
         "blocks": _blocks(report) or None,
         "watch": run.watched and _watch(run.watched),
     }

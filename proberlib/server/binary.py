@@ -125,11 +125,12 @@ def find_nginx(settings: Settings) -> Nginx:
     return nginx_at(installed)
 
 
-def nginx_at(named: str | Path) -> Nginx:
+def nginx_at(named: str | Path, library_path: str | None = None) -> Nginx:
+    """`library_path` is the LD_LIBRARY_PATH that it needs, if that is not ours."""
     found = shutil.which(named)
     if not found:
         raise ProberError(f"no executable server binary at {named}")
-    return _inspect(Path(found).absolute(), os.stat(found).st_mtime_ns)
+    return _inspect(Path(found).absolute(), os.stat(found).st_mtime_ns, library_path)
 
 
 def source_build(settings: Settings, nginx: Nginx) -> Path | None:
@@ -150,9 +151,9 @@ def _named_build(settings: Settings) -> Path | None:
     return folder if settings.root or folder.is_dir() else None
 
 
-def find_server_files(settings: Settings) -> ServerFiles:
+def find_server_files(settings: Settings, nginx: Nginx | None = None) -> ServerFiles:
     """A module's folder is built, unless the cache has that build."""
-    files = ServerFiles(find_nginx(settings))
+    files = ServerFiles(nginx or find_nginx(settings))
     for name in settings.load:
         if has_config(name):
             _add_build(files, Path(name).resolve(), settings)
@@ -266,13 +267,15 @@ def _holds(path: Path, text: bytes, *_version: int) -> bool:
 
 
 @cache
-def _inspect(path: Path, _modified: int) -> Nginx:
+def _inspect(path: Path, _modified: int, library_path: str | None) -> Nginx:
     import sh
 
     try:
         # If it were interrupted, `sh` would leave a thread behind that keeps us from exiting until the timeout.
         with interruptions_held():
             command = sh.Command(str(path))
+            if library_path:
+                command = command.bake(_env={"LD_LIBRARY_PATH": library_path})
             said = command("-V", _err_to_out=True, _tty_out=False, _timeout=30, _ok_code=[*range(-64, 256)])
     except (sh.ForkException, sh.TimeoutException) as error:
         raise ProberError(f"cannot run {path}: {str(error).strip().splitlines()[-1:] or 'timed out'}") from None

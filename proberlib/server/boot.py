@@ -59,7 +59,8 @@ def boot(spec: ServerSpec) -> OwnServer:
         copies = configure.write_conf(spec, prefix, port, ports_from(port, resources), backends)
         context = spec.context
         if spec.confinement:
-            context = confined_context(context, spec.confinement, copies, [*backends.ports(), *attendants.ports])
+            ports = [*backends.ports(), *attendants.ports]
+            context = confined_context(context, spec.confinement, copies, ports, spec.origin.root)
         with _explained_by(copies):
             server = _start(spec, context, supervisor, copies, port, resources)
         server.backends = backends

@@ -64,15 +64,18 @@ def write_conf(spec: ServerSpec, prefix: Path, port: int, ports: Iterator[int], 
         _shrink_session_cache,
     ]
     values = placeholders_for(spec, port)
-    configured = {**spec.nginx.configured, "conf-path": str(spec.nginx.own_conf())}
-    conf = prepare.prepare(
-        spec.conf_file, prefix, values, configured, edits, text=spec.conf_text, is_real=spec.is_real_conf
-    )
+    origin = spec.origin if spec.is_real_conf else None
+    configured = configured_for(spec.nginx)
+    conf = prepare.prepare(spec.conf_file, prefix, values, configured, edits, text=spec.conf_text, origin=origin)
     for edit in spec.last_edits:
         edit(conf, prefix)
     if spec.confinement:
         confining.fit_conf(spec.confinement, prefix, conf)
     return Copies(conf, prefix, all_files=spec.is_real_conf, pads_lua=True)
+
+
+def configured_for(nginx: Nginx) -> dict[str, str]:
+    return {**nginx.configured, "conf-path": str(nginx.own_conf())}
 
 
 def placeholders_for(spec: ServerSpec, port: int) -> Placeholders:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from ipaddress import ip_address
 from pathlib import Path
 
-from proberlib.conf import hazards, throwaway
+from proberlib.conf import hazards, named_files, throwaway
 from proberlib.conf.copies import Copies
 from proberlib.conf.listeners import LOOPBACK, listeners
 from proberlib.conf.tree import Conf, Directive
@@ -76,16 +76,19 @@ def _layer_suits_dav(folder: Path) -> bool:
 
 
 def confined_context(
-    context: Context, confinement: Confinement, copies: Copies, upstream_ports: Iterable[int]
+    context: Context, confinement: Confinement, copies: Copies, upstream_ports: Iterable[int], root: Path | None = None
 ) -> Context:
-    """Also opens our private folders to the workers, if they run as another user."""
+    """Also opens our private folders to the workers, if they run as another user.
+
+    `root` holds the copies of a container's files. The folder around it is one of ours, but takes no writes.
+    """
     conf, prefix = copies.conf, copies.prefix
     confinement = replace(confinement, own=[prefix, *confinement.own])
     # If there is no such user, nginx says so.
     with suppress(KeyError):
         workers = pwd.getpwnam(conf.value("user") or "")
         if os.geteuid() == 0 and workers.pw_uid != 0:
-            for folder in confinement.own:
+            for folder in filter(None, [*confinement.own, root and root.parent]):
                 let_enter(folder, workers.pw_uid, workers.pw_gid)
     scratch = prefix / ".tmp"
     scratch.mkdir()
@@ -93,6 +96,8 @@ def confined_context(
     # A request may remove a DAV root itself, so the layer goes on the folder around it.
     layers = [folder.parent for folder in _folders_of(hazards.dav_roots(conf), prefix).values()]
     layers += [Path(context.cwd), *hazards.named_folders(conf, prefix)]
+    if conf.prefix and named_files.runs_code(conf):
+        layers.append(conf.prefix)
     addresses = [*_listening_addresses(conf), *((ip_address(LOOPBACK), port) for port in upstream_ports)]
     plan = confinement.plan(layers, addresses, hazards.named_sockets(conf))
     if confinement.guards_files:

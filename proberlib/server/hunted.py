@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from proberlib.conf import copies, production, tls_files
+from proberlib.conf.layout import prefix_around
 from proberlib.conf.placeholders import PORT, placeholders_in
 from proberlib.conf.prepare import Edit
 from proberlib.conf.tree import Conf
+from proberlib.errors import ProberError
 from proberlib.process.confinement import Confinement, refusal
 from proberlib.server.boot import OwnServer, boot
+from proberlib.server.helper_modules import with_unpacked_folders
 from proberlib.server.spec import ServerSpec
 
 READING_METHODS = ("GET", "HEAD", "OPTIONS", "POST", "PROPFIND")
@@ -20,18 +25,29 @@ READING_METHODS = ("GET", "HEAD", "OPTIONS", "POST", "PROPFIND")
 def confined(spec: ServerSpec, confinement: Confinement) -> ServerSpec:
     """A real conf moves this process into a private network, so call this before it has a thread or a socket."""
     # A conf with @PORT@ is a template for tests, and keeps its listeners and upstreams.
-    if spec.conf_file is None or PORT in placeholders_in(spec.conf_file):
+    if spec.conf_file is None or (not spec.origin.was_loaded and PORT in placeholders_in(spec.conf_file)):
         return replace(spec, confinement=confinement)
     edits: list[Edit] = [
         partial(production.find_modules, folders=spec.nginx.module_folders()),
         tls_files.supply,
         production.fit_processes,
+        partial(production.fit_system, configured=spec.nginx.configured),
     ]
     if spec.nginx.is_at_least(1, 17, 6):
         edits.append(production.lift_rate_limits)
+    if not spec.origin.prefix:
+        spec = replace(spec, context=replace(spec.context, env=_variables_for(spec, spec.conf_file)))
     return replace(
         spec, confinement=confinement.sealed(), edits=[*edits, *spec.edits], is_real_conf=True, redirects_outbound=True
     )
+
+
+def _variables_for(spec: ServerSpec, conf_file: Path) -> dict[str, str]:
+    """Lua looks for code in the working directory, which as a rule is the prefix."""
+    variables = with_unpacked_folders(spec.context.env, spec.nginx.module_folders())
+    folder = conf_file.absolute().parent
+    variables["LUA_PATH"] = f"{variables.get('LUA_PATH', ';')};{prefix_around(folder) or folder}/?.lua"
+    return variables
 
 
 def for_variety(spec: ServerSpec) -> ServerSpec:
@@ -89,10 +105,9 @@ def check_method(spec: ServerSpec, method: str) -> None:
 
 
 def show_diff(spec: ServerSpec, show: Callable[[str], object]) -> None:
-    """Also if nginx then rejects the conf, which is when the diff is needed most."""
+    """Also if nginx rejects the conf, which is when the diff is needed most. The hunt reports that itself."""
     confs: list[Conf] = []
-    try:
+    with suppress(ProberError):
         boot(replace(spec, edits=[*spec.edits, confs.append])).close()
-    finally:
-        for conf in confs:
-            show(copies.diff(conf))
+    for conf in confs:
+        show(copies.diff(conf))

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from proberlib.conf.lua_sources import Excerpt
+from proberlib.conf.origin import ConfOrigin
 from proberlib.conf.prepare import Edit
 from proberlib.conf.tree import Conf
 from proberlib.probe.document import STUB_DIRECTIVES
@@ -107,6 +108,8 @@ class ServerSpec:
     """What the fake upstream plays. Without one, it is a correct server of the protocol that the conf speaks to it."""
     is_real_conf: bool = False
     """Whether `conf_file` is a production conf, all of whose listeners move to loopback ports of ours."""
+    origin: ConfOrigin = field(default_factory=ConfOrigin)
+    """For such a conf: what is known of it besides its path."""
     redirects_outbound: bool = False
     """Whether every pass, upstream, resolver and syslog target is pointed at a fake upstream, after `edits`."""
     follows_own_servers: bool = True
@@ -133,10 +136,15 @@ class ServerSpec:
     """For each folder that nginx sees as a copy, the user's own."""
 
     @classmethod
-    def from_settings(cls, settings: Settings, conf_file: str | os.PathLike[str] | None = None) -> ServerSpec:
-        """Raises UsageError for a wrong setting, and plain ProberError if the build is missing or stale."""
+    def from_settings(
+        cls, settings: Settings, conf_file: str | os.PathLike[str] | None = None, nginx: Nginx | None = None
+    ) -> ServerSpec:
+        """Raises UsageError for a wrong setting, and plain ProberError if the build is missing or stale.
+
+        `nginx` takes the place of the one that the settings name.
+        """
         wrapper = instruments.memcheck_command() if settings.valgrind else settings.wrapper
-        files = find_server_files(settings)
+        files = find_server_files(settings, nginx)
         nginx, modules = files.nginx, files.modules
         sanitized = settings.sanitized or instruments.is_sanitized([nginx.path, *modules], settings.environment)
         env = {**settings.environment, **instruments.checking_variables(sanitized, settings.environment)}

@@ -10,7 +10,7 @@ run passes. `decide` works from the inside out, and at each level a finding goes
 3. A block is as bad as its worst trial.
 4. The run fails if any trial does. Otherwise it is inconclusive if a trial outside a suite is, if a block ran into
    something that could have hidden a leak, or if too little was tested: too few blocks or lines, no location, no
-   call, or no code of the user's module.
+   call, no code of the user's module, or only part of a conf.
 """
 
 from __future__ import annotations
@@ -204,6 +204,11 @@ def _shortfalls(
     if run.is_partial:
         return ["the run was interrupted, so this report is partial"]
     shortfalls = [_lack_of_locations(run.locations, reaches)]
+    if run.gaps:
+        shortfalls.append(
+            f"the conf ran without {', '.join(run.gaps)}; supply what is missing or, if it runs no code that matters,"
+            " pass --ignore missing_files"
+        )
     if blocks:
         judged = sum(block.reason is None for block in blocks)
         shortfalls.append(lack_of_blocks(judged, sum(block.is_counted for block in blocks), policy.min_blocks))

@@ -169,6 +169,8 @@ class Run:
     watched: Watched | None = None
     changes: Mapping[str, int] = field(default_factory=dict)
     """How many directives of a real conf were changed, for each reason."""
+    gaps: Sequence[str] = ()
+    """The parts of a real conf that are missing here. Any of them could hold the code that leaks."""
     remarks: Sequence[str] = ()
     """Sentences for the report that have no bearing on the verdict."""
     command: str = "hunt"

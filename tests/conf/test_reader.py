@@ -25,7 +25,7 @@ def by_crossplane(path):
 
 
 def by_us(path):
-    conf = read_conf(path, places=lambda _: [])
+    conf = read_conf(path, find=lambda _: [])
     assert conf.file.fault is None
     return [(directive.line, directive.name, list(directive.arguments)) for directive in conf.everything()]
 

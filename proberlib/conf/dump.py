@@ -1,0 +1,40 @@
+"""Splits the output of `nginx -T` into the files that it was made of."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+_HEADING = re.compile(r"# configuration file (.+):[ \t]*")
+# These go to stderr, so they may stand anywhere. A fence closes what was pasted into a bug report.
+_NO_PART_OF_A_FILE = re.compile(r"(nginx|angie): (the configuration file |configuration file |\[\w+\] ).*|```\w*\s*")
+_IS_TESTED = re.compile(r"^(nginx|angie): (the )?configuration file .*", re.MULTILINE)
+_DIRECTIVE = re.compile(r"\s*\w+(\s[^#]*)?[;{]\s*(#.*)?")
+
+
+def files_in(text: str, folder: Path) -> dict[Path, str]:
+    """The main file comes first. Empty if the text is no dump. `folder` is the start of any relative path."""
+    files: dict[Path, list[str]] = {}
+    lines: list[str] | None = None
+    for line in text.split("\n"):
+        heading = _HEADING.fullmatch(line)
+        path = Path(os.path.normpath(folder / heading[1])) if heading else None
+        # nginx prints each file once. A file that was itself cut from a dump may still have its heading.
+        if path and path not in files:
+            lines = files[path] = []
+        elif _NO_PART_OF_A_FILE.fullmatch(line):
+            continue
+        elif lines is not None:
+            lines.append(line)
+        elif _DIRECTIVE.fullmatch(line):
+            return {}
+    if len(files) == 1 and not _IS_TESTED.search(text) and re.search(r"^[^#\n]*\binclude\s", text, re.MULTILINE):
+        # It is the main file alone, cut from a dump, and its includes are on the disk.
+        return {}
+    return {path: "\n".join(lines) for path, lines in files.items()}
+
+
+def is_of_a_failed_test(text: str) -> bool:
+    """nginx prints no file of a conf that it rejects."""
+    return any(line[0].endswith("test failed") for line in _IS_TESTED.finditer(text))

@@ -1,0 +1,37 @@
+"""Tells which template language a file that nginx cannot load is written in."""
+
+from __future__ import annotations
+
+import re
+
+from proberlib.conf.tree import Conf
+
+# The first that matches anywhere counts, since several share the braces.
+_MARKS = {
+    "a template of Kong's kind": r"\$\{\{.*?\}\}",
+    "a Go template": r"\{\{-?\s*(?:\.[A-Za-z]|\$\w|/\*|(?:if|range|with|define|template|include)\s|end\s*-?\}\}).*",
+    "a Jinja template": r"\{%.*?%\}",
+    "a Lua template": r"\{\*.*?\*\}",
+    "a Jinja or Mustache template": r"\{\{.*?\}\}",
+    "an ERB or EJS template": r"<%.*?%>",
+    "a template that a script fills in": r"(?<![$\\])\{[A-Z][A-Z_]{2,}\}|%%[A-Z_]+%%|\b__[A-Z][A-Z_]+__\b",
+}
+_COMMENT = re.compile(r"(?<![^\s;])#.*")
+_LONGEST_SHOWN = 60
+
+
+def description(conf: Conf) -> str | None:
+    """Such as "nginx.conf.j2 is a Jinja template: line 3 has {% if ssl %}"."""
+    for file in conf.files():
+        if file.path.suffix == ".m4":
+            return f"{file.path} is an m4 template"
+        # A script may hold such marks in its own right.
+        text = file.text
+        for script in filter(None, (directive.script for directive in conf.everything() if directive.file is file)):
+            text = text.replace(script, "\n" * script.count("\n"))
+        text = _COMMENT.sub("", text)
+        for language, pattern in _MARKS.items():
+            if mark := re.search(pattern, text):
+                line = text.count("\n", 0, mark.start()) + 1
+                return f"{file.path} is {language}: line {line} has {mark[0][:_LONGEST_SHOWN]}"
+    return None

@@ -1,0 +1,154 @@
+"""Reads a real conf as people keep it: a copied tree, one site's file, a template, or the files of a dump."""
+
+from __future__ import annotations
+
+import glob
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from proberlib.conf import definitions, named_files
+from proberlib.conf.envsubst import StandIn, Substitution
+from proberlib.conf.layout import STOCK_FILES, Layout
+from proberlib.conf.origin import ConfOrigin
+from proberlib.conf.reader import Fill, read_conf
+from proberlib.conf.syntax import quote
+from proberlib.conf.tree import Conf, Directive, File
+
+_AROUND = "blocks put around a file that is only part of a conf"
+# certbot writes it, and it holds only the settings of TLS.
+_OF_CERTBOT = "options-ssl-nginx.conf"
+
+
+class RealConf:
+    """The tree, and how it was arrived at."""
+
+    def __init__(self, path: Path, origin: ConfOrigin, configured: Mapping[str, str], fill: Fill = File) -> None:
+        """`configured` is from `nginx -V`."""
+        installed = Path(configured.get("conf-path", "/etc/nginx/nginx.conf")).parent
+        built_in_prefix = Path(configured["prefix"]) if configured.get("prefix") else None
+        self._origin = origin
+        self._fill = fill
+        self._layout = Layout(path, origin, installed, built_in_prefix)
+        self._substitution = Substitution(origin.variables, origin.refusals)
+
+        conf = self._read(path, self._layout.text_of(path))
+        wrapper = _wrapper_for(conf)
+        if wrapper:
+            include = f"include {quote(glob.escape(path.name))};"
+            conf = self._read(path.with_name(f"(around {path.name})"), wrapper.format(include))
+            conf.children("events")[0].why = _AROUND
+        elif not conf.children("events") and conf.children("http", "stream"):
+            conf.add("events", why=_AROUND, block=True)
+        self.conf = conf
+        for given in reversed(read_conf(Path(), origin.directives).children()):
+            conf.add(given.name, *given.arguments, why="directives of nginx's option -g added", at_start=True)
+        self._leave_out_missing_includes()
+        self._note_variables()
+        self._note_homes()
+        self.is_incomplete = bool(wrapper or conf.gaps)
+        """Whether it may use what only the rest of the conf defines."""
+        if self.is_incomplete:
+            definitions.supply_formats_and_zones(conf)
+
+    @property
+    def stand_ins(self) -> Mapping[str, StandIn]:
+        return self._substitution.stand_ins
+
+    def _read(self, path: Path, text: str) -> Conf:
+        """A late line can show that an early one means something else, so it is read until nothing more is learnt."""
+        layout = self._layout
+        while True:
+            known = len(layout.homes), self._substitution.knowledge
+            layout.dangling.clear()
+            self._substitution.start_again()
+            conf = read_conf(path, text, fill=self._filled, find=layout.included_by, read=layout.text_of)
+            conf.folders, conf.prefix = layout.folders, layout.prefix
+            named_files.relocate(conf, layout)
+            if known == (len(layout.homes), self._substitution.knowledge):
+                return conf
+
+    def _filled(self, path: Path, text: str) -> File:
+        if not self._origin.was_loaded:
+            text = self._substitution.fill(path, text)
+        return self._fill(path, text)
+
+    def _leave_out_missing_includes(self) -> None:
+        conf = self.conf
+        harmless, empty, foreign = [], [], []
+        for include in list(conf.everything()):
+            if include.name != "include" or len(include.arguments) != 1:
+                continue
+            name, named = Path(include.first).name, f"{include.first} ({conf.place_of(include)})"
+            if include.included:
+                self._name_what_was_found(include)
+                if glob.has_magic(include.first) and self._is_this_machines(include.included[0].path):
+                    foreign.append(named)
+            elif glob.has_magic(include.first):
+                empty.append(named)
+            else:
+                include.remove(why="missing includes left out")
+                if STOCK_FILES.fullmatch(name) or name == _OF_CERTBOT:
+                    harmless.append(named)
+                else:
+                    conf.gaps.append(f"the include {named}")
+        for link in self._layout.dangling:
+            # Each of Debian's only loads a module, which we do too if the conf needs it.
+            if link.parent.name == "modules-enabled":
+                harmless.append(link.name)
+            else:
+                conf.gaps.append(f"the file that the link {link} leads to")
+        if harmless:
+            conf.remarks.append(f"Left out, as stock files that are missing here: {', '.join(harmless)}.")
+        if empty and not self._origin.was_loaded:
+            conf.remarks.append(f"No file matches: {', '.join(empty)}.")
+        if foreign:
+            conf.remarks.append(f"Read from this machine, since none is beside the conf: {', '.join(foreign)}.")
+
+    def _name_what_was_found(self, include: Directive) -> None:
+        found = include.included[0].path
+        written = Path(glob.escape(str(self.conf.folder)), include.first)
+        if not (self._origin.texts or found.match(str(written))):
+            name = Path(include.first).name
+            there = found.with_name(name) if glob.has_magic(name) else found
+            include.replace(str(there), why="includes found beside the conf or in nginx's own folder")
+
+    def _is_this_machines(self, path: Path) -> bool:
+        own = [*self.conf.folders, *filter(None, [self.conf.prefix])]
+        return not (self._layout.is_in_place or self._layout.homes or any(map(path.is_relative_to, own)))
+
+    def _note_variables(self) -> None:
+        """The values of the environment may be secret, so only their names are given."""
+        conf, stated = self.conf, []
+        for name, stand_in in self.stand_ins.items():
+            if stand_in.is_for_directives:
+                path, line = min(stand_in.places)
+                conf.gaps.append(f"the directives of the unset ${{{name}}} ({path.name}:{line})")
+            else:
+                stated.append(f"{name}={quote(stand_in.guesses[0])}")
+        emptied = {place for one in self.stand_ins.values() if not one.guesses[0] for place in one.places}
+        for directive in list(conf.walk()):
+            if (directive.file.path, directive.line) in emptied and directive.body is None and not directive.arguments:
+                directive.remove(why="directives left out whose only argument is an unset variable")
+        if self._substitution.taken:
+            conf.remarks.append(f"Taken from the environment: {', '.join(self._substitution.taken)}.")
+        if stated:
+            conf.remarks.append(f"Stand-ins for the variables that are unset: {' '.join(stated)}.")
+
+    def _note_homes(self) -> None:
+        for home, copy in self._layout.homes.items():
+            self.conf.remarks.append(f"Paths under {home} were taken to mean the copy in {os.path.normpath(copy)}.")
+
+
+def _wrapper_for(conf: Conf) -> str | None:
+    """A file from sites-available has only servers, and a snippet only locations."""
+    if conf.children("events", "http", "stream", "mail"):
+        return None
+    # Only in a stream can a server itself pass a connection on.
+    if any(server.children("proxy_pass") for server in conf.children("server")):
+        return "events {{}} stream {{ {} }}"
+    if conf.children("server"):
+        return "events {{}} http {{ {} }}"
+    if conf.children("location"):
+        return "events {{}} http {{ server {{ {} }} }}"
+    return None

@@ -1,0 +1,88 @@
+"""Boots a real conf until nginx accepts it, and supplies each time what nginx says that it lacks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from proberlib.building import loading
+from proberlib.conf import definitions, languages
+from proberlib.conf.envsubst import StandIn
+from proberlib.conf.real import RealConf
+from proberlib.errors import ProberError, UsageError
+from proberlib.server import configure
+from proberlib.server.boot import boot
+from proberlib.server.boot_errors import BootFailed, UnknownName
+from proberlib.server.helper_modules import HelperModules, package_of
+from proberlib.server.spec import ServerSpec
+
+
+class Bootable(NamedTuple):
+    spec: ServerSpec
+    remarks: Sequence[str] = ()
+    """What was supplied, or taken to mean something else."""
+    gaps: Sequence[str] = ()
+    """The parts of the conf that are missing, and that may hold the code which leaks."""
+
+
+def made_bootable(spec: ServerSpec) -> Bootable:
+    """Raises the error of the last boot if there is nothing more to supply."""
+    if not spec.is_real_conf:
+        return Bootable(spec)
+    # A server that is running has loaded all that it needs.
+    installed = [] if spec.origin.prefix else loading.installed_modules(spec.nginx.module_folders())
+    helpers = HelperModules(installed)
+    supplied_variables: set[str] = set()
+    while True:
+        try:
+            return helpers.supplying(spec, partial(_boot_once, own_modules=spec.modules))
+        except ProberError as error:
+            assert spec.conf_file
+            real = RealConf(spec.conf_file, spec.origin, configure.configured_for(spec.nginx))
+            if template := languages.description(real.conf):
+                cure = "Hunt the file that it is rendered to, or the output of `nginx -T` where that is installed."
+                raise UsageError(f"{template}\nnginx cannot load that. {cure}\n{error}") from None
+            if name := _refused_stand_in(error, real.stand_ins):
+                refusals = {**spec.origin.refusals, name: spec.origin.refusals.get(name, 0) + 1}
+                spec = replace(spec, origin=replace(spec.origin, refusals=refusals))
+            elif (name := _undefined_variable(error, real)) and name not in supplied_variables:
+                supplied_variables.add(name)
+                spec = replace(spec, edits=[*spec.edits, partial(definitions.supply_variable, name=name)])
+            else:
+                if real.stand_ins and not isinstance(error, UnknownName):
+                    unset = ", ".join(real.stand_ins)
+                    error.args = (f"{error}\nThese variables are unset, and got stand-ins that may not fit: {unset}",)
+                raise
+
+
+def _boot_once(spec: ServerSpec, own_modules: Sequence[Path]) -> Bootable:
+    with boot(spec) as server:
+        remarks = list(server.conf.remarks)
+        if server.conf.gaps and (template := languages.description(server.conf)):
+            remarks.append(f"{template}. Hunt the file that it is rendered to.")
+        if loaded := [module.name for module in spec.modules if module not in own_modules]:
+            remarks.append(f"Loaded, since the conf needs them and does not load them itself: {', '.join(loaded)}.")
+        return Bootable(spec, remarks, server.conf.gaps)
+
+
+def _refused_stand_in(error: ProberError, stand_ins: Mapping[str, StandIn]) -> str | None:
+    """One on the line that nginx names, for which there is another guess. One that nginx quotes comes first."""
+    if not isinstance(error, BootFailed) or isinstance(error, UnknownName):
+        return None
+    said = f"{error}\n"
+    there = []
+    for name, stand_in in stand_ins.items():
+        if len(stand_in.guesses) > 1 and any(f" in {file}:{line}\n" in said for file, line in stand_in.places):
+            there.append(name)
+    quoted = [name for name in there if f'{stand_ins[name].guesses[0]}"' in said]
+    return next(iter([*quoted, *there]), None)
+
+
+def _undefined_variable(error: ProberError, real: RealConf) -> str | None:
+    """In a whole conf, it is a mistake or a module's."""
+    if isinstance(error, UnknownName) and error.is_variable and real.is_incomplete and not package_of(error.name):
+        return error.name
+    return None
