@@ -23,7 +23,7 @@ from proberlib.server.boot_errors import BootFailed, UnknownHost, UnknownName
 from proberlib.server.spec import ServerSpec
 from proberlib.suites import workloads
 from proberlib.suites.block import Skip
-from proberlib.suites.helpers import HelperModules
+from proberlib.suites.helpers import BlockHelpers
 from proberlib.suites.outline import Heading
 from proberlib.suites.program import Program
 from proberlib.suites.stage import Stage, project_of
@@ -68,7 +68,7 @@ class Hunter:
         self._programs: dict[Path, Program] = {}
         """Only the latest, since blocks come in the order of their files."""
         self._sightings: list[Sighting] = []
-        self._helpers = HelperModules(brief.spec)
+        self._helpers = BlockHelpers(brief.spec)
 
     def hunt(self, heading: Heading) -> BlockRun:
         began = time.monotonic()
