@@ -31,7 +31,7 @@ from dataclasses import replace
 from proberlib.cli import flags, hunt_module, hunt_reports, hunt_suite, request_flags
 from proberlib.cli.helper import integer
 from proberlib.cli.rerun import hunt_command
-from proberlib.errors import UsageError
+from proberlib.errors import ProberError, UsageError
 from proberlib.hunting import code, schedule
 from proberlib.hunting.campaign import Campaign, excuses_for, with_edits_for
 from proberlib.hunting.operations.catalogue import OPERATIONS, choose
@@ -215,10 +215,12 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("nothing to hunt in: give a module's folder, a CONF, or --load and --location")
     with ExitStack() as resources:
         taken = sources.take(source, settings, resources)
+        reports.root = taken.spec.origin.root
         try:
             return _hunt_one_server(args, settings, confinement, taken, reports)
-        except UnknownName as error:
-            if cure := advice.for_unknown(error, taken.spec.nginx):
+        except ProberError as error:
+            error.args = (reports.without_root(str(error)),)
+            if isinstance(error, UnknownName) and (cure := advice.for_unknown(error, taken.spec.nginx)):
                 error.args = (f"{error}\n{cure}",)
             raise
 

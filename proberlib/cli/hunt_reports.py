@@ -35,15 +35,21 @@ class Reports:
         self._paths = {name: Path(path) for name in _FORMATS if (path := getattr(args, name, None)) is not None}
         self._inputs = inputs
         self._prints_tap = getattr(args, "tap", False)
+        self.root: Path | None = None
+        """The folder that stands for a container's root. It is cut from every path, whatever found that path."""
         claim_reports(self._paths)
 
     def deliver(self, report: Report) -> int:
         if self._prints_tap:
-            print(cases.as_tap(report, hunt_text.render(report)), flush=True)
+            text = cases.as_tap(report, hunt_text.render(report))
         else:
-            print(hunt_text.render(report, colour=sys.stdout.isatty()), flush=True)
-        write_reports({path: self._render(name, report) for name, path in self._paths.items()})
+            text = hunt_text.render(report, colour=sys.stdout.isatty())
+        print(self.without_root(text), flush=True)
+        write_reports({path: self.without_root(self._render(name, report)) for name, path in self._paths.items()})
         return report.verdict.exit_code()
+
+    def without_root(self, text: str) -> str:
+        return text.replace(f"{self.root}/", "/") if self.root else text
 
     def _render(self, name: str, report: Report) -> str:
         if name == "json":
