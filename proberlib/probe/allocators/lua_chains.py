@@ -12,9 +12,10 @@ from collections.abc import Iterable, Sequence
 from proberlib.probe.allocators.lua_objects import ADDRESS, FUNCTION, LOW_HALF, NIL, TABLE, LuaHeap, tagged
 from proberlib.probe.allocators.lua_pages import Marks
 
-_MOST_FOUND = 16384
+# Few enough that their pages are still in the cache when the census comes to them.
+_MOST_FOUND = 4096
 # A table with more room than this is left to the census.
-_WIDEST = 256
+_WIDEST = 4096
 _FIRST_TABLE, _LAST_TABLE = tagged(TABLE, 0), tagged(TABLE, ADDRESS)
 _FIRST_FUNCTION, _LAST_FUNCTION = tagged(FUNCTION, 0), tagged(FUNCTION, ADDRESS)
 
@@ -34,8 +35,9 @@ def ahead(heap: LuaHeap, marks: Marks, starts: Iterable[tuple[int, int]]) -> dic
             else:
                 break
             for child in children:
-                leads_on = _FIRST_TABLE <= child <= _LAST_TABLE or _FIRST_FUNCTION <= child <= _LAST_FUNCTION
-                if leads_on and child not in found and not marks.has_one(child & ADDRESS):
+                if child > _LAST_FUNCTION or child < _FIRST_TABLE or _LAST_TABLE < child < _FIRST_FUNCTION:
+                    continue
+                if child not in found and not marks.has_one(child & ADDRESS):
                     found[child] = holder
                     pending.append(child)
     return found
@@ -51,16 +53,17 @@ def _in_table(heap: LuaHeap, address: int, is_weak: dict[int, bool]) -> Sequence
     if is_weak[metatable]:
         return ()
     values = []
-    if metatable:
-        values.append(_FIRST_TABLE | metatable & ADDRESS)
+    if mask:
+        values = heap.words(nodes, 3 * mask + 3)
+        # The key of an empty node may be an object that is long gone. The links between nodes pass for numbers.
+        if NIL in values:
+            for index in range(0, len(values), 3):
+                if values[index] == NIL:
+                    values[index + 1] = NIL
     if slots:
         values += heap.words(array, slots)
-    if mask:
-        words = heap.words(nodes, 3 * mask + 3)
-        for index in range(0, 3 * mask + 3, 3):
-            # The key of an empty node may be an object that is long gone.
-            if words[index] != NIL:
-                values += (words[index], words[index + 1])
+    if metatable:
+        values.append(_FIRST_TABLE | metatable & ADDRESS)
     return values
 
 

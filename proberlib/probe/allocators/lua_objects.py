@@ -5,10 +5,12 @@ A value is a signed word. The complement of its top 17 bits is its type, and for
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from array import array
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property
 
+from proberlib.probe import spans
 from proberlib.probe.allocators.luajit import Machine, UnknownLua
 from proberlib.probe.memory import Memory, Unreadable
 
@@ -20,8 +22,6 @@ PROTOTYPE_SIZE = 104
 SLOT_SIZE, NODE_SIZE, C_TYPE_SIZE = 8, 24, 24
 WEAK_KEYS, WEAK_VALUES = 1, 2
 
-_PAGE = 4096
-_CACHED_PAGES = 1024
 _STATE_WORDS = 80
 _LONGEST_TEXT = 4096
 _LONGEST_CHAIN = 1000
@@ -40,27 +40,17 @@ def type_of(value: int) -> int:
 class LuaHeap:
     """Memory that cannot be read counts as zeros, since a busy worker may give it back at any time."""
 
-    def __init__(self, memory: Memory, machine: Machine) -> None:
+    def __init__(self, memory: Memory, machine: Machine, words: Callable[[int, int], list[int]]) -> None:
+        """`words` gives so many words from an address on, and may take them from a cache. `read` never does."""
         self.memory = memory
         self.machine = machine
-        self._pages: dict[int, Sequence[int]] = {}
+        self.words = words
 
     def read(self, address: int, size: int) -> bytes:
         try:
             return self.memory.read(address, size)
         except Unreadable:
             return bytes(size)
-
-    def words(self, address: int, count: int) -> Sequence[int]:
-        offset = address % _PAGE
-        if offset + 8 * count > _PAGE:
-            return memoryview(self.read(address, 8 * count)).cast("q")
-        page = self._pages.get(address - offset)
-        if page is None:
-            if len(self._pages) >= _CACHED_PAGES:
-                self._pages.clear()
-            page = self._pages[address - offset] = memoryview(self.read(address - offset, _PAGE)).cast("q")
-        return page[offset // 8 : offset // 8 + count]
 
     def word(self, address: int) -> int:
         return self.words(address, 1)[0]
@@ -72,7 +62,7 @@ class LuaHeap:
         if flags >> 8 & 0xFF != STRING:
             return b""
         length = min(sizes >> 32 & LOW_HALF, _LONGEST_TEXT)
-        return bytes(memoryview(self.words(address + 24, (length + 7) // 8)))[:length]  # type: ignore[arg-type]
+        return array("q", self.words(address + 24, (length + 7) // 8)).tobytes()[:length]
 
     def fields(self, table: int) -> Iterator[tuple[bytes, int]]:
         """The entries of a table that have a string as their key."""
@@ -135,7 +125,14 @@ class LuaHeap:
 
     @cached_property
     def _state(self) -> list[int]:
-        return list(self.words(self.machine.state, _STATE_WORDS))
+        return self.words(self.machine.state, _STATE_WORDS)
+
+    @cached_property
+    def _pointers(self) -> list[int]:
+        """The words of the state that point into the kind of memory that the heap is made of."""
+        anonymous = spans.private_anonymous(self.memory)
+        aligned = [word for word in self._state if word > 0 and word % 8 == 0]
+        return [word for word in aligned if any(start <= word < end for start, end in anonymous)]
 
     @property
     def globals(self) -> int:
@@ -152,21 +149,20 @@ class LuaHeap:
     @cached_property
     def _mode_key(self) -> tuple[int, int]:
         """The string `__mode`, and the number by which tables hash it. The names of metamethods end the state."""
-        for word in reversed(self._state):
-            if 0 < word <= ADDRESS and word % 8 == 0 and self.text(word) == b"__mode":
+        for word in reversed(self._pointers):
+            if self.text(word) == b"__mode":
                 return tagged(STRING, word), self.word(word + 8) >> 32 & LOW_HALF
         raise UnknownLua
 
     @cached_property
     def c_types(self) -> tuple[int, int]:
         """The address and length of the FFI's table of types, which is never collected."""
-        for word in self._state:
-            if 0 < word <= ADDRESS and word % 8 == 0:
-                table, sizes, _, state = self.words(word, 4)
-                count, room = sizes & LOW_HALF, sizes >> 32
-                # A coroutine also refers to the machine, so the table itself must be there.
-                if state == self.machine.state and 0 < count <= room and self.word(table - 8) >= C_TYPE_SIZE * room:
-                    return table, count
+        for word in self._pointers:
+            table, sizes, _, state = self.words(word, 4)
+            count, room = sizes & LOW_HALF, sizes >> 32
+            # A coroutine also refers to the machine, so the table itself must be there.
+            if state == self.machine.state and 0 < count <= room and self.word(table - 8) >= C_TYPE_SIZE * room:
+                return table, count
         return 0, 0
 
     @property

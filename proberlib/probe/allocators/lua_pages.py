@@ -7,12 +7,14 @@ grow while it is read.
 
 from __future__ import annotations
 
+import mmap
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from proberlib.probe.checkpoints import checkpoint
 from proberlib.probe.memory import Memory, Unreadable, require
 from proberlib.probe.spans import Span
 
@@ -23,9 +25,10 @@ _ALIGNED_ADDRESS = (1 << 47) - 8
 _REGION_BITS, _PAGE_BITS, _MARK_BITS = 25, 12, 4
 _IN_REGION = (1 << _REGION_BITS) - 1
 _PAGE, _PAGE_WORDS = 1 << _PAGE_BITS, 512
+_PAGES_PER_REGION = 1 << _REGION_BITS - _PAGE_BITS
 _MOST_REGIONS = 4096
 # A heap up to the first size is copied at once, which leaves a busy worker little time to change it.
-_WHOLE_BYTES, _CACHE_BYTES = 64 << 20, 24 << 20
+_WHOLE_BYTES, _SPARE_BYTES, _CACHE_BYTES = 64 << 20, 1 << 20, 24 << 20
 _PAGES_PER_READ = 64
 _LONGEST_RECORD = 16
 _FEW_RECORDS = 512
@@ -40,6 +43,7 @@ def pieces(counts: Words) -> Iterator[tuple[Words, Words]]:
     starts = ends - counts
     total = int(ends[-1]) if len(ends) else 0
     for first in range(0, total, _PIECE):
+        checkpoint()
         end = min(first + _PIECE, total)
         lengths = counts
         if total > _PIECE:
@@ -51,7 +55,7 @@ def pieces(counts: Words) -> Iterator[tuple[Words, Words]]:
 class Places:
     def __init__(self) -> None:
         # Only the few pages of this table that are used become resident. Place 0 stands for a region not yet met.
-        self._starts = np.zeros(1 << 47 - _REGION_BITS, np.int64)
+        self._starts = np.frombuffer(mmap.mmap(-1, 8 << 47 - _REGION_BITS, flags=mmap.MAP_PRIVATE), np.int64)
         self.size = 1 << _REGION_BITS
 
     def of(self, addresses: Words) -> Words:
@@ -122,8 +126,9 @@ class Pages:
     def __init__(self, memory: Memory, heap: Sequence[Span]) -> None:
         self._memory = memory
         self.places = Places()
-        is_small = sum(span.size for span in heap) <= _WHOLE_BYTES
-        self._room = (_WHOLE_BYTES if is_small else _CACHE_BYTES) // _PAGE
+        size = sum(span.size for span in heap)
+        is_small = size <= _WHOLE_BYTES
+        self._room = (size + _SPARE_BYTES if is_small else _CACHE_BYTES) // _PAGE
         # Slot 0 stands for a page that is not in the cache. The spare slot at the end lets any word start a record.
         self._words = np.empty((self._room + 2) * _PAGE_WORDS, np.int64)
         self._bytes = self._words.data.cast("B")
@@ -131,15 +136,39 @@ class Pages:
         self._records = np.ndarray(shape, np.int64, self._words.data, strides=(8, 8))
         self._slots = np.zeros(0, np.int64)
         """For each page, by its place, the index of its first word in the cache."""
-        self._held: list[Words] = []
+        self._view = self._bytes.cast("q")
+        self._slot_at: dict[int, int] = {}
+        """The same by the page's address, for those that `few` has asked for."""
         self._used = 0
         if is_small and heap:
             self._load(np.concatenate([np.arange(start, end, _PAGE) for start, end in heap]))
 
     def forget(self) -> None:
-        for pages in self._held:
-            self._slots[pages] = 0
-        self._held, self._used = [], 0
+        self._slots.fill(0)
+        self._slot_at.clear()
+        self._used = 0
+
+    def few(self, address: int, count: int) -> list[int]:
+        """The words from one address on, without the fixed cost of a call to numpy."""
+        offset = address % _PAGE
+        if offset + 8 * count > _PAGE:
+            return memoryview(self._read(address & _ALIGNED_ADDRESS, 8 * count)).cast("q").tolist()
+        first = (self._slot_at.get(address - offset) or self._slot_of_one(address - offset)) + offset // 8
+        return self._view[first : first + count].tolist()
+
+    def _slot_of_one(self, address: int) -> int:
+        valid = address & _ALIGNED_ADDRESS
+        page = self.places.of_one(valid) >> _PAGE_BITS
+        if not _PAGES_PER_REGION <= page < len(self._slots):
+            page = self._pages(np.array([valid])).item()
+        if not (slot := self._slots.item(page)):
+            if self._used == self._room:
+                self.forget()
+            self._used += 1
+            slot = self._slots[page] = self._used * _PAGE_WORDS
+            self._bytes[8 * slot : 8 * slot + _PAGE] = self._read(valid, _PAGE)
+        self._slot_at[address] = slot
+        return slot
 
     def words(self, addresses: Words) -> Words:
         """The word at each address."""
@@ -191,7 +220,6 @@ class Pages:
         first_slot = self._used + 1
         pages = self._pages(addresses)
         self._slots[pages] = np.arange(first_slot, first_slot + len(pages)) * _PAGE_WORDS
-        self._held.append(pages)
         self._used += len(pages)
 
         starts_a_read = np.ones(len(addresses), bool)
@@ -206,9 +234,9 @@ class Pages:
         try:
             return self._memory.read(address, size)
         except Unreadable:
-            if size == _PAGE:
-                return bytes(_PAGE)
-            return b"".join(self._read(page, _PAGE) for page in range(address, address + size, _PAGE))
+            if size <= _PAGE:
+                return bytes(size)
+            return b"".join(self._read(address + done, min(_PAGE, size - done)) for done in range(0, size, _PAGE))
 
 
 def _distinct(words: Words) -> Words:

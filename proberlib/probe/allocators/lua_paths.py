@@ -27,7 +27,6 @@ _ROOTS = {
     lua_tree.MAIN_THREAD: "(the main coroutine)",
 }
 _IDENTIFIER = re.compile(rb"[A-Za-z_][\w./-]{0,63}")
-_WORD = re.compile(rb"\w+")
 _MOST_NAMED = 500
 _LONGEST_KEY = 60
 # An entry whose key is data is named only if it holds this share of its table. Otherwise it is one of many.
@@ -93,6 +92,13 @@ def _candidates(census: Census, totals: Words, least: int, least_entries: int) -
     return sorted(chosen - {lua_tree.MACHINE})
 
 
+def _stands_in(source: bytes, word: bytes) -> bool:
+    if word not in source:
+        return False
+    # With the word first, the search can skip to it.
+    return re.search(rb"%s(?!\w)(?<!\w%s)" % (re.escape(word), re.escape(word)), source) is not None
+
+
 class _Namer:
     def __init__(self, census: Census, totals: Words, *, show_contents: bool) -> None:
         self._census = census
@@ -105,7 +111,7 @@ class _Namer:
         """Each step to a holder, with the holder that it leads to."""
         self._recursive: set[int] = set()
         self._cache_items: dict[int, int] = {}
-        self._module_words: dict[int, set[bytes]] = {}
+        self._module_sources: dict[int, bytes] = {}
 
     def consider(self, holder: int) -> None:
         parent, step = self._tree.parents.item(holder), self._tree.steps.item(holder)
@@ -193,29 +199,29 @@ class _Namer:
             return False
         if table in (lua_tree.MODULES, lua_tree.REGISTRY) or self._census.constants.has_one(key & ADDRESS):
             return True
-        if text in self._start_up_words:
+        if _stands_in(self._start_up_source, text):
             return True
         path = self._paths[table]
-        return path[0][1] == lua_tree.MODULES and text in self._words_of_module(path[1][1])
+        return path[0][1] == lua_tree.MODULES and _stands_in(self._source_of_module(path[1][1]), text)
 
     @cached_property
-    def _start_up_words(self) -> set[bytes]:
+    def _start_up_source(self) -> bytes:
         """Of `init_by_lua` and `init_worker_by_lua`. The main conf has each after the function that runs it."""
-        words: set[bytes] = set()
+        sources = []
         code = [mapping for mapping in self._heap.memory.mappings if "x" in mapping.permissions]
         conf = self._heap.words(self._heap.machine.conf, _MAIN_CONF_WORDS)
         for handler, length, text in zip(conf, conf[1:], conf[2:], strict=False):
             if 0 < length <= _LARGEST_SOURCE and any(mapping.start <= handler < mapping.end for mapping in code):
                 source = self._heap.read(text, length)
-                words.update(_WORD.findall(self._file(source) or source))
-        return words
+                sources.append(self._file(source) or source)
+        return b"\n".join(sources)
 
-    def _words_of_module(self, module: int) -> set[bytes]:
-        if module not in self._module_words:
+    def _source_of_module(self, module: int) -> bytes:
+        if module not in self._module_sources:
             name = self._heap.text(self._tree.steps.item(module)).replace(b".", b"/")
             sources = (self._file(pattern.replace(b"?", name)) for pattern in self._search_path)
-            self._module_words[module] = set(_WORD.findall(next(filter(None, sources), b"")))
-        return self._module_words[module]
+            self._module_sources[module] = next(filter(None, sources), b"")
+        return self._module_sources[module]
 
     @cached_property
     def _search_path(self) -> list[bytes]:

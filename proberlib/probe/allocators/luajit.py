@@ -23,6 +23,7 @@ _DIRECT, _IN_USE = 1, 2
 _COLLECTOR = struct.Struct("16xQ9xB62xQ")
 _SWEEPING = (3, 4)
 _TRIES = 5
+_PAGES_PER_LOOK = 16
 
 
 class UnknownLua(Unreadable):
@@ -139,14 +140,24 @@ def _large_objects(memory: Memory, touched: Iterator[Span]) -> Iterator[Span]:
     for run in touched:
         address = max(address, run.start)
         while address < run.end:
-            try:
-                mark, header = memory.words(address, 2)
-            except Unreadable:
-                # A busy worker has given the page back.
-                mark, header = 0, 0
-            size = header - _IN_USE + _DIRECT_PADDING
-            if mark == _DIRECT and size % PAGE_SIZE == 0 and size < 1 << 32:
-                yield Span(address, address + size)
-            else:
-                size = PAGE_SIZE
-            address += size
+            end = min(address + _PAGES_PER_LOOK * PAGE_SIZE, run.end)
+            if found := _first_large_object(memory, address, end):
+                yield found
+                end = found.end
+            address = end
+
+
+def _first_large_object(memory: Memory, start: int, end: int) -> Span | None:
+    try:
+        words = memoryview(memory.read(start, end - start)).cast("Q")
+    except Unreadable:
+        # A busy worker has given some of these pages back.
+        pages = range(start, end, PAGE_SIZE)
+        if len(pages) == 1:
+            return None
+        return next(filter(None, (_first_large_object(memory, page, page + PAGE_SIZE) for page in pages)), None)
+    for index in range(0, len(words), PAGE_SIZE // 8):
+        size = words[index + 1] - _IN_USE + _DIRECT_PADDING
+        if words[index] == _DIRECT and size % PAGE_SIZE == 0 and 0 < size < 1 << 32:
+            return Span(start + 8 * index, start + 8 * index + size)
+    return None
