@@ -7,6 +7,7 @@ import importlib
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from proberlib.accounting.account import memory as memory
     from proberlib.errors import CheckFailed as CheckFailed
     from proberlib.errors import GaugeUnavailable as GaugeUnavailable
     from proberlib.errors import ProberError as ProberError
@@ -41,6 +42,7 @@ _HOMES = {
     "delta": "oracles.baseline",
     "drain_wait": "oracles.waits",
     "hunt": "hunting.hunt",
+    "memory": "accounting.account",
     "no_growth": "oracles.baseline",
     "run_bounded": "process.bounded",
     "signal_wait": "oracles.waits",

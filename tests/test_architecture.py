@@ -13,7 +13,7 @@ from tests import support
 
 LAYERS = [
     *("errors", "interruptions", "text", "tap", "syntax", "parsing", "settings", "waiting"),
-    *("process", "conf", "traffic", "upstream", "probe", "trace", "building"),
+    *("process", "conf", "traffic", "upstream", "probe", "trace", "accounting", "building"),
     *("server", "oracles", "verdict", "hunting", "watching", "suites", "rules"),
     *("scenario", "report", "cli", "pytest_support", "pytest_plugin", "__main__", "__init__"),
 ]
@@ -191,7 +191,17 @@ def test_variables_are_named_only_by_the_settings_and_the_shell_harnesss_contrac
 def test_the_public_names_are_the_ones_we_mean_to_keep():
     assert [name for name in proberlib.__all__ if getattr(proberlib, name).__name__ == name] == [
         *("Baseline", "CheckFailed", "FakeUpstream", "GaugeUnavailable", "ProberError", "Server", "Snapshot", "Tap"),
-        *("Unavailable", "delta", "drain_wait", "hunt", "no_growth", "run_bounded", "signal_wait", "slope_check"),
+        *(
+            "Unavailable",
+            "delta",
+            "drain_wait",
+            "hunt",
+            "memory",
+            "no_growth",
+            "run_bounded",
+            "signal_wait",
+            "slope_check",
+        ),
         *("snapshot", "stall_reader", "starve_fds", "watch"),
     ]
 
@@ -209,6 +219,7 @@ def test_the_package_and_the_helpers_load_nothing_heavy(module):
         "tenacity",
         "elftools",
         "regex",
+        "numpy",
         "rich",
         "jinja2",
         "argparse",

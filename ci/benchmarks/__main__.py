@@ -19,6 +19,7 @@ GROUPS = (
     "error_paths",
     "many",
     "watch",
+    "memory",
     "steady_scenarios",
     "steady_hunts",
 )

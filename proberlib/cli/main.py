@@ -17,6 +17,7 @@ COMMANDS = {
     "run": "run scenarios and print TAP",
     "hunt": "find and name leaks, with no scenario",
     "watch": "watch a running nginx, and name what grows in it",
+    "memory": "say what fills each process of a running nginx, or a core file",
     "snapshot": "print every gauge of a running nginx",
     "bound": "run any command with a time and memory limit, and sweep up after it",
     "doctor": "say what this host can measure and enforce",

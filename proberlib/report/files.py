@@ -22,8 +22,10 @@ from proberlib.errors import ProberError, UsageError
 _MAX_REPORT_BYTES = 256 << 20
 
 
-def _is_hunt_json(data: bytes) -> bool:
-    return {"version", "verdict", "findings", "operations"}.issubset(json.loads(data).keys())
+def _is_json(data: bytes) -> bool:
+    report = json.loads(data)
+    is_account = report.keys() == {"version", "processes"} and "parts" in report["processes"][0]
+    return is_account or {"version", "verdict", "findings", "operations"}.issubset(report.keys())
 
 
 def _is_outcomes(data: bytes) -> bool:
@@ -35,7 +37,7 @@ def _is_sarif(data: bytes) -> bool:
 
 
 def _is_html(data: bytes) -> bool:
-    return data.startswith(b"<!doctype html>") and re.search(rb"<title>proberlib (hunt|watch): ", data) is not None
+    return data.startswith(b"<!doctype html>") and bool(re.search(rb"<title>proberlib (hunt|watch|memory): ", data))
 
 
 def _is_junit(data: bytes) -> bool:
@@ -50,7 +52,7 @@ def _is_lcov(data: bytes) -> bool:
 
 # For each format, whether some bytes are a report that we wrote. Bytes of another shape may make the test raise.
 _RECOGNISERS: dict[str, Callable[[bytes], bool]] = {
-    "json": _is_hunt_json,
+    "json": _is_json,
     "html": _is_html,
     "junit": _is_junit,
     "sarif": _is_sarif,

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 from typing import NamedTuple
 from urllib.parse import quote
-
-import jinja2
 
 from proberlib.report import blocks, code, coverage, watch
 from proberlib.report.notes import notes
 from proberlib.report.source import excerpt
+from proberlib.report.templates import template
 from proberlib.verdict import wording
 from proberlib.verdict.coverage import statuses_in_words
 from proberlib.verdict.findings import Key
@@ -69,16 +67,8 @@ def _anchor(place: str) -> str:
     return "block-" + quote(os.fsencode(place), safe="/:")
 
 
-@cache
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
-    )
-    return environment.from_string(Path(__file__).with_name("hunt.html").read_text(encoding="utf-8"))
-
-
 def render(report: Report) -> str:
-    return _template().render(
+    return template("hunt.html").render(
         report=report,
         anchor=_anchor,
         blocks=blocks,

@@ -119,7 +119,7 @@ class Finding:
     locations: Sequence[ConfPlace] = ()
     """Those that the operation's requests passed."""
     contents: Sequence[str] = ()
-    """The part of the evidence that a stack does not tell: the Lua table that grew, or text from leaked memory."""
+    """The part of the evidence that a stack does not tell: what holds the memory, or text from it."""
     replay: str = ""
     """For a shape of `variety`: the command that sends only that."""
     per_second: float | None = None

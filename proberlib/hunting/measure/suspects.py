@@ -33,14 +33,14 @@ def convict(label: Label, conviction: Conviction, *, reloads: bool = False, thor
         suspects = Suspects(key.process, {other.gauge for other in keys if other.process == key.process}, first, last)
         is_left_to_the_tracer = thorough and not WATCHED[key.gauge].is_opaque
         if is_left_to_the_tracer or not suspects.is_effect(key.gauge):
-            facts = suspects.facts(key.gauge)
+            facts = suspects.with_their_fate(key.gauge, suspects.facts(key.gauge))
             ops = last.ops - first.ops
             findings.append(label.growth(key, suspects.gained(key.gauge), ops, in_words(facts), _contents(facts)))
     return findings
 
 
 def _contents(facts: Sequence[Leftover]) -> list[str]:
-    return in_words(fact for fact in facts if fact.item.kind.endswith((" text", "lua table")))
+    return in_words(fact for fact in facts if fact.item.kind.endswith((" text", "lua table", "heap fate")))
 
 
 class Suspects(NamedTuple):
@@ -59,6 +59,21 @@ class Suspects(NamedTuple):
         key = Key(self.process, gauge)
         amount = [Leftover(Item("amount", gauge), self.gained(gauge))] if WATCHED[gauge].amount else []
         return amount + left_behind(self.first.processes(key), self.last.processes(key), [gauge])
+
+    def with_their_fate(self, gauge: str, facts: Sequence[Leftover]) -> list[Leftover]:
+        """Adds whether the commonest new blocks are lost or held. This reads the processes' whole heaps once more."""
+        blocks = [fact for fact in facts if fact.item.kind == "heap"]
+        if not blocks:
+            return list(facts)
+        from proberlib.accounting.growth import fate_of_blocks
+
+        (_, size, _), gained = blocks[0]
+        fate = fate_of_blocks([one.pid for one in self.last.processes(Key(self.process, gauge))], int(size), gained)
+        if fate is None:
+            return list(facts)
+        which = "the new blocks" if len(blocks) == 1 else f"the new blocks of {size} bytes"
+        place = facts.index(blocks[-1]) + 1
+        return [*facts[:place], Leftover(Item("heap fate", which, fate), gained), *facts[place:]]
 
     def is_effect(self, gauge: str) -> bool:
         if gauge not in WATCHED:

@@ -22,7 +22,7 @@ def read(process: Process) -> Reading:
     memory, located, detail = process.memory, process.cycle, process.detail
     total, first = located.connection_count, located.connections
     require(2 <= total <= MAX_NODES, "a plausible number of connection slots")
-    stride, _ = _strides(memory, located)
+    stride, _ = strides(memory, located)
     slots = memoryview(memory.read(first, total * stride * 8)).cast("Q")
 
     # A free slot's first word points at the next free one.
@@ -41,10 +41,10 @@ def read(process: Process) -> Reading:
 
 
 def event_size(memory: Memory, located: cycle.Cycle) -> int:
-    return _strides(memory, located)[1]
+    return strides(memory, located)[1]
 
 
-def _strides(memory: Memory, located: cycle.Cycle) -> tuple[int, int]:
+def strides(memory: Memory, located: cycle.Cycle) -> tuple[int, int]:
     """Words per connection and bytes per event: the next slot's two events both come one event further on."""
     words = memory.words(located.connections, min(_MAX_CONNECTION_WORDS, 20 * located.connection_count))
     require(words[1:3] == (located.read_events, located.write_events), "slot 0 to point at both event arrays")

@@ -80,5 +80,6 @@ def _texts(change: Change) -> Counter[Item]:
 
 KINDS = {
     "heap": EvidenceKind(lambda item, n: f"{counted(n, 'block')} of {item.label} bytes", _multiplied),
+    "heap fate": EvidenceKind(lambda item, _: f"{item.label} are {item.note}"),
     "heap text": EvidenceKind(lambda item, _: f'"{item.note}"', _texts, heading="the blocks hold: "),
 }

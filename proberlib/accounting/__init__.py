@@ -1,0 +1,1 @@
+"""What fills a process, from one look at it. Only reads. It needs numpy, so others import it late."""

@@ -1,0 +1,106 @@
+"""From a pid, a pid file or a core file to the accounts of its processes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+from proberlib.accounting.parts import MemoryAccount, ProcessAccount
+from proberlib.accounting.process import account_of
+from proberlib.errors import ProberError, UsageError
+from proberlib.probe import procfs, running
+from proberlib.probe.core import CoreMemory
+from proberlib.probe.memory import Memory, Unreadable
+from proberlib.probe.outside import members_of
+from proberlib.probe.sections import denial
+
+_ELF = b"\x7fELF"
+# How systemd-coredump and apport keep a core.
+_PACKED = (b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18", b"\xfd7zXZ", b"\x1f\x8b", b"ProblemType:")
+
+
+def memory(
+    pid: running.Pid, *, show_contents: bool = False, root: str | os.PathLike[str] | None = None
+) -> MemoryAccount:
+    """What fills each process of a running nginx, which is only read, or the process of a core file.
+
+    The master's pid, or a pid file, gives all processes. A worker's pid gives that worker. For a core file, `root` is
+    a folder that has the binary and the modules, if they are not at their own paths.
+    """
+    return MemoryAccount(list(accounts(pid, show_contents=show_contents, root=root)))
+
+
+def accounts(
+    given: running.Pid, *, show_contents: bool, root: str | os.PathLike[str] | None
+) -> Iterator[ProcessAccount]:
+    """Each as soon as it is done."""
+    if _is_core(str(given)):
+        yield _of_core(Path(str(given)), show_contents, Path(root) if root else None)
+        return
+    if root:
+        raise UsageError("--root is for a core file; a running server's files are found by themselves")
+    pid = running.pid_from(given)
+    has_any = False
+    for member in _family_of(pid):
+        try:
+            with closing(Memory(member)) as process_memory:
+                account = _of_running(process_memory, show_contents)
+        except procfs.Gone:
+            continue
+        except PermissionError:
+            raise ProberError(denial(member)) from None
+        has_any = True
+        yield account
+    if not has_any:
+        raise ProberError(f"process {pid} exited while it was read")
+
+
+def _is_core(text: str) -> bool:
+    if text.isdecimal() or not os.path.isfile(text):
+        return False
+    try:
+        with open(text, "rb") as file:
+            head = file.read(16)
+    except OSError as error:
+        raise UsageError(f"cannot read {text}: {error.strerror}") from None
+    if head.startswith(_PACKED):
+        raise UsageError(f"{text} is compressed; unpack it first, as with `coredumpctl dump PID -o core`")
+    return head.startswith(_ELF)
+
+
+def _family_of(pid: int) -> list[int]:
+    """The master comes last. It matters least, and its workers' user may not read it."""
+    if running.find_master(pid) != pid:
+        return [pid]
+    try:
+        return [*members_of(pid), pid]
+    except procfs.Gone:
+        return [pid]
+
+
+def _of_running(process_memory: Memory, show_contents: bool) -> ProcessAccount:
+    try:
+        with procfs.noticing_exit(process_memory.pid):
+            account = account_of(process_memory, show_contents=show_contents)
+    except Unreadable as error:
+        procfs.status(process_memory.pid)
+        raise ProberError(f"cannot read process {process_memory.pid}: {error}") from None
+    # One that has just died reads as empty.
+    procfs.status(process_memory.pid)
+    return account
+
+
+def _of_core(path: Path, show_contents: bool, root: Path | None) -> ProcessAccount:
+    with closing(CoreMemory(path, root)) as core:
+        try:
+            account = account_of(core, show_contents=show_contents)
+        except Unreadable as error:
+            raise ProberError(f"cannot read {path}: {error}") from None
+        remarks = ["A core file has little of the code, and a page of zeros in it is not counted."]
+        if others := core.other_builds():
+            remarks.append(
+                f"These files are missing or were rebuilt, so less has a name (see --root): {', '.join(others)}"
+            )
+    return account._replace(remarks=[*account.remarks, *remarks])

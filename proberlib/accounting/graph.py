@@ -1,0 +1,98 @@
+"""Who points at whom, and the spreading of owners along those links. It touches no process."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from proberlib.accounting.pages import Numbers
+from proberlib.probe.checkpoints import checkpoint
+
+Owners = NDArray[np.uint16]
+"""One number for each node. 0 stands for none yet."""
+
+_STEP = 1 << 15
+# With so few nodes at a time, as along a linked list, a plain loop is faster than numpy.
+_FEW = 64
+
+
+class Links:
+    """For each node, a stretch of one long list of targets. Only the parts that are filled take memory."""
+
+    def __init__(self, nodes: int, most: int) -> None:
+        self._first = np.zeros(nodes, np.uint32)
+        self._counts = np.zeros(nodes, np.uint32)
+        self._targets = np.empty(most, np.uint32)
+        self._length = self._sources = 0
+
+    @property
+    def bytes_taken(self) -> int:
+        return 4 * self._length + 8 * self._sources
+
+    def add(self, sources: Numbers, targets: Numbers) -> None:
+        """The sources must be in order, also from one call to the next."""
+        is_new = sources != targets
+        is_new[1:] &= (sources[1:] != sources[:-1]) | (targets[1:] != targets[:-1])
+        sources, targets = sources[is_new], targets[is_new]
+        firsts = np.flatnonzero(np.diff(sources, prepend=-1))
+        nodes = sources[firsts]
+        is_first_call = self._counts[nodes] == 0
+        self._first[nodes[is_first_call]] = self._length + firsts[is_first_call]
+        self._counts[nodes] += np.diff(firsts, append=len(sources)).astype(np.uint32)
+        self._targets[self._length : self._length + len(targets)] = targets
+        self._length += len(targets)
+        self._sources += len(nodes)
+
+    def spread(self, owners: Owners, seeds: Numbers) -> None:
+        """Give each node that has no owner, and that the seeds lead to, the owner of the nearest seed.
+
+        A node that has an owner already is not passed through.
+        """
+        pending = deque([seeds])
+        while pending:
+            checkpoint()
+            nodes = pending.popleft()
+            while pending and len(nodes) < _STEP:
+                nodes = np.concatenate([nodes, pending.popleft()])
+            if len(nodes) <= _FEW:
+                nodes = self._spread_one_by_one(owners, nodes)
+            for start in range(0, len(nodes), _STEP):
+                for sources, targets in self._leaving(nodes[start : start + _STEP]):
+                    if len(reached := claim(owners, targets, owners[sources])):
+                        pending.append(reached.astype(np.uint32))
+
+    def _spread_one_by_one(self, owners: Owners, nodes: Numbers) -> Numbers:
+        """Returns the nodes that are still to be followed, once they are many, or after a while."""
+        first, counts, targets, owner_of = self._first.data, self._counts.data, self._targets.data, owners.data
+        pending = deque(nodes.tolist())
+        for _ in range(_STEP):
+            if not 0 < len(pending) <= _FEW or counts[pending[0]] > _FEW:
+                break
+            node = pending.popleft()
+            start = first[node]
+            for target in targets[start : start + counts[node]]:
+                if not owner_of[target]:
+                    owner_of[target] = owner_of[node]
+                    pending.append(target)
+        return np.array(pending, np.int64)
+
+    def _leaving(self, nodes: Numbers) -> Iterator[tuple[Numbers, Numbers]]:
+        """The source and the target of each link, a bounded number at a time."""
+        counts = self._counts[nodes].astype(np.int64)
+        firsts = self._first[nodes].astype(np.int64)
+        ends = np.cumsum(counts)
+        for start in range(0, int(ends[-1]), 8 * _STEP):
+            serials = np.arange(start, min(start + 8 * _STEP, int(ends[-1])))
+            which = np.searchsorted(ends, serials, "right")
+            yield nodes[which], self._targets[firsts[which] + counts[which] - (ends[which] - serials)].astype(np.int64)
+
+
+def claim(owners: Owners, nodes: Numbers, claimants: Owners | int) -> Numbers:
+    """Give each of the nodes that has no owner yet to the first who claims it. Returns those nodes."""
+    unowned = np.flatnonzero(owners[nodes] == 0)
+    claimed, firsts = np.unique(nodes[unowned], return_index=True)
+    owners[claimed] = np.broadcast_to(claimants, nodes.shape)[unowned[firsts]]
+    return claimed

@@ -1,0 +1,73 @@
+"""The commonest key prefixes of a `lua_shared_dict`. We take no lock, so a busy dict gives an estimate."""
+
+from __future__ import annotations
+
+import re
+import struct
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from proberlib.probe.memory import Memory
+from proberlib.probe.spans import Span
+from proberlib.text import format_size
+
+# A node of the tree: its two children, the lengths of the key and the value, and then the key itself.
+_NODE = struct.Struct("8xQQ8x2xHI28x")
+_KEY_BYTES = 96
+# The tree is ordered by a hash of the key, so its upper levels are a fair sample.
+_SAMPLE = 50_000
+_SHOWN = 8
+# A prefix is named if at least one key in so many has it.
+_COMMON = 50
+_PREFIX_END = re.compile(rb"[:/|_.\-=#, ]+|(?<=[A-Za-z])(?=\d)")
+
+
+def key_prefixes(memory: Memory, zone: Span) -> list[str]:
+    entries = list(_entries(memory, zone))
+    total = sum(size for _, size in entries)
+    lines = []
+    for prefix, count, size in by_prefix(entries)[:_SHOWN]:
+        name = f'keys that begin with "{prefix.decode(errors="replace")}"' if prefix else "other keys"
+        if len(entries) < _SAMPLE:
+            lines.append(f"{count:,} {name}, with {format_size(size)}")
+        else:
+            lines.append(f"{name}: {size / total:.0%} of the bytes in a sample of {_SAMPLE:,} keys")
+    return lines
+
+
+def by_prefix(entries: Sequence[tuple[bytes, int]]) -> list[tuple[bytes, int, int]]:
+    """Groups keys with their sizes under their longest common prefix. Gives its count and size, the largest first."""
+    prefixes = [[key[: match.end()] for match in _PREFIX_END.finditer(key)] for key, _ in entries]
+    frequency = Counter(prefix for of_key in prefixes for prefix in of_key)
+    least = max(2, len(entries) // _COMMON)
+    counts: Counter[bytes] = Counter()
+    sizes: Counter[bytes] = Counter()
+    for of_key, (_, size) in zip(prefixes, entries, strict=True):
+        longest = b""
+        for prefix in of_key:
+            # A key of random letters and digits has many ends. Each of those is shared by few of its group.
+            if frequency[prefix] < max(least, frequency[longest] // 8):
+                break
+            longest = prefix
+        counts[longest] += 1
+        sizes[longest] += size
+    return [(prefix, counts[prefix], size) for prefix, size in sizes.most_common()]
+
+
+def _entries(memory: Memory, zone: Span) -> Iterator[tuple[bytes, int]]:
+    # The slab pool ends with the module's own pointer, and then its own address.
+    trees = [word for word, following in pairwise(memory.words(zone.start, 32)) if following == zone.start]
+    if not trees:
+        return
+    root, sentinel = memory.words(trees[-1], 2)
+    pending, seen = deque([root]), {sentinel}
+    while pending and len(seen) <= _SAMPLE:
+        node = pending.popleft()
+        if node in seen or not zone.start <= node <= zone.end - _NODE.size:
+            continue
+        seen.add(node)
+        data = memory.read(node, min(_NODE.size + _KEY_BYTES, zone.end - node))
+        left, right, key_length, value_length = _NODE.unpack_from(data)
+        pending += left, right
+        yield data[_NODE.size : _NODE.size + key_length], _NODE.size + key_length + value_length
