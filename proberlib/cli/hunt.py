@@ -43,10 +43,9 @@ from proberlib.process.confinement import Confinement
 from proberlib.report.progress import Progress
 from proberlib.server import advice, hunted, sources
 from proberlib.server.boot_errors import UnknownName
-from proberlib.server.sources import ConfSource, SourceKind, Taken
-from proberlib.server.trial_boot import made_bootable
+from proberlib.server.sources import Taken
+from proberlib.server.trial_boot import Bootable, made_bootable, with_helper_modules
 from proberlib.settings import Settings
-from proberlib.suites import outline
 from proberlib.upstream.script import PROTOCOLS
 from proberlib.verdict.decide import Policy, decide
 from proberlib.verdict.report import Report
@@ -198,8 +197,7 @@ def _options(args: argparse.Namespace, settings: Settings, default_ops: int) -> 
 def run(args: argparse.Namespace) -> int:
     confinement = Confinement.of(args.allow_write, allow_unisolated=args.allow_unisolated)
     named = _operations(args)
-    source = _source(args)
-    if source.kind is SourceKind.RUNNING:
+    if any(sources.names_a_process(name) for name in (args.conf, *args.tests) if name):
         # A module's folder is built once the server has told which nginx it is for.
         args = hunt_module.with_folders_to_load(args, confinement)
     else:
@@ -214,7 +212,7 @@ def run(args: argparse.Namespace) -> int:
     if not (args.conf or settings.location or settings.http or settings.load or settings.module):
         raise UsageError("nothing to hunt in: give a module's folder, a CONF, or --load and --location")
     with ExitStack() as resources:
-        taken = sources.take(source, settings, resources)
+        taken = sources.take(args.conf, settings, resources)
         reports.root = taken.spec.origin.root
         try:
             return _hunt_one_server(args, settings, confinement, taken, reports)
@@ -223,12 +221,6 @@ def run(args: argparse.Namespace) -> int:
             if isinstance(error, UnknownName) and (cure := advice.for_unknown(error, taken.spec.nginx)):
                 error.args = (f"{error}\n{cure}",)
             raise
-
-
-def _source(args: argparse.Namespace) -> ConfSource:
-    """Of the one argument that is neither a folder nor a test file, if there is one."""
-    confs = [name for name in (args.conf, *args.tests) if name is not None and not outline.names_tests(name)]
-    return sources.source_of(confs[0] if len(confs) == 1 else None)
 
 
 def _hunt_one_server(
@@ -243,21 +235,41 @@ def _hunt_one_server(
     asked, options = request_flags.read(args), _options(args, settings, schedule.QUIET_OPS)
     spec = hunted.confined(spec, confinement)
     asked = request_flags.without_harm(asked, spec, args.method)
+    bootable = Bootable(spec)
     try:
-        spec, remarks, gaps = made_bootable(spec)
+        if spec.is_real_conf:
+            bootable = made_bootable(spec)
     finally:
         if args.show_diff:
-            hunted.show_diff(with_edits_for(named, spec), print)
-    remarks = [*taken.remarks, *remarks]
+            hunted.show_diff(with_edits_for(named, bootable.spec), print)
+    if not (args.conf or settings.location):
+        print("proberlib hunt: with no --location, requests reach only a plain `return 200`", file=sys.stderr)
+
+    def hunt(ready: Bootable) -> int:
+        ready = ready._replace(remarks=[*taken.remarks, *ready.remarks])
+        return _run_campaign(ready, asked, options, settings, reports)
+
+    try:
+        return hunt(bootable)
+    except UnknownName:
+        if spec.is_real_conf:
+            raise
+    # Few other confs lack a module, so they are spared the trial boot until one does.
+    return hunt(with_helper_modules(spec))
+
+
+def _run_campaign(
+    ready: Bootable, asked: request_flags.Asked, options: HuntOptions, settings: Settings, reports: hunt_reports.Reports
+) -> int:
+    spec, remarks, gaps = ready
+    named = options.named
     if gaps and MISSING_FILES in options.ignore:
         remarks, gaps = [*remarks, f"Missing here, and left out: {', '.join(gaps)}."], ()
     discovered = discover(spec, asked.given, asked.root, options.expect_status)
     spec = code.counting(spec, options)
     campaign = Campaign(spec, discovered, named, options)
-    if not (args.conf or settings.location):
-        print("proberlib hunt: with no --location, requests reach only a plain `return 200`", file=sys.stderr)
 
-    secrets = None if args.show_contents else Secrets(asked.requests)
+    secrets = None if options.show_contents else Secrets(asked.requests)
     policy = Policy(
         excuses_for(spec, options.accept),
         needs_call_sites="faults" in named,

@@ -83,7 +83,8 @@ class Substitution:
     def _fill_token(self, token: Token, directive: str, path: Path, text: str) -> str:
         def value_of(variable: re.Match[str]) -> str:
             name = variable["braced"] or variable["bare"]
-            if not self._is_the_templates(variable, directive, is_in_code=token.kind == "script"):
+            is_in_code = token.kind == "script" or directive.startswith("perl")
+            if not self._is_the_templates(variable, directive, is_in_code=is_in_code):
                 return variable[0]
             if name in self._variables and (self._variables[name] or variable["default"] is None):
                 self.taken[name] = None

@@ -57,7 +57,7 @@ class Layout:
         self.prefix = origin.prefix or prefix_around(self.folders[-1])
         """Where other relative paths start, if that is known."""
         is_installed = any(map(self._file.is_relative_to, _USUAL_HOMES))
-        if is_installed and not self.prefix and not origin.texts:
+        if is_installed and not self.prefix:
             self.prefix = built_in_prefix
         self.is_in_place = is_installed or origin.was_loaded
 
@@ -85,6 +85,9 @@ class Layout:
             if found := self._on_disk(candidate):
                 return found
         return []
+
+    def has_folder_of(self, pattern: str) -> bool:
+        return any(os.path.isdir(_before_wildcards(candidate)) for candidate in self._candidates(pattern))
 
     def _in_texts(self, pattern: Path) -> list[Path]:
         if not glob.has_magic(str(pattern)):

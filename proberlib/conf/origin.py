@@ -19,6 +19,8 @@ class ConfOrigin:
     """That of the nginx which runs it, as that nginx sees it."""
     root: Path | None = None
     """A folder that holds copies of a container's files, each under its own path."""
+    has_other_libc: bool = False
+    """Whether that container's C library is not this machine's, so that no program of ours can run with it."""
     directives: str = ""
     """Those of nginx's option -g."""
     variables: Mapping[str, str] = field(default_factory=dict)

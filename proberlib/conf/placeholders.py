@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from proberlib.conf.reader import read_conf
+from proberlib.conf.reader import read_conf, within
 from proberlib.conf.syntax import quote, tokens
 from proberlib.conf.tree import Conf, Directive, File
 from proberlib.errors import UsageError
@@ -40,7 +40,13 @@ def load_directives(modules: Sequence[Path]) -> str:
 def placeholders_in(template: Path) -> set[str]:
     """Those outside comments, in the file and in the files that it includes."""
     filler = Filler(Placeholders(0, Path()), Path(os.devnull))
-    read_conf(template, fill=filler)
+    beside = within(template.absolute().parent)
+
+    def readable(pattern: str) -> list[Path]:
+        """In a copied tree, a link may lead to a file of the original that is not here."""
+        return [path for path in beside(pattern) if os.access(path, os.R_OK)]
+
+    read_conf(template, fill=filler, find=readable)
     return filler.met
 
 

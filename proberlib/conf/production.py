@@ -6,7 +6,7 @@ import grp
 import os
 import pwd
 import resource
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -78,13 +78,15 @@ def _can_run_workers_as(user_and_group: Sequence[str]) -> bool:
     return False
 
 
-def find_modules(conf: Conf, folders: Sequence[Path]) -> None:
+def find_modules(conf: Conf, folders: Sequence[Path], is_built_in: Callable[[str], bool]) -> None:
     """A relative path starts at the prefix of the installed nginx, and an absolute one may be another system's."""
     for directive in conf.children("load_module"):
         written = [start / directive.first for start in (conf.prefix, *conf.folders) if start]
         candidates = [*written, *(folder / written[0].name for folder in folders)]
         if found := next(filter(os.path.exists, candidates), None):
             directive.replace(str(found), why="modules found in this nginx's folder")
+        elif is_built_in(written[0].stem):
+            directive.remove(why="modules left out that this nginx has built in")
         else:
             directive.remove(why="missing modules left out")
             conf.gaps.append(f"the module {directive.first} ({conf.place_of(directive)})")

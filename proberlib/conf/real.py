@@ -44,6 +44,8 @@ class RealConf:
         for given in reversed(read_conf(Path(), origin.directives).children()):
             conf.add(given.name, *given.arguments, why="directives of nginx's option -g added", at_start=True)
         self._leave_out_missing_includes()
+        self._note_missing_sites()
+        self._note_missing_lua_files()
         self._note_variables()
         self._note_homes()
         self.is_incomplete = bool(wrapper or conf.gaps)
@@ -104,6 +106,27 @@ class RealConf:
             conf.remarks.append(f"No file matches: {', '.join(empty)}.")
         if foreign:
             conf.remarks.append(f"Read from this machine, since none is beside the conf: {', '.join(foreign)}.")
+
+    def _note_missing_sites(self) -> None:
+        """An empty folder is often not kept. But if no include gives a server, the sites were left behind."""
+        if self._layout.is_in_place:
+            return
+        for http in self.conf.blocks("http"):
+            includes = [one for one in http.children("include") if "*" in one.first]
+            if any(server.file is not http.file for server in http.children("server")):
+                continue
+            for include in includes:
+                if not self._layout.has_folder_of(include.first):
+                    self.conf.gaps.append(f"the folder of {include.first} ({self.conf.place_of(include)})")
+
+    def _note_missing_lua_files(self) -> None:
+        """nginx opens one only for a request, and answers 404 without it."""
+        conf = self.conf
+        for directive in conf.walk():
+            if directive.name.endswith("_by_lua_file") and not directive.name.startswith("set_"):
+                places = [start / directive.first for start in (conf.prefix, *conf.folders) if start]
+                if "$" not in directive.first and not any(map(os.path.exists, places)):
+                    conf.gaps.append(f"the code in {directive.written[-1]} ({conf.place_of(directive)})")
 
     def _name_what_was_found(self, include: Directive) -> None:
         found = include.included[0].path

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from proberlib.building import loading
 from proberlib.conf import versions
 from proberlib.server.binary import Nginx
 from proberlib.server.boot_errors import UnknownName
-from proberlib.server.helper_modules import definer_of, package_of
+from proberlib.server.helper_modules import package_of
 
 _HOW_TO_GET_ONE = (
     "Name another with --nginx: one from nginx.org's packages or, without root, "
@@ -28,8 +27,6 @@ def for_unknown(unknown: UnknownName, nginx: Nginx) -> str | None:
         )
     if option and option not in nginx.configured:
         return f"{name} needs an nginx that was built --{option}, as those of nginx.org are. Name one with --nginx."
-    if module := definer_of(unknown, loading.installed_modules(nginx.module_folders())):
-        return f"{name} belongs to a module that is installed: pass --load {module.name}"
     if package := package_of(unknown.name):
         return f"{name} belongs to a module that is not installed: get Debian's {package}, or name it with --load."
     return None

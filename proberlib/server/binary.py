@@ -68,7 +68,7 @@ class Nginx:
         """Beside it are mime.types and fastcgi_params. A package that was only unpacked has it under its own root."""
         if self.original:
             return self.original.own_conf()
-        built_in = Path(self.configured.get("conf-path", "/etc/nginx/nginx.conf"))
+        built_in = Path(self.configured.get("prefix", "/"), self.configured.get("conf-path", "/etc/nginx/nginx.conf"))
         unpacked = self.path.resolve().parent.parent.parent / str(built_in).lstrip("/")
         return unpacked if unpacked.exists() else built_in
 

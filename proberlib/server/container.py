@@ -5,6 +5,7 @@ A confined server cannot look through /proc/PID/root, and must not be able to: t
 
 from __future__ import annotations
 
+import filecmp
 import os
 import re
 import shutil
@@ -59,6 +60,7 @@ class ContainerCopy:
         self.cut_short: list[Path] = []
         """The folders that were too large to be copied whole."""
         self.texts: dict[Path, str] = {}
+        self.has_other_libc = False
         self._copy_what_is_named(self._read_conf())
         self.binary = self._copy_program()
         self.variables = {"LD_LIBRARY_PATH": str(folder / _LIBRARIES), **self._copy_lua_libraries()}
@@ -156,7 +158,10 @@ class ContainerCopy:
             elf = ELFFile(file)
             for number, segment in enumerate(list(elf.iter_segments())):
                 if segment["p_type"] == "PT_INTERP":
-                    loader = bytes(self._copy_file(Path(os.fsdecode(segment.data().rstrip(b"\0"))))) + b"\0"
+                    named = Path(os.fsdecode(segment.data().rstrip(b"\0")))
+                    copy = self._copy_file(named)
+                    self.has_other_libc = not (named.is_file() and filecmp.cmp(named, copy, shallow=False))
+                    loader = bytes(copy) + b"\0"
                     end = file.seek(0, os.SEEK_END)
                     file.write(loader)
                     header = elf["e_phoff"] + number * elf["e_phentsize"]

@@ -73,7 +73,7 @@ class HelperModules:
                 return attempt(supplied)
             except (UnknownName, MisplacedDirective) as error:
                 # njs, for one, has a module for http and another for stream, which share the names of their directives.
-                if not (definer := definer_of(error, self._all_but(supplied.modules))):
+                if not (definer := _definer_of(error, self._all_but(supplied.modules))):
                     raise
                 self._definers.setdefault(error.name, []).append(definer)
                 wanted.append(definer)
@@ -87,7 +87,7 @@ class HelperModules:
         return [module for module in self._installed if module.name not in names]
 
 
-def definer_of(error: UnknownName | MisplacedDirective, modules: Iterable[Path]) -> Path | None:
+def _definer_of(error: UnknownName | MisplacedDirective, modules: Iterable[Path]) -> Path | None:
     for module in modules:
         if isinstance(error, UnknownName) and error.is_variable:
             if file_holds(module, os.fsencode(f"\0{error.name}\0")):

@@ -14,6 +14,7 @@ from proberlib.conf.placeholders import PORT, placeholders_in
 from proberlib.conf.prepare import Edit
 from proberlib.conf.tree import Conf
 from proberlib.errors import ProberError
+from proberlib.probe import symbols
 from proberlib.process.confinement import Confinement, refusal
 from proberlib.server.boot import OwnServer, boot
 from proberlib.server.helper_modules import with_unpacked_folders
@@ -27,8 +28,9 @@ def confined(spec: ServerSpec, confinement: Confinement) -> ServerSpec:
     # A conf with @PORT@ is a template for tests, and keeps its listeners and upstreams.
     if spec.conf_file is None or (not spec.origin.was_loaded and PORT in placeholders_in(spec.conf_file)):
         return replace(spec, confinement=confinement)
+    is_built_in = partial(_has_module, spec.nginx.path)
     edits: list[Edit] = [
-        partial(production.find_modules, folders=spec.nginx.module_folders()),
+        partial(production.find_modules, folders=spec.nginx.module_folders(), is_built_in=is_built_in),
         tls_files.supply,
         production.fit_processes,
         partial(production.fit_system, configured=spec.nginx.configured),
@@ -40,6 +42,10 @@ def confined(spec: ServerSpec, confinement: Confinement) -> ServerSpec:
     return replace(
         spec, confinement=confinement.sealed(), edits=[*edits, *spec.edits], is_real_conf=True, redirects_outbound=True
     )
+
+
+def _has_module(binary: Path, name: str) -> bool:
+    return bool(symbols.exported(str(binary), (name,)))
 
 
 def _variables_for(spec: ServerSpec, conf_file: Path) -> dict[str, str]:

@@ -7,7 +7,6 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,23 +22,9 @@ from proberlib.server.spec import ServerSpec
 from proberlib.settings import Settings
 
 _STDIN = "-"
-_PID = re.compile(r"\s*[0-9]+\s*")
+_PID = re.compile(rb"\s*[0-9]+\s*")
 # nginx finds its code by these. Any other variable of a running server may be a secret that the conf has no use for.
 _SEARCH_PATHS = ("LD_LIBRARY_PATH", "LUA_PATH", "LUA_CPATH", "PERL5LIB")
-
-
-class SourceKind(Enum):
-    FILE = auto()
-    DUMP = auto()
-    RUNNING = auto()
-
-
-class ConfSource(NamedTuple):
-    """What the argument CONF turned out to be."""
-
-    kind: SourceKind
-    argument: str | None
-    texts: Mapping[Path, str] = {}
 
 
 class Taken(NamedTuple):
@@ -47,48 +32,39 @@ class Taken(NamedTuple):
     remarks: Sequence[str] = ()
 
 
-def source_of(argument: str | None) -> ConfSource:
-    """A pipe is read here, once."""
+def names_a_process(argument: str) -> bool:
+    """Whether it is a pid or a pid file."""
+    if not os.path.exists(argument):
+        return bool(_PID.fullmatch(os.fsencode(argument)))
+    return os.path.isfile(argument) and (argument.endswith(".pid") or bool(_PID.fullmatch(_start_of(argument))))
+
+
+def _start_of(path: str | Path) -> bytes:
+    with suppress(OSError), open(path, "rb") as file:
+        return file.read(64)
+    return b""
+
+
+def take(argument: str | None, settings: Settings, resources: ExitStack) -> Taken:
+    """`resources` gets what must last for as long as the spec is booted."""
     if argument is None:
-        return ConfSource(SourceKind.FILE, None)
-    if _PID.fullmatch(argument) and not os.path.exists(argument):
-        return ConfSource(SourceKind.RUNNING, argument)
+        return Taken(ServerSpec.from_settings(settings))
+    if names_a_process(argument):
+        return _of_running(argument, settings, resources)
     path = Path("/dev/stdin" if argument == _STDIN else argument)
     is_pipe = argument == _STDIN or not os.path.isfile(path)
-    if not is_pipe and _is_elf(path):
-        raise UsageError(
-            f"{path} is a program, not a conf: a module goes after --load, and a core to `proberlib memory`"
-        )
+    if not is_pipe and _start_of(path).startswith(b"\x7fELF"):
+        raise UsageError(f"{path} is no conf: a module goes after --load, and a core file to `proberlib memory`")
     text = read_text(path)
-    if not is_pipe and (_PID.fullmatch(text) or path.suffix == ".pid"):
-        return ConfSource(SourceKind.RUNNING, argument)
-    if texts := dump.files_in(text, Path.cwd() if is_pipe else path.absolute().parent):
-        return ConfSource(SourceKind.DUMP, None if is_pipe else argument, texts)
+    saved_in = None if is_pipe else path.absolute().parent
+    if texts := dump.files_in(text, saved_in or Path.cwd()):
+        spec = ServerSpec.from_settings(settings, next(iter(texts)))
+        return Taken(replace(spec, origin=ConfOrigin(texts, saved_in)))
     if dump.is_of_a_failed_test(text):
         raise UsageError(f"{path} holds no conf: nginx rejected it, and then -T prints only the error")
     if is_pipe:
-        raise UsageError(
-            f"{path} is no plain file, so it must give the output of `nginx -T`; save any other conf first"
-        )
-    return ConfSource(SourceKind.FILE, argument)
-
-
-def _is_elf(path: Path) -> bool:
-    with suppress(OSError), path.open("rb") as file:
-        return file.read(4) == b"\x7fELF"
-    return False
-
-
-def take(source: ConfSource, settings: Settings, resources: ExitStack) -> Taken:
-    """`resources` gets what must last for as long as the spec is booted."""
-    if source.kind is SourceKind.RUNNING:
-        assert source.argument
-        return _of_running(source.argument, settings, resources)
-    if source.kind is SourceKind.DUMP:
-        saved_in = Path(source.argument).absolute().parent if source.argument else None
-        spec = ServerSpec.from_settings(settings, next(iter(source.texts)))
-        return Taken(replace(spec, origin=ConfOrigin(source.texts, saved_in)))
-    spec = ServerSpec.from_settings(settings, source.argument)
+        raise UsageError(f"{path} is no plain file, so it must give the output of `nginx -T`; save any other conf")
+    spec = ServerSpec.from_settings(settings, path)
     return Taken(replace(spec, origin=ConfOrigin(variables=settings.environment)))
 
 
@@ -111,14 +87,15 @@ def _of_running(argument: str, settings: Settings, resources: ExitStack) -> Take
             raise UsageError("a module for a container's nginx must be built in the container; --load the .so file")
         root = resources.enter_context(Supervisor()).make_folder("prober")
         copy = container.ContainerCopy(master, started, root / "root")
-        origin = replace(origin, texts=copy.texts, root=root / "root")
+        origin = replace(origin, texts=copy.texts, root=root / "root", has_other_libc=copy.has_other_libc)
         binary, cwd, variables = copy.binary, copy.cwd, copy.variables
         remarks.append("The paths in this report are those within its container, whose files were copied.")
         if copy.cut_short:
             remarks.append(f"Too large to be copied whole: {', '.join(map(str, copy.cut_short))}.")
 
     if settings.flags.get("nginx"):
-        nginx, variables = None, {}
+        nginx, origin = None, replace(origin, has_other_libc=False)
+        variables.pop("LD_LIBRARY_PATH", None)
     else:
         nginx = _inspected(binary, variables, master)
     spec = ServerSpec.from_settings(settings, started.conf, nginx)
@@ -128,8 +105,7 @@ def _of_running(argument: str, settings: Settings, resources: ExitStack) -> Take
     context = replace(spec.context, env={**spec.context.env, **variables})
     if os.access(cwd, os.X_OK):
         context = replace(context, cwd=cwd)
-    originals = {origin.root: Path("/")} if origin.root else {}
-    return Taken(replace(spec, origin=origin, context=context, originals=originals), remarks)
+    return Taken(replace(spec, origin=origin, context=context), remarks)
 
 
 def _inspected(binary: Path, variables: Mapping[str, str], master: int) -> Nginx:

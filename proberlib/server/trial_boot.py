@@ -1,4 +1,4 @@
-"""Boots a real conf until nginx accepts it, and supplies each time what nginx says that it lacks."""
+"""Boots a conf until nginx accepts it, and supplies each time what nginx says that it lacks."""
 
 from __future__ import annotations
 
@@ -29,16 +29,12 @@ class Bootable(NamedTuple):
 
 
 def made_bootable(spec: ServerSpec) -> Bootable:
-    """Raises the error of the last boot if there is nothing more to supply."""
-    if not spec.is_real_conf:
-        return Bootable(spec)
-    # A server that is running has loaded all that it needs.
-    installed = [] if spec.origin.prefix else loading.installed_modules(spec.nginx.module_folders())
-    helpers = HelperModules(installed)
+    """For a real conf. Raises the error of the last boot if there is nothing more to supply."""
+    helpers = _helpers_for(spec)
     supplied_variables: set[str] = set()
     while True:
         try:
-            return helpers.supplying(spec, partial(_boot_once, own_modules=spec.modules))
+            return with_helper_modules(spec, helpers)
         except ProberError as error:
             assert spec.conf_file
             real = RealConf(spec.conf_file, spec.origin, configure.configured_for(spec.nginx))
@@ -56,6 +52,17 @@ def made_bootable(spec: ServerSpec) -> Bootable:
                     unset = ", ".join(real.stand_ins)
                     error.args = (f"{error}\nThese variables are unset, and got stand-ins that may not fit: {unset}",)
                 raise
+
+
+def with_helper_modules(spec: ServerSpec, helpers: HelperModules | None = None) -> Bootable:
+    return (helpers or _helpers_for(spec)).supplying(spec, partial(_boot_once, own_modules=spec.modules))
+
+
+def _helpers_for(spec: ServerSpec) -> HelperModules:
+    """This machine's modules are not for a container's nginx."""
+    if spec.origin.root:
+        return HelperModules([])
+    return HelperModules(loading.installed_modules(spec.nginx.module_folders()))
 
 
 def _boot_once(spec: ServerSpec, own_modules: Sequence[Path]) -> Bootable:

@@ -40,7 +40,8 @@ def test_nothing_of_a_copied_tree_comes_from_the_machine_but_stock_files(tmp_pat
     conf = real(write_files(copy := tmp_path / "copy", files), machine)
     assert words(conf, "server_name") == ["own"]
     assert [file.path for file in conf.files() if file.path.is_relative_to(machine)] == [machine / "mime.types"]
-    assert conf.gaps == [f"the include {machine}/secret.conf (nginx.conf:1)"]
+    gaps = [f"the include {machine}/secret.conf", f"the code in {machine}/lua/more.lua"]
+    assert conf.gaps == [f"{gap} (nginx.conf:1)" for gap in gaps]
     assert words(conf, "init_by_lua_file") + words(conf, "lua_package_path") + words(conf, "location") == [
         *(f"{copy}/lua/more.lua", f"{copy}/lua/?.lua;;", f"{machine}/lua")
     ]
@@ -67,6 +68,19 @@ def test_a_site_finds_the_includes_of_its_tree_and_a_dead_link_is_a_gap(tmp_path
     (tmp_path / "snippets" / "dead").symlink_to("/nowhere/gone")
     conf = real(tmp_path / "sites-available" / "a")
     assert (words(conf, "root"), conf.gaps) == (["x"], [f"the file that the link {tmp_path}/snippets/dead leads to"])
+
+
+@pytest.mark.parametrize(
+    ("files", "gaps"),
+    [
+        ({}, ["the folder of /nowhere/sites/* (nginx.conf:1)", "the code in lua/a.lua (nginx.conf:1)"]),
+        ({"conf/sites/.keep": "", "lua/a.lua": ""}, []),
+    ],
+)
+def test_sites_and_code_that_were_left_behind_are_gaps(tmp_path, files, gaps):
+    text = "events {} http { include /nowhere/sites/*; server { log_by_lua_file lua/a.lua; } }"
+    write_files(tmp_path, files | {"conf/nginx.conf": text})
+    assert real(tmp_path / "conf" / "nginx.conf").gaps == gaps
 
 
 def test_links_stay_within_a_root(tmp_path):

@@ -42,6 +42,12 @@ def test_lua_beside_conf_runs_with_the_module_that_the_conf_does_not_load(hunt, 
     assert "does not load them itself: ndk_http_module.so, ngx_http_lua_module.so" in said(done)
 
 
+def test_a_module_that_a_location_needs_is_loaded_too(hunt):
+    done = hunt("--location", "more_set_headers 'A: b'; leak malloc;", *UNTRACED)
+    assert done.gauges == ["heap_chunks"], done
+    assert "does not load them itself: ngx_http_headers_more_filter_module.so" in said(done)
+
+
 def test_a_copied_tree_is_hunted_and_not_its_original(hunt, tmp_path):
     original, copy = tmp_path / "live", tmp_path / "backup"
     files = {"nginx.conf": f"events {{}} http {{ include {original}/on/*; }}", "on/.keep": ""}

@@ -120,6 +120,8 @@ def has_asan(spec: ServerSpec) -> bool:
 def why_no_valgrind(spec: ServerSpec) -> str | None:
     if has_asan(spec):
         return "valgrind cannot run code that was built with ASan; build it without, or leave out --valgrind"
+    if spec.origin.has_other_libc:
+        return "this machine's valgrind cannot run with the container's C library; hunt from within the container"
     if not shutil.which("valgrind"):
         return "it needs valgrind (`apt-get install valgrind`), or a module that was built with -fsanitize=address"
     return None
