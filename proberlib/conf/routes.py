@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import socket
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -16,6 +16,7 @@ from proberlib.conf.tree import Directive
 
 _MODIFIERS = ("=", "^~", "~*", "~")
 _MADE_UP = "proberlib"
+_MISSING = "proberlib-missing"
 _MOST_HOSTS = 8
 _MOST_FILES = 3
 _MOST_LISTED = 2000
@@ -67,8 +68,10 @@ def source_of_files(block: Directive) -> Directive | None:
 class Paths:
     """Prefers the names of files that exist, since a made-up name would often get only a 404."""
 
-    def __init__(self, prefix: Path) -> None:
+    def __init__(self, prefix: Path, real_roots: Mapping[Directive, str]) -> None:
+        """`real_roots` has what a `root` or `alias` said before it was pointed at a view."""
         self._prefix = prefix
+        self._real_roots = real_roots
         self._listed: dict[Path, list[str]] = {}
 
     def to(self, block: Directive) -> list[str]:
@@ -80,12 +83,19 @@ class Paths:
             paths = [*islice(self._matching_files(block), _MOST_FILES), *self._made_up(block)]
         else:
             pattern = pattern or "/"
-            beneath = [f"{pattern}{_MADE_UP}", f"{pattern.rstrip('/')}/{_MADE_UP}.txt"]
+            beneath = [f"{pattern}{_MADE_UP}", *(f"{pattern.rstrip('/')}/{_MADE_UP}.{end}" for end in ("html", "txt"))]
             paths = [pattern, *islice(self._files_under(block, pattern), _MOST_FILES), *beneath]
-        return [quote(os.fsencode(path), safe="/:,=+!$&'()*;") for path in dict.fromkeys(paths) if path.startswith("/")]
+        return _encoded(paths)
+
+    def to_missing_files(self, location: Directive) -> list[str]:
+        """Like the made-up ones of `to`, but with names that are never supplied."""
+        return [path.replace(_MADE_UP, _MISSING) for path in self.to(location) if _MADE_UP in path]
+
+    def written(self, source: Directive) -> str:
+        return self._real_roots.get(source, source.first)
 
     def can_read(self, source: Directive) -> bool:
-        return os.access(self._prefix / source.first, os.R_OK)
+        return os.access(self._prefix / self.written(source), os.R_OK)
 
     def _made_up(self, location: Directive) -> Iterator[str]:
         outer, nested_in = _outer_prefix(location).rstrip("/"), location.parent
@@ -113,13 +123,23 @@ class Paths:
         source = source_of_files(block)
         if source and source.name == "alias" and source.parent:
             base = pattern_of(source.parent)[1].rstrip("/")
-            folder = self._prefix / source.first
+            folder = self._prefix / self.written(source)
         else:
             base = start.rpartition("/")[0]
-            folder = self._prefix / (source.first if source else "html") / base.lstrip("/")
+            folder = self._prefix / (self.written(source) if source else "html") / base.lstrip("/")
         if folder not in self._listed:
             self._listed[folder] = list(_small_files(folder))
         return (path for name in self._listed[folder] if (path := f"{base}/{name}").startswith(start))
+
+
+def paths_rewritten_in(server: Directive) -> list[str]:
+    """Those that its `rewrite` directives may match."""
+    found = [example for rewrite in server.walk("rewrite") for example in examples(rewrite.first)]
+    return _encoded(f"/{example.removeprefix('/')}" for example in found)
+
+
+def _encoded(paths: Iterable[str]) -> list[str]:
+    return [quote(os.fsencode(path), safe="/:,=+!$&'()*;") for path in dict.fromkeys(paths) if path.startswith("/")]
 
 
 def _outer_prefix(location: Directive) -> str:

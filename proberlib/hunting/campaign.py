@@ -69,7 +69,8 @@ class Campaign:
         self._chosen = chosen = catalogue.choose(named)
         self._workloads = discovered.workloads
         options = replace(options, tried_call_sites=options.tried_call_sites or TriedCallSites())
-        self._ground = ground = Ground(with_edits_for(named, spec), options, excuses_for(spec, options.accept), earlier)
+        spec = with_edits_for(named, discovered.fit(spec))
+        self._ground = ground = Ground(spec, options, excuses_for(spec, options.accept), earlier)
         is_sought = any(OPERATIONS[name].runs_on is not RunsOn.SERVER for name in chosen if name != "request")
         self._locations = replace(discovered.locations, is_sought=is_sought)
         self._is_done = False

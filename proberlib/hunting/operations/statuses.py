@@ -11,6 +11,7 @@ from proberlib.verdict.doubts import Doubt, DoubtKind
 
 # nginx's name for closing the connection without a reply.
 CLOSED = 444
+REDIRECTS = range(300, 400)
 
 
 def served(statuses: Counter[int], expected: Collection[int]) -> int:

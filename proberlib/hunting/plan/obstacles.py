@@ -8,6 +8,8 @@ from contextlib import suppress
 from proberlib.conf import targets
 from proberlib.conf.routes import Paths, pattern_of, source_of_files
 from proberlib.conf.tree import Conf, Directive
+from proberlib.hunting.operations.statuses import CLOSED
+from proberlib.traffic.request import NO_STATUS
 from proberlib.verdict.findings import ConfPlace
 
 _PROBE = ("=", "/__probe")
@@ -78,9 +80,39 @@ def in_conf(block: Directive, is_real_conf: bool) -> str | None:
 def lack(block: Directive, status: int, paths: Paths) -> str | None:
     """Why a location that serves files found none."""
     source = source_of_files(block)
-    if status not in (403, 404) or not source or "$" in source.first or block.children("return", "deny"):
+    if status not in (403, 404) or not source or block.children("return", "deny"):
         return None
-    return None if paths.can_read(source) else f"its {source.name} {source.first} is missing or unreadable here"
+    if "$" in paths.written(source) or paths.can_read(source):
+        return None
+    return f"its {source.name} {paths.written(source)} is missing or unreadable here"
+
+
+def refusal_of(block: Directive, status: int) -> int | None:
+    """The status as the conf writes it, if the block gives it to every request. It then has nothing else to run."""
+    written = CLOSED if status == NO_STATUS else status
+    if block.children("if", "rewrite"):
+        return None
+    if any(answer.first == str(written) for answer in block.children("return")):
+        return written
+    rules = next((found for outer in block.outwards() if (found := outer.children("allow", "deny"))), [])
+    if status == 403 and rules and str(rules[0]) == "deny all" and block.effective("satisfy") is None:
+        return status
+    return None
+
+
+def may_send_on(location: Directive) -> bool:
+    """Whether a request for another path might go on from it to another location."""
+    return bool(location.children("try_files", "if") or location.effective("error_page"))
+
+
+def is_error_page(location: Directive, status: int) -> bool:
+    pages = [page for outer in location.outwards() for page in outer.children("error_page")]
+    server = next(outer for outer in location.outwards() if outer.name == "server")
+    start = pattern_of(location)[1]
+    return any(
+        str(status) in page.arguments and page.arguments[-1].startswith(start)
+        for page in [*pages, *server.walk("error_page")]
+    )
 
 
 def no_way_in(server: Directive, has_listener: bool, host: str | None) -> str:

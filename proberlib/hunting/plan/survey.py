@@ -5,14 +5,20 @@ The conf is booted once with a marker in each server and location. The servers t
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import count
+from pathlib import Path
 from typing import NamedTuple
 
 from proberlib.conf import outbound
+from proberlib.conf.supplied import SuppliedFile, Views
 from proberlib.conf.tree import Conf, Directive
 from proberlib.hunting.measure import progress
+from proberlib.hunting.plan import wants
+from proberlib.hunting.plan.wants import Want
 from proberlib.probe import procfs
 from proberlib.server.boot import OwnServer, boot
 from proberlib.server.spec import ServerSpec
@@ -32,6 +38,8 @@ class Visit(NamedTuple):
     """The server, then each location that the request or its subrequests passed. None if nginx never logged it."""
     is_held: bool = False
     """The client was kept waiting, by a worker that goes on serving others."""
+    wants: Sequence[Want] = ()
+    """The files that it looked for, in a real conf."""
 
     @property
     def locations(self) -> list[Directive]:
@@ -43,19 +51,47 @@ class Visit(NamedTuple):
         return self.locations[0] if self.status == _STOPPED and self.locations else None
 
 
+class _LoggedVisit(NamedTuple):
+    connection: int
+    trail: bytes
+    wants: bytes
+
+
 class Survey:
     def __init__(self, spec: ServerSpec) -> None:
-        self._spec = replace(spec, edits=[*spec.edits, _mark])
+        self._spec = replace(spec, edits=[*spec.edits, partial(_mark, with_wants=spec.is_real_conf)])
+        self.supplied: list[SuppliedFile] = []
+        self.views: Views | None = None
+        if spec.is_real_conf:
+            self._spec = replace(self._spec, last_edits=[*spec.last_edits, self._make_views])
         self._numbers = count(1)
         self._start()
         self.conf = self.server.conf
         """The tree of the first boot, to which every trail refers."""
         self._blocks = _marked(self.conf)
         self.passes_to_itself = outbound.passes_to_itself(self.conf)
+        self.real_roots: dict[Directive, str] = self.views.real_roots if self.views else {}
 
     def _start(self) -> None:
         self.server: OwnServer = boot(self._spec)
         self._read_up_to = 0
+
+    def _make_views(self, conf: Conf, prefix: Path) -> None:
+        self.views = Views(conf, prefix)
+        for file in self.supplied:
+            self.views.add(file)
+
+    def add_file(self, file: SuppliedFile) -> bool:
+        """False if it cannot be added."""
+        if self.views is None or not self.views.add(file):
+            return False
+        self.supplied.append(file)
+        return True
+
+    def take_back_file(self) -> None:
+        """The one that was added last."""
+        assert self.views
+        self.views.take_back(self.supplied.pop())
 
     def locate(self, listener: int, request: Request) -> Visit:
         """The first location answers at once, and runs none of its own directives."""
@@ -93,18 +129,20 @@ class Survey:
         if self.passes_to_itself:
             # Each server that it passed logs a line. The first connection is ours.
             wait_until(lambda: not progress.at_work(self._workers()), self.server.timeout, interval=0.001)
-            logged = sorted([*logged, *self._logged(number)], key=lambda words: int(words[0]))
-        return Visit(status, [self._blocks[int(word)] for words in logged for word in words[1:] if word.isdigit()])
+            logged = sorted([*logged, *self._logged(number)])
+        trail = [self._blocks[int(word)] for line in logged for word in line.trail.split() if word.isdigit()]
+        return Visit(status, trail, wants=[want for line in logged for want in wants.read(line.wants, self._blocks)])
 
-    def _logged(self, number: int) -> list[list[bytes]]:
-        """Of each new line for that request: the connection's number, and then the trail."""
+    def _logged(self, number: int) -> list[_LoggedVisit]:
+        """The new lines for that request."""
         found = []
         with suppress(FileNotFoundError), (self.server.folder / _LOG).open("rb") as log:
             log.seek(self._read_up_to)
             while (line := log.readline()).endswith(b"\n"):
                 self._read_up_to += len(line)
-                if line.startswith(b"%d " % number):
-                    found.append(line.split()[1:])
+                if line.startswith(b'%d"' % number):
+                    _, connection, trail, wanted = line.removesuffix(b"\n").split(b'"')
+                    found.append(_LoggedVisit(int(connection), trail, wanted))
         return found
 
     def close(self) -> None:
@@ -115,10 +153,12 @@ def _marked(conf: Conf) -> list[Directive]:
     return [block for server in conf.blocks("http", "server") for block in (server, *server.walk("location"))]
 
 
-def _mark(conf: Conf) -> None:
+def _mark(conf: Conf, *, with_wants: bool) -> None:
     for number, block in enumerate(_marked(conf)):
         if block.body is None:
             continue
+        if with_wants:
+            wants.mark(block, number, _WHY)
         if block.name == "location":
             stop = block.add("if", "($http_x_proberlib_stop)", why=_WHY, at_start=True, block=True)
             stop.add("return", str(_STOPPED), why=_WHY)
@@ -128,5 +168,11 @@ def _mark(conf: Conf) -> None:
     for http in conf.blocks("http"):
         for directive in list(http.walk("access_log", "log_subrequest")):
             directive.remove(why=_WHY)
-        http.add("log_format", "proberlib_survey", f"$http_x_proberlib $connection {_TRAIL}", why=_WHY)
+        # nginx escapes any quote within a value.
+        fields = ["$http_x_proberlib", "$connection", _TRAIL, "-"]
+        if with_wants:
+            fields[-1] = wants.VARIABLE
+            for cache in http.walk("open_file_cache"):
+                cache.replace("off", why=_WHY)
+        http.add("log_format", "proberlib_survey", '"'.join(fields), why=_WHY)
         http.add("access_log", _LOG, "proberlib_survey", why=_WHY)

@@ -1,0 +1,90 @@
+"""Gives a request the files that it looks for in vain. A file stays only if nginx shows that it helps."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from proberlib.conf.supplied import SuppliedFile
+from proberlib.conf.targets import is_pass
+from proberlib.conf.tree import Directive
+from proberlib.hunting.operations.statuses import REDIRECTS, served
+from proberlib.hunting.plan.survey import Survey, Visit
+from proberlib.hunting.plan.wants import Want
+from proberlib.traffic.request import Request
+
+_NOT_FOUND = (403, 404)
+# A fallback whose file is missing too falls back to itself, until nginx gives up.
+_WENT_ROUND = 500
+_MOST_TRIED = 8
+_IN_FOLDER = "proberlib.html"
+
+
+class Fortune(NamedTuple):
+    """How well a request fared in the location that it was aimed at. The greater is the better."""
+
+    has_landed: bool
+    is_found: bool
+    is_served: bool
+    is_no_redirect: bool
+    directness: int
+    """Below zero, by one for each location that it passed after a test for a file in this one."""
+
+    @classmethod
+    def of(cls, visit: Visit, aim: Directive | None, expected: Collection[int]) -> Fortune:
+        has_landed = aim is None or aim.name == "server" or aim in visit.locations[:1]
+        is_served = bool(served(Counter([visit.status]), expected))
+        is_found = is_served or visit.status not in (*_NOT_FOUND, _WENT_ROUND)
+        directness = 0
+        if is_served and any(want.is_tested and want.block is aim for want in visit.wants):
+            directness = -sum(block is not aim for block in visit.locations)
+        return cls(has_landed, is_found, is_served, is_served and visit.status not in REDIRECTS, directness)
+
+    @property
+    def is_perfect(self) -> bool:
+        return self.has_landed and self.is_no_redirect and self.directness == 0
+
+
+class Supplier:
+    def __init__(self, survey: Survey, expected: Collection[int]) -> None:
+        self._survey = survey
+        self._expected = expected
+
+    def help(self, listener: int, request: Request, visit: Visit, aim: Directive | None = None) -> bool:
+        """Return whether a file was supplied. With no `aim`, the request is the user's own."""
+        before = Fortune.of(visit, aim, self._expected)
+        if before.is_perfect or visit.trail is None:
+            return False
+        files = [file for want in reversed(visit.wants) for file in self._files_for(want, visit, before, aim)]
+        for file in list(dict.fromkeys(files))[:_MOST_TRIED]:
+            if not self._survey.add_file(file):
+                continue
+            after = self._survey.visit(listener, request)
+            fortune = Fortune.of(after, aim, self._expected)
+            # If the request now crashes or hangs, the file has let it reach code that a trial must see.
+            if after.trail is None or fortune > before:
+                return True
+            self._survey.take_back_file()
+        return False
+
+    def _files_for(self, want: Want, visit: Visit, before: Fortune, aim: Directive | None) -> Iterator[SuppliedFile]:
+        if before.has_landed and before.is_served:
+            may_help = want.is_tested and want.block is aim
+        elif want.is_tested:
+            may_help = not (before.has_landed and before.is_found)
+        else:
+            may_help = before.has_landed and visit.status in _NOT_FOUND
+        views = self._survey.views
+        if not (may_help and views):
+            return
+        paths = [want.path]
+        if want.path.endswith("/"):
+            # An index file would keep the request from a module that lists the folder, so it comes second.
+            index = want.block.effective("index")
+            paths = [want.path + _IN_FOLDER, want.path + (index.first if index else "index.html")]
+        for file in filter(None, map(views.file_at, paths)):
+            # A path that the user has mistyped must not turn into a page of ours.
+            guards_a_pass = any(map(is_pass, want.block.children()))
+            if aim or guards_a_pass or views.is_absent(file.root):
+                yield file
