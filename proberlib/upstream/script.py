@@ -80,6 +80,8 @@ class Script:
     interim: list[int] = field(default_factory=list)
     idle_ms: int = IDLE_MS
     """The least time for which a connection must be quiet to count as idle."""
+    computes: bool = False
+    """Whether commands such as `incr` act on the store, as a suite expects. If not, each gets a fixed reply."""
     canned: Canned | None = None
     """For the protocol `canned`, which only a suite's mock server speaks."""
 
