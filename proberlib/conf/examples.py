@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 import re
 import string
 import sys
@@ -10,39 +11,34 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
+from proberlib.conf.pcre import in_python
+
 # The standard library has the only parser of expressions that hands out its tree.
 _parser = importlib.import_module("re._parser" if sys.version_info >= (3, 11) else "sre_parse")
 _VARIANTS = 3
 _MAX_LENGTH = 2000
-_PREFERRED = f"a1{string.ascii_letters}{string.digits}-_./~ {string.punctuation}"
+_BYTES = "".join(map(chr, range(0x80, 0x100)))
+_PREFERRED = f"a1{string.ascii_letters}{string.digits}-_./~ {string.punctuation}\t{_BYTES}\n"
 _CATEGORIES = {"DIGIT": r"\d", "NOT_DIGIT": r"\D", "WORD": r"\w", "NOT_WORD": r"\W", "SPACE": r"\s", "NOT_SPACE": r"\S"}
-_POSIX_CLASSES = {
-    "alpha": "a-zA-Z",
-    "digit": "0-9",
-    "alnum": "a-zA-Z0-9",
-    "xdigit": "0-9a-fA-F",
-    "lower": "a-z",
-    "upper": "A-Z",
-}
+_Nodes = Iterable[tuple[object, Any]]
 
 
 def examples(expression: str) -> list[str]:
     """The first takes each first alternative, and the next ones take later alternatives and the optional parts."""
+    # Unless the expression asks for UTF-8, each byte is a character to PCRE.
+    is_utf8 = expression.startswith("(*UTF")
+    if not is_utf8:
+        expression = os.fsencode(expression).decode("latin-1")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             tree = _parser.parse(in_python(expression))
-        return list(dict.fromkeys(_Writer(variant).write(tree) for variant in range(_VARIANTS)))
+        texts = dict.fromkeys(_Writer(variant).write(tree) for variant in range(_VARIANTS))
     except (re.error, OverflowError, RecursionError):
         return []
-
-
-def in_python(expression: str) -> str:
-    """PCRE spells a few things otherwise."""
-    for name, members in _POSIX_CLASSES.items():
-        expression = expression.replace(f"[:{name}:]", members)
-    expression = re.sub(r"\(\?[<'](\w+)[>']", r"(?P<\1>", expression).replace("(?>", "(?:")
-    return re.sub(r"(?<!\\)([+*?])\+", r"\1", expression).replace(r"\z", r"\Z").replace("(?i)", "")
+    if is_utf8:
+        return list(texts)
+    return [os.fsdecode(text.encode("latin-1", "replace")) for text in texts]
 
 
 class _Writer:
@@ -50,8 +46,26 @@ class _Writer:
         self._variant = variant
         self._groups: dict[int, str] = {}
 
-    def write(self, nodes: Iterable[tuple[object, Any]]) -> str:
-        return "".join(self._node(str(kind), value) for kind, value in nodes)
+    def write(self, nodes: _Nodes) -> str:
+        text, ahead = "", []
+        for kind, value in nodes:
+            if str(kind) != "ASSERT":
+                text += self._node(str(kind), value)
+            elif value[0] > 0:
+                ahead.append((len(text), self.write(value[1])))
+            elif not text.endswith(behind := self.write(value[1])):
+                text += behind
+        for start, wanted in ahead:
+            text = text[:start] + self._meeting(wanted, text[start:])
+        return text
+
+    def _meeting(self, wanted: str, rest: str) -> str:
+        """What follows a lookahead: `rest` is from the expression after it. Nobody knows which of them may give way."""
+        if rest.startswith(wanted):
+            return rest
+        if self._variant == 1:
+            return wanted + rest
+        return wanted + rest[len(wanted) :]
 
     def _node(self, kind: str, value: Any) -> str:
         match kind:
@@ -60,7 +74,8 @@ class _Writer:
             case "ANY" | "NOT_LITERAL":
                 return "b" if value == ord("a") else "a"
             case "IN":
-                return next((letter for letter in _PREFERRED if _is_in(letter, value)), "")
+                named = [chr(member) for sort, member in value if str(sort) == "LITERAL"]
+                return next((letter for letter in (*_PREFERRED, *named) if _is_in(letter, value)), "")
             case "BRANCH":
                 return self.write(value[1][self._variant % len(value[1])])
             case "SUBPATTERN":
@@ -68,9 +83,13 @@ class _Writer:
                 return self._groups[value[0]]
             case "GROUPREF":
                 return self._groups.get(value, "")
+            case "GROUPREF_EXISTS":
+                group, if_matched, otherwise = value
+                return self.write(if_matched if group in self._groups else otherwise or ())
             case "MAX_REPEAT" | "MIN_REPEAT" | "POSSESSIVE_REPEAT":
                 least, most, nodes = value
-                text, times = self.write(nodes), min(most, max(least, self._variant))
+                times = min(most, max(least, self._variant))
+                text = self.write(nodes) if times else ""
                 if len(text) * times > _MAX_LENGTH:
                     raise OverflowError
                 return text * int(times)
@@ -80,7 +99,7 @@ class _Writer:
 def _is_in(letter: str, members: list[tuple[object, Any]]) -> bool:
     def holds(kind: str, value: Any) -> bool:
         if kind == "CATEGORY":
-            return bool(re.match(_CATEGORIES[str(value).removeprefix("CATEGORY_")], letter))
+            return bool(re.match(_CATEGORIES[str(value).removeprefix("CATEGORY_")], letter, re.ASCII))
         if kind == "RANGE":
             return bool(value[0] <= ord(letter) <= value[1])
         return bool(value == ord(letter))

@@ -11,7 +11,8 @@ from itertools import islice
 from pathlib import Path
 from urllib.parse import quote
 
-from proberlib.conf.examples import examples, in_python
+from proberlib.conf.examples import examples
+from proberlib.conf.pcre import in_python
 from proberlib.conf.tree import Directive
 
 _MODIFIERS = ("=", "^~", "~*", "~")

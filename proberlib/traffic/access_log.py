@@ -1,9 +1,8 @@
-"""Takes requests from an access log: nginx's own formats, or JSON lines."""
+"""Takes requests from an access log, and chooses a varied few."""
 
 from __future__ import annotations
 
 import gzip
-import json
 import re
 import zlib
 from collections import Counter
@@ -11,17 +10,14 @@ from collections.abc import Iterator
 from itertools import chain, zip_longest
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import quote
 
 from proberlib.errors import UsageError
+from proberlib.traffic.log_lines import request_in
 from proberlib.traffic.request import Request
 
 MOST_REQUESTS = 100
 MOST_BYTES = 64 << 20
 _MAX_LINE_BYTES = 64 << 10
-_REQUEST_LINE = re.compile(r'(?:^|["\s=])([A-Z][A-Z_-]*) (?:https?://([^/\s]+))?(/\S*) HTTP/\d')
-# Debian's `vhost_combined` and its like begin with the host, before the client's address.
-_LEADING_HOST = re.compile(r"([a-z][\w.-]*)(?::\d+)? [\da-f.:]{3,} ", re.IGNORECASE)
 
 
 class Logged(NamedTuple):
@@ -37,7 +33,7 @@ def read_access_log(path: Path) -> Logged:
     for line in _lines(path):
         if (size := size + len(line)) > MOST_BYTES:
             break
-        request = _request_in(line.decode(errors="surrogateescape").strip("\ufeff \t\r\n"))
+        request = request_in(line.decode(errors="surrogateescape").strip("\ufeff \t\r\n"))
         if request is not None:
             seen[request] += 1
         elif line.strip():
@@ -51,7 +47,7 @@ def read_access_log(path: Path) -> Logged:
     if len(seen) > MOST_REQUESTS:
         notes.append(f"{MOST_REQUESTS} of its {len(seen)} different requests were chosen")
     if not seen:
-        hint = 'a line needs "$request", as in the combined format, and the file must be UTF-8'
+        hint = 'a line needs "$request", or the method and then the URI, and the file must be UTF-8'
         raise UsageError("; ".join([f"{path} has no request to send", *notes, hint]))
     return Logged(_varied(seen)[:MOST_REQUESTS], [f"{path}: {note}" for note in notes])
 
@@ -63,41 +59,6 @@ def _lines(path: Path) -> Iterator[bytes]:
                 yield from line.splitlines(keepends=True)
     except (OSError, EOFError, zlib.error) as error:
         raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
-
-
-def _request_in(line: str) -> Request | None:
-    host, text = None, line
-    if line.startswith("{"):
-        host, text = _from_json(line)
-    found = _REQUEST_LINE.search(text)
-    if not found:
-        return None
-    if not host and (leading := _LEADING_HOST.match(line)):
-        host = leading[1]
-    # nginx logs a quote, a control character or a byte above 127 as \xHH.
-    target = re.sub(r"\\x([0-9A-Fa-f]{2})", r"%\1", found[3])
-    target = quote(target, safe="".join(map(chr, range(0x21, 0x7F))), errors="replace")
-    try:
-        return Request.checked(target, found[1], host=found[2] or host)
-    except UsageError:
-        return None
-
-
-def _from_json(line: str) -> tuple[str | None, str]:
-    """The host and the request line, under the names of nginx's variables."""
-    try:
-        entry = json.loads(line)
-    except (ValueError, RecursionError):
-        return None, line
-
-    def first(*keys: str) -> str | None:
-        return next(
-            (entry[key] for key in keys if isinstance(entry.get(key), str) and entry[key] not in ("", "-")), None
-        )
-
-    target = first("request_uri", "uri", "path")
-    spelled_out = target and f"{first('request_method', 'method') or 'GET'} {target} HTTP/1.1"
-    return first("host", "http_host", "vhost"), first("request") or spelled_out or line
 
 
 def _varied(seen: Counter[Request]) -> list[Request]:

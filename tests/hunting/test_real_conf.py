@@ -138,5 +138,5 @@ def test_requests_come_from_an_access_log(hunt_http, hunt, tmp_path):
     assert hunt_http(server, *LOAD).returncode == 0
     done = hunt_http(server, *LOAD, "--from-log", "access.log")
     assert [finding["path"] for finding in done.report["findings"]] == ["/search?q=..."], done.stdout
-    assert covered(done)["80", "/z"] == "it answered 404"
+    assert covered(done)["80", "/z"] == {"200"}
     assert hunt("--location", "return 404;", *QUICK, "--from-log", "access.log").returncode == 2

@@ -2,8 +2,10 @@
 
 import pytest
 
+from proberlib.conf.syntax import quote
 from proberlib.server.binary import nginx_at
 from tests import support
+from tests.conf.test_examples import FORMS
 
 QUICK = ("--ops", "20", "--settle", "60", "--no-trace")
 LOAD = ("--load", support.LEAKY)
@@ -122,3 +124,11 @@ def test_a_stream_hands_its_connection_to_the_listener_that_moved(hunt, tmp_path
     (tmp_path / "nginx.conf").write_text(f"load_module modules/ngx_stream_module.so; events {{}} {http} {stream}")
     done = hunt("nginx.conf", "--op", "get", *QUICK)
     assert (done.returncode, statuses(done)) == (0, [{"204"}] * 2), done.stdout
+
+
+def test_each_form_of_an_expression_is_reached(hunt_conf):
+    locations = [f"location ~ {quote(f'^/{n}/{form}')} {{ return {210 + n}; }}" for n, form in enumerate(FORMS)]
+    leak = r'location ~ "^/\p{L}+/\K\Qa+b\E[[:word:]]$" { leak malloc; }'
+    done = hunt_conf(f"server {{ {' '.join(locations)} {leak} }}", *LOAD)
+    assert statuses(done)[:-1] == [{str(210 + n)} for n in range(len(FORMS))], done.stdout
+    assert leaking(done) == ["/a/a+ba"]

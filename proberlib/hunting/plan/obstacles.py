@@ -90,7 +90,7 @@ def lack(block: Directive, status: int, paths: Paths) -> str | None:
 def refusal_of(block: Directive, status: int) -> int | None:
     """The status as the conf writes it, if the block gives it to every request. It then has nothing else to run."""
     written = CLOSED if status == NO_STATUS else status
-    if block.children("if", "rewrite"):
+    if _has_own(block, "if", "rewrite"):
         return None
     if any(answer.first == str(written) for answer in block.children("return")):
         return written
@@ -102,16 +102,14 @@ def refusal_of(block: Directive, status: int) -> int | None:
 
 def may_send_on(location: Directive) -> bool:
     """Whether a request for another path might go on from it to another location."""
-    return bool(location.children("try_files", "if") or location.effective("error_page"))
+    return _has_own(location, "try_files", "if") or location.effective("error_page") is not None
 
 
 def is_error_page(location: Directive, status: int) -> bool:
-    pages = [page for outer in location.outwards() for page in outer.children("error_page")]
-    server = next(outer for outer in location.outwards() if outer.name == "server")
+    http = next(outer for outer in location.outwards() if outer.name == "http")
     start = pattern_of(location)[1]
     return any(
-        str(status) in page.arguments and page.arguments[-1].startswith(start)
-        for page in [*pages, *server.walk("error_page")]
+        str(status) in page.arguments and page.arguments[-1].startswith(start) for page in http.walk("error_page")
     )
 
 
@@ -127,6 +125,11 @@ def missed(path: str, status: int, landing: Directive | None) -> str:
     if landing:
         return f"no path was found that leads there: {path} goes to `location {' '.join(landing.arguments)}`"
     return f"its server answers {status if status > 0 else 444} before it chooses a location"
+
+
+def _has_own(block: Directive, *names: str) -> bool:
+    """The survey's markers do not count."""
+    return any(directive.span for directive in block.children(*names))
 
 
 def _is_internal(block: Directive) -> bool:
