@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from proberlib.conf import listeners, outbound, prepare, production, touched, varied
+from proberlib.conf import gates, listeners, outbound, prepare, production, touched, varied
 from proberlib.conf.copies import CONF, Copies
 from proberlib.conf.listeners import Listener
 from proberlib.conf.placeholders import BACKEND_PORT, Placeholders, load_directives, placeholders_in
@@ -42,6 +42,7 @@ def write_conf(spec: ServerSpec, prefix: Path, port: int, ports: Iterator[int], 
     edits = list(spec.edits)
     if spec.is_real_conf:
         edits.insert(0, partial(production.move_listeners, ports=ports))
+        edits.append(gates.open_to_us)
     if spec.has_ways_in:
         # The first of the ports is that of @PORT@.
         next(ports)

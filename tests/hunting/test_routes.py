@@ -132,3 +132,23 @@ def test_each_form_of_an_expression_is_reached(hunt_conf):
     done = hunt_conf(f"server {{ {' '.join(locations)} {leak} }}", *LOAD)
     assert statuses(done)[:-1] == [{str(210 + n)} for n in range(len(FORMS))], done.stdout
     assert leaking(done) == ["/a/a+ba"]
+
+
+def test_a_leak_behind_a_gate_or_in_an_upstreams_download_is_found(hunt_conf):
+    server = """
+        location = /office { allow 192.0.2.0/24; deny all; leak malloc; }
+        location = /staff { auth_basic staff; auth_basic_user_file /absent; leak malloc; }
+        location = /app { proxy_pass http://app.example; }
+        location = /download { internal; leak malloc; }"""
+    done = hunt_conf(f"server {{ {server} }}", *LOAD)
+    assert leaking(done) == ["/app to /download", "/office", "/staff"], done.stdout
+
+
+def test_what_no_request_can_reach_has_its_reason(hunt_conf):
+    server = """
+        location = /a { proxy_pass http://app.example; error_page 502 = @down; }
+        location @down { return 204; }
+        location @unused { return 204; }
+        location ~ ^/a$ { return 204; }"""
+    _, down, unused, hidden = statuses(hunt_conf(f"server {{ {server} }}"))
+    assert ("--op upstream" in down, "named" in unused, "goes to `location = /a`" in hidden) == (True, True, True)

@@ -6,9 +6,12 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from http import HTTPStatus
 from typing import NamedTuple
 
+from proberlib.conf import gates
 from proberlib.conf.routes import Paths, paths_rewritten_in
+from proberlib.conf.targets import is_pass
 from proberlib.conf.tree import Directive
 from proberlib.hunting.operations.statuses import served
 from proberlib.hunting.plan import obstacles
@@ -17,9 +20,12 @@ from proberlib.hunting.plan.supplying import Fortune, Supplier
 from proberlib.hunting.plan.survey import Survey, Visit
 from proberlib.hunting.plan.workload import Base, PathWorkload, Seen, Workload
 from proberlib.server.spec import ServerSpec
+from proberlib.upstream.protocols.page import REDIRECT
 from proberlib.verdict.findings import ConfPlace
 
 OF_THE_FLAG = ConfPlace("", "/", "--location", 1, 0)
+# The first may be one that ignores X-Accel-Redirect.
+_MOST_CARRIERS = 2
 
 
 class _Try(NamedTuple):
@@ -52,6 +58,8 @@ class Finder:
             self._place_of[block] = place
             self.obstacles[place] = obstacles.in_conf(block, self._is_real)
         self._has_served_a_page = False
+        self._proxied: set[PathWorkload] = set()
+        """Those that an upstream serves."""
 
     def derive(self, root: PathWorkload) -> list[Workload]:
         derived = [one for server in self._servers for one in self._derive_for(server, root.base)]
@@ -96,6 +104,7 @@ class Finder:
                 found = [self._try(doors[0], "/", base).workload]
             if self._is_real:
                 found += self._detours(server, found, doors[0], base)
+                found += self._sent_on_by_upstream(server, found)
             yield from found
             yield from self._on_other_listeners(found, doors, base)
 
@@ -153,7 +162,7 @@ class Finder:
         if self._supplier is None:
             return
         # A file with a bare name could stand where another location needs a folder.
-        for one in sorted(tries, key=lambda one: "." not in one.workload.path.rpartition("/")[2]):
+        for one in sorted(tries, key=lambda one: "." not in one.workload.name.rpartition("/")[2]):
             if self._supplier.help(one.workload.listener or 0, one.workload.requests[0], one.visit, block):
                 return
 
@@ -181,6 +190,26 @@ class Finder:
                 unreached -= new
         return detours
 
+    def _sent_on_by_upstream(self, server: Directive, found: list[PathWorkload]) -> list[PathWorkload]:
+        """Requests that ask the fake upstream to redirect them to an internal location."""
+        reached = {place for workload in found for place in workload.places}
+        carriers = [workload for workload in found if workload in self._proxied][:_MOST_CARRIERS]
+        sent = []
+        for block in server.walk("location"):
+            if carriers and self._place_of.get(block) not in reached and obstacles.is_left_to_upstreams(block):
+                tries = [self._try_redirect(one, path) for one in carriers for path in self._paths.to(block)]
+                if tries := [one for one in tries if block in one.visit.locations]:
+                    best = max(tries, key=lambda one: one.fortune.is_served)
+                    if not best.fortune.is_served:
+                        self._supply_one_of(tries, best.visit.locations[0])
+                    sent.append(best.workload)
+        return sent
+
+    def _try_redirect(self, carrier: PathWorkload, path: str) -> _Try:
+        door = Door(carrier.listener or 0, carrier.base.host)
+        tried = self._try(door, carrier.path, carrier.base.with_header(REDIRECT.decode(), path))
+        return tried._replace(workload=replace(tried.workload, name=f"{carrier.name} to {path}"))
+
     def _on_other_listeners(
         self, found: list[PathWorkload], doors: Sequence[Door], base: Base
     ) -> Iterator[PathWorkload]:
@@ -194,6 +223,8 @@ class Finder:
     def _try(self, door: Door, path: str, base: Base, aim: Directive | None = None) -> _Try:
         base = base._replace(host=door.host)
         visit = self._survey.visit(door.listener, base.for_path(path))
+        if self._lacks_password(visit, base):
+            return self._try(door, path, base.with_header(*gates.PASSWORD), aim)
         seen = self._how_it_fared(visit)
         if aim and seen is Seen.HELD:
             self._note([aim], "it keeps clients waiting; use --op hold")
@@ -209,6 +240,8 @@ class Finder:
             seen=seen,
             likeness=_likeness([*aims, *visit.locations]),
         )
+        if seen is Seen.SERVED and any(is_pass(one) for last in visit.locations[-1:] for one in last.children()):
+            self._proxied.add(workload)
         return _Try(visit, Fortune.of(visit, aim, self._expected), workload)
 
     def note_the_unreached(self, workloads: Sequence[Workload]) -> None:
@@ -227,6 +260,8 @@ class Finder:
             aimed = workload.with_default_host(door.host)
             located = [self._survey.locate(door.listener, request) for request in aimed.requests]
             visits = [self._survey.visit(door.listener, request) for request in aimed.requests]
+            if isinstance(aimed, PathWorkload) and self._lacks_password(visits[0], aimed.base):
+                return self.follow(replace(aimed, base=aimed.base.with_header(*gates.PASSWORD)))
             places = self._places([block for visit in (*located, *visits) for block in visit.trail or ()])
             seen = self._how_it_fared(visits[0]) if workload.seen else None
             likeness = _likeness([block for visit in visits for block in visit.locations])
@@ -239,6 +274,12 @@ class Finder:
             if self._supplier and self._supplier.help(number, request, visit):
                 break
         return tried[0]
+
+    def _lacks_password(self, visit: Visit, base: Base) -> bool:
+        if not self._is_real or visit.status != HTTPStatus.UNAUTHORIZED or self._is_served(visit):
+            return False
+        has_one = base.for_path("/").header("Authorization") is not None
+        return not has_one and any(map(gates.asks_for_a_password, visit.trail or ()))
 
     def _how_it_fared(self, visit: Visit) -> Seen:
         if visit.trail is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from contextlib import suppress
 
-from proberlib.conf import targets
+from proberlib.conf import gates, targets
 from proberlib.conf.routes import Paths, pattern_of, source_of_files
 from proberlib.conf.tree import Conf, Directive
 from proberlib.hunting.operations.statuses import CLOSED
@@ -13,6 +13,8 @@ from proberlib.traffic.request import NO_STATUS
 from proberlib.verdict.findings import ConfPlace
 
 _PROBE = ("=", "/__probe")
+_UPSTREAM_FAILED = (502, 504)
+_MAKES_SUBREQUESTS = re.compile(r"\w+_by_lua\w*|js_content|perl")
 _UDP = {"quic", "udp"}
 
 
@@ -66,11 +68,13 @@ def in_conf(block: Directive, is_real_conf: bool) -> str | None:
         return "quic is not spoken" if "quic" in block.written else "UDP is not spoken"
     if block.context[0] not in ("http", "stream"):
         return f"the protocols of {block.context[0]} {{}} are not spoken"
+    if _is_internal(block) and any(is_error_page(block, status) for status in _UPSTREAM_FAILED):
+        return "it is the page for an upstream that fails, which only --op upstream brings about"
     if _is_internal(block):
         return f"it is {'named' if block.first.startswith('@') else 'internal'}, and no request was redirected to it"
     if is_real_conf and (unspoken := _unspoken(block)):
         return f"the fake upstream does not speak the protocol of its {unspoken.name}"
-    if _is_set(block, "auth_basic", "auth_pam"):
+    if _is_set(block, "auth_pam") or (_is_set(block, "auth_basic") and not _has_our_user(block)):
         return "it asks for a password, which --header 'Authorization: Basic ...' can give"
     if (verify := block.effective("ssl_verify_client")) and verify.first == "on":
         return "it asks for a client certificate"
@@ -105,6 +109,20 @@ def may_send_on(location: Directive) -> bool:
     return _has_own(location, "try_files", "if") or location.effective("error_page") is not None
 
 
+def is_left_to_upstreams(location: Directive) -> bool:
+    """Whether it is internal and nothing in its server names it, so that only X-Accel-Redirect can lead there."""
+    if location.first.startswith("@") or not _is_internal(location):
+        return False
+    server = next(outer for outer in location.outwards() if outer.name == "server")
+    others = [one for one in server.walk() if one.span and location not in list(one.outwards())]
+    # Code may name it in a file that we do not read.
+    if any(_MAKES_SUBREQUESTS.fullmatch(one.name) for one in others):
+        return False
+    name = pattern_of(location)[1].rstrip("/")
+    words = [word for one in others if one.name != "location" for word in one.written[1:]]
+    return not any(word.startswith(name) for word in words)
+
+
 def is_error_page(location: Directive, status: int) -> bool:
     http = next(outer for outer in location.outwards() if outer.name == "http")
     start = pattern_of(location)[1]
@@ -130,6 +148,11 @@ def missed(path: str, status: int, landing: Directive | None) -> str:
 def _has_own(block: Directive, *names: str) -> bool:
     """The survey's markers do not count."""
     return any(directive.span for directive in block.children(*names))
+
+
+def _has_our_user(block: Directive) -> bool:
+    users = block.effective("auth_basic_user_file")
+    return users is not None and users.why == gates.WHY_USERS
 
 
 def _is_internal(block: Directive) -> bool:

@@ -45,6 +45,9 @@ class Base(NamedTuple):
             method = "GET" if self.body is None else "POST"
         return Request.checked(path, method, self.headers, self.body or b"", self.host)
 
+    def with_header(self, name: str, value: str) -> Base:
+        return self._replace(headers=(*self.headers, (name, value)))
+
     def applied_to(self, request: Request) -> Request:
         """A request that was given whole keeps its method and body."""
         if not (self.host or self.headers):

@@ -17,10 +17,11 @@ from proberlib.upstream.conversation import (
     size,
     with_length,
 )
-from proberlib.upstream.protocols.page import page_at, phrase
+from proberlib.upstream.protocols.page import REDIRECT, page_at, phrase
 
 _RECORD = struct.Struct(">BBHHBx")
 _BEGIN_REQUEST, _END_REQUEST, _PARAMS, _STDIN, _STDOUT, _GET_VALUES, _GET_VALUES_RESULT = 1, 3, 4, 5, 6, 9, 10
+_REDIRECT = b"HTTP_" + REDIRECT.upper().replace(b"-", b"_")
 _KEEP_CONNECTION = 1
 _MAX_RECORD_BYTES = 0xFFFF
 
@@ -29,7 +30,7 @@ def _command(store: Store, strings: list[bytes], status_prefix: bytes = b"Status
     """`strings` are the variables' names and values in turn."""
     variables = dict(zip(strings[::2], strings[1::2], strict=False))
     method, target = variables.get(b"REQUEST_METHOD", b"GET"), variables.get(b"REQUEST_URI", b"/")
-    status, headers, body = page_at(store, target)
+    status, headers, body = page_at(store, target, variables.get(_REDIRECT))
     head = b"%s %d %s\r\n" % (status_prefix, status, phrase(status)) + b"".join(b"%s: %s\r\n" % h for h in headers)
     if body is None or method == b"HEAD":
         reply = Reply(head + b"\r\n", len(head) + 2)

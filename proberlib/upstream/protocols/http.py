@@ -17,7 +17,7 @@ from proberlib.upstream.conversation import (
     TooLarge,
     with_length,
 )
-from proberlib.upstream.protocols.page import page_at, phrase
+from proberlib.upstream.protocols.page import REDIRECT, page_at, phrase
 
 _HTTP2_PREFACE = b"PRI * HTTP/2.0"
 _MAX_HEAD_BYTES = 256 << 10
@@ -87,7 +87,7 @@ class _Reader:
 def _reply(parser: h11.Connection, request: h11.Request, store: Store) -> Reply:
     """A client of HTTP/1.0 gets no interim reply, chunks or trailers: its `chunked` body ends with the connection."""
     script, modern = store.script, request.http_version == b"1.1"
-    status, headers, body = page_at(store, request.target)
+    status, headers, body = page_at(store, request.target, dict(request.headers).get(REDIRECT))
     if request.method == b"CONNECT":
         status = 405
     if body is not None and not script.chunked:

@@ -9,7 +9,7 @@ from h2.exceptions import H2Error
 
 from proberlib.syntax import as_text
 from proberlib.upstream.conversation import Command, Conversation, Inbox, Malformed, Reply, Store
-from proberlib.upstream.protocols.page import page_at
+from proberlib.upstream.protocols.page import REDIRECT, page_at
 
 _GRPC = b"application/grpc"
 _FRAME_HEAD_BYTES, _LENGTH_BYTES = 9, 3
@@ -48,7 +48,7 @@ def http2(inbox: Inbox, store: Store) -> Conversation:
 
 def _reply(connection: H2Connection, stream: int, fields: _Fields, store: Store) -> Reply:
     """A gRPC call gets the page as its one message. The reply must fit the client's window. nginx's is 2 GiB."""
-    status, headers, body = page_at(store, fields.get(b":path", b"/"))
+    status, headers, body = page_at(store, fields.get(b":path", b"/"), fields.get(REDIRECT))
     if body is not None and fields.get(b"content-type", b"").startswith(_GRPC):
         headers = [(b"content-type", _GRPC), *(field for field in headers if field[0].lower() != b"content-type")]
         body = b"\0" + len(body).to_bytes(4, "big") + body
