@@ -18,6 +18,8 @@ _ENTRY_BYTES = 200
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
+Contents = dict[bytes, tuple[bytes, int]]
+"""The value and the flags of each key in a store."""
 
 
 class Reply(NamedTuple):
@@ -117,7 +119,7 @@ class Store:
     def __init__(self, script: Script) -> None:
         self.script = script
         self.known_requests: dict[bytes, Command] = {}
-        self._entries: dict[bytes, tuple[bytes, int]] = {}
+        self._entries: Contents = {}
         self._bytes = 0
         for key, value in script.seeds.items():
             self.put(key, value)
@@ -144,6 +146,14 @@ class Store:
         if entry := self._entries.pop(key, None):
             self._bytes -= len(key) + len(entry[0]) + _ENTRY_BYTES
         return entry is not None
+
+    def contents(self) -> Contents:
+        return dict(self._entries)
+
+    def restore(self, contents: Contents) -> None:
+        self.clear()
+        for key, (value, flags) in contents.items():
+            self.put(key, value, flags)
 
     def clear(self) -> None:
         self._entries.clear()

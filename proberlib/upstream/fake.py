@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from proberlib.upstream.conversation import Contents
 from proberlib.upstream.datagrams import answer_datagram
 from proberlib.upstream.journal import Journal
 from proberlib.upstream.listener import LOOPBACK, listen, port_of
@@ -63,6 +64,12 @@ class Backend:
 
     def hang_up(self) -> None:
         self._thread.call(self._service.hang_up)
+
+    def contents(self) -> Contents:
+        return self._thread.call(self._service.store.contents)
+
+    def restore(self, contents: Contents) -> None:
+        self._thread.call(lambda: self._service.store.restore(contents))
 
     def activity(self) -> Activity:
         """The counts are taken after the server has handled every socket that was ready."""

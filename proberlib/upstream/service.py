@@ -34,6 +34,7 @@ class Service:
         self.journal = journal
         self.port = port_of(listener)
         self._shared = SharedState(loop, script, journal)
+        self.store = self._shared.store
         self._listener = listener
         self._accepts_left = math.inf
         self._most_sessions = 0
