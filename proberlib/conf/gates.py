@@ -27,7 +27,7 @@ def open_to_us(conf: Conf) -> None:
             directive.replace("optional", why="client certificates made optional")
     for directive in conf.walk("auth_basic_user_file"):
         if "$" not in directive.first:
-            users = _OUR_USER + _users_in(conf.file.path.absolute().parent / directive.first)
+            users = _OUR_USER + _users_in(conf.folder / directive.first)
             name = conf.attach(f"proberlib-users-{len(conf.attached)}", users)
             directive.replace(name, why=WHY_USERS)
 

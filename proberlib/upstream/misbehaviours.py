@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from proberlib.upstream.script import Fault, Script
 
-REFUSED, IDLE_CLOSED, CLIENT_LEAVES = "refused", "idle-closed", "client-leaves"
+REFUSED, CLOSED, IDLE_CLOSED, CLIENT_LEAVES = "refused", "closed", "idle-closed", "client-leaves"
 STALLS = ("stall", "stall-in-body")
 
 _GARBAGE = b"\xff\x00\x7f garbage \x80\r\n" * 4 + b"\r\n"
@@ -40,7 +40,7 @@ MISBEHAVIOURS = {
     # A script has no such action. The service plays it by no longer listening.
     REFUSED: [_variant("refuse", "connect")],
     "reset": [_variant("rst"), _variant("rst", "connect")],
-    "closed": [_variant("accept_close")],
+    CLOSED: [_variant("accept_close")],
     "stall": [_variant("stall")],
     "stall-in-body": _cut_in_body("stall"),
     "cut-in-head": [_variant("truncate", after="half-head", then=ending) for ending in ("close", "reset")],

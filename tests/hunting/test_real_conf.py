@@ -31,13 +31,14 @@ def files(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def test_every_location_is_reached(hunt, tmp_path):
+def test_every_location_is_reached_or_has_a_reason(hunt, tmp_path):
     before = files(SHOP)
     done = hunt(SHOP / "nginx.conf", *QUICK, "--html", "r.html")
-    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "verdict: clean in 11 of 11 locations"), done.stdout
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "verdict: clean in 11 of 12 locations"), done.stdout
     rows = covered(done)
     assert (rows["80", ""], rows["shop.example", "/admin/"]) == ({"none"}, {"200"})
-    assert rows["shop.example", "/api/rpc/"] == {"200"}
+    assert (rows["shop.example", "/api/rpc/"], rows["shop.example", "/private/"]) == ({"200"}, {"200"})
+    assert "--op upstream" in rows["*.shop.example", "@down"]
     assert (rows["shop.example", "= /health"], rows["*.shop.example", "/"]) == ({"204"}, {"200"})
     assert "sites/shop.conf:23" in (tmp_path / "r.html").read_text()
     assert files(SHOP) == before

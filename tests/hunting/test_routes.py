@@ -94,11 +94,14 @@ def ways(done, verdict):
 
 @pytest.mark.parametrize("front", ["proxy_pass http://127.0.0.1:81", "grpc_pass rpc.example:1"])
 def test_the_upstream_misbehaves_in_place_of_a_server_of_the_conf_and_of_a_grpc_server(hunt_conf, front):
-    failing = "error_page 504 = @late; } location @late { leak malloc; }"
+    pages = "location @late { leak malloc; } location @down { return 202; }"
+    failing = f"error_page 504 = @late; error_page 502 = @down; }} {pages}"
     http = f"server {{ location / {{ {front}; {failing} }} server {{ listen 81; return 204; }}"
     done = hunt_conf(http, *LOAD, "--ops", "12", "--settle", "30", op="upstream")
     assert (ways(done, "leak") - {"stall-in-body"}, ways(done, "inconclusive")) == ({"stall"}, set()), done.stdout
     assert len(ways(done, "clean")) >= 10
+    if "grpc" in front:
+        assert "202" in statuses(done)[2]
 
 
 @pytest.mark.parametrize("flags", ["ssl", ""])

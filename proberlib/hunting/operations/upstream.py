@@ -23,8 +23,9 @@ from proberlib.server.boot import OwnServer
 from proberlib.server.target import Target
 from proberlib.traffic.client import Client
 from proberlib.upstream.fake import Backend
-from proberlib.upstream.misbehaviours import CLIENT_LEAVES, IDLE_CLOSED, MISBEHAVIOURS, REFUSED, STALLS, Variant
+from proberlib.upstream.misbehaviours import CLIENT_LEAVES, CLOSED, IDLE_CLOSED, MISBEHAVIOURS, REFUSED, STALLS, Variant
 from proberlib.upstream.service import Activity
+from proberlib.verdict.coverage import Landing
 from proberlib.verdict.doubts import Doubt, DoubtKind
 from proberlib.verdict.observations import Settled
 from proberlib.waiting import wait_until
@@ -275,6 +276,13 @@ class Upstream(RequestOperation):
             text = f"only {self._spoiled_ops} of {self._ops} requests met the misbehaviour; {_CACHE_CURE}"
             return [Doubt(DoubtKind.MISSED, text)]
         return super().review(lately, settled)
+
+    def landings(self, *, reached_the_code: bool) -> list[Landing]:
+        landings = super().landings(reached_the_code=reached_the_code)
+        if self.step.way == CLOSED and self._spoiled_ops:
+            failed = self.statuses - self._healthy_statuses
+            landings += [Landing(place, failed, is_exercised=True) for place in self.step.workload.places_on_failure]
+        return landings
 
     def share_that_counts(self) -> float:
         return self._spoiled_ops / self._ops / len(self._attempts)

@@ -105,6 +105,8 @@ class Finder:
             if self._is_real:
                 found += self._detours(server, found, doors[0], base)
                 found += self._sent_on_by_upstream(server, found)
+            if any(map(obstacles.is_for_failed_upstreams, blocks)):
+                found = [self._with_places_on_failure(workload) for workload in found]
             yield from found
             yield from self._on_other_listeners(found, doors, base)
 
@@ -209,6 +211,13 @@ class Finder:
         door = Door(carrier.listener or 0, carrier.base.host)
         tried = self._try(door, carrier.path, carrier.base.with_header(REDIRECT.decode(), path))
         return tried._replace(workload=replace(tried.workload, name=f"{carrier.name} to {path}"))
+
+    def _with_places_on_failure(self, workload: PathWorkload) -> PathWorkload:
+        if workload not in self._proxied:
+            return workload
+        visit = self._survey.visit_while_upstreams_fail(workload.listener or 0, workload.requests[0])
+        places = [place for place in self._places(visit.locations) if place not in workload.places]
+        return replace(workload, places_on_failure=tuple(places))
 
     def _on_other_listeners(
         self, found: list[PathWorkload], doors: Sequence[Door], base: Base

@@ -68,8 +68,8 @@ def in_conf(block: Directive, is_real_conf: bool) -> str | None:
         return "quic is not spoken" if "quic" in block.written else "UDP is not spoken"
     if block.context[0] not in ("http", "stream"):
         return f"the protocols of {block.context[0]} {{}} are not spoken"
-    if _is_internal(block) and any(is_error_page(block, status) for status in _UPSTREAM_FAILED):
-        return "it is the page for an upstream that fails, which only --op upstream brings about"
+    if is_for_failed_upstreams(block):
+        return "only --op upstream leads to it, by a failing upstream"
     if _is_internal(block):
         return f"it is {'named' if block.first.startswith('@') else 'internal'}, and no request was redirected to it"
     if is_real_conf and (unspoken := _unspoken(block)):
@@ -121,6 +121,10 @@ def is_left_to_upstreams(location: Directive) -> bool:
     name = pattern_of(location)[1].rstrip("/")
     words = [word for one in others if one.name != "location" for word in one.written[1:]]
     return not any(word.startswith(name) for word in words)
+
+
+def is_for_failed_upstreams(block: Directive) -> bool:
+    return _is_internal(block) and any(is_error_page(block, status) for status in _UPSTREAM_FAILED)
 
 
 def is_error_page(location: Directive, status: int) -> bool:

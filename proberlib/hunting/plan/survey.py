@@ -20,10 +20,12 @@ from proberlib.hunting.measure import progress
 from proberlib.hunting.plan import wants
 from proberlib.hunting.plan.wants import Want
 from proberlib.probe import procfs
+from proberlib.server.backends import keep_upstreams_in_use
 from proberlib.server.boot import OwnServer, boot
 from proberlib.server.spec import ServerSpec
 from proberlib.traffic.dial import ask
 from proberlib.traffic.request import NO_STATUS, Request
+from proberlib.upstream.script import Fault
 from proberlib.waiting import wait_until
 
 _LOG = "logs/survey.log"
@@ -59,7 +61,9 @@ class _LoggedVisit(NamedTuple):
 
 class Survey:
     def __init__(self, spec: ServerSpec) -> None:
-        self._spec = replace(spec, edits=[*spec.edits, partial(_mark, with_wants=spec.is_real_conf)])
+        self._spec = replace(
+            spec, edits=[*spec.edits, keep_upstreams_in_use, partial(_mark, with_wants=spec.is_real_conf)]
+        )
         self.supplied: list[SuppliedFile] = []
         self.views: Views | None = None
         if spec.is_real_conf:
@@ -104,6 +108,15 @@ class Survey:
             # A worker may be stuck.
             self.server.close()
             self._start()
+        return visit
+
+    def visit_while_upstreams_fail(self, listener: int, request: Request) -> Visit:
+        """Each closes its connection without a reply."""
+        for backend in self.server.backends.running.values():
+            backend.play(replace(backend.script, faults=[Fault("*", None, "accept_close")]))
+        visit = self.visit(listener, request)
+        for backend in self.server.backends.running.values():
+            backend.play(backend.script)
         return visit
 
     def _workers_rest(self) -> bool:

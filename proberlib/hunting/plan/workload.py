@@ -78,6 +78,8 @@ class Workload(ABC):
     seen: Seen | None = None
     places: tuple[ConfPlace, ...] = ()
     """Those that its requests pass, in order."""
+    places_on_failure: tuple[ConfPlace, ...] = ()
+    """The further ones that they pass if the upstream closes without a reply."""
     likeness: str = ""
     """Equal for workloads whose locations have the same directives."""
 
