@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import signal
 from collections import Counter
+from typing import NamedTuple
 
 from proberlib.probe.cycle import Cycle
 from proberlib.probe.memory import MAX_NODES, Memory, require
@@ -13,6 +14,7 @@ from proberlib.probe.memory import MAX_NODES, Memory, require
 _FLAGS_WORD, _TIMER_SET, _CLOSED = 2, 1 << 11, 1 << 16
 # More than nginx's table of 1024 processes takes in any build.
 _PROCESS_TABLE_BYTES = 1024 * 48
+_EVENTS_AT_ONCE = 8192
 
 
 def counts_requests(memory: Memory) -> bool:
@@ -33,15 +35,32 @@ def clock(memory: Memory) -> int:
     return memory.word(memory.nginx["ngx_current_msec"])
 
 
+class CoreConf(NamedTuple):
+    """Two directives of the conf that a process runs, in seconds. Each is 0 if it is not set."""
+
+    timer_resolution: float
+    worker_shutdown_timeout: float
+
+
+def core_conf(memory: Memory) -> CoreConf:
+    """The core module is the first of all, and these follow `daemon` and `master_process` in its conf."""
+    contexts = memory.word(memory.word(memory.nginx["ngx_cycle"]))
+    daemon, master, resolution, timeout = memory.words(memory.word(contexts), 4)
+    require(daemon <= 1 and master <= 1, "the core module's conf to begin with two flags")
+    return CoreConf(resolution / 1000, timeout / 1000)
+
+
 def connections_with_timers(memory: Memory, cycle: Cycle, event_size: int) -> int:
     """nginx gives a timeout to a connection that it is serving, and none to one that it has forgotten."""
     require(cycle.connection_count <= MAX_NODES, "a plausible number of connection slots")
     count = 0
     for start in cycle.read_events, cycle.write_events:
-        events = memory.read(start, event_size * cycle.connection_count)
-        # Of an event that was never used, nothing but `closed` is initialized.
-        kinds = Counter(memoryview(events).cast("I")[_FLAGS_WORD :: event_size // 4].tolist())
-        count += sum(times for flags, times in kinds.items() if flags & _TIMER_SET and not flags & _CLOSED)
+        for first in range(0, cycle.connection_count, _EVENTS_AT_ONCE):
+            number = min(_EVENTS_AT_ONCE, cycle.connection_count - first)
+            events = memory.read(start + event_size * first, event_size * number)
+            # Of an event that was never used, nothing but `closed` is initialized.
+            kinds = Counter(memoryview(events).cast("I")[_FLAGS_WORD :: event_size // 4].tolist())
+            count += sum(times for flags, times in kinds.items() if flags & _TIMER_SET and not flags & _CLOSED)
     return count
 
 

@@ -62,6 +62,8 @@ class Margin(NamedTuple):
     slack: int = 0
     per_load: int = 0
     """For each further connection that the process serves."""
+    steady_slack: int | None = None
+    """The slack for a rise that never pauses, if `slack` is meant for steps that come once, as when a table doubles."""
 
 
 class Gauge(NamedTuple):
@@ -108,10 +110,6 @@ class Gauge(NamedTuple):
 
 # The one section with no reader: nginx keeps no count of its reloads.
 COUNTED_BY_RUNNER = "generation"
-# Without our tunables, glibc keeps up to 7 freed blocks in each of 64 sizes for each thread, and they look live.
-# Its fast bins do not count, since they empty at every large malloc, which each request makes.
-CACHED_BLOCKS = 7 * 64
-CACHED_BYTES = 7 * sum(range(32, 32 + 16 * 64, 16))
 _KB, _MB = 1 << 10, 1 << 20
 _UNTIL_RELOAD = "the cycle pool, which is freed only at a reload"
 
@@ -174,7 +172,14 @@ OUTSIDE_ONLY = (
     Gauge("child_processes", "children", "server", unit="child process", runaway=100, margin=Margin(2, 1)),
     Gauge("temp_files", "temp_files", "server", unit="temporary file"),
     Gauge("shm_bytes", "zones", "server", unit="slab slot", runs_out=True, margin=Margin(4 * _KB, 256)),
-    Gauge("lua_bytes", "lua", unit="Lua value", runaway=256 * _MB, is_opaque=True, margin=Margin(256 * _KB, 16 * _KB)),
+    Gauge(
+        "lua_bytes",
+        "lua",
+        unit="Lua value",
+        runaway=256 * _MB,
+        is_opaque=True,
+        margin=Margin(256 * _KB, 16 * _KB, steady_slack=64 * _KB),
+    ),
     Gauge(
         "pool_bytes",
         "pools",
@@ -189,7 +194,8 @@ OUTSIDE_ONLY = (
         "heap",
         unit="heap block of any size",
         in_heap=True,
-        margin=Margin(CACHED_BLOCKS, 100),
+        # A watch adds what this process's malloc may cache to the slack, here and for the bytes.
+        margin=Margin(0, 100),
         rough="rough_heap_chunks",
         is_count=True,
     ),
@@ -201,7 +207,7 @@ OUTSIDE_ONLY = (
         effect_of=("heap_chunks",),
         runaway=256 * _MB,
         in_heap=True,
-        margin=Margin(CACHED_BYTES, 512 * _KB),
+        margin=Margin(0, 512 * _KB),
         rough="rough_heap_bytes",
     ),
     Gauge(

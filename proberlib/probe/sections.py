@@ -54,21 +54,29 @@ class Process:
     """One look at one process, as a reader gets it.
 
     `unsettled` is the reason why its memory must not be trusted, if any. `family` is the pids of the whole server,
-    the master first, for the gauges that describe all of it.
+    the master first, for the gauges that describe all of it. `memory` is the process's, if the caller has it open.
     """
 
-    def __init__(self, pid: int, detail: Detail, unsettled: str | None = None, family: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        pid: int,
+        detail: Detail,
+        unsettled: str | None = None,
+        family: Sequence[int] = (),
+        memory: Memory | None = None,
+    ) -> None:
         self.pid = pid
         self.detail = detail
         self.family = family
         self._unsettled = unsettled
+        self._given_memory = memory
         self._open_files = ExitStack()
         self._results: dict[object, Any] = {}
 
     @cached_property
     def raw_memory(self) -> Memory:
         """For what holds still even while nginx works."""
-        return self._open_files.enter_context(closing(Memory(self.pid)))
+        return self._given_memory or self._open_files.enter_context(closing(Memory(self.pid)))
 
     @property
     def memory(self) -> Memory:

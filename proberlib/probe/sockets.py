@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from proberlib.probe import procfs
+from proberlib.probe.checkpoints import checkpoint
 
 _STATES = "- ESTABLISHED SYN_SENT SYN_RECV FIN_WAIT1 FIN_WAIT2 TIME_WAIT CLOSE CLOSE_WAIT LAST_ACK LISTEN CLOSING"
 
@@ -32,6 +33,7 @@ def tcp_sockets(pid: int) -> dict[str, TcpSocket]:
         except procfs.Gone:
             continue
         for line in lines:
+            checkpoint()
             _, local, peer, state, queues, _, _, _, _, inode, *_ = line.split()
             if inode != "0":
                 host, _, port = peer.partition(":")

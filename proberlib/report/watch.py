@@ -10,7 +10,7 @@ from proberlib.probe.gauges import WATCHED
 from proberlib.report.progress import has_terminal_to_itself
 from proberlib.report.table import table
 from proberlib.text import format_duration
-from proberlib.verdict.observations import Observation, Run, Watched
+from proberlib.verdict.observations import Observation, Watched
 from proberlib.verdict.report import Report
 
 
@@ -39,8 +39,8 @@ def notes(report: Report, watched: Watched) -> list[str]:
 
 
 @contextmanager
-def live_table() -> Iterator[Callable[[Run], object] | None]:
-    """Gives what to call with what has been seen so far, or None without a terminal."""
+def live_table() -> Iterator[Callable[[Report], None] | None]:
+    """Gives what to call with each report so far, or None without a terminal."""
     if not has_terminal_to_itself():
         yield None
         return
@@ -50,7 +50,8 @@ def live_table() -> Iterator[Callable[[Run], object] | None]:
 
     with Live(console=Console(stderr=True), transient=True, auto_refresh=False, redirect_stdout=False) as live:
 
-        def show(run: Run) -> None:
+        def show(report: Report) -> None:
+            run = report.run
             assert run.watched
             summary = f"{_summary(run.observations[0], run.watched)} Ctrl-C ends it with a report."
             live.update(Text("\n".join([*table(overview(run.watched)), "", summary])), refresh=True)

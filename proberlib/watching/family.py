@@ -1,4 +1,4 @@
-"""Follows a master's processes as they come and go: reloads, crashes, and old workers that stay."""
+"""Follows a master's processes as they come and go: reloads, crashes, and old workers."""
 
 from __future__ import annotations
 
@@ -6,26 +6,15 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from typing import NamedTuple
 
-from proberlib.hunting.measure import incidents
-from proberlib.oracles.pending import LATE_TIMER_SECONDS, RETIRE_SECONDS, time_to_last_timer
-from proberlib.probe import activity, cycle, procfs, sockets
+from proberlib.probe import activity, cycle, procfs
 from proberlib.probe.evidence import counted
 from proberlib.probe.memory import Memory, Unreadable
 from proberlib.probe.outside import members_of
 from proberlib.probe.sections import Process
-from proberlib.probe.snapshot import Role, Snapshot
+from proberlib.probe.snapshot import Role
 from proberlib.verdict.findings import Incident, Occurrence
-from proberlib.watching import readings
-
-_UNREADABLE = (procfs.Gone, PermissionError, Unreadable)
-
-
-class _Retiring(NamedTuple):
-    since: float
-    due: float
-    """By when it should have left, if it has no client."""
+from proberlib.watching.old_workers import OldWorkers
 
 
 class Family:
@@ -33,9 +22,9 @@ class Family:
         self.master = master
         self.roles: dict[int, Role] = {}
         self.reloads = 0
+        self.old_workers = OldWorkers()
         self._endings: Counter[str] = Counter()
         self._status_at: dict[int, int] = {}
-        self._retiring: dict[int, _Retiring] = {}
         self._cycle: int | None = None
 
     @property
@@ -54,14 +43,10 @@ class Family:
                 if (role := procfs.role_by_title(pid) or Process(pid, "numbers").read(()).role) != "master":
                     roles[pid] = role
         if has_master and (roles != self.roles or self._status_at.keys() - roles.keys()):
-            with suppress(*_UNREADABLE), closing(Memory(self.master)) as memory:
+            with suppress(procfs.Gone, PermissionError, Unreadable), closing(Memory(self.master)) as memory:
                 self._ask_master(memory, roles)
         self.roles = roles
-        self._retiring = {
-            pid: self._retiring.get(pid) or _began_to_retire(pid, seconds)
-            for pid, role in roles.items()
-            if role == "retiring"
-        }
+        self.old_workers.update([pid for pid, role in roles.items() if role == "retiring"], seconds, self.reloads)
 
     def _ask_master(self, master: Memory, roles: dict[int, Role]) -> None:
         # Only a master at rest has noted the status of every child that it has reaped.
@@ -82,30 +67,4 @@ class Family:
         if self._endings:
             lines = [f"at least {counted(count, 'worker')} {ending}" for ending, count in self._endings.items()]
             yield Occurrence(Incident.CRASH, self._endings.total(), lines)
-        stuck = [pid for pid, old in self._retiring.items() if seconds >= old.due and _clients(pid) == 0]
-        with suppress(procfs.Gone):
-            if held := [readings.read(pid, ["timers", "connections_used"], "inventory") for pid in stuck]:
-                waited = seconds - self._retiring[stuck[0]].since
-                said = f"worker {stuck[0]} has no client, but has been shutting down for at least {waited:.0f} s"
-                yield incidents.retiring_workers(Snapshot(held), said)
-
-    def notes(self) -> Iterator[str]:
-        for pid in self._retiring:
-            if clients := _clients(pid):
-                yield (
-                    f"Old worker {pid} still waits for {counted(clients, 'open connection')}; "
-                    "worker_shutdown_timeout would bound that."
-                )
-
-
-def _began_to_retire(pid: int, seconds: float) -> _Retiring:
-    with suppress(procfs.Gone):
-        timers = time_to_last_timer([readings.read(pid, ["timers"], "inventory")], LATE_TIMER_SECONDS)
-        return _Retiring(seconds, seconds + max(RETIRE_SECONDS, timers + 1))
-    return _Retiring(seconds, seconds + RETIRE_SECONDS)
-
-
-def _clients(pid: int) -> int | None:
-    with suppress(*_UNREADABLE):
-        return sum(held.state == "ESTABLISHED" for held in sockets.held_by(pid))
-    return None
+        yield from self.old_workers.incidents(seconds)

@@ -16,18 +16,22 @@ from proberlib.probe.gauges import Margin
 WINDOWS = 8
 MIN_POINTS = 3 * WINDOWS
 MAX_POINTS = 256
+# So many are enough for a gauge that costs too much to be read at every look.
+FEW_POINTS = 5
 # As parts of the average pace. A rise with a slower step is not steady, and one with a slower end is a cache.
 _LEAST_PACE = 1 / 3
 _LEAST_LAST_PACE = 2 / 3
 # A point with at most this part of the average traffic counts as idle.
 _IDLE = 10
 # A master may grow at fewer reloads than this because its conf did.
-_LEAST_RISES = 3
+LEAST_RISES = 3
+# A steady rise of less than this part of the slack would not pass the slack even in a far longer watch.
+_LEAST_CREEP = 1 / 16
 
 State = Literal["growing", "rising", "with load", "settled", "flat", "unknown"]
-"""Growing: steadily and to the end. Rising: lately, but not steadily. Settled: in the first half only.
+"""Growing: steadily and to the end. Rising: lately, but too little or too unevenly to call it a leak.
 
-With load: steadily, but so did the number of clients.
+With load: steadily, but so did the number of clients. Settled: in the first half only.
 """
 
 
@@ -61,16 +65,24 @@ class Trend(NamedTuple):
     def per_second(self) -> float:
         return self.growth and self.growth / (self.last.seconds - self.first.seconds)
 
+    def growth_over(self, other: Trend) -> int:
+        """What this gauge gains, at its pace, between the two floors of another."""
+        if self.ops and other.ops:
+            return round(self.growth * other.ops / self.ops)
+        return round(self.per_second * (other.last.seconds - other.first.seconds))
+
 
 class History:
     """The readings of one gauge in bounded memory. Whenever it is full, each two points become their lower one."""
 
     def __init__(self) -> None:
         self.points: list[Moment] = []
+        self.latest = Moment(0, 0, 0, 0)
         self._stride = 1
         self._pending = 0
 
     def add(self, point: Moment) -> None:
+        self.latest = point
         if self._pending:
             self.points[-1] = _floor([self.points[-1], point])
         else:
@@ -94,13 +106,35 @@ def judge(points: Sequence[Moment], margin: Margin) -> Trend:
     return trend
 
 
+def judge_few(points: Sequence[Moment], margin: Margin) -> Trend:
+    """A few readings do not show what comes and goes, so all of the load may have been in any one of them."""
+    if len(points) < FEW_POINTS:
+        return Trend("unknown", points[0], points[-1])
+    floors = thinned(points, FEW_POINTS)
+    noise = margin.slack + margin.per_load * max(point.load for point in points)
+    first, middle, last = floors[0], floors[FEW_POINTS // 2], floors[-1]
+    growth = last.value - first.value
+    if growth > noise and _is_steady(floors) and not _has_stalled(points, 0):
+        return Trend("growing", first, last)
+
+    later = [floor.value for floor in floors[FEW_POINTS // 2 :]]
+    if _climb(floors) == floors and growth > margin.slack * _LEAST_CREEP:
+        return Trend("rising", first, last, growth + noise)
+    if last.value - min(later) > noise:
+        return Trend("rising", middle, last, last.value - min(later))
+    hidden = noise + max(later) - min(later)
+    if middle.value - first.value > noise:
+        return Trend("settled", middle, last, hidden, middle.value - first.value)
+    return Trend("flat", middle, last, hidden)
+
+
 def judge_master(points: Sequence[Moment], slack: int) -> Trend:
     """Here `ops` counts reloads. A master has nothing in flight, and moves only as it loads a conf."""
     # A first load differs from every reload.
     floors = [_floor(list(same)) for _, same in groupby(points, attrgetter("ops"))][1:] or [points[-1]]
     first, last = floors[0], floors[-1]
     rises = [later.value > earlier.value for earlier, later in pairwise(floors)]
-    is_steady = sum(rises) >= max(_LEAST_RISES, len(rises) * _LEAST_LAST_PACE) and any(rises[-2:])
+    is_steady = sum(rises) >= max(LEAST_RISES, len(rises) * _LEAST_LAST_PACE) and any(rises[-2:])
     return Trend("growing" if is_steady and last.value - first.value > slack else "flat", first, last)
 
 
@@ -125,24 +159,67 @@ def _judge(points: Sequence[Moment], margin: Margin) -> Trend:
         before, after = ([point.load for point in windows[index]] for index in (earlier, later))
         return margin.per_load * max(0, min(after) - min(before), median_low(after) - median_low(before))
 
+    def follows_load(earlier: int, step: int, growth: int) -> bool:
+        loads = [median_low(point.load for point in window) for window in windows[earlier::step]]
+        return growth <= noise + by_load(earlier, -1) and all(a < b for a, b in pairwise(loads))
+
     # The first window is left out, since a new worker sets things up in it.
-    last, middle = floors[-1], floors[WINDOWS // 2]
-    if (growth := last.value - floors[1].value) > noise and _is_steady(floors[1::2]):
-        loads = [median_low(point.load for point in window) for window in windows[1::2]]
-        if growth <= noise + by_load(1, -1) and all(earlier < later for earlier, later in pairwise(loads)):
-            return Trend("with load", floors[1], last, growth + noise)
-        if not _has_stalled(points[len(windows[0]) :], wobble):
-            return Trend("growing", floors[1], last)
+    last, middle, climb = floors[-1], floors[WINDOWS // 2], _climb(floors[1:])
+    growth = last.value - floors[1].value
+    # A floor that rises in every window is no accident of what comes and goes, however much that is.
+    rose_throughout = len(climb) == WINDOWS - 1
+    least_creep = margin.slack * _LEAST_CREEP
+    if growth > least_creep and (growth > 2 * wobble or rose_throughout) and _is_steady(floors[1::2]):
+        if follows_load(1, 2, growth):
+            if growth > noise:
+                return Trend("with load", floors[1], last, growth + noise)
+        elif growth <= 2 * wobble or not _has_stalled(points[len(windows[0]) :], wobble):
+            slack = margin.slack
+            if rose_throughout and margin.steady_slack is not None:
+                slack = margin.steady_slack
+            if growth > slack + 2 * wobble:
+                return Trend("growing", floors[1], last)
+            return Trend("rising", floors[1], last, growth + noise)
 
     lately = last.value - middle.value
     is_new_high = last.value - max(floor.value for floor in floors[: WINDOWS // 2 + 1]) > noise
     if is_new_high and lately > noise + by_load(WINDOWS // 2, -1):
         return Trend("rising", middle, last, lately)
-    hidden = noise + max(lately, 0) + by_load(-1, WINDOWS // 2)
+
+    # A leak that has begun late, or after a burst, has reached no new high yet.
+    start, climbed = WINDOWS - len(climb), last.value - climb[0].value
+    if len(climb) > 2 and not _fills_again(floors[:start], climb):
+        is_large = climbed > noise + by_load(start, -1)
+        creeps = len(climb) >= WINDOWS // 2 and climbed > max(least_creep, 2 * wobble) and _is_steady(climb)
+        if is_large or (creeps and not follows_load(start, 1, climbed)):
+            return Trend("rising", climb[0], last, climbed)
+
+    # Whatever went away meanwhile made room for a leak of its size.
+    hidden = noise + max(lately, 0) + max(-lately, by_load(-1, WINDOWS // 2))
     early = middle.value - floors[0].value
     if early > noise + by_load(0, WINDOWS // 2):
         return Trend("settled", middle, last, hidden, early)
     return Trend("flat", middle, last, hidden)
+
+
+def _climb(floors: Sequence[Moment]) -> list[Moment]:
+    """The floors at the end of which each is higher than the one before."""
+    start = len(floors) - 1
+    while start > 0 and floors[start - 1].value < floors[start].value:
+        start -= 1
+    return list(floors[start:])
+
+
+def _fills_again(earlier: Sequence[Moment], climb: Sequence[Moment]) -> bool:
+    """Whether the gauge rose at about this pace before, to at least this height, and was then emptied."""
+    before = _climb(earlier)
+    if len(before) <= 2 or before[-1].value < climb[-1].value:
+        return False
+    # If most of what went away had not come at that pace, it was a burst on top of the same leak.
+    if before[-1].value - climb[0].value > 2 * (before[-1].value - before[0].value):
+        return False
+    then, now = (Trend("rising", floors[0], floors[-1]).per_second for floors in (before, climb))
+    return then / 2 <= now <= then * 2
 
 
 def _floor(points: Sequence[Moment]) -> Moment:

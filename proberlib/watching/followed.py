@@ -2,154 +2,193 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
-from itertools import groupby
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, suppress
 from typing import NamedTuple
 
-from proberlib.hunting.measure import suspects
 from proberlib.hunting.measure.incidents import LAST_DESCRIPTORS
-from proberlib.hunting.measure.sampler import Sample
-from proberlib.probe import gauges, procfs
-from proberlib.probe.evidence import Leftover, in_words, left_behind
-from proberlib.probe.gauges import WATCHED, Unavailable
-from proberlib.probe.snapshot import Detail, ProcessSnapshot, Snapshot
+from proberlib.probe import activity, procfs
+from proberlib.probe.allocators import luajit
+from proberlib.probe.evidence import in_words, left_behind
+from proberlib.probe.gauges import Margin, Unavailable
+from proberlib.probe.memory import Memory, Unreadable
+from proberlib.probe.snapshot import Detail
 from proberlib.verdict.findings import Incident, Key, Occurrence
-from proberlib.watching import floors, readings
-from proberlib.watching.floors import History, Moment, Trend
-from proberlib.watching.readings import ZONE, Look, gauge_of
+from proberlib.watching import budget, floors, readings
+from proberlib.watching.budget import TimedJob
+from proberlib.watching.courses import LUA, Course, Histories, is_known
+from proberlib.watching.floors import Moment
+from proberlib.watching.groups import GaugeGroup, without_those_in_flight
+from proberlib.watching.pulse import Pulse
+from proberlib.watching.readings import READ, RESIDENT, Look, ProcessReader, gauge_of
 
-# A group of leftovers that is this many times smaller than the largest is put down to requests in flight.
-_IN_FLIGHT = 20
-_HANG_SECONDS = 5
 _LOOKS_AT_LIMIT = 4
+# The first requests set things up, so the first inventory is taken after so many looks.
+_LOOKS_OF_WARM_UP = floors.MIN_POINTS // floors.WINDOWS
+# In seconds of CPU, for a list of what has run out.
+_ALLOWANCE_FOR_EVIDENCE = 0.5
 
 
-class Course(NamedTuple):
-    """How one gauge went in one process."""
+class Instant(NamedTuple):
+    """The time of a look, as the first two members of a Moment."""
 
-    key: Key
-    pid: int
-    trend: Trend
-    points: Sequence[Moment]
-    limit: int | None
-    facts: Sequence[Leftover] | None
-    """What grew. None if it did not, or only as the effect of another gauge."""
-
-    @property
-    def is_of_one_process(self) -> bool:
-        gauge = gauges.find(self.key.gauge)
-        return gauge is None or gauge.scope != "server"
-
-    @property
-    def seconds_to_limit(self) -> float | None:
-        if self.limit is None or self.trend.growth <= 0:
-            return None
-        return max(0, self.limit - self.trend.last.value) / self.trend.per_second
+    seconds: float
+    ops: int
 
 
 class Followed:
-    """`role` is "worker" also for what the workers share."""
+    """`role` is "worker" also for what the workers share. `margins` has one for each gauge that is to be read."""
 
-    def __init__(self, pid: int, role: str, detail: Detail) -> None:
-        self.pid, self.role = pid, role
-        self.family: Sequence[int] = ()
+    def __init__(self, pid: int, role: str, margins: Mapping[str, Margin], detail: Detail) -> None:
+        self.role = role
+        self.reader = ProcessReader(pid, is_master=role == "master")
+        self.histories = Histories(margins, is_master=role == "master")
+        self.load = 0
         self.unread: dict[str, Unavailable] = {}
-        """The gauges that have never been read."""
-        self.looks = 0
-        self.latest = Look({})
-        self._detail = detail
-        self._histories: dict[str, History] = defaultdict(History)
-        self._early: ProcessSnapshot | None = None
-        self._facts: dict[str, Sequence[Leftover] | None] = {}
-        self._named_after = 0
-        self._turned_at = 0.0
-        """When it was last seen to come round its event loop."""
-        self._looked_at = 0.0
+        """The gauges that have been tried, and never read."""
+        self.too_costly: dict[str, TimedJob] = {}
+        """As of the last review: the gauges that have no trend because their readings take so long."""
+        self._margins = margins
+        self._is_one_worker = role == "worker" and all(READ[name].scope != "server" for name in margins)
+        names = list(margins)
+        if self._is_one_worker and "connections_used" not in names:
+            # The load comes with it.
+            names.insert(0, "connections_used")
+        self.groups = [GaugeGroup(some, self.reader, detail, self._record) for some in readings.read_together(names)]
+        self._now = Instant(0, 0)
+        self._pulse = Pulse()
+        self._timer_resolution = 0.0
+        self._lua_live: list[int | None] | None = None
 
-    def add(self, look: Look, seconds: float, ops: int) -> None:
-        with suppress(procfs.Gone):
-            if not self.looks or look.clock != self.latest.clock or procfs.rest_mark(self.pid) is not None:
-                self._turned_at = seconds
-        self.looks += 1
-        self._looked_at = seconds
-        self.latest = look
+    @property
+    def pid(self) -> int:
+        return self.reader.pid
+
+    @property
+    def looks(self) -> int:
+        return self.histories.looks
+
+    def look(self, now: Instant) -> list[TimedJob]:
+        """Do the quick jobs, and return the slow ones that are wanted. Raises procfs.Gone."""
+        self._now = now
+        self.histories.note_look(now.seconds)
+        slow: list[TimedJob] = []
+        with ExitStack() as cleanup:
+            with suppress(PermissionError):
+                memory = self.reader.memory = cleanup.enter_context(closing(Memory(self.pid)))
+                cleanup.callback(setattr, self.reader, "memory", None)
+                if self._is_one_worker:
+                    self._take_pulse(memory)
+                    self._count_lua(memory)
+            status = procfs.status(self.pid)
+            for group in self.groups:
+                for job in self._wanted_jobs(group, status):
+                    if job.is_quick:
+                        job.run()
+                    else:
+                        slow.append(job)
+        return slow
+
+    def _wanted_jobs(self, group: GaugeGroup, status: procfs.Status) -> list[TimedJob]:
+        if self.looks >= _LOOKS_OF_WARM_UP:
+            group.ask_for_first_inventory()
+        is_shared = READ[group.names[0]].scope == "server"
+        wanted = [group.next_step] if group.next_step else []
+        if not is_shared and group.is_as_last_read(status):
+            self._record(group.latest)
+        else:
+            wanted.insert(0, group.reading)
+        if self.role == "master" and not self._now.ops:
+            # A master is not judged before its first reload, so until then it is worth no slow job.
+            return [job for job in wanted if job.is_quick]
+        return wanted
+
+    def _take_pulse(self, memory: Memory) -> None:
+        with suppress(PermissionError, Unreadable):
+            began = time.monotonic()
+            clock, is_at_rest = activity.clock(memory), procfs.rest_mark(self.pid) is not None
+            self._pulse.add(clock, is_at_rest=is_at_rest, began=began, ended=time.monotonic())
+            if self.looks == 1:
+                self._timer_resolution = activity.core_conf(memory).timer_resolution
+
+    def _count_lua(self, memory: Memory) -> None:
+        """The collector's count stands still between its cycles, so only a change of it is a reading."""
+        if not any(LUA in group.names and not group.reading.is_quick for group in self.groups):
+            return
+        with suppress(PermissionError, Unreadable):
+            live = [counts.live for counts in luajit.collector_counts(memory)]
+            if None in live:
+                return
+            if self._lua_live not in (None, live):
+                self.histories.lua_collections.add(Moment(*self._now, self.load, sum(filter(None, live))))
+            self._lua_live = live
+
+    def _record(self, look: Look) -> None:
+        if look.load is not None:
+            self.load = look.load
+        by_name = self.histories.by_name
         for name, value in look.values.items():
+            if gauge_of(name) not in self._margins:
+                continue
             if isinstance(value, int):
-                self._histories[name].add(Moment(seconds, ops, look.load, value))
+                # An inventory is a reading too, and may be the second of its look.
+                if name not in by_name or by_name[name].latest.seconds < self._now.seconds:
+                    by_name[name].add(Moment(*self._now, self.load, value))
                 self.unread.pop(gauge_of(name), None)
-            elif isinstance(value, Unavailable) and name not in map(gauge_of, self._histories):
+            elif isinstance(value, Unavailable) and name not in map(gauge_of, by_name):
                 self.unread[name] = value
-        # After the first requests, which set things up.
-        if self.looks == floors.MIN_POINTS // floors.WINDOWS:
-            self._early = self._inventory(set(map(gauge_of, self._histories)))
 
-    def _inventory(self, names: Collection[str]) -> ProcessSnapshot | None:
-        with suppress(procfs.Gone):
-            return readings.read(self.pid, names, self._detail, self.family)
-        return None
-
-    def courses(self, *, is_final: bool) -> list[Course]:
-        trends = {name: self._trend(name) for name in self._histories}
-        growing = {name: trend for name, trend in trends.items() if trend.state == "growing"}
-        # A worker may be gone at any time, so what grows is named early, and again as the watch gets longer.
-        if growing and (is_final or self.looks >= 2 * self._named_after or growing.keys() - self._facts.keys()):
-            self._name(growing)
-        return [
-            Course(
-                Key(self.role, name),
-                self.pid,
-                trend,
-                list(self._histories[name].points),
-                self.latest.limits.get(name),
-                self._facts.get(name, ()) if name in growing else None,
-            )
-            for name, trend in trends.items()
-        ]
-
-    def _trend(self, name: str) -> Trend:
-        points, margin = self._histories[name].points, readings.READ[gauge_of(name)].margin
-        assert margin is not None
-        if self.role == "master":
-            # A master has no requests in flight, which are what the slack in descriptors is for.
-            return floors.judge_master(points, 0 if name == "fds" else margin.slack)
-        return floors.judge(points, margin)
+    def courses(self, allowance_for_names: float = 0) -> list[Course]:
+        """With an allowance, what grows is named at once. Otherwise that is left to the jobs of later looks."""
+        judged = self.histories.judged()
+        growing = {name: one.trend for name, one in judged.items() if one.trend.state == "growing"}
+        if LUA in judged:
+            self.unread.pop(LUA, None)
+        self.too_costly = {}
+        courses = []
+        for group in sorted(self.groups, key=lambda group: group.reading.cost):
+            group.growing = {name: trend for name, trend in growing.items() if gauge_of(name) in group.names}
+            if group.growing and allowance_for_names > 0:
+                allowance_for_names -= group.name_now(allowance_for_names)
+            elif group.growing:
+                group.ask_for_names(self.looks)
+        for group in self.groups:
+            for name in group.names:
+                if not group.reading.is_quick and name in self._margins and not is_known(judged, name):
+                    self.too_costly[name] = group.reading
+            for name, (trend, points) in judged.items():
+                if gauge_of(name) not in group.names:
+                    continue
+                facts = None
+                if name in growing and not group.suspects(name, growing).is_effect(gauge_of(name)):
+                    facts = group.facts.get(name, ())
+                limit, set_aside = group.latest.limits.get(name), group.latest.set_aside
+                courses.append(Course(Key(self.role, name), self.pid, trend, points, limit, facts, set_aside))
+        if any(READ[name].in_heap for name in self._margins):
+            self.too_costly.pop(RESIDENT, None)
+            self.unread.pop(RESIDENT, None)
+        return courses
 
     def incidents(self) -> Iterator[Occurrence]:
         """What has run out grows no further, and a worker that hangs grows not at all."""
-        # Our own reading can take seconds, and nothing is known of the worker since the last look.
-        stuck_for = self._looked_at - self._turned_at
-        if stuck_for >= _HANG_SECONDS and self.latest.clock is not None:
-            said = f"worker {self.pid} has not returned to its event loop for {stuck_for:.0f} s"
+        if self._pulse.hangs(self._timer_resolution):
+            said = f"worker {self.pid} has not returned to its event loop for {self._pulse.stuck_for:.0f} s"
             yield Occurrence(Incident.HANG, 1, [said])
-        for name in self.latest.limits.keys() & self._histories.keys() & {"connections_used", "fds"}:
-            lowest = min(point.value for point in self._histories[name].points[-_LOOKS_AT_LIMIT:])
-            if lowest >= self.latest.limits[name] - LAST_DESCRIPTORS and (now := self._inventory([name])):
-                said = f"{name} of process {self.pid} stays at {lowest}, of at most {self.latest.limits[name]}"
-                held = _without_those_in_flight(left_behind([], [now], [name]))
-                yield Occurrence(Incident.EXHAUSTION, 1, in_words([said, *held]))
+        for group in self.groups:
+            look, by_name = group.latest, self.histories.by_name
+            for name in look.limits.keys() & by_name.keys() & {"connections_used", "fds"}:
+                lowest = look.set_aside + min(point.value for point in by_name[name].points[-_LOOKS_AT_LIMIT:])
+                if lowest >= look.limits[name] - LAST_DESCRIPTORS:
+                    yield self._exhaustion(name, lowest, look.limits[name])
 
-    def _name(self, growing: dict[str, Trend]) -> None:
-        self._named_after = self.looks
-        names = {gauge_of(name) for name in growing}
-        if not (self._early and (now := self._inventory(names))):
-            return
-        by_key = {Key("worker", gauge_of(name)): trend for name, trend in growing.items()}
-        first = _as_sample(self._early, {key: (trend.first.value,) for key, trend in by_key.items()})
-        last = _as_sample(now, {key: (trend.last.value,) for key, trend in by_key.items()})
-        grown = suspects.Suspects("worker", names, first, last)
-        for name in growing:
-            gauge = gauge_of(name)
-            facts = grown.facts(gauge) if gauge in WATCHED else []
-            facts = [fact for fact in facts if name == gauge or fact.item.label == name.removeprefix(ZONE)]
-            self._facts[name] = None if grown.is_effect(gauge) else _without_those_in_flight(facts)
+    def _exhaustion(self, name: str, lowest: int, limit: int) -> Occurrence:
+        evidence = [f"{name} of process {self.pid} stays at {lowest}, of at most {limit}"]
 
+        def list_what_is_held() -> None:
+            with suppress(procfs.Gone):
+                now = readings.read(self.pid, [name], "inventory")
+                evidence.extend(in_words(without_those_in_flight(left_behind([], [now], [name]))))
 
-def _without_those_in_flight(facts: Sequence[Leftover]) -> list[Leftover]:
-    groups = [list(group) for _, group in groupby(facts, lambda fact: fact.item.kind)]
-    return [fact for group in groups for fact in group if fact.number * _IN_FLIGHT >= group[0].number]
-
-
-def _as_sample(process: ProcessSnapshot, values: dict[Key, tuple[int, ...]]) -> Sample:
-    return Sample(0, Snapshot([process._replace(role="worker")]), values)
+        budget.attempt(list_what_is_held, _ALLOWANCE_FOR_EVIDENCE)
+        return Occurrence(Incident.EXHAUSTION, 1, evidence)

@@ -12,8 +12,8 @@ from proberlib.verdict.doubts import Doubt, DoubtKind
 from proberlib.verdict.findings import Finding, Key, Label
 from proberlib.verdict.observations import Claim, Observation, Quiet, Settled, TrendRow
 from proberlib.watching import floors
+from proberlib.watching.courses import Course
 from proberlib.watching.floors import State
-from proberlib.watching.followed import Course
 from proberlib.watching.readings import READ, gauge_of
 
 _PLOTTED = 32
@@ -93,8 +93,7 @@ def observe(label: Label, ops: int, rows: Sequence[GaugeRow], meant_to_fill: Col
     if not doubt and min((claim.one_in for claim in claims), default=ops) < 1:
         doubt = f"{ops} {label.unit}s are too few to show a leak on each; watch for longer, or at a busier time"
     doubts = [Doubt(DoubtKind.LIMIT, doubt)] if doubt else []
-    untraced = "a watch only reads, and never traces" if findings else None
-    return Observation(label, ops, findings=findings, doubts=doubts, untraced=untraced, quiet=quiet, series=series)
+    return Observation(label, ops, findings=findings, doubts=doubts, quiet=quiet, series=series)
 
 
 def _finding(label: Label, row: GaugeRow) -> Finding:
@@ -127,7 +126,7 @@ def _doubt_of_trends(rows: Sequence[GaugeRow]) -> str | None:
     if names := by_state["unknown"]:
         return f"too few readings of {', '.join(names)} were whole; watch for longer, or --ignore them"
     if names := by_state["rising"]:
-        return f"{', '.join(names)} rose lately, but not steadily, as a cache that fills does too; watch for longer"
+        return f"{', '.join(names)} rose lately, but too little or too unevenly to tell from a cache; watch for longer"
     if names := by_state["with load"]:
         return f"{', '.join(names)} grew, but so did the number of clients; watch for longer, or at a steadier time"
     return None

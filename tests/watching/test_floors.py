@@ -59,11 +59,44 @@ def test_one_reading_shows_no_growth():
 
 
 def test_the_slack_is_the_largest_rise_that_is_no_leak():
-    assert [state(lambda n: n, Margin(slack)) for slack in (23, 24)] == ["growing", "flat"]
+    assert [state(lambda n: n, Margin(slack)) for slack in (23, 24)] == ["growing", "rising"]
+
+
+def test_a_steady_rise_within_the_slack_is_flat_only_if_no_longer_watch_would_convict_it():
+    assert [state(lambda n: n, Margin(slack)) for slack in (383, 384)] == ["rising", "flat"]
+
+
+def test_a_rise_that_never_pauses_has_a_slack_of_its_own():
+    assert [state(lambda n: n, Margin(100, steady_slack=slack)) for slack in (23, 24)] == ["growing", "rising"]
+    assert state(lambda n: 8 * (n // 8), Margin(100, steady_slack=0)) == "rising"
 
 
 def test_what_comes_and_goes_widens_the_margin_by_twice_its_height():
-    assert [state(lambda n, h=h: n + h * (n % 2), Margin()) for h in (12, 13)] == ["growing", "flat"]
+    assert [state(lambda n, h=h: n + h * (n % 2), Margin()) for h in (12, 13)] == ["growing", "rising"]
+
+
+def test_a_floor_that_rises_in_every_window_is_not_flat_however_high_the_bursts_above_it_are():
+    assert state(lambda n: n + 5000 * (n % 4 == 1)) == "rising"
+
+
+@pytest.mark.parametrize(
+    ("value", "count", "expected"),
+    [
+        (lambda n: 10 * n + 9000 * (n < 60), 200, "growing"),
+        (lambda n: 10 * n + 9000 * (40 < n < 99), 200, "growing"),
+        (lambda n: 10 * n + 9000 * (n < 125), 200, "rising"),
+        (lambda n: 10 * n + 9000 * (n < 12), 32, "rising"),
+        (lambda n: 10 * n + 9000 * (8 <= n < 20), 32, "rising"),
+        (lambda n: 100 * n if n < 100 else 10 * (n - 100), 200, "growing"),
+        (lambda n: 9000 * (n < 60), 200, "flat"),
+    ],
+)
+def test_a_leak_below_an_earlier_and_larger_high_is_not_flat(value, count, expected):
+    assert state(value, count=count) == expected
+
+
+def test_a_small_leak_below_an_earlier_high_is_not_flat_either():
+    assert state(lambda n: n + 9000 * (n < 16), Margin(100)) == "rising"
 
 
 def test_what_comes_and_goes_for_only_half_of_the_watch_does_not_widen_the_margin():
@@ -161,7 +194,8 @@ def test_load_that_is_seldom_at_its_floor_explains_growth_too():
 
 def test_what_could_hide_is_stated():
     assert judge(series(lambda n: 7), Margin(4, 2)).hidden == 4
-    assert judge(series(lambda n: n // 8), Margin(4, 2)).hidden == 5
+    assert judge(series(lambda n: n // 20), Margin(4, 2)).hidden == 5
+    assert judge(series(lambda n: 90 * (n < 28)), Margin(4, 2)).hidden == 4 + 90
     assert judge(series(lambda n: 7, load=lambda n: 100 - n), Margin(4, 2)).hidden == 4 + 2 * 12
     assert judge(series(lambda n: n, load=lambda n: n), Margin(4, 2)).hidden == 4 + 24
 
@@ -252,3 +286,29 @@ def test_thinning_keeps_the_floors_and_leaves_a_short_series_whole(most, expecte
 def test_a_master_is_judged_from_reload_to_reload(values, expected):
     points = [Moment(2 * n + late, n, 0, value + 50 * late) for n, value in enumerate(values) for late in (0, 1)]
     assert [floors.judge_master(points, slack).state for slack in (0, 3)] == [expected, "flat"]
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ([0, 100, 200, 300], "unknown"),
+        ([0, 100, 200, 300, 400], "growing"),
+        ([0, 100, 200, 300, 400, 500, 600, 700, 800], "growing"),
+        ([0, 5, 10, 15, 20], "rising"),
+        ([0, 300, 360, 380, 390], "rising"),
+        ([0, 0, 0, 0, 31], "rising"),
+        ([900, 900, 0, 100, 200], "rising"),
+        ([0, 0, 0, 0, 30], "flat"),
+        ([7, 20, 9, 25, 12], "flat"),
+        ([0, 300, 300, 300, 300], "settled"),
+    ],
+)
+def test_a_few_readings_are_judged_with_all_of_the_load_as_noise(values, expected):
+    points = series(lambda n: values[n], load=lambda n: 10, count=len(values))
+    assert floors.judge_few(points, Margin(10, 2)).state == expected
+
+
+def test_two_trends_are_compared_over_the_same_requests_or_the_same_time():
+    for ops in (lambda n: 100 * n), (lambda n: 0):
+        short, long = (judge(series(lambda n: 10 * n, ops=ops, count=count), Margin()) for count in (32, 64))
+        assert (short.growth, short.growth_over(long)) == (240, long.growth)

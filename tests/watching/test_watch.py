@@ -1,5 +1,6 @@
-"""`proberlib watch` on real servers under `ab`, which run without our tunables."""
+"""`proberlib watch` on real servers, which run without our tunables. No test here depends on the machine's speed."""
 
+import argparse
 import itertools
 import json
 import os
@@ -9,95 +10,63 @@ import shutil
 import signal
 import socket
 import subprocess
-import threading
 import zlib
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, nullcontext, suppress
 from types import SimpleNamespace
 
 import pytest
 
-import proberlib
+from proberlib.cli import watch as command
 from proberlib.probe import procfs
 from proberlib.probe.memory import Memory
-from proberlib.verdict.decide import Policy, decide
 from proberlib.waiting import wait_until
-from proberlib.watching.followed import Followed
-from proberlib.watching.readings import Look
-from proberlib.watching.watch import Watch
 from tests import support
-from tests.watching.cases import HEALTHY, Case, busy, start
+from tests.watching.cases import DEADLINE, HEALTHY, Case, InSteps, busy, found, repeating, start, states, watch_until
 
-SECONDS = 1.5
 needs_root = pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("setpriv"), reason="needs root and setpriv")
 
 
-def watched(server, seconds=SECONDS, **options):
-    return proberlib.watch(server.pid, seconds, check=False, **options)
-
-
-def convicted(server, gauge=None, **options):
-    """On a crowded machine a short watch may see too little, and then says to watch for longer."""
-    for seconds in SECONDS, 2 * SECONDS, 4 * SECONDS:
-        report = watched(server, seconds, **options)
-        if any(gauge in (None, finding.gauge) for finding in report.findings):
-            break
-    return report
-
-
-def found(report):
-    return {finding.gauge: "\n".join(finding.evidence) for finding in report.findings}
-
-
-def states(report):
-    return {row.key.gauge: row.trend for row in report.run.watched.rows if row.key.process == "worker"}
-
-
-@contextmanager
-def repeating(action):
-    done = threading.Event()
-
-    def repeat():
-        while not done.wait(0.002):
-            with suppress(OSError):
-                action()
-
-    (thread := threading.Thread(target=repeat)).start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
+def has_read_enough(report):
+    """Whatever the verdict is."""
+    trends = states(report)
+    return "heap_chunks" in trends and "unknown" not in trends.values() and not report.not_measured
 
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_busy_healthy_server_raises_no_alarm(tmp_path, tls, name):
     with start(HEALTHY[name], tmp_path, tls) as server, busy(server, HEALTHY[name]):
-        for seconds in SECONDS, 2 * SECONDS, 4 * SECONDS:
-            report = watched(server, seconds)
-            # Only a watch that saw too little is repeated, never one that raised an alarm.
-            if report.findings or "unknown" not in (states(report)["fds"], states(report)["heap_chunks"]):
-                break
+        report = watch_until(server, lambda so_far: so_far.run.observations[0].ops > 100 and has_read_enough(so_far))
     assert (report.findings, report.not_measured) == ([], {})
-    assert states(report)["fds"] != "unknown" != states(report)["heap_chunks"]
+    assert has_read_enough(report), states(report)
 
 
 @pytest.mark.parametrize(
     ("kind", "gauge", "evidence"),
     [
-        ("malloc size=16", "heap_chunks", r"^\d+ blocks of 32 bytes$"),
-        ("file path=/etc/passwd every=50", "fds", r"descriptors: /etc/passwd\nat this rate it reaches its limit of"),
-        ("timer every=10", "timers", "timers with handler leaky_forgotten_timer"),
+        ("malloc size=16", "heap_chunks", r"(?m)^\d+ blocks of 32 bytes$"),
+        (
+            "file path=/etc/passwd every=4",
+            "fds",
+            r"(?s)descriptors: /etc/passwd\n.*at this rate it reaches its limit of",
+        ),
+        ("timer", "timers", "timers with handler leaky_forgotten_timer"),
         ("slab", "shm_bytes", r'slots of 32 bytes in zone "z"\n.* its limit of 67108864 in \d+ '),
-        ("pool", "pool_bytes", "which outlives requests"),
+        ("pool size=200", "pool_bytes", "which outlives requests"),
         ("cycle", "cycle_used", "bytes of the cycle pool"),
     ],
 )
 def test_a_leak_under_load_is_named(tmp_path, kind, gauge, evidence):
+    """`ab` keeps the worker busy. The requests that leak come too slowly to use anything up before the deadline."""
+
+    def is_named(report):
+        return list(found(report)) == [gauge] and re.search(evidence, found(report)[gauge])
+
     case = Case(f"leak {kind};", "leaky_zone z 64m;", keep_alive=True)
-    with start(case, tmp_path, main="worker_rlimit_nofile 16000;") as server, busy(server, case):
-        report = convicted(server)
-    assert (report.verdict, list(found(report))) == ("leak", [gauge]), states(report)
-    assert re.search(evidence, found(report)[gauge])
+    server = start(case, tmp_path, main="worker_rlimit_nofile 16000;")
+    with server, busy(server, case, path="/origin"), repeating(server.get):
+        report = watch_until(server, is_named)
+    assert report.verdict == "leak", states(report)
+    assert is_named(report), found(report)
 
 
 def test_forgotten_requests_are_told_from_clients_and_the_slots_are_counted_down(tmp_path):
@@ -106,50 +75,55 @@ def test_forgotten_requests_are_told_from_clients_and_the_slots_are_counted_down
             client.sendall(b"GET /stuck HTTP/1.1\r\nHost: a\r\n\r\n")
             client.recv(100)
 
-    with start(Case("leak request every=8;"), tmp_path) as server, repeating(ask_and_leave):
-        report = convicted(server)
+    with start(Case("leak request;"), tmp_path) as server:
+        report = InSteps(server).take(32, ask_and_leave, 4).report()
     assert re.search(r'"GET /stuck HTTP/1.1"\n.* limit of 1024 in', found(report)["connections_used"])
 
 
 def test_more_and_more_clients_are_no_leak(tmp_path):
     clients = []
-    with start(HEALTHY["static"], tmp_path) as server, repeating(lambda: clients.append(server.connect())):
-        report = watched(server)
-    for client in clients:
-        client.close()
+
+    def stay_connected():
+        clients.append(client := server.connect())
+        client.sendall(b"GET /origin HTTP/1.1\r\nHost: a\r\n\r\n")
+        client.recv(1000)
+
+    with start(Case(support.OK, "keepalive_timeout 1h;"), tmp_path) as server:
+        report = InSteps(server).take(32, stay_connected, 4).report()
+        for client in clients:
+            client.close()
     assert (report.verdict, states(report)["fds"]) == ("inconclusive", "with load")
 
 
-def test_the_command_its_reports_and_the_hunt_that_it_suggests(tmp_path):
-    case = Case("leak malloc size=16;", keep_alive=True, workers=2)
-    with start(case, tmp_path) as server:
+def test_the_command_its_reports_and_the_hunt_that_it_suggests(tmp_path, monkeypatch, capsys):
+    def has_the_rate(report):
+        return [one.per_op for one in report.findings] == [pytest.approx(1, rel=0.3)]
+
+    # In the place of the terminal's table, which is also given each report so far.
+    monkeypatch.setattr(command, "live_table", lambda: nullcontext(has_the_rate))
+    monkeypatch.chdir(tmp_path)
+    command.add_arguments(parser := argparse.ArgumentParser())
+    flags = ["--for", str(DEADLINE), "--every", "0.02", "--json", "w.json", "--html", "w.html"]
+    with start(Case("leak malloc size=16;", workers=2), tmp_path) as server:
         (tmp_path / "worker.pid").write_bytes(b"\xef\xbb\xbf%d\r\n" % server.snapshot("pid").workers[0].pid)
-        with busy(server, case):
-            flags = ("--for", 4, "--json", "w.json", "--html", "w.html")
-            done = support.command("proberlib", "watch", "worker.pid", *flags, cwd=tmp_path)
+        with repeating(server.get):
+            status, text = command.run(parser.parse_args(["worker.pid", *flags])), capsys.readouterr().out
         report, page = json.loads((tmp_path / "w.json").read_text()), (tmp_path / "w.html").read_text()
-        assert (done.returncode, report["verdict"], report["watch"]["master"]) == (1, "leak", server.pid), done
+        assert (status, report["verdict"], report["watch"]["master"]) == (1, "leak", server.pid), text
         [finding] = report["findings"]
         assert (finding["gauge"], finding["per_op"]) == ("heap_chunks", pytest.approx(1, rel=0.3))
         assert finding["per_second"] > 0
-        assert "up to 448 blocks" in done.stdout
+        assert re.search("up to (448|1024) blocks", text)
         assert "proberlib watch: leak" in page
-        assert "secret-" not in done.stdout + page
+        assert "secret-" not in text + page
         hunted = support.command(*shlex.split(report["watch"]["hunt"]), "--op", "get", "--path", "/", cwd=tmp_path)
     assert re.search(r"leaky_lose_block +memory.c:\d+", hunted.stdout), hunted
 
 
-def test_a_hang_is_judged_between_looks_however_long_a_reading_takes():
-    followed = Followed(os.getpid(), "worker", "inventory")
-    for seconds, clock, hangs in (0, 1, 0), (60, 2, 0), (64, 2, 0), (65, 2, 1):
-        followed.add(Look({}, clock=clock), seconds, 0)
-        assert len(list(followed.incidents())) == hangs
-
-
 def test_contents_are_shown_on_request(tmp_path):
-    case = Case("leak malloc;")
-    with start(case, tmp_path) as server, busy(server, case):
-        assert 'the blocks hold: "secret-' in found(convicted(server, "heap_chunks", show_contents=True))["heap_chunks"]
+    with start(Case("leak malloc;"), tmp_path) as server:
+        report = InSteps(server, show_contents=True).take(32, server.get, 30).report()
+    assert 'the blocks hold: "secret-' in found(report)["heap_chunks"]
 
 
 def test_it_only_reads(tmp_path):
@@ -166,46 +140,35 @@ def test_it_only_reads(tmp_path):
     with start(Case(support.OK, workers=2), tmp_path) as server:
         pids = [process.pid for process in server.snapshot("pid").processes]
         before = marks(pids)
-        done = support.command("proberlib", "watch", server.pid, "--for", 1)
+        report = watch_until(server, has_read_enough)
         assert marks(pids) == before
         server.get()
         assert marks(pids) != before
-    assert (done.returncode, "0 requests are too few" in done.stdout) == (2, True)
-
-
-def test_under_another_allocator_resident_memory_stands_in(tmp_path):
-    case, env = Case("leak malloc size=1024;", keep_alive=True), {"LD_PRELOAD": f"{support.LIBRARIES}/libjemalloc.so.2"}
-    with start(case, tmp_path, env=env) as server, busy(server, case):
-        report = convicted(server)
-    assert list(found(report)) == ["anon_kb"]
-    assert "resident anonymous memory (anon_kb) is watched instead" in report.not_measured["heap_chunks"]
-
-
-@pytest.mark.parametrize(("code", "gauges"), [("T[#T + 1] = {}", ["lua_bytes"]), ("local t = {}", [])])
-def test_lua_is_judged_by_what_is_live(tmp_path, code, gauges):
-    http = f"{support.LUA['http']} init_by_lua_block {{ T = {{}} }}"
-    case = Case(f"content_by_lua_block {{ for _ = 1, 20 do {code} end }}", http)
-    with start(case, tmp_path, load=support.LUA["load"], env=support.LUA["env"]) as server, repeating(server.get):
-        report = watched(server, 4, every=0.05)
-    assert list(found(report)) == gauges, states(report)
-    assert states(report)["lua_bytes"] != "unknown"
+    assert (report.verdict, "0 requests are too few" in report.doubts[0]) == ("inconclusive", True)
 
 
 def test_a_crash_is_reported_and_a_reload_is_none(tmp_path):
-    with start(Case("leak crash every=100;"), tmp_path) as server:
-        with repeating(server.reload):
-            report = watched(server, 1)
-        assert (report.findings, report.run.watched.reloads > 1, report.verdict) == ([], True, "inconclusive")
-        with repeating(server.get):
-            report = watched(server, 1)
+    def get():
+        with suppress(OSError):
+            server.get()
+
+    with start(Case("leak crash;"), tmp_path) as server:
+        report = InSteps(server).take(5, server.reload).report()
+        assert (report.findings, report.run.watched.reloads, report.verdict) == ([], 5, "inconclusive")
+        with repeating(get):
+            report = watch_until(server, found)
     assert re.fullmatch(r"at least \d+ workers? died of SIGSEGV", found(report)["crashes"])
     assert report.outcome == "crash"
 
 
 def test_workers_that_die_all_the_time_do_not_end_the_watch(tmp_path):
+    def has_seen_many(report):
+        return int(re.search(r"\d+", found(report).get("crashes", "0"))[0]) >= 10
+
     case = Case("leak crash every=50;", workers=2)
     with start(case, tmp_path) as server, busy(server, case):
-        assert {watched(server, 0.3).outcome for _ in range(5)} == {"crash"}
+        report = watch_until(server, has_seen_many)
+    assert (report.outcome, has_seen_many(report)) == ("crash", True)
 
 
 @pytest.mark.parametrize(
@@ -215,53 +178,36 @@ def test_what_has_run_out_is_not_flat(tmp_path, kind, evidence):
     with start(Case(f"leak {kind};", "leaky_zone z 64k;"), tmp_path) as server:
         for _ in range(1030):
             server.get()
-        with repeating(server.get):
-            assert evidence in found(watched(server))["exhaustion"]
+        assert evidence in found(InSteps(server).take(10, server.get).report())["exhaustion"]
 
 
 def test_a_worker_that_hangs(tmp_path):
     with start(Case("leak spin;", workers=2), tmp_path) as server, server.connect() as client:
         client.sendall(b"GET / HTTP/1.0\r\n\r\n")
-        report = watched(server, 5.6)
+        report = watch_until(server, found)
         os.kill(int(re.search(r"worker (\d+)", found(report)["hangs"])[1]), signal.SIGKILL)
     assert (report.outcome, len(report.findings)) == ("hang", 1)
 
 
 def test_an_earlier_worker_does_not_vouch_for_one_that_has_just_started(tmp_path):
-    with start(HEALTHY["keepalive"], tmp_path) as server, busy(server, HEALTHY["keepalive"]):
-        watch, tables = Watch(server.pid, (), show_contents=False), itertools.count()
-
-        def reload_then_stop(_):
-            if (number := next(tables)) == 8:
-                server.reload()
-            elif number == 10:
-                raise KeyboardInterrupt
-
-        report = decide(watch.run(None, 0.02, reload_then_stop), Policy())
+    with start(HEALTHY["keepalive"], tmp_path) as server:
+        watch = InSteps(server, ["heap_chunks"]).take(32, server.get, 5)
+        assert watch.report().verdict == "clean"
+        server.reload()
+        report = watch.take(8, server.get).report()
     assert (report.verdict, "too near the end" in report.doubts[0]) == ("inconclusive", True)
 
 
 def test_a_leak_in_the_master_at_each_reload(tmp_path):
-    with start(Case(support.OK, "leak_on_reload file path=/etc/passwd;"), tmp_path) as server, repeating(server.reload):
-        report = convicted(server)
+    with start(Case(support.OK, "leak_on_reload file path=/etc/passwd;"), tmp_path) as server:
+        watch = InSteps(server)
+        for _ in range(8):
+            server.reload()
+            watch.take(2)
+        report = watch.report()
     assert [(finding.process, finding.gauge) for finding in report.findings] == [("master", "fds")]
+    assert "/etc/passwd" in found(report)["fds"]
     assert report.run.watched.hunt.endswith("--op reload")
-
-
-def test_an_old_worker_that_never_leaves(tmp_path):
-    with start(Case(support.OK, "leaky_linger;"), tmp_path) as server:
-        server.reload(drain=False)
-        assert wait_until(lambda: any(one.role == "retiring" for one in server.snapshot("pid").processes), 10)
-        assert "timer with handler leaky_" in found(watched(server, 5.5))["retiring_workers"]
-
-
-def test_an_old_worker_may_wait_for_its_client(tmp_path):
-    with start(Case("leak none delay=60000;"), tmp_path) as server, server.connect() as client:
-        client.sendall(b"GET / HTTP/1.0\r\n\r\n")
-        assert wait_until(lambda: server.snapshot("timers")["timers"] == 1, 10)
-        server.reload(drain=False)
-        report = watched(server, 0.5)
-    assert (report.findings, "still waits for 1 open connection;" in report.run.remarks[0]) == ([], True)
 
 
 def test_on_a_terminal_there_is_a_table_and_ctrl_c_still_writes_the_report(tmp_path):
@@ -275,23 +221,26 @@ def test_on_a_terminal_there_is_a_table_and_ctrl_c_still_writes_the_report(tmp_p
         return b"worker heap_chunks" in shown
 
     with start(HEALTHY["static"], tmp_path) as server:
-        command = ["env", "--default-signal=INT", "TERM=xterm", support.SCRIPTS / "proberlib", "watch", str(server.pid)]
-        with subprocess.Popen([*command, "--json", tmp_path / "w.json"], stdout=terminal, stderr=terminal) as running:
+        argv = ["env", "--default-signal=INT", "TERM=xterm", support.SCRIPTS / "proberlib", "watch", str(server.pid)]
+        with subprocess.Popen([*argv, "--json", tmp_path / "w.json"], stdout=terminal, stderr=terminal) as running:
             try:
-                assert wait_until(shows_the_table, 30)
+                assert wait_until(shows_the_table, DEADLINE)
             finally:
                 running.send_signal(signal.SIGINT)
-            assert wait_until(lambda: shows_the_table() and running.poll() is not None, 30)
+            assert wait_until(lambda: shows_the_table() and running.poll() is not None, DEADLINE)
     os.close(screen), os.close(terminal)
     assert (running.returncode, json.loads((tmp_path / "w.json").read_text())["verdict"]) == (2, "inconclusive")
 
 
 def test_the_end_of_the_server_ends_the_watch(tmp_path):
     with start(HEALTHY["static"], tmp_path) as server:
-        pid = server.pid
-        (stopper := threading.Timer(0.5, server.stop)).start()
-        report = proberlib.watch(pid, 100, check=False)
-        stopper.join()
+        reviews = itertools.count()
+
+        def stop_the_server(_):
+            if next(reviews) == 1:
+                server.stop()
+
+        report = watch_until(server, stop_the_server)
     assert (report.verdict, "the master exited" in report.doubts[0]) == ("inconclusive", True)
 
 
@@ -320,11 +269,11 @@ def test_a_server_in_a_container_is_read_from_the_host(tmp_path):
     )
     with subprocess.Popen([*container, "sh", "-c", script, "-", support.NGINX, support.LEAKY]) as outer:
         try:
-            [master] = wait_until(lambda: procfs.children(outer.pid), 10)
-            assert wait_until(lambda: (tmp_path / "s").exists() and procfs.children(master), 10)
+            [master] = wait_until(lambda: procfs.children(outer.pid), DEADLINE)
+            assert wait_until(lambda: (tmp_path / "s").exists() and procfs.children(master), DEADLINE)
+            ask_at(tmp_path / "s")
             assert (procfs.own_pid(master), list(inside.iterdir())) == (1, [])
-            with repeating(lambda: ask_at(tmp_path / "s")):
-                report = convicted(SimpleNamespace(pid=master))
+            report = InSteps(SimpleNamespace(pid=master)).take(32, lambda: ask_at(tmp_path / "s"), 4).report()
         finally:
             outer.kill()
     assert "leaky_forgotten_timer" in found(report)["timers"]
@@ -333,7 +282,7 @@ def test_a_server_in_a_container_is_read_from_the_host(tmp_path):
 
 def ask_at(path):
     with socket.socket(socket.AF_UNIX) as client:
-        client.settimeout(5)
+        client.settimeout(DEADLINE)
         client.connect(str(path))
         client.sendall(b"GET / HTTP/1.0\r\n\r\n")
         client.recv(100)

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from proberlib.probe import procfs, sockets
+from proberlib.probe.checkpoints import checkpoint
 from proberlib.probe.evidence import Change, EvidenceKind, counted, without_numbers
 from proberlib.probe.sections import Process, Reading, unavailable
 from proberlib.probe.snapshot import Item, ProcessSnapshot
@@ -18,7 +19,7 @@ _MAX_SIMILAR_NAMES = 3
 def read(process: Process) -> Reading:
     paths = {kind: f"fds_by_kind.{kind}" for kind in _KIND_BY_PREFIX.values()}
     try:
-        targets = procfs.descriptor_targets(process.pid)
+        targets = _targets(process.pid)
     except PermissionError as error:
         # Root may list the descriptors of a process whose links it may not follow.
         denied = dict.fromkeys(paths.values(), unavailable(error, process.pid))
@@ -26,6 +27,15 @@ def read(process: Process) -> Reading:
     kinds = Counter(next(k for prefix, k in _KIND_BY_PREFIX.items() if t.startswith(prefix)) for t in targets)
     values = {"fds": len(targets), **{path: kinds[kind] for kind, path in paths.items()}}
     return Reading(values, [Item("fd", target) for target in targets])
+
+
+def _targets(pid: int) -> list[str]:
+    targets = []
+    for descriptor in procfs.descriptors(pid):
+        checkpoint()
+        if target := procfs.descriptor_target(pid, descriptor):
+            targets.append(target)
+    return targets
 
 
 def _opened(change: Change) -> Counter[Item]:
