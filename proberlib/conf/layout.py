@@ -17,6 +17,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from proberlib.conf.links import followed, listed, matching, under
 from proberlib.conf.origin import ConfOrigin
@@ -38,6 +39,13 @@ def prefix_around(folder: Path) -> Path | None:
     return None
 
 
+class _Lead(NamedTuple):
+    """A place to look. Only `rest` may be a pattern, whatever characters the name of `start` has."""
+
+    start: Path
+    rest: Path
+
+
 class Layout:
     def __init__(self, conf_file: Path, origin: ConfOrigin, installed: Path, built_in_prefix: Path | None) -> None:
         """`installed` is the folder of the conf that came with this nginx."""
@@ -49,6 +57,8 @@ class Layout:
         """For each home, its copy."""
         self.dangling: dict[Path, None] = {}
         """The links that an include matched, and that lead nowhere."""
+        self._found: dict[str, list[Path]] = {}
+        """A thousand sites may include the same file."""
 
         self.folders = [self._file.parent]
         """Where a relative include may start."""
@@ -78,16 +88,18 @@ class Layout:
             return self._origin.texts[path]
         return read_text(path)
 
+    def start_again(self) -> None:
+        self._found, self.dangling = {}, {}
+
     def included_by(self, pattern: str) -> list[Path]:
         if self._origin.texts:
             return self._in_texts(Path(os.path.normpath(Path(glob.escape(str(self._file.parent)), pattern))))
-        for candidate in self._candidates(pattern):
-            if found := self._on_disk(candidate):
-                return found
-        return []
+        if pattern not in self._found:
+            self._found[pattern] = next(filter(None, map(self._on_disk, self._leads(pattern))), [])
+        return self._found[pattern]
 
     def has_folder_of(self, pattern: str) -> bool:
-        return any(os.path.isdir(_before_wildcards(candidate)) for candidate in self._candidates(pattern))
+        return any(os.path.isdir(start / _before_wildcards(rest)) for start, rest in self._leads(pattern))
 
     def _in_texts(self, pattern: Path) -> list[Path]:
         if not glob.has_magic(str(pattern)):
@@ -95,32 +107,39 @@ class Layout:
         alike = [path for path in self._origin.texts if len(path.parts) == len(pattern.parts)]
         return sorted((path for path in alike if path.match(str(pattern))), key=os.fsencode)
 
-    def _candidates(self, written: str) -> Iterator[Path]:
+    def _leads(self, written: str) -> Iterator[_Lead]:
         pattern = Path(written)
-        own = [Path(glob.escape(str(folder)), pattern) for folder in self.folders]
-        if pattern.is_absolute():
-            own = [self._in_a_home(pattern, is_pattern=True) or pattern]
-        yield from own
+        yield from self._leads_for(pattern)
         if self._origin.was_loaded:
             return
         # nginx's container image makes conf.d/NAME out of templates/NAME.template.
-        for one in own:
-            yield Path(f"{one}.template")
-            yield Path(f"{one}.template".replace("/conf.d/", "/templates/"))
-        if pattern.is_absolute() and not os.path.lexists(_before_wildcards(pattern)):
-            yield from self._by_its_end(pattern)
-        if not glob.has_magic(written):
+        for template in dict.fromkeys([written, written.replace("conf.d/", "templates/")]):
+            yield from self._leads_for(Path(f"{template}.template"))
+        if not glob.has_magic(written) and (STOCK_FILES.fullmatch(pattern.name) or not self.homes):
             names = [pattern.relative_to(home) for home in self._usual_homes if pattern.is_relative_to(home)]
-            for name in (pattern, *names):
-                if not name.is_absolute() and (STOCK_FILES.fullmatch(name.name) or not self.homes):
-                    yield Path(glob.escape(str(self._installed)), name)
+            yield from (_Lead(self._installed, name) for name in (pattern, *names) if not name.is_absolute())
 
-    def _on_disk(self, pattern: Path) -> list[Path]:
+    def _leads_for(self, pattern: Path) -> Iterator[_Lead]:
+        if not pattern.is_absolute():
+            yield from (_Lead(folder, pattern) for folder in self.folders)
+        elif moved := self._in_a_home(pattern):
+            yield moved
+        elif _is_absent(_before_wildcards(pattern)):
+            yield from self._by_its_end(pattern)
+        else:
+            yield _Lead(Path("/"), pattern)
+
+    def _on_disk(self, lead: _Lead) -> list[Path]:
         def names_in(folder: Path) -> list[str]:
             return listed(self._real(folder))
 
+        def is_there(path: Path) -> bool:
+            """If we may not look, we try to read it, so that the user hears why."""
+            unfollowed = self._real(path.parent) / path.name
+            return os.path.islink(unfollowed) or not _is_absent(unfollowed)
+
         found = []
-        for path in matching(pattern, names_in, lambda path: os.path.lexists(self._real(path.parent) / path.name)):
+        for path in matching(lead.start, lead.rest, names_in, is_there):
             real = self._real(path)
             if _is_absent(real):
                 self.dangling[path] = None
@@ -145,30 +164,33 @@ class Layout:
         if root := self._origin.root:
             is_copied = len(path.parts) > 2 and os.path.lexists(under(root, path))
             return under(root, path) if is_surely_a_file or is_copied else path
-        if moved := self._in_a_home(path, is_pattern=False):
-            return moved
-        if is_surely_a_file and _is_absent(path):
-            return next(self._by_its_end(path), path)
-        return path
+        lead = self._in_a_home(path)
+        if not lead and is_surely_a_file and _is_absent(path):
+            lead = next(self._by_its_end(path), None)
+        return lead.start / lead.rest if lead else path
 
-    def _in_a_home(self, path: Path, *, is_pattern: bool) -> Path | None:
-        if self.is_in_place or any(map(path.is_relative_to, self._bases)):
+    def _in_a_home(self, path: Path) -> _Lead | None:
+        if any(map(path.is_relative_to, self._bases)):
             return None
-        self._learn_home(_before_wildcards(path))
+        self.learn_from(path)
         for home, copy in self.homes.items():
             if path.is_relative_to(home):
-                return Path(glob.escape(str(copy)) if is_pattern else copy, path.relative_to(home))
+                return _Lead(copy, path.relative_to(home))
         # With /backup/etc/nginx, the rest of /backup may be a copy as well.
         for home, copy in self.homes.items():
             while home.name and home.name == copy.name:
                 home, copy = home.parent, copy.parent
                 if len(path.parts) > 2 and path.is_relative_to(home):
-                    there = copy / path.relative_to(home)
-                    if os.path.lexists(_before_wildcards(there)):
-                        return there
+                    rest = path.relative_to(home)
+                    if os.path.lexists(copy / _before_wildcards(rest)):
+                        return _Lead(copy, rest)
         return None
 
-    def _learn_home(self, path: Path) -> None:
+    def learn_from(self, named: Path) -> None:
+        """Notes the home that this path or pattern gives away, if any."""
+        if self.is_in_place or not named.is_absolute() or any(map(named.is_relative_to, [*self._bases, *self.homes])):
+            return
+        path = _before_wildcards(named)
         for base in self._bases:
             for home in path.parents:
                 if not home.name or home in self.homes or not os.path.lexists(base / path.relative_to(home)):
@@ -177,14 +199,14 @@ class Layout:
                 if is_usual or _is_another_file(home / self._file.relative_to(base), self._file):
                     self.homes[home] = base
 
-    def _by_its_end(self, path: Path) -> Iterator[Path]:
+    def _by_its_end(self, path: Path) -> Iterator[_Lead]:
         """The longest end first. Of a pattern, it must hold a folder: `*.conf` alone would match anything."""
         fixed = _before_wildcards(path)
         for start in range(1, len(fixed.parts)):
             for base in self._bases:
                 there = base.joinpath(*fixed.parts[start:])
                 if os.path.exists(there) and there != self._file and there != base / "nginx.conf":
-                    yield base.joinpath(*path.parts[start:])
+                    yield _Lead(base, Path(*path.parts[start:]))
 
 
 def _before_wildcards(pattern: Path) -> Path:

@@ -36,10 +36,12 @@ def under(root: Path, path: Path) -> Path:
     return root / str(path).lstrip("/")
 
 
-def matching(pattern: Path, names_in: Callable[[Path], Iterable[str]], exists: Callable[[Path], bool]) -> list[Path]:
-    """As nginx expands the absolute pattern of an include, and in its order."""
-    found = [_TOP]
-    for part in pattern.parts[1:]:
+def matching(
+    start: Path, pattern: Path, names_in: Callable[[Path], Iterable[str]], exists: Callable[[Path], bool]
+) -> list[Path]:
+    """As nginx expands the pattern of an include, and in its order. A relative one starts at the folder `start`."""
+    found = [start]
+    for part in pattern.parts:
         if glob.has_magic(part):
             found = [folder / name for folder in found for name in names_in(folder) if _is_like(name, part)]
         else:

@@ -32,7 +32,11 @@ class RealConf:
         self._layout = Layout(path, origin, installed, built_in_prefix)
         self._substitution = Substitution(origin.variables, origin.refusals)
 
-        conf = self._read(path, self._layout.text_of(path))
+        text = self._layout.text_of(path)
+        # As a rule the main file alone tells all that there is to learn, which spares a second reading of the rest.
+        for include in read_conf(path, text, fill=self._filled, find=lambda _: []).walk("include"):
+            self._layout.learn_from(Path(include.first))
+        conf = self._read(path, text)
         wrapper = _wrapper_for(conf)
         if wrapper:
             include = f"include {quote(glob.escape(path.name))};"
@@ -62,7 +66,7 @@ class RealConf:
         layout = self._layout
         while True:
             known = len(layout.homes), self._substitution.knowledge
-            layout.dangling.clear()
+            layout.start_again()
             self._substitution.start_again()
             conf = read_conf(path, text, fill=self._filled, find=layout.included_by, read=layout.text_of)
             conf.folders, conf.prefix = layout.folders, layout.prefix

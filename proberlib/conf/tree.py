@@ -147,7 +147,8 @@ class Conf(Directive):
 
     def place_of(self, directive: Directive) -> str:
         """As `where`, but shorter for a file that lies beside the main one."""
-        return directive.where.removeprefix(f"{self.file.path.absolute().parent}/")
+        path = str(directive.file.path.absolute()).removeprefix(f"{self.file.path.absolute().parent}/")
+        return f"{path}:{directive.line}"
 
     def attach(self, name: str, contents: bytes) -> str:
         """A file to be written beside the copy of the conf. Return the path for a directive to use."""

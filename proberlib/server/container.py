@@ -77,8 +77,14 @@ class ContainerCopy:
 
     def _read_conf(self) -> Conf:
         def find(pattern: str) -> list[Path]:
-            whole = Path(os.path.normpath(self._started.conf.parent / pattern))
-            return matching(whole, lambda at: listed(self._source(at)), lambda at: os.path.isfile(self._source(at)))
+            found = matching(self._started.conf.parent, Path(pattern), names_in, is_file)
+            return [Path(os.path.normpath(path)) for path in found]
+
+        def names_in(folder: Path) -> list[str]:
+            return listed(self._source(folder))
+
+        def is_file(path: Path) -> bool:
+            return os.path.isfile(self._source(path))
 
         def read(path: Path) -> str:
             self.texts[path] = read_text(self._source(path))

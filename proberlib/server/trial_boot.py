@@ -32,6 +32,7 @@ def made_bootable(spec: ServerSpec) -> Bootable:
     """For a real conf. Raises the error of the last boot if there is nothing more to supply."""
     helpers = _helpers_for(spec)
     supplied_variables: set[str] = set()
+    first_errors: dict[str, ProberError] = {}
     while True:
         try:
             return with_helper_modules(spec, helpers)
@@ -41,17 +42,20 @@ def made_bootable(spec: ServerSpec) -> Bootable:
             if template := languages.description(real.conf):
                 cure = "Hunt the file that it is rendered to, or the output of `nginx -T` where that is installed."
                 raise UsageError(f"{template}\nnginx cannot load that. {cure}\n{error}") from None
-            if name := _refused_stand_in(error, real.stand_ins):
+            suspects = _stand_ins_on_its_line(error, real.stand_ins)
+            if name := next((name for name in suspects if len(real.stand_ins[name].guesses) > 1), None):
+                first_errors.setdefault(name, error)
                 refusals = {**spec.origin.refusals, name: spec.origin.refusals.get(name, 0) + 1}
                 spec = replace(spec, origin=replace(spec.origin, refusals=refusals))
             elif (name := _undefined_variable(error, real)) and name not in supplied_variables:
                 supplied_variables.add(name)
                 spec = replace(spec, edits=[*spec.edits, partial(definitions.supply_variable, name=name)])
             else:
-                if real.stand_ins and not isinstance(error, UnknownName):
-                    unset = ", ".join(real.stand_ins)
-                    error.args = (f"{error}\nThese variables are unset, and got stand-ins that may not fit: {unset}",)
-                raise
+                # If no stand-in would do, the fault may lie elsewhere on the line, and the first error shows it best.
+                final = next((first_errors[name] for name in suspects if name in first_errors), error)
+                if unset := ", ".join(real.stand_ins):
+                    final.args = (f"{final}\nThese variables are unset, and got stand-ins that may not fit: {unset}",)
+                raise final from None
 
 
 def with_helper_modules(spec: ServerSpec, helpers: HelperModules | None = None) -> Bootable:
@@ -75,17 +79,16 @@ def _boot_once(spec: ServerSpec, own_modules: Sequence[Path]) -> Bootable:
         return Bootable(spec, remarks, server.conf.gaps)
 
 
-def _refused_stand_in(error: ProberError, stand_ins: Mapping[str, StandIn]) -> str | None:
-    """One on the line that nginx names, for which there is another guess. One that nginx quotes comes first."""
+def _stand_ins_on_its_line(error: ProberError, stand_ins: Mapping[str, StandIn]) -> list[str]:
+    """Their variables. One whose value nginx quotes comes first."""
     if not isinstance(error, BootFailed) or isinstance(error, UnknownName):
-        return None
+        return []
     said = f"{error}\n"
-    there = []
+    names = []
     for name, stand_in in stand_ins.items():
-        if len(stand_in.guesses) > 1 and any(f" in {file}:{line}\n" in said for file, line in stand_in.places):
-            there.append(name)
-    quoted = [name for name in there if f'{stand_ins[name].guesses[0]}"' in said]
-    return next(iter([*quoted, *there]), None)
+        if any(f" in {file}:{line}\n" in said for file, line in stand_in.places):
+            names.append(name)
+    return sorted(names, key=lambda name: f'{stand_ins[name].guesses[0]}"' not in said)
 
 
 def _undefined_variable(error: ProberError, real: RealConf) -> str | None:

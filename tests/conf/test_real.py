@@ -37,7 +37,7 @@ def test_nothing_of_a_copied_tree_comes_from_the_machine_but_stock_files(tmp_pat
         "nginx.conf": f'events {{}} http {{ {includes} {code} lua_package_path "{machine}/lua/?.lua;;"; }}',
         "conf.d/own": f"server {{ server_name own; location {machine}/lua {{ }} }}",
     }
-    conf = real(write_files(copy := tmp_path / "copy", files), machine)
+    conf = real(write_files(copy := tmp_path / "copy [2]", files), machine)
     assert words(conf, "server_name") == ["own"]
     assert [file.path for file in conf.files() if file.path.is_relative_to(machine)] == [machine / "mime.types"]
     gaps = [f"the include {machine}/secret.conf", f"the code in {machine}/lua/more.lua"]
@@ -81,6 +81,12 @@ def test_sites_and_code_that_were_left_behind_are_gaps(tmp_path, files, gaps):
     text = "events {} http { include /nowhere/sites/*; server { log_by_lua_file lua/a.lua; } }"
     write_files(tmp_path, files | {"conf/nginx.conf": text})
     assert real(tmp_path / "conf" / "nginx.conf").gaps == gaps
+
+
+def test_the_templates_of_a_container_image_stand_for_conf_d(tmp_path):
+    files = {"nginx.conf": "events {} http { include /nowhere/nginx/conf.d/*.conf; }"}
+    conf = write_files(tmp_path, files | {"templates/a.conf.template": "server { listen ${PORT}; }"})
+    assert words(real(conf, variables={"PORT": "81"}), "listen") == ["81"]
 
 
 def test_links_stay_within_a_root(tmp_path):
