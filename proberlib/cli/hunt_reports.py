@@ -49,7 +49,13 @@ class Reports:
         return report.verdict.exit_code()
 
     def without_root(self, text: str) -> str:
-        return text.replace(f"{self.root}/", "/") if self.root else text
+        if not self.root:
+            return text
+        # A path may have been made relative to the working directory.
+        for start in reversed(self.root.parent.parents):
+            for path in self.root, self.root.relative_to(start):
+                text = text.replace(f"{path}/", "/")
+        return text
 
     def _render(self, name: str, report: Report) -> str:
         if name == "json":
