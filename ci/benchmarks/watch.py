@@ -1,6 +1,8 @@
-"""What a watch costs a busy server, how soon it sees a small leak, and whether it cries wolf."""
+"""What a watch costs a busy server and a large one, how soon it sees a small leak, and whether it cries wolf."""
 
 import itertools
+import json
+import os
 import signal
 import statistics
 import subprocess
@@ -11,18 +13,28 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
+from unittest import mock
 
 import proberlib
-from proberlib.probe import activity
+from proberlib.probe import activity, procfs
 from proberlib.probe.memory import Memory
 from proberlib.waiting import pause
 from tests import support
-from tests.watching.cases import HEALTHY, Case, busy, start
+from tests.accounting import hoards
+from tests.watching.cases import HEALTHY, Case, busy, repeating, start
 
 from .figure import Figure
+from .memory import LUA
 
 PAIRS, WATCHES, LEAKS, SECONDS = 60, 50, 5, 8
 _START_UP_SECONDS = 1
+LARGE_SECONDS = 60
+# The request that fills the worker, and the keywords of its server.
+LARGE = {
+    "1.5 million Lua sessions": ("ready", LUA),
+    "5 million heap blocks": ("list?count=5000000&size=190", {}),
+    "100,000 timers": ("timers?count=100000&size=200", {}),
+}
 
 
 def _throughput(memory: Memory) -> float:
@@ -57,6 +69,30 @@ def _watch(case: Case, folder: Path, tls: dict[str, str]) -> subprocess.Complete
         return support.command("proberlib", "watch", server.pid, "--for", SECONDS)
 
 
+def large_worker(name: str, folder: Path) -> Figure:
+    """The worker is healthy, and never sleeps for long, so no reading can be used twice."""
+    request, keywords = LARGE[name]
+    with mock.patch.dict(os.environ, PROBER_TIMEOUT_SCALE="20"), hoards.start(folder, request, **keywords) as server:
+        size = procfs.anonymous_kb(hoards.worker_of(server)) >> 10
+        command = [support.SCRIPTS / "proberlib", "watch", str(server.pid), "--for", str(LARGE_SECONDS)]
+        with repeating(lambda: server.get("/ready")):
+            began = time.perf_counter()
+            with subprocess.Popen([*command, "--json", folder / "large.json"], stdout=subprocess.DEVNULL) as watching:
+                usage = os.wait4(watching.pid, 0)[2]
+            taken = time.perf_counter() - began
+    report = json.loads((folder / "large.json").read_text())
+    share, megabytes = (usage.ru_utime + usage.ru_stime) / taken, usage.ru_maxrss >> 10
+    trends = {row["gauge"]: row["trend"] for row in report["watch"]["gauges"] if row["process"] == "worker"}
+    is_sound = not report["findings"] and trends["fds"] == "flat"
+    too_costly = ", ".join(report["not_measured"]) or "none"
+    return Figure(
+        f"`--for {LARGE_SECONDS}` on a worker of {size} MiB with {name}",
+        f"{taken:.0f} s, {share:.1%} of a core, {megabytes} MiB; {report['verdict']}; too costly: {too_costly}",
+        "5% over time, 10% of a core, 300 MiB; no finding",
+        taken <= 1.05 * LARGE_SECONDS and share <= 0.1 and megabytes <= 300 and is_sound,
+    )
+
+
 def figures() -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -64,6 +100,8 @@ def figures() -> Iterator[Figure]:
         with start(case, folder) as server:
             kept = _share_kept(server, case)
         yield Figure("throughput under `ab` while watched", f"{kept:.1%}", "at least 95%", kept >= 0.95)
+
+        yield from (large_worker(kind, folder) for kind in LARGE)
 
         runs = [_watch(Case("leak malloc size=16;"), folder, tls) for _ in range(LEAKS)]
         caught = sum(done.returncode == 1 and "blocks of 32 bytes" in done.stdout for done in runs)

@@ -82,9 +82,3 @@ def bad_ending(master: Memory, address: int) -> str | None:
 def signal_name(signum: int) -> str:
     """Most real-time signals have no name."""
     return {member.value: member.name for member in signal.Signals}.get(signum, f"signal {signum}")
-
-
-def conf_file(memory: Memory, cycle: Cycle) -> str:
-    length, address = memory.words(cycle.conf_file, 2)
-    require(length <= 4096, "a plausible path of the conf")
-    return os.fsdecode(memory.read(address, length))

@@ -53,13 +53,18 @@ class FileCache(NamedTuple):
         return self._for_all_entries(sum(sum(file.chunks) for file in self.seen))
 
 
-def find(memory: Memory) -> list[int]:
-    """The address of each. Every one has a cleanup handler in the cycle pool, whose data it is."""
+def cleanups(memory: Memory) -> Iterator[tuple[int, int]]:
+    """The handler and the data of each cleanup in the cycle pool. None in a build without pools."""
     located = cycle.locate(memory)
-    if located.no_pool:
-        return []
+    if not located.no_pool:
+        for _, (handler, data, _) in memory.chain(memory.word(located.pool + _FIRST_CLEANUP_OFFSET), 3, next_index=2):
+            yield handler, data
+
+
+def find(memory: Memory) -> list[int]:
+    """The address of each cache, which is the data of a cleanup."""
     found = []
-    for _, (_, data, _) in memory.chain(memory.word(located.pool + _FIRST_CLEANUP_OFFSET), 3, next_index=2):
+    for _, data in cleanups(memory):
         with suppress(Unreadable):
             _, sentinel, _, limit = _CACHE.unpack(memory.read(data, _CACHE.size))
             if sentinel == data + _SENTINEL_OFFSET and limit:

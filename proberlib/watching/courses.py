@@ -20,6 +20,8 @@ from proberlib.watching.readings import READ, RESIDENT, gauge_of
 LUA = "lua_bytes"
 # A gauge that has not been read in this last part of the time says nothing of the end.
 _STALE = 1 / 3
+# The most that one TLS session takes, which it does with a client's certificate.
+_PER_SESSION = {"heap_chunks": 200, "heap_bytes": 16 << 10, RESIDENT: 16}
 
 
 class Course(NamedTuple):
@@ -59,6 +61,8 @@ class Histories:
         self.by_name: dict[str, History] = defaultdict(History)
         self.lua_collections = History()
         """What was left of Lua's heap after each of its own collections."""
+        self.tls_sessions = History()
+        """How many the process keeps in its heap."""
         self._margins = margins
         self._is_master = is_master
         self._first_look = self._last_look = 0.0
@@ -93,10 +97,21 @@ class Histories:
             trend = floors.judge_few(points, margin)
         else:
             trend = floors.judge(points, margin)
+        if trend.state == "growing" and self._sessions_explain(name, trend):
+            trend = trend._replace(state="filling")
         is_stale = self._last_look - history.latest.seconds > _STALE * (self._last_look - self._first_look)
         if is_stale and trend.state in ("flat", "settled"):
             trend = Trend("unknown", points[0], points[-1])
         return Judged(trend, points)
+
+    def _sessions_explain(self, name: str, trend: Trend) -> bool:
+        """They must have grown in the second half of the trend too. Otherwise the gauge went on without them."""
+        if name not in _PER_SESSION or not (points := self.tls_sessions.points):
+            return False
+        middle = (trend.first.seconds + trend.last.seconds) / 2
+        at_middle = min(points, key=lambda point: abs(point.seconds - middle)).value
+        gained_lately = self.tls_sessions.latest.value - at_middle
+        return trend.growth <= 2 * gained_lately * _PER_SESSION[name]
 
 
 def is_known(judged: Mapping[str, Judged], name: str) -> bool:

@@ -28,10 +28,11 @@ LEAST_RISES = 3
 # A steady rise of less than this part of the slack would not pass the slack even in a far longer watch.
 _LEAST_CREEP = 1 / 16
 
-State = Literal["growing", "rising", "with load", "settled", "flat", "unknown"]
+State = Literal["growing", "rising", "with load", "filling", "settled", "flat", "unknown"]
 """Growing: steadily and to the end. Rising: lately, but too little or too unevenly to call it a leak.
 
 With load: steadily, but so did the number of clients. Settled: in the first half only.
+Filling: by no more than a bounded cache, which grew meanwhile, can explain.
 """
 
 

@@ -127,6 +127,8 @@ class Followed:
     def _record(self, look: Look) -> None:
         if look.load is not None:
             self.load = look.load
+        if look.tls_sessions:
+            self.histories.tls_sessions.add(Moment(*self._now, 0, look.tls_sessions))
         by_name = self.histories.by_name
         for name, value in look.values.items():
             if gauge_of(name) not in self._margins:

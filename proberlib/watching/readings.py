@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing, suppress
 from typing import NamedTuple
 
-from proberlib.probe import activity, cycle, file_caches, gauges, procfs
+from proberlib.probe import activity, cycle, file_caches, gauges, procfs, tls_sessions
 from proberlib.probe.allocators import luajit
 from proberlib.probe.checkpoints import at_each_checkpoint
 from proberlib.probe.file_caches import FileCache
@@ -44,6 +44,8 @@ class Look(NamedTuple):
     """What these hold has been taken off the values and the inventory."""
     set_aside: int = 0
     """How many descriptors have been taken off. They still count towards the limit."""
+    tls_sessions: int = 0
+    """Those in the heap. They are counted with the heap, and with resident memory."""
 
     @property
     def is_whole(self) -> bool:
@@ -102,6 +104,7 @@ class ProcessReader:
         """Set while the quick readings of one look share it."""
         self._is_master = is_master
         self._cache_addresses: list[int] | None = None
+        self._session_counts: list[int] | None = None
 
     def look(self, names: Sequence[str], detail: Detail) -> Look:
         """`names` is one group of `read_together`. Raises procfs.Gone."""
@@ -172,7 +175,7 @@ class ProcessReader:
         if detail != "numbers":
             sizes = (size for cache in caches for file in cache.seen for size in file.chunks)
             process = _without(process, Counter(Item("heap", str(size)) for size in sizes))
-        return Look(values, process=process, caches=caches)
+        return Look(values, process=process, caches=caches, tls_sessions=self._tls_sessions(memory))
 
     def _file_caches(self, memory: Memory | None) -> list[FileCache]:
         if self._is_master or not memory:
@@ -185,13 +188,23 @@ class ProcessReader:
                 return []
         return [file_caches.read(memory, address) for address in self._cache_addresses]
 
+    def _tls_sessions(self, memory: Memory | None) -> int:
+        with suppress(Unreadable):
+            if memory and not self._is_master:
+                if self._session_counts is None:
+                    self._session_counts = tls_sessions.find(memory)
+                return sum(map(memory.word, self._session_counts))
+        return 0
+
     def _resident(self, memory: Memory | None) -> Look:
         """Lua's heap has a gauge of its own. Here its garbage would look like a leak."""
         lua_size = 0
         if memory and luajit.is_loaded(memory):
             with suppress(luajit.UnknownLua):
                 lua_size = sum(span.size for span in luajit.heap_spans(memory))
-        return Look({RESIDENT: procfs.anonymous_kb(self.pid) - (lua_size >> 10)})
+        return Look(
+            {RESIDENT: procfs.anonymous_kb(self.pid) - (lua_size >> 10)}, tls_sessions=self._tls_sessions(memory)
+        )
 
     def _zones(self, memory: Memory | None) -> Look:
         process = read(self.pid, ["shm_bytes"], "inventory", self.family, memory)

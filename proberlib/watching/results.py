@@ -43,7 +43,7 @@ class GaugeRow(NamedTuple):
 
     def shown(self) -> TrendRow:
         floor = sum(course.trend.last.value for course in self.alike)
-        is_moving = self.state in ("growing", "rising", "with load")
+        is_moving = self.state in ("growing", "rising", "with load", "filling")
         is_notable = self.key.process == "worker" or self.state not in ("flat", "unknown")
         return TrendRow(self.key, self.state, floor, self.per_second if is_moving else None, is_notable)
 
@@ -129,4 +129,6 @@ def _doubt_of_trends(rows: Sequence[GaugeRow]) -> str | None:
         return f"{', '.join(names)} rose lately, but too little or too unevenly to tell from a cache; watch for longer"
     if names := by_state["with load"]:
         return f"{', '.join(names)} grew, but so did the number of clients; watch for longer, or at a steadier time"
+    if names := by_state["filling"]:
+        return f"{', '.join(names)} grew while `ssl_session_cache builtin` filled; watch until well after that is full"
     return None

@@ -34,6 +34,8 @@ _MOST_DEPARTED = 64
 _READINGS_OF_FAILURE = 3
 # In seconds of CPU, to name what grew once the time is over.
 _ALLOWANCE_AT_THE_END = 2.0
+# About how long a slow job saves up for a second of CPU.
+_WAIT_PER_SECOND_OF_CPU = 20
 # For a worker of this size, the report suggests an account of its memory.
 _LARGE_KB = 64 << 10
 
@@ -121,7 +123,7 @@ class WatchedServer:
         if text_of_the_end := self._doubt_of_the_end(seconds):
             doubts.append(Doubt(DoubtKind.CUT_SHORT, text_of_the_end))
         if costly:
-            doubts.append(Doubt(DoubtKind.LIMIT, self._doubt_of_cost()))
+            doubts.append(Doubt(DoubtKind.LIMIT, self._doubt_of_cost(seconds)))
         not_measured = {**self._selection.not_measured, **unread, **costly}
         seen = replace(
             seen, seconds=seconds, findings=findings, doubts=[*doubts, *seen.doubts], not_measured=not_measured
@@ -197,14 +199,14 @@ class WatchedServer:
             label = f"master {name}" if one.role == "master" else name
             yield label, f"too few readings, since one of process {one.pid} takes {cost} of CPU"
 
-    def _doubt_of_cost(self) -> str:
+    def _doubt_of_cost(self, seconds: float) -> str:
         costly = list(self._costly_jobs())
         names = ", ".join(dict.fromkeys(name for _, name, _ in costly))
-        # Each worker brings its own share of a core, of which slow jobs get about a fifteenth of a second a second.
-        least = 15 * (floors.FEW_POINTS + 2) * max(job.allowance for _, _, job in costly)
+        # Beside the readings there are the attempts that were given up, and an inventory.
+        least = _WAIT_PER_SECOND_OF_CPU * (floors.FEW_POINTS + 2) * max(job.allowance for _, _, job in costly)
         return (
             f"{names} could not be read often enough within a tenth of a core; "
-            f"watch for longer, at least {format_duration(max(least, 60))}"
+            f"watch for longer, at least {format_duration(max(least, 2 * seconds))}"
         )
 
     def _hunt_for(self, findings: Sequence[Finding], seconds: float) -> str | None:

@@ -56,6 +56,9 @@ def test_both_files_hold_the_verdict_so_far_while_the_watch_runs(tmp_path):
     assert (last["final"], any(line["final"] for line in earlier)) == (True, False)
     assert (last["verdict"], last["ops"]) == ("leak", report.run.observations[0].ops)
     assert (last["findings"][0]["gauge"], last["findings"][0]["limit"]) == ("fds", 16000)
+    documented = json.loads(support.examples("docs/formats.md", "jsonl")[0])
+    assert list(last) == list(documented)
+    assert all(list(last[key][0]) == list(documented[key][0]) for key in ("readings", "gauges", "findings"))
     [reading] = [one for one in last["readings"] if one["pid"] == worker]
     [row] = [one for one in last["gauges"] if (one["process"], one["gauge"]) == ("worker", "fds")]
     assert reading["gauges"]["fds"] >= row["floor"] > 10

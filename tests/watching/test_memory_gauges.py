@@ -98,6 +98,21 @@ def test_a_leak_beside_that_cache_is_named_alone(tmp_path, leak, gauge, evidence
 
 
 @pytest.mark.parametrize(
+    ("earlier_clients", "trend", "verdict"), [(0, "filling", "inconclusive"), (32, "growing", "leak")]
+)
+def test_the_builtin_cache_of_tls_sessions_explains_growth_while_it_fills(
+    tmp_path, tls, earlier_clients, trend, verdict
+):
+    # The planted blocks stand for a client's certificate, so that a few sessions are enough to pass the margin.
+    case = Case("leak malloc size=16; " * 80, "ssl_session_cache builtin:32; ssl_session_tickets off;", tls=True)
+    with start(case, tmp_path, tls) as server:
+        for _ in range(earlier_clients):
+            server.get()
+        report = InSteps(server).take(28, server.get).report()
+    assert (states(report)["heap_chunks"], report.verdict) == (trend, verdict)
+
+
+@pytest.mark.parametrize(
     ("banner", "tunables", "of_each_size"),
     [
         (b"\0GNU C Library (GNU libc) stable release version 2.17, by Roland McGrath et al.\n", "", 7),
