@@ -6,6 +6,7 @@ are those of lj_obj.h and lj_alloc.c.
 
 from __future__ import annotations
 
+import struct
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -48,6 +49,8 @@ from proberlib.probe.checkpoints import checkpoint
 
 # The first stage goes through no table with more room than this.
 _WIDEST = 4096
+_SLOW_TO_READ = 2048
+_PARTS = struct.Struct("16xq16xq8xq")  # of a table: its array, its nodes, and the end of its free nodes
 _IN_USE = 2
 _STRING_BUFFER, _COPY_ON_WRITE = 3, 2
 _VARIABLE_LENGTH = 0x80
@@ -107,6 +110,7 @@ class Visitor:
         self._pages = pages
         self._work = work
         self._marks_parts = marks_parts
+        self._refilled: set[int] = set()
         self._groups: dict[tuple[int, int], int] = {}
 
     def visit(self, tickets: Words) -> None:
@@ -159,7 +163,7 @@ class Visitor:
 
     def _tables(self, tickets: Words) -> None:
         addresses, holders = addresses_of(tickets), holders_of(tickets)
-        header, _, flags, arrays, _, metatables, nodes, sizes = self._pages.records(addresses - 8, 8)
+        header, _, flags, arrays, _, metatables, nodes, sizes, free_tops = self._pages.records(addresses - 8, 9)
         occupied = _block_sizes(header)
         _check(_is_whole(TABLE, flags, occupied, 64))
         slots, masks = sizes & LOW_HALF, sizes >> 32 & LOW_HALF
@@ -182,7 +186,7 @@ class Visitor:
             self._work.reach(with_tag(TABLE, metatables), holders, lua_tree.METATABLE)
             tables = self._set_weak_ones_aside(tables, metatables)
         entries, used = self.reach_entries(tables, self.marks)
-        if len(resized := self._resized(tables)):
+        if len(resized := self._resized(tables, free_tops)):
             self._work.failed.append(tickets[resized])
             occupied[resized], used[resized] = 0, -64
         self._charge("table", holders, occupied, 64 + used)
@@ -194,12 +198,21 @@ class Visitor:
         widths = widths[narrowest_first]
         return narrowest_first[(widths > _WIDEST) | (widths.cumsum() > self.tree.room // 3)]
 
-    def _resized(self, tables: LuaTables) -> list[int]:
-        """A large table takes long enough to read that its entries may have moved meanwhile."""
+    def _resized(self, tables: LuaTables, free_tops: Words) -> list[int]:
+        """A large table takes long enough to read that its entries may have moved meanwhile.
+
+        Or they were being moved into its new nodes as we began. Then many free nodes have been taken since.
+        """
         rows = []
-        for row in (tables.slots + tables.node_counts > _WIDEST).nonzero()[0].tolist():
-            array, _, _, nodes = np.frombuffer(self.heap.read(int(tables.addresses[row]) + 16, 32), np.int64)
+        for row in (tables.slots + tables.node_counts >= _SLOW_TO_READ).nonzero()[0].tolist():
+            address = tables.addresses.item(row)
+            array, nodes, free_top = _PARTS.unpack(self.heap.read(address, _PARTS.size))
+            taken = (free_tops[row] - free_top) // NODE_SIZE
             if array != tables.arrays[row] or nodes != tables.nodes[row]:
+                rows.append(row)
+            elif taken > tables.node_counts[row] // 16 and address not in self._refilled:
+                # A table that is always so busy is read again only once.
+                self._refilled.add(address)
                 rows.append(row)
         return rows
 
