@@ -1,4 +1,4 @@
-"""Supplies the log formats, zones and variables that part of a conf uses, and that the missing rest would define."""
+"""Supplies the log formats, zones, variables and sizes that part of a conf needs, and that the rest would define."""
 
 from __future__ import annotations
 
@@ -46,7 +46,16 @@ def _definition_for(use: Directive) -> tuple[str, tuple[str, ...]]:
     return "", ()
 
 
-def use_of(name: str, conf: Conf) -> Directive | None:
+def enlarge_bucket(conf: Conf, name: str) -> None:
+    """It goes first, since a `map` would settle the size of its own table."""
+    why = "hash tables made large enough for their names"
+    for http in conf.blocks("http"):
+        for directive in list(http.walk(name)):
+            directive.remove(why=why)
+        http.add(name, "1024", why=why, at_start=True)
+
+
+def _use_of(name: str, conf: Conf) -> Directive | None:
     """The first directive within http or stream that uses the variable."""
     for directive in conf.everything():
         used = [variable.lower() for word in (directive.name, *directive.arguments) for variable in variables_in(word)]
@@ -57,7 +66,7 @@ def use_of(name: str, conf: Conf) -> Directive | None:
 
 def supply_variable(conf: Conf, name: str) -> None:
     """An empty variable may keep requests from some code, so it counts as a gap."""
-    if not (use := use_of(name, conf)):
+    if not (use := _use_of(name, conf)):
         return
     table = conf.children(use.context[0])[0].add("map", "$pid", f"${name}", why=_WHY, block=True)
     table.add("default", _WELL_KNOWN.get(name, ""), why=_WHY)

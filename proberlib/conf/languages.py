@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 
-from proberlib.conf.tree import Conf
+from proberlib.conf.syntax import tokens
+from proberlib.conf.tree import Conf, File
 
 # The first that matches anywhere counts, since several share the braces.
 _MARKS = {
@@ -16,7 +17,6 @@ _MARKS = {
     "an ERB or EJS template": r"<%.*?%>",
     "a template that a script fills in": r"(?<![$\\])\{[A-Z][A-Z_]{2,}\}|%%[A-Z_]+%%|\b__[A-Z][A-Z_]+__\b",
 }
-_COMMENT = re.compile(r"(?<![^\s;])#.*")
 _LONGEST_SHOWN = 60
 
 
@@ -25,13 +25,20 @@ def description(conf: Conf) -> str | None:
     for file in conf.files():
         if file.path.suffix == ".m4":
             return f"{file.path} is an m4 template"
-        # A script may hold such marks in its own right.
-        text = file.text
-        for script in filter(None, (directive.script for directive in conf.everything() if directive.file is file)):
-            text = text.replace(script, "\n" * script.count("\n"))
-        text = _COMMENT.sub("", text)
+        text = _plain_part(file)
         for language, pattern in _MARKS.items():
             if mark := re.search(pattern, text):
                 line = text.count("\n", 0, mark.start()) + 1
                 return f"{file.path} is {language}: line {line} has {mark[0][:_LONGEST_SHOWN]}"
     return None
+
+
+def _plain_part(file: File) -> str:
+    """Comments, scripts and the strings of a sound file may hold such marks in their own right. Lines are kept."""
+    kinds = {"comment", "script"} if file.fault else {"comment", "script", "quoted"}
+    parts, position = [], 0
+    for token in tokens(file.text):
+        if token.kind in kinds:
+            parts += [file.text[position : token.start], "\n" * token.text.count("\n")]
+            position = token.end
+    return "".join([*parts, file.text[position:]])

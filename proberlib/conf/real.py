@@ -39,8 +39,8 @@ class RealConf:
         conf = self._read(path, text)
         wrapper = _wrapper_for(conf)
         if wrapper:
-            include = f"include {quote(glob.escape(path.name))};"
-            conf = self._read(path.with_name(f"(around {path.name})"), wrapper.format(include))
+            around = wrapper.format(f"include {quote(glob.escape(path.name))};")
+            conf = self._read(path.with_name(f"(around {path.name})"), around)
             conf.children("events")[0].why = _AROUND
         elif not conf.children("events") and conf.children("http", "stream"):
             conf.add("events", why=_AROUND, block=True)

@@ -10,6 +10,7 @@ from proberlib.errors import ProberError
 
 _UNKNOWN_NAME = re.compile(r'unknown (?:directive "(?P<directive>[^"]*)"|"(?P<variable>[^"]*)" variable)')
 _MISPLACED = re.compile(r'"([^"]*)" directive is not allowed here')
+_SMALL_BUCKET = re.compile(r"\[emerg\].* you should increase (\w+_bucket_size)")
 _UNKNOWN_HOST = re.compile(r'host not found in [^"]*"[^"]*"')
 # The time, the pid and the place in the conf, and the line that only says that the test failed.
 _PARTICULARS = re.compile(r" in \S*nginx\.conf:\d+|^nginx: configuration file .*|^nginx: |^\d{4}/\S+ \S+ | \d+#\d+:")
@@ -34,6 +35,13 @@ class MisplacedDirective(BootFailed):
     """A loaded module defines the directive, but not for the block that it stands in."""
 
     name = ""
+
+
+class SmallBucket(BootFailed):
+    """A name is too long for one of nginx's hash tables. The default size depends on the processor."""
+
+    name = ""
+    """The directive that sets the size."""
 
 
 class UnknownSymbol(BootFailed):
@@ -66,4 +74,8 @@ def failure(headline: str, output: Iterable[str]) -> BootFailed:
         misplaced = MisplacedDirective(message, gist)
         misplaced.name = directive[1]
         return misplaced
+    if bucket := _SMALL_BUCKET.search(message):
+        small = SmallBucket(message, gist)
+        small.name = bucket[1]
+        return small
     return BootFailed(message, gist)

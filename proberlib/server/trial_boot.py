@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from proberlib.building import loading
-from proberlib.conf import definitions, languages
+from proberlib.conf import definitions, languages, versions
 from proberlib.conf.envsubst import StandIn
+from proberlib.conf.prepare import Edit
 from proberlib.conf.real import RealConf
 from proberlib.errors import ProberError, UsageError
 from proberlib.server import configure
 from proberlib.server.boot import boot
-from proberlib.server.boot_errors import BootFailed, UnknownName
+from proberlib.server.boot_errors import BootFailed, SmallBucket, UnknownName
 from proberlib.server.helper_modules import HelperModules, package_of
 from proberlib.server.spec import ServerSpec
 
@@ -29,33 +30,55 @@ class Bootable(NamedTuple):
 
 
 def made_bootable(spec: ServerSpec) -> Bootable:
-    """For a real conf. Raises the error of the last boot if there is nothing more to supply."""
+    """For a real conf. Raises nginx's error if there is nothing more to supply."""
+    mender = _Mender()
     helpers = _helpers_for(spec)
-    supplied_variables: set[str] = set()
-    first_errors: dict[str, ProberError] = {}
     while True:
         try:
             return with_helper_modules(spec, helpers)
         except ProberError as error:
-            assert spec.conf_file
-            real = RealConf(spec.conf_file, spec.origin, configure.configured_for(spec.nginx))
-            if template := languages.description(real.conf):
-                cure = "Hunt the file that it is rendered to, or the output of `nginx -T` where that is installed."
-                raise UsageError(f"{template}\nnginx cannot load that. {cure}\n{error}") from None
-            suspects = _stand_ins_on_its_line(error, real.stand_ins)
-            if name := next((name for name in suspects if len(real.stand_ins[name].guesses) > 1), None):
-                first_errors.setdefault(name, error)
+            spec = mender.mended(spec, error)
+
+
+class _Mender:
+    """No cure is tried twice, so the boots come to an end."""
+
+    def __init__(self) -> None:
+        self._supplied: set[str] = set()
+        self._first_errors: dict[str, ProberError] = {}
+        """For a template's variable, what nginx said of its first stand-in."""
+
+    def mended(self, spec: ServerSpec, error: ProberError) -> ServerSpec:
+        assert spec.conf_file
+        real = RealConf(spec.conf_file, spec.origin, configure.configured_for(spec.nginx))
+        if template := languages.description(real.conf):
+            cure = "Hunt the file that it is rendered to, or the output of `nginx -T` where that is installed."
+            raise UsageError(f"{template}\nnginx cannot load that. {cure}\n{error}") from None
+        if edit := self._edit_for(error, real):
+            return replace(spec, edits=[*spec.edits, edit])
+
+        suspects = _stand_ins_on_its_line(error, real.stand_ins)
+        for name in suspects:
+            if len(real.stand_ins[name].guesses) > 1:
+                self._first_errors.setdefault(name, error)
                 refusals = {**spec.origin.refusals, name: spec.origin.refusals.get(name, 0) + 1}
-                spec = replace(spec, origin=replace(spec.origin, refusals=refusals))
-            elif (name := _undefined_variable(error, real)) and name not in supplied_variables:
-                supplied_variables.add(name)
-                spec = replace(spec, edits=[*spec.edits, partial(definitions.supply_variable, name=name)])
-            else:
-                # If no stand-in would do, the fault may lie elsewhere on the line, and the first error shows it best.
-                final = next((first_errors[name] for name in suspects if name in first_errors), error)
-                if unset := ", ".join(real.stand_ins):
-                    final.args = (f"{final}\nThese variables are unset, and got stand-ins that may not fit: {unset}",)
-                raise final from None
+                return replace(spec, origin=replace(spec.origin, refusals=refusals))
+        # If no stand-in would do, the fault may lie elsewhere on the line, and the first error shows it best.
+        error = next((self._first_errors[name] for name in suspects if name in self._first_errors), error)
+        if unset := ", ".join(real.stand_ins):
+            error.args = (f"{error}\nThese variables are unset, and got stand-ins that may not fit: {unset}",)
+        raise error from None
+
+    def _edit_for(self, error: ProberError, real: RealConf) -> Edit | None:
+        if not isinstance(error, SmallBucket | UnknownName) or error.name in self._supplied:
+            return None
+        self._supplied.add(error.name)
+        if isinstance(error, SmallBucket):
+            return partial(definitions.enlarge_bucket, name=error.name)
+        # In a whole conf, an unknown variable is a mistake or a module's.
+        if error.is_variable and real.is_incomplete and not (package_of(error.name) or versions.first_with(error.name)):
+            return partial(definitions.supply_variable, name=error.name)
+        return None
 
 
 def with_helper_modules(spec: ServerSpec, helpers: HelperModules | None = None) -> Bootable:
@@ -89,10 +112,3 @@ def _stand_ins_on_its_line(error: ProberError, stand_ins: Mapping[str, StandIn])
         if any(f" in {file}:{line}\n" in said for file, line in stand_in.places):
             names.append(name)
     return sorted(names, key=lambda name: f'{stand_ins[name].guesses[0]}"' not in said)
-
-
-def _undefined_variable(error: ProberError, real: RealConf) -> str | None:
-    """In a whole conf, it is a mistake or a module's."""
-    if isinstance(error, UnknownName) and error.is_variable and real.is_incomplete and not package_of(error.name):
-        return error.name
-    return None

@@ -146,7 +146,7 @@ def test_a_variable_for_whole_directives_keeps_the_lines_or_is_a_gap(tmp_path):
         ("{% if a %} listen {{ b }}; {% endif %}", "a Jinja template"),
         ("listen ${{PORT}};", "a template of Kong's kind"),
         ("index {INDEX_FILE};", "a template that a script fills in"),
-        ("# {{ a }}\nroot ${ROOT}; content_by_lua_block { a = {{1}} }", None),
+        ("# {{ a }}\nroot ${ROOT}; return 200 '{{ a }}'; content_by_lua_block { a = {{1}} }", None),
     ],
 )
 def test_a_template_language_is_named(text, language):

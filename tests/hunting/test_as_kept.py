@@ -81,15 +81,19 @@ def test_a_pasted_dump_names_the_original_file_and_line(hunt, tmp_path):
 
 
 def test_a_template_takes_the_environment_and_stand_ins_that_nginx_accepts(hunt, tmp_path):
-    template = """server { listen ${PORT}; server_name ${DOMAIN}; sendfile ${SENDFILE}; client_max_body_size ${MAX}m;
+    template = """server { listen ${PORT}; server_name ${DOMAIN} ${LONG}; sendfile ${SENDFILE};
+        client_max_body_size ${MAX}m;
         ssl_protocols ${PROTOCOLS};
         location /api { proxy_pass http://${API}:${API_PORT}; }
         location /own { if ($uri != /own) { return 500; } set $own "${uri}"; if ($own != /own) { return 500; }
-            leak ${KIND}; } }"""
+            leak ${KIND}; } }
+        server { listen ${PORT}; server_name b; return 200; }"""
     (tmp_path / "site.conf.template").write_text(template)
-    done = hunt("site.conf.template", *UNTRACED, env={"KIND": "malloc", "uri": "/other"})
-    assert (done.gauges, reasons(done)) == (["heap_chunks"], {"/api": None, "/own": None}), done
-    assert "Taken from the environment: KIND." in done.report["remarks"]
+    done = hunt(
+        "site.conf.template", *UNTRACED, env={"KIND": "malloc", "uri": "/other", "LONG": "long." * 40 + "example"}
+    )
+    assert (done.gauges, reasons(done)) == (["heap_chunks"], {"/api": None, "/own": None, "": None}), done
+    assert "Taken from the environment: LONG, KIND." in done.report["remarks"]
     assert "unset: PORT=8080 DOMAIN=domain SENDFILE=on MAX=60" in said(done)
 
 
