@@ -38,7 +38,7 @@ class Instant(NamedTuple):
 
 
 class Followed:
-    """`role` is "worker" also for what the workers share. `margins` has one for each gauge that is to be read."""
+    """`role` is "master", "worker", or "server" for what all share. `margins` has one for each gauge to be read."""
 
     def __init__(self, pid: int, role: str, margins: Mapping[str, Margin], detail: Detail) -> None:
         self.role = role
@@ -49,10 +49,11 @@ class Followed:
         """The gauges that have been tried, and never read."""
         self.too_costly: dict[str, TimedJob] = {}
         """As of the last review: the gauges that have no trend because their readings take so long."""
+        self.seldom_whole: list[str] = []
+        """And those that have none because their readings were torn."""
         self._margins = margins
-        self._is_one_worker = role == "worker" and all(READ[name].scope != "server" for name in margins)
         names = list(margins)
-        if self._is_one_worker and "connections_used" not in names:
+        if role == "worker" and "connections_used" not in names:
             # The load comes with it.
             names.insert(0, "connections_used")
         self.groups = [GaugeGroup(some, self.reader, detail, self._record) for some in readings.read_together(names)]
@@ -78,7 +79,7 @@ class Followed:
             with suppress(PermissionError):
                 memory = self.reader.memory = cleanup.enter_context(closing(Memory(self.pid)))
                 cleanup.callback(setattr, self.reader, "memory", None)
-                if self._is_one_worker:
+                if self.role == "worker":
                     self._take_pulse(memory)
                     self._count_lua(memory)
             status = procfs.status(self.pid)
@@ -93,9 +94,8 @@ class Followed:
     def _wanted_jobs(self, group: GaugeGroup, status: procfs.Status) -> list[TimedJob]:
         if self.looks >= _LOOKS_OF_WARM_UP:
             group.ask_for_first_inventory()
-        is_shared = READ[group.names[0]].scope == "server"
         wanted = [group.next_step] if group.next_step else []
-        if not is_shared and group.is_as_last_read(status):
+        if self.role != "server" and group.is_as_last_read(status):
             self._record(group.latest)
         else:
             wanted.insert(0, group.reading)
@@ -147,8 +147,8 @@ class Followed:
         growing = {name: one.trend for name, one in judged.items() if one.trend.state == "growing"}
         if LUA in judged:
             self.unread.pop(LUA, None)
-        self.too_costly = {}
-        courses = []
+        self.too_costly, self.seldom_whole = {}, []
+        courses, process = [], "master" if self.role == "master" else "worker"
         for group in sorted(self.groups, key=lambda group: group.reading.cost):
             group.growing = {name: trend for name, trend in growing.items() if gauge_of(name) in group.names}
             if group.growing and allowance_for_names > 0:
@@ -159,6 +159,8 @@ class Followed:
             for name in group.names:
                 if not group.reading.is_quick and name in self._margins and not is_known(judged, name):
                     self.too_costly[name] = group.reading
+                elif name in judged and not is_known(judged, name):
+                    self.seldom_whole.append(name)
             for name, (trend, points) in judged.items():
                 if gauge_of(name) not in group.names:
                     continue
@@ -166,7 +168,7 @@ class Followed:
                 if name in growing and not group.suspects(name, growing).is_effect(gauge_of(name)):
                     facts = group.facts.get(name, ())
                 limit, set_aside = group.latest.limits.get(name), group.latest.set_aside
-                courses.append(Course(Key(self.role, name), self.pid, trend, points, limit, facts, set_aside))
+                courses.append(Course(Key(process, name), self.pid, trend, points, limit, facts, set_aside))
         if any(READ[name].in_heap for name in self._margins):
             self.too_costly.pop(RESIDENT, None)
             self.unread.pop(RESIDENT, None)

@@ -54,7 +54,7 @@ class WatchedServer:
         self._served, self._unit = 0, "request"
         self._first_served: int | None = None
         self._followed: dict[int, Followed] = {}
-        self._shared = Followed(0, "worker", self._selection.of_scope("server"), self._detail)
+        self._shared = Followed(0, "server", self._selection.of_scope("server"), self._detail)
         self._departed: dict[Key, list[Course]] = defaultdict(list)
         self._meant_to_fill: dict[str, str] = {}
         self._last_of_zones: ProcessSnapshot | None = None
@@ -124,6 +124,12 @@ class WatchedServer:
             doubts.append(Doubt(DoubtKind.CUT_SHORT, text_of_the_end))
         if costly:
             doubts.append(Doubt(DoubtKind.LIMIT, self._doubt_of_cost(seconds)))
+        # Another worker's trend must not stand for one that has none.
+        for one in self._followed.values():
+            if one.seldom_whole and one.looks >= floors.MIN_POINTS:
+                names = ", ".join(one.seldom_whole)
+                text = f"too few readings of {names} in process {one.pid} were whole; watch for longer"
+                doubts.append(Doubt(DoubtKind.LIMIT, text))
         not_measured = {**self._selection.not_measured, **unread, **costly}
         seen = replace(
             seen, seconds=seconds, findings=findings, doubts=[*doubts, *seen.doubts], not_measured=not_measured
@@ -145,10 +151,8 @@ class WatchedServer:
     def latest_readings(self) -> Iterator[LatestReadings]:
         for followed in (*self._followed.values(), self._shared):
             values = {name: history.latest.value for name, history in followed.histories.by_name.items()}
-            if followed is self._shared:
-                yield LatestReadings(self.family.master, "server", values)
-            else:
-                yield LatestReadings(followed.pid, followed.role, values)
+            pid = self.family.master if followed is self._shared else followed.pid
+            yield LatestReadings(pid, followed.role, values)
 
     def _incidents(self, seconds: float) -> list[Occurrence]:
         found = list(self.family.incidents(seconds))
@@ -210,7 +214,8 @@ class WatchedServer:
         )
 
     def _hunt_for(self, findings: Sequence[Finding], seconds: float) -> str | None:
-        if not self.family.old_workers.have_one_stuck(seconds):
+        has_old_workers = any(one.incident is Incident.RETIRING_WORKER for one in findings)
+        if has_old_workers and not self.family.old_workers.have_one_stuck(seconds):
             # Old workers that wait for their clients are no bug of any module's.
             findings = [one for one in findings if one.incident is not Incident.RETIRING_WORKER]
         if not findings:
