@@ -1,7 +1,8 @@
-"""Redis's protocol, in versions 2 and 3. Commands on strings work; the others get a reply of the right shape."""
+"""Redis's protocol, in versions 2 and 3. A command that it does not carry out gets a reply of the right shape."""
 
 from __future__ import annotations
 
+from contextlib import suppress
 from fnmatch import fnmatchcase
 
 from proberlib.syntax import as_text
@@ -11,6 +12,7 @@ from proberlib.upstream.conversation import (
     Conversation,
     Inbox,
     Malformed,
+    Pause,
     Reading,
     Reply,
     Store,
@@ -18,6 +20,7 @@ from proberlib.upstream.conversation import (
     size,
     with_length,
 )
+from proberlib.upstream.protocols.redis_values import Answer, NotComputed, Refused, compute, string_at
 
 ENDLESS_SCAN = b"*2\r\n$1\r\n7\r\n*0\r\n"
 
@@ -40,7 +43,20 @@ def redis(inbox: Inbox, store: Store) -> Conversation:
     while True:
         if words := (yield from _words(inbox)):
             name = as_text(words[0].lower())
+            if store.script.computes and name in ("blpop", "brpop"):
+                yield from _block_if_empty(inbox, store, words[1:])
             yield Command(name, words[1:], client.answer(name, words[1:]), name == "quit")
+
+
+def _block_if_empty(inbox: Inbox, store: Store, arguments: list[bytes]) -> Conversation:
+    """For the whole of its timeout, of which 0 is endless. A push meanwhile does not end the wait."""
+    if len(arguments) < 2 or not arguments[-1].isdigit() or any(store.get(key) for key in arguments[:-1]):
+        return
+    if seconds := int(arguments[-1][:6]):
+        yield Pause(1000 * seconds)
+        return
+    while True:
+        yield from inbox.some()
 
 
 def _words(inbox: Inbox) -> Reading[list[bytes]]:
@@ -71,13 +87,17 @@ class _Client:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._version = 2
+        self._channels: dict[bytes, None] = {}
         self._transaction: list[bytes] | None = None
 
     def answer(self, name: str, arguments: list[bytes]) -> Reply:
         if name in ("exec", "discard") and self._transaction is not None:
             replies, self._transaction = self._transaction, None
             return Reply(_array(replies) if name == "exec" else _OK)
-        reply = self._run(name, arguments)
+        try:
+            reply = self._run(name, arguments)
+        except Refused as error:
+            reply = Reply(f"-{error}\r\n".encode())
         if self._transaction is not None:
             if len(self._transaction) == _MAX_WORDS:
                 raise TooLarge
@@ -91,12 +111,38 @@ class _Client:
         if len(arguments) < _WORDS_NEEDED.get(name, 0):
             return Reply(b"-ERR wrong number of arguments for '%s' command\r\n" % name.encode())
         if name == "get":
-            return self._value(self._store.get(arguments[0]))
+            return self._value(string_at(self._store, arguments[0]))
+        if self._store.script.computes:
+            if name in ("subscribe", "unsubscribe", "psubscribe", "punsubscribe"):
+                return Reply(self._subscribe(name, arguments))
+            with suppress(NotComputed):
+                return self._encoded(compute(self._store, name, arguments), is_map=name == "hgetall")
         if name in ("ping", "echo"):
             return _bulk(arguments[0]) if arguments else Reply(b"+PONG\r\n")
         if name in _GIVE_NULL:
             return self._value(None)
         return Reply(self._without_length(name, arguments))
+
+    def _subscribe(self, name: str, channels: list[bytes]) -> bytes:
+        """It is confirmed, but no message ever follows."""
+        confirmations = []
+        for channel in channels or list(self._channels):
+            if name.endswith("unsubscribe"):
+                self._channels.pop(channel, None)
+            elif len(self._channels) < _MAX_WORDS:
+                self._channels[channel] = None
+            confirmations.append(self._encoded([name.encode(), channel, len(self._channels)]).data)
+        return b"".join(confirmations) or self._encoded([name.encode(), None, 0]).data
+
+    def _encoded(self, answer: Answer, *, is_map: bool = False) -> Reply:
+        if isinstance(answer, str):
+            return Reply(f"+{answer}\r\n".encode())
+        if isinstance(answer, int):
+            return Reply(b":%d\r\n" % answer)
+        if isinstance(answer, list):
+            items = [self._encoded(item).data for item in answer]
+            return Reply(self._map(items) if is_map else _array(items))
+        return self._value(answer)
 
     def _without_length(self, name: str, arguments: list[bytes]) -> bytes:
         store = self._store
@@ -108,7 +154,7 @@ class _Client:
             case "exists":
                 return b":%d\r\n" % sum(store.get(key) is not None for key in arguments)
             case "mget":
-                return _array([self._value(store.get(key)).data for key in arguments])
+                return self._encoded([None if store.flags(key) else store.get(key) for key in arguments]).data
             case "hmget":
                 return _array([self._value(None).data for _ in arguments[1:]])
             case "hgetall":
