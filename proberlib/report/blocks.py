@@ -9,9 +9,10 @@ from proberlib.probe.evidence import counted
 from proberlib.text import one_line
 from proberlib.verdict import wording
 from proberlib.verdict.causes import Cause
-from proberlib.verdict.report import BlockResult, Report, Verdict
+from proberlib.verdict.report import BlockResult, Outcome, Report, Verdict
 
 _MAX_NAMED = 3
+_ALWAYS_LISTED = (Outcome.CLEAN, Outcome.LEAK, Outcome.INCONCLUSIVE, Outcome.SKIPPED)
 
 
 def paragraphs(report: Report) -> list[list[str]]:
@@ -58,10 +59,11 @@ def overview(report: Report) -> list[list[str]]:
     """A table with its heading: a row for each block of a single file, and otherwise one for each file."""
     files = by_file(report.blocks)
     if len(files) > 1:
-        rows: list[list[str]] = [["file", *Verdict]]
+        columns = list(_tally(report.blocks))
+        rows: list[list[str]] = [["file", *columns]]
         for file, own in files.items():
-            counts = Counter(block.verdict for block in own)
-            rows.append([file, *(str(counts[verdict] or "-") for verdict in Verdict)])
+            counts = _tally(own)
+            rows.append([file, *(str(counts.get(outcome) or "-") for outcome in columns)])
         return rows
     rows = [["block", "ops", "verdict"]]
     for block in report.blocks:
@@ -94,5 +96,11 @@ def notes(report: Report) -> list[str]:
 
 
 def summary(blocks: Sequence[BlockResult]) -> str:
-    counts = Counter(block.verdict for block in blocks)
-    return f"{counted(len(blocks), 'block')}: " + ", ".join(f"{counts[verdict]} {verdict}" for verdict in Verdict)
+    counts = ", ".join(f"{count} {outcome}" for outcome, count in _tally(blocks).items())
+    return f"{counted(len(blocks), 'block')}: {counts}"
+
+
+def _tally(blocks: Sequence[BlockResult]) -> dict[Outcome, int]:
+    """A block counts under its worst bug. A kind of bug other than a leak is listed only if a block has it."""
+    counts = Counter(Outcome.CLEAN if block.verdict is Verdict.CLEAN else block.outcome for block in blocks)
+    return {outcome: counts[outcome] for outcome in Outcome if counts[outcome] or outcome in _ALWAYS_LISTED}
