@@ -7,6 +7,7 @@ import logging
 import math
 import sys
 import time
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -20,6 +21,8 @@ from proberlib.process.confinement import Confinement
 from proberlib.report.progress import Progress
 from proberlib.settings import Settings
 from proberlib.suites import outline
+from proberlib.suites.stores import STORES
+from proberlib.upstream.script import Script
 from proberlib.verdict.decide import MIN_BLOCKS, decide
 from proberlib.verdict.doubts import Doubt, DoubtKind
 from proberlib.verdict.observations import BlockRun, Run
@@ -78,9 +81,10 @@ def run(
         not_reached = Doubt(DoubtKind.INTERRUPTED, "the run was interrupted first")
         blocks = [done.get(heading) or heading.without_a_hunt(not_reached) for heading in headings]
         run = Run(blocks=blocks, code=code.counted(brief.spec), is_partial=len(done) < len(headings))
+        remarks = _about_stand_ins(blocks, brief.spec.backend)
         if not operations:
-            run = replace(run, remarks=_about_samples(blocks))
-        return decide(run, policy)
+            remarks += _about_samples(blocks)
+        return decide(replace(run, remarks=remarks), policy)
 
     try:
         with closing(Pool(brief, settings.jobs)) as pool, _Counter(len(headings)) as progress:
@@ -97,6 +101,19 @@ def run(
 def _spread_over(headings: Sequence[outline.Heading]) -> list[outline.Heading]:
     """A search or a boot under valgrind takes many times as long as a block, so by default only a few get them."""
     return list(headings[:: math.ceil(len(headings) / _MOST_SAMPLES) or 1])
+
+
+def _about_stand_ins(blocks: Sequence[BlockRun], chosen: Script | None) -> list[str]:
+    users = Counter(protocol for block in blocks for protocol in block.stand_ins)
+    remarks = []
+    for store in STORES:
+        if users[store.protocol]:
+            remarks.append(
+                f"The fake upstream stood in for {store.protocol} in {counted(users[store.protocol], 'block')}."
+            )
+    if chosen and not users[chosen.proto]:
+        remarks.append(f"--backend went unused: no block spoke {chosen.proto} to a TEST_NGINX_*_PORT.")
+    return remarks
 
 
 def _about_samples(blocks: Sequence[BlockRun]) -> list[str]:

@@ -5,26 +5,25 @@ from __future__ import annotations
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from proberlib.errors import ProberError
 from proberlib.server.binary import Nginx
+from proberlib.suites.stores import store_named_by
 from proberlib.verdict.doubts import Doubt, DoubtKind
 
 Value: TypeAlias = "bytes | list[Value] | dict[str, Value] | None"
 
 # What each would need of us. Any other section that we do not read is an assertion, or a preprocessor's own.
 _UNSUPPORTED = {
-    **dict.fromkeys(["tcp_listen", "udp_listen"], "a mock server"),
-    **dict.fromkeys(["init", "post_setup_server_root"], "Perl that runs beside nginx"),
-    **dict.fromkeys(["dgram_server_config", "gen_dgram_request"], "UDP"),
-    **dict.fromkeys(["http2", "http3", "curl", "chunked_body"], "another client"),
+    **dict.fromkeys(["dgram_server_config", "gen_dgram_request"], "a UDP client"),
+    **dict.fromkeys(["http3", "curl_options", "curl_protocol"], "curl"),
 }
 _VARIABLE = re.compile(rb"\$(TEST_NGINX_[A-Z0-9_]+)")
 _RANDOM_PORT = re.compile(r"TEST_NGINX_RAND_PORT_([0-9]{1,2})")
-# The ports just above the server's own are those of the stream servers.
+# The ports just above the server's own are those of the stream servers and of the stores.
 _FIRST_RANDOM_PORT = 8
 _MAX_PORT = 65400
 
@@ -45,6 +44,9 @@ class Block:
     settings: Mapping[str, Value]
     """What the program has set, by the name of the function that sets it."""
     environment: Mapping[str, str]
+    line: int
+    earlier_lines: Sequence[int] = ()
+    """A block with no `config` goes to the server that these blocks have had. The first of them gave the conf."""
 
     @property
     def port(self) -> int:
@@ -53,6 +55,12 @@ class Block:
         if not (re.fullmatch("[0-9]{1,5}", text) and 0 < int(text) < _MAX_PORT):
             raise Skip(f"its program sets the server's port to {text[:40]!r}")
         return int(text)
+
+    @property
+    def speaks_http2(self) -> bool:
+        if any(map(self.has, ("no_http2", "raw_request", "pipelined_requests"))):
+            return False
+        return self.has("http2") or self.environment.get("TEST_NGINX_USE_HTTP2", "") not in ("", "0")
 
     def has(self, name: str) -> bool:
         return name in self.sections or name in self.errors
@@ -69,6 +77,13 @@ class Block:
             return []
         return value if isinstance(value, list) else [value]
 
+    def for_request(self, name: str, index: int) -> Value:
+        """An array has a value for each request. Any other value serves them all."""
+        value = self.value(name)
+        if isinstance(value, list):
+            return value[index] if index < len(value) else None
+        return value
+
     def text(self, name: str) -> bytes:
         """With its variables filled in. Empty if there is no such section."""
         return self.expanded(self.value(name) or b"", name)
@@ -83,6 +98,8 @@ class Block:
             return self.environment[name]
         if random := _RANDOM_PORT.fullmatch(name):
             return str(self.port + _FIRST_RANDOM_PORT + int(random[1]))
+        if store := store_named_by(name):
+            return str(store.usual_port)
         raise Skip(f"it needs the variable {name}, which is not set")
 
     def setting(self, name: str) -> bytes:
@@ -96,11 +113,15 @@ class Block:
         """Raises Skip."""
         if self.has("no_check_leak"):
             raise Skip("it is marked no_check_leak", DoubtKind.SKIPPED)
-        if self.has("must_die"):
-            raise Skip("it is marked must_die, so there is no server to hunt in", DoubtKind.SKIPPED)
-        for name in ("skip_nginx", "skip_nginx2"):
-            condition = os.fsdecode(self.text(name)).partition(":")[2].strip()
-            if self.has(name) and _holds(condition, nginx):
+        for name in ("must_die", "reload_fails"):
+            if self.has(name):
+                raise Skip(f"it is marked {name}, so there is no server to hunt in", DoubtKind.SKIPPED)
+        if self.has("todo"):
+            raise Skip("it is marked todo", DoubtKind.SKIPPED)
+        for name in filter(self.has, ("skip_nginx", "skip_nginx2", "todo_nginx")):
+            # A count of assertions may come before the condition, and a reason after it.
+            condition = re.sub(r"^\s*[0-9]+\s*:", "", os.fsdecode(self.text(name))).partition(":")[0].strip()
+            if _holds(condition, nginx):
                 raise Skip(f"it is not for nginx {condition}", DoubtKind.SKIPPED)
         for name, need in _UNSUPPORTED.items():
             if self.has(name):
@@ -134,3 +155,14 @@ def _compares(nginx: Nginx, sign: str, bound: str) -> bool:
         patch += 1
     is_newer = nginx.is_at_least(major, minor, patch)
     return is_newer if sign.startswith(">") else not is_newer
+
+
+def is_function(value: Value) -> bool:
+    return isinstance(value, dict) and "function" in value
+
+
+def pattern_in(value: Value) -> bytes | None:
+    """That of a `qr//`."""
+    if isinstance(value, dict) and isinstance(pattern := value.get("pattern"), bytes):
+        return pattern
+    return None

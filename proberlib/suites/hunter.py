@@ -7,6 +7,7 @@ import os
 import re
 import time
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,14 +20,17 @@ from proberlib.hunting.options import HuntOptions
 from proberlib.hunting.plan.discovery import Discovered
 from proberlib.process.confinement import Confinement
 from proberlib.process.limits import Limits
+from proberlib.server.boot import boot
 from proberlib.server.boot_errors import BootFailed, UnknownHost, UnknownName
 from proberlib.server.spec import ServerSpec
-from proberlib.suites import workloads
-from proberlib.suites.block import Skip
+from proberlib.suites import history, workloads
+from proberlib.suites.block import Block, Skip
 from proberlib.suites.helpers import BlockHelpers
 from proberlib.suites.outline import Heading
 from proberlib.suites.program import Program
 from proberlib.suites.stage import Stage, project_of
+from proberlib.suites.stores import PORT_VARIABLE, STORES, store_named_by
+from proberlib.suites.surroundings import Surroundings
 from proberlib.verdict.causes import Sighting
 from proberlib.verdict.decide import MIN_BLOCKS, Policy
 from proberlib.verdict.doubts import Doubt, DoubtKind
@@ -100,21 +104,48 @@ class Hunter:
             return heading.without_a_hunt(heading.obstacle)
         self._confinement.require_enforced(ANY_PROGRAM)
         brief, file = self._brief, Path(os.path.abspath(heading.file))
-        stage = self._stage_for(file)
-        block = self._program(file, stage).block_at(heading.line)
+        program = self._program(file, self._stage_for(file))
+        block = program.block_at(heading.line)
         block.require_huntable(brief.spec.nginx)
         command = f"{brief.options.command} {heading.argument}"
-        spec = workloads.server_spec(block, heading, brief.spec, stage, self._confinement)
-        discovered = Discovered(workloads.workloads(block, heading))
-        options = replace(brief.options, command=command, is_sample=heading in brief.samples)
+        spec, surroundings = self._set_up(block, heading, program)
+        if surroundings.has_stores:
+            for earlier in history.fillers_of_stores(block, program):
+                self._fill_stores(surroundings, earlier, heading, program)
+        if block.settings.get("has_own_helper") or block.has("init"):
+            # Its Perl may still change the requests, and does so only once nginx runs.
+            self._helpers.supplying(spec, boot).close()
+        discovered = Discovered(workloads.workloads(surroundings.block, heading, surroundings.rewind))
+        ignored = [*brief.options.ignore, *workloads.gauges_meant_to_grow(spec)]
+        options = replace(brief.options, command=command, ignore=ignored, is_sample=heading in brief.samples)
         run = self._helpers.supplying(spec, lambda supplied: self._campaign(supplied, discovered, options))
+        surroundings.require_sound()
         self._sightings += [sighting for seen in run.observations for sighting in seen.sightings]
         not_run = list(run.not_run)
         if not brief.operations:
             not_run += [NotRun(name) for name in OPERATIONS if name not in (*_DEFAULTS, "explore")]
         observations = [_of_block(seen, heading) for seen in run.observations]
         rerun = " ".join([command, *(f"--op {name}" for name in brief.operations)])
-        return BlockRun(heading.file, heading.line, heading.name, observations, not_run, rerun=rerun)
+        stand_ins = sorted(surroundings.reached)
+        return BlockRun(
+            heading.file, heading.line, heading.name, observations, not_run, rerun=rerun, stand_ins=stand_ins
+        )
+
+    def _set_up(self, block: Block, heading: Heading, program: Program) -> tuple[ServerSpec, Surroundings]:
+        spec = workloads.server_spec(block, heading, self._brief.spec, program.stage, self._confinement)
+        surroundings = Surroundings(block, program, spec, self._brief.spec.backend)
+        return replace(spec, attend=surroundings.attend), surroundings
+
+    def _fill_stores(self, later: Surroundings, earlier: Block, heading: Heading, program: Program) -> None:
+        """Run an earlier block once, on the stores of the later one. One that cannot run here leaves them alone."""
+        with suppress(ProberError):
+            earlier.require_huntable(self._brief.spec.nginx)
+            spec, surroundings = self._set_up(earlier, heading, program)
+            surroundings.stored = later.stored
+            # Lines that run only here are not hunted, so they are not counted.
+            with self._helpers.supplying(replace(spec, line_counter=None), boot):
+                history.send_once(earlier)
+                surroundings.keep_stored()
 
     def _campaign(self, spec: ServerSpec, discovered: Discovered, options: HuntOptions) -> Run:
         operations = [*(self._brief.operations or _DEFAULTS)]
@@ -138,15 +169,29 @@ class Hunter:
             # Within the block's own limits, or each block of the file would run into them again.
             seconds = min(_PROGRAM_SECONDS * spec.patience.scale, (limits.timeout or float("inf")) / 2)
             limits = Limits(seconds, limits.max_memory and limits.max_memory // 2)
-            environment = {**spec.context.env, "TEST_NGINX_BINARY": str(spec.nginx.path), "TMPDIR": str(self._folder)}
-            self._programs = {file: Program(file, stage, self._port, environment, limits, self._confinement.plan())}
+            program = Program(file, stage, self._port, self._environment(), limits, self._confinement.plan())
+            self._programs = {file: program}
         return self._programs[file]
+
+    def _environment(self) -> dict[str, str]:
+        spec = self._brief.spec
+        major, minor, patch = [*map(int, re.findall("[0-9]+", spec.nginx.version)), 0, 0, 0][:3]
+        environment = {
+            **spec.context.env,
+            "TEST_NGINX_BINARY": str(spec.nginx.path),
+            "TMPDIR": str(self._folder),
+            "STAND_IN_NGINX_VERSION": f"{major}.{minor:03}{patch:03}",
+        }
+        if not self._confinement.has_private_network:
+            environment |= {store.variable: str(self._port + store.offset) for store in STORES}
+        return environment
 
     def _in_one_line(self, said: str) -> str:
         # Without our own paths and lines, blocks that fail alike are listed together.
+        said = _WHERE.sub("", said)
         for project, stage in self._stages.items():
+            said = re.sub(rf"{re.escape(str(stage.server_root.parent))}/prober\.\w+", "t/servroot", said)
             said = said.replace(str(stage.root), os.path.relpath(project))
-        said = re.sub(rf"{re.escape(str(self._folder))}/prober[^/]*", "t/servroot", _WHERE.sub("", said))
         headline, *details = dict.fromkeys(filter(None, map(str.strip, said.splitlines())))
         return ": ".join(filter(None, [headline, " ".join(details)]))[:_MAX_REASON]
 
@@ -158,6 +203,7 @@ def _of_block(seen: Observation, heading: Heading) -> Observation:
 
 
 def _services(heading: Heading) -> str:
-    """A suite names them in its variables, such as TEST_NGINX_MEMCACHED_PORT."""
-    names = re.findall(r"\$TEST_NGINX_(?!SERVER_|RAND_|CLIENT_)(\w+)_PORT\b", heading.text)
+    """A suite names them in its variables, such as TEST_NGINX_MYSQL_PORT."""
+    variables = [variable for variable in PORT_VARIABLE.findall(heading.text) if not store_named_by(variable)]
+    names = [variable.removeprefix("TEST_NGINX_").rpartition("_PORT")[0] for variable in variables]
     return f" ({', '.join(dict.fromkeys(names)).lower()})" if names else ""

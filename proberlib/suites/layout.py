@@ -5,16 +5,17 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
-from datetime import datetime
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import NamedTuple
 
+from proberlib.server.binary import Nginx
 from proberlib.suites.block import Block, Skip, Value
 
 # Far more than Test::Nginx gives, since slow requests go many at a time.
 _LEAST_CONNECTIONS = 512
 _MOST_WORKERS = 16
-_STREAM_SECTIONS = ("stream_server_config", "stream_server_config2", "stream_server_config3")
+_STREAM_SERVER = "stream_server_config"
 _INDEX_PAGE = b"<html><head><title>It works!</title></head><body>It works!</body></html>"
 _ROOT_LOCATION = "location / { root html; index index.html index.htm; }"
 _CONF = """\
@@ -22,11 +23,12 @@ worker_processes {workers};
 error_log logs/error.log notice;
 {variables}
 {main_config}
+{stream}
 http {{
     default_type text/plain;
 {http_config}
     server {{
-        listen @PORT@;
+        {listen}
         server_name "{server_name}";
         client_max_body_size 30M;
 {config_preamble}
@@ -34,7 +36,6 @@ http {{
         {root_location}
     }}
 }}
-{stream}
 {post_main_config}
 events {{ worker_connections {connections}; }}
 """
@@ -58,13 +59,14 @@ class UserFile(NamedTuple):
 
 
 def stream_ports(block: Block) -> dict[str, int]:
-    """The port of each stream server, by its section."""
-    return {name: block.port + index for index, name in enumerate(_STREAM_SECTIONS, 1) if block.has(name)}
+    """The port of each stream server, by what the names of its sections end in."""
+    suffixes = enumerate(["", "2", "3"], 1)
+    return {suffix: block.port + index for index, suffix in suffixes if block.has(f"{_STREAM_SERVER}{suffix}")}
 
 
-def conf_text(block: Block) -> str:
+def conf_text(block: Block, nginx: Nginx) -> str:
     if not (block.has("config") or block.has("http_config") or block.has("stream_config") or stream_ports(block)):
-        raise Skip("it has no `config` section")
+        raise Skip("it has no `config` section, and no block before it has one")
     sections = ("main_config", "http_config", "config", "post_main_config")
     variables = block.settings.get("env_to_nginx")
     if not isinstance(variables, list):
@@ -76,8 +78,17 @@ def conf_text(block: Block) -> str:
         connections=max(int(block.number("worker_connections")), _LEAST_CONNECTIONS),
         variables=" ".join(_env_directive(block, one) for one in variables),
         root_location="" if block.settings.get("no_root_location") else _ROOT_LOCATION,
+        listen=_listen(block, nginx),
         stream=_stream(block),
     )
+
+
+def _listen(block: Block, nginx: Nginx) -> str:
+    if not block.speaks_http2:
+        return "listen @PORT@;"
+    if nginx.is_at_least(1, 25, 1):
+        return "listen @PORT@; http2 on;"
+    return "listen @PORT@ http2;"
 
 
 def _env_directive(block: Block, variable: Value) -> str:
@@ -85,9 +96,11 @@ def _env_directive(block: Block, variable: Value) -> str:
 
 
 def _stream(block: Block) -> str:
-    ports = stream_ports(block).items()
-    servers = [f"server {{\nlisten {port};\n{os.fsdecode(block.text(name))}\n}}" for name, port in ports]
-    parts = [os.fsdecode(block.text("stream_config")), *servers]
+    parts = [os.fsdecode(block.text("stream_config"))]
+    for suffix, port in stream_ports(block).items():
+        # Test::Nginx spells it so.
+        options = os.fsdecode(block.text(f"steam_listen_option{suffix}")).strip()
+        parts += ["server {", f"listen {port} {options};", os.fsdecode(block.text(f"{_STREAM_SERVER}{suffix}")), "}"]
     return "\n".join(["stream {", *parts, "}"]) if any(parts) else ""
 
 
@@ -116,10 +129,12 @@ def _user_file(block: Block, entry: Value) -> UserFile:
 
 
 def _time(stamp: str) -> float:
-    """As `touch -t` takes it."""
+    """As `touch -t` takes it, in GMT. Without a year, it is this year."""
     digits, _, seconds = stamp.partition(".")
-    year = {12: "%Y", 10: "%y"}.get(len(digits), "")
+    if len(digits) == len("MMDDhhmm"):
+        digits = f"{datetime.now(timezone.utc).year}{digits}"
+    year = "%y" if len(digits) == len("YYMMDDhhmm") else "%Y"
     try:
-        return datetime.strptime(f"{digits}.{seconds or 0}", f"{year}%m%d%H%M.%S").timestamp()
+        return datetime.strptime(f"{digits}.{seconds or 0} +0000", f"{year}%m%d%H%M.%S %z").timestamp()
     except (ValueError, OverflowError):
         raise Skip(f"the time {stamp[:40]!r} in its `user_files` should look like 202401311259.30") from None

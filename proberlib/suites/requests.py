@@ -1,19 +1,20 @@
-"""A block's requests, byte for byte as Test::Nginx would send them, and the statuses that it expects."""
+"""A block's requests, byte for byte as Test::Nginx would send them."""
 
 from __future__ import annotations
 
 import os
 import re
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, takewhile
 
+from proberlib.suites import expectations
 from proberlib.suites.block import Block, Skip, Value, as_number
+from proberlib.suites.expectations import ANY_STATUS
 from proberlib.suites.layout import stream_ports
 from proberlib.traffic.exchange import Exchange, Expected, Piece
-from proberlib.traffic.request import NO_STATUS, SESSION_STATUS
-from proberlib.traffic.request_head import pipelined_heads
+from proberlib.traffic.request_head import pipelined_heads, split_head
 
-ANY_STATUS = frozenset([NO_STATUS, *range(100, 1000)])
+_HEADER_SECTIONS = ("request_headers", "more_headers")
 _COMMENTS = re.compile(rb"(?:\s*#[^\n]*\n)*\s*")
 
 
@@ -26,10 +27,12 @@ def exchanges(block: Block) -> list[Exchange]:
     elif block.has("request") and not _stands_for_sessions(block):
         requests = enumerate(block.values("request"))
         found = [_exchange(block, *_request(block, index, request, b"close")) for index, request in requests]
+        if block.speaks_http2:
+            found = [_over_http2(exchange) for exchange in found]
     else:
         found = []
-    if not found or block.has("stream_request") or block.has("stream_response"):
-        found += [_session(block, port) for port in stream_ports(block).values()]
+    if not found or any(name.startswith(("stream_request", "stream_response")) for name in block.sections):
+        found += [_session(block, suffix, port) for suffix, port in stream_ports(block).items()]
     if not (found and all(exchange.replies for exchange in found)):
         raise Skip("it has no request")
     return found
@@ -50,7 +53,13 @@ def _exchange(block: Block, pieces: Sequence[Piece], *replies: Expected) -> Exch
         block.number("timeout"),
         may_give_up=block.has("abort") or block.has("ignore_response"),
         half_closes=block.has("shutdown"),
+        goes_alone=bool(block.settings.get("has_own_helper")),
     )
+
+
+def _over_http2(exchange: Exchange) -> Exchange:
+    head, body = split_head(exchange.data)
+    return exchange._replace(http2=head.request._replace(body=body))
 
 
 def _raw(block: Block) -> Exchange:
@@ -60,7 +69,7 @@ def _raw(block: Block) -> Exchange:
         pieces.append(_piece(block, "raw_request", value, delay if pieces else 0.0))
     first, *pipelined = (head.request.method for head in pipelined_heads(b"".join(piece.data for piece in pieces)))
     later = (Expected(ANY_STATUS, method) for method in pipelined)
-    return _exchange(block, pieces, Expected(_statuses(block, 0), first), *later)
+    return _exchange(block, pieces, expectations.of_request(block, 0, first), *later)
 
 
 def _pipelined(block: Block) -> Exchange:
@@ -72,12 +81,9 @@ def _pipelined(block: Block) -> Exchange:
     return _exchange(block, [Piece(data)], *(expected for _, expected in built))
 
 
-def _session(block: Block, port: int) -> Exchange:
-    has_answer = block.text("stream_response").strip() or block.has("stream_response_like")
-    must_answer = has_answer and not block.has("abort")
-    statuses = frozenset([SESSION_STATUS] if must_answer else [SESSION_STATUS, NO_STATUS])
-    exchange = _exchange(block, [Piece(block.text("stream_request"))], Expected(statuses))
-    return exchange._replace(stream_port=port)
+def _session(block: Block, suffix: str, port: int) -> Exchange:
+    message = Piece(block.text(f"stream_request{suffix}"))
+    return _exchange(block, [message], expectations.of_session(block))._replace(stream_port=port)
 
 
 def _piece(block: Block, section: str, value: Value, delay: float = 0.0) -> Piece:
@@ -103,49 +109,52 @@ def _request(block: Block, index: int, value: Value, connection: bytes) -> tuple
     if body and not re.search(rb"(?im)^(content-length:|transfer-encoding:.*chunked)", headers):
         body = body.strip()
         headers += b"Content-Length: %d\r\n" % len(body)
-    host = b"" if re.search(rb"(?im)^host:", headers) else b"Host: %s\r\n" % block.setting("server_name")
-    head = b"%s %s %s\r\n%sConnection: %s\r\n%s\r\n" % (method, url, version, host, connection, headers)
+    if block.settings.get("uses_lwp"):
+        headers = _as_lwp_sends(block, headers, method, body)
+    headers = _with_default(headers, b"Connection", connection)
+    headers = _with_default(headers, b"Host", block.setting("server_name"))
+    head = b"%s %s %s\r\n%s\r\n" % (method, url, version, headers)
 
     # A cut stays where it was in the request line, or in the body.
     cuts = [max(0, end - start) for end in accumulate(len(piece.data) for piece in pieces[:-1])]
     cuts = [0, *(cut if cut <= len(line) else cut - len(line) - 1 + len(head) for cut in cuts), len(head + body)]
     sent = [piece._replace(data=(head + body)[a:b]) for piece, (a, b) in zip(pieces, pairwise(cuts), strict=True)]
-    return sent, Expected(_statuses(block, index), os.fsdecode(method))
-
-
-def _for_request(block: Block, section: str, index: int) -> bytes:
-    """An array has a value for each request. Any other value serves them all."""
-    value = block.value(section)
-    if isinstance(value, list):
-        value = value[index] if index < len(value) else None
-    return block.expanded(value or b"", section)
+    if block.has("chunked_body") and not body:
+        sent += _chunks(block)
+    return sent, expectations.of_request(block, index, os.fsdecode(method))
 
 
 def _headers(block: Block, index: int) -> bytes:
-    lines = [line.removesuffix(b"\r") for line in _for_request(block, "more_headers", index).split(b"\n")]
+    written = b"\n".join(block.expanded(block.for_request(name, index) or b"", name) for name in _HEADER_SECTIONS)
+    lines = [line.removesuffix(b"\r") for line in written.split(b"\n")]
     fields = [line.partition(b":") for line in lines if line.strip() and not line.lstrip().startswith(b"#")]
     return b"".join(b"%s: %s\r\n" % (name, value.lstrip()) for name, _, value in fields)
 
 
-def _statuses(block: Block, index: int) -> frozenset[int]:
-    if block.has("ignore_response") or block.has("http09"):
-        return ANY_STATUS
-    if block.has("error_code_like"):
-        return _statuses_like(os.fsdecode(_for_request(block, "error_code_like", index)).strip())
-    if not block.has("error_code"):
-        return frozenset([200, NO_STATUS] if block.has("abort") else [200])
-    code = os.fsdecode(_for_request(block, "error_code", index)).strip()
-    if not re.fullmatch("([1-9][0-9][0-9])?", code):
-        raise Skip(f"its `error_code` is {code[:40]!r}, which is not a status")
-    return frozenset([int(code or NO_STATUS)])
+def _with_default(headers: bytes, name: bytes, value: bytes) -> bytes:
+    if re.search(rb"(?im)^%s:" % name, headers):
+        return headers
+    return b"%s: %s\r\n%s" % (name, value, headers)
 
 
-def _statuses_like(pattern: str) -> frozenset[int]:
-    import regex
+def _as_lwp_sends(block: Block, headers: bytes, method: bytes, body: bytes) -> bytes:
+    """With the headers that Test::Nginx::LWP adds."""
+    if method in (b"POST", b"PUT") and not body:
+        headers = _with_default(headers, b"Content-Type", b"text/plain")
+        if block.has("chunked_body"):
+            headers = _with_default(headers, b"Transfer-Encoding", b"chunked")
+        else:
+            headers = _with_default(headers, b"Content-Length", b"0")
+    headers = _with_default(headers, b"User-Agent", b"Test::Nginx::LWP")
+    return _with_default(headers, b"Host", b"localhost:%d" % block.port)
 
-    try:
-        # Perl writes a qr// as (?^FLAGS:...).
-        compiled = regex.compile(pattern.replace("(?^", "(?"))
-        return frozenset(n for n in ANY_STATUS if compiled.search("" if n == NO_STATUS else str(n), timeout=1))
-    except (regex.error, TimeoutError) as error:
-        raise Skip(f"its `error_code_like` cannot be used: {error}") from None
+
+def _chunks(block: Block) -> list[Piece]:
+    """LWP's `chunked_body`, which ends at the first empty piece."""
+    pieces = []
+    delay = block.number("start_chunk_delay")
+    for value in [*takewhile(bool, block.values("chunked_body")), b""]:
+        data = block.expanded(value, "chunked_body")
+        pieces.append(Piece(b"%x\r\n%s\r\n" % (len(data), data), delay))
+        delay = block.number("middle_chunk_delay")
+    return pieces

@@ -29,7 +29,7 @@ class Stage:
         """`folder` is empty, and the caller deletes it."""
         self.root = folder / (project.name or "root")
         self.server_root = self.root / _SERVER_ROOT
-        """Where a test expects nginx's prefix. It is a link to that of the latest server."""
+        """Where a test expects nginx's prefix. It is a link to that of the latest server, which lies beside it."""
         self._project = project
         _copy(project, self.root, avoid=folder.parent)
         # Suites reach for checkouts beside their own, such as ../lua-resty-core.
@@ -44,10 +44,15 @@ class Stage:
     def path_of(self, file: Path) -> Path:
         return file.relative_to(self._project)
 
+    def holds(self, path: Path) -> bool:
+        return path.is_relative_to(self.root.parent)
+
     def clear_server_root(self) -> None:
         """A program may write there while no server exists."""
-        (empty := self.root.parent / ".no-server" / "html").mkdir(parents=True, exist_ok=True)
-        self.serve_from(empty.parent)
+        empty = self.root.parent / ".no-server"
+        shutil.rmtree(empty, ignore_errors=True)
+        (empty / "html").mkdir(parents=True, exist_ok=True)
+        self.serve_from(empty)
 
     def serve_from(self, prefix: Path) -> None:
         # The program may have put a folder of its own in place of our link.
@@ -55,6 +60,12 @@ class Stage:
             shutil.rmtree(self.server_root)
         self.server_root.unlink(missing_ok=True)
         self.server_root.symlink_to(prefix)
+        self.scratch.mkdir(exist_ok=True)
+
+    @property
+    def scratch(self) -> Path:
+        """Takes the place of /tmp for the files that a program and its server share."""
+        return self.server_root / "tmp"
 
 
 def _copy(project: Path, copy: Path, avoid: Path) -> None:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from proberlib.conf.lua_sources import Excerpt
+from proberlib.conf.placeholders import BACKEND_PORT
 from proberlib.conf.tree import Conf
 from proberlib.hunting.plan.workload import Base, BlockWorkload, PathWorkload, Workload
 from proberlib.process.confinement import Confinement
@@ -16,8 +18,9 @@ from proberlib.server.spec import Context, ServerSpec
 from proberlib.server.target import LOOPBACK
 from proberlib.suites import layout
 from proberlib.suites.block import Block
-from proberlib.suites.outline import MAX_FILE_BYTES, Heading
-from proberlib.suites.requests import ANY_STATUS, exchanges
+from proberlib.suites.expectations import ANY_STATUS, expects_script_errors
+from proberlib.suites.outline import MAX_FILE_BYTES, Heading, read_headings
+from proberlib.suites.requests import exchanges
 from proberlib.suites.stage import Stage, project_of
 from proberlib.text import read_up_to
 from proberlib.traffic.connection import Endpoint
@@ -27,14 +30,17 @@ from proberlib.traffic.request_head import split_head
 
 _CLOSED = 444
 _BAD_GATEWAY = 502
-# A block that asserts one of these is a test of what happens when nobody listens.
-_MEANT_TO_FAIL = re.compile(r"(?i)refused|bad gateway|connect\\?\(\\?\).{0,60} failed|could not be resolved")
-_ABOUT_THE_LOG = ("error_log", "error_log_eval", "grep_error_log", "ignore_response")
+# A block that has one of these is a test of what happens when nobody listens.
+_MEANT_TO_FAIL = re.compile(
+    r"(?i)refused|bad gateway|connect\\?\(\\?\).{0,60} failed|could not be resolved|_next_upstream\b|\sbackup;"
+)
+_KEEPS_FILES = re.compile(r"(?m)^[^#\n]*\b(client_body_in_file_only\s+on|upload_store)\b")
 _ADDED_BY_CLIENTS = ("host", "connection", "content-length", "transfer-encoding")
 
 
 def server_spec(block: Block, heading: Heading, base: ServerSpec, stage: Stage, confinement: Confinement) -> ServerSpec:
     """Raises Skip."""
+    conf_text = layout.conf_text(block, base.nginx)
     files = layout.user_files(block)
 
     def furnish(prefix: Path) -> None:
@@ -52,18 +58,28 @@ def server_spec(block: Block, heading: Heading, base: ServerSpec, stage: Stage, 
         confinement=confinement,
         modules=[*(module for module in named if module.name not in loaded), *base.modules],
         context=Context(block.environment, stage.root),
-        conf_text=layout.conf_text(block),
+        conf_text=conf_text,
         port=block.port,
         furnish=furnish,
+        prefix_parent=stage.server_root.parent,
+        # Without the placeholder, the block's `Surroundings` find the port for it.
+        backend=base.backend if BACKEND_PORT in conf_text else None,
         edits=edits,
-        excerpts=_excerpts(heading),
+        excerpts=_excerpts(block, heading),
         originals={stage.root: project_of(Path(os.path.abspath(heading.file)))},
     )
 
 
-def _excerpts(heading: Heading) -> list[Excerpt]:
-    """The block, and then the program above the blocks, which may add to each."""
+def gauges_meant_to_grow(spec: ServerSpec) -> list[str]:
+    """--ignore would hold for all the blocks, so a block that asks nginx to keep its files is excused here."""
+    return ["temp_files"] if _KEEPS_FILES.search(spec.conf_text or "") else []
+
+
+def _excerpts(block: Block, heading: Heading) -> list[Excerpt]:
+    """The block that gave the conf, and then the program above the blocks, which may add to each."""
     file = os.path.abspath(heading.file)
+    if block.earlier_lines:
+        heading = next(one for one in read_headings(file) if one.line == block.earlier_lines[0])
     program = read_up_to(Path(file), MAX_FILE_BYTES).partition(b"\n__DATA__")[0].decode(errors="replace")
     title = os.path.basename(file)
     return [Excerpt(file, heading.text, heading.line, f"{title} {heading.name}"), Excerpt(file, program, 1, title)]
@@ -75,9 +91,13 @@ def _listen_on_loopback(conf: Conf) -> None:
             listen.replace(f"{LOOPBACK}:{port[1]}", *listen.arguments[1:], why="only this machine can connect")
 
 
-def workloads(block: Block, heading: Heading) -> list[Workload]:
-    """Its own requests, and then the last of them for the operations that make their own. Raises Skip."""
+def workloads(block: Block, heading: Heading, prepare: Callable[[], None]) -> list[Workload]:
+    """Its own requests, and then the last of them for the operations that make their own. Raises Skip.
+
+    `prepare` is called before each round of its own requests.
+    """
     own = exchanges(block)
+    own[0] = own[0]._replace(prepare=prepare)
     statuses = {status for exchange in own for reply in exchange.replies for status in reply.statuses}
     if _MEANT_TO_FAIL.search(heading.text) or (_BAD_GATEWAY in statuses and statuses != ANY_STATUS):
         own = [exchange._replace(may_miss_upstream=True) for exchange in own]
@@ -91,8 +111,7 @@ def workloads(block: Block, heading: Heading) -> list[Workload]:
         "name": heading.place,
         "expected": expected,
         "endpoint": endpoint,
-        # Many blocks test how a script fails, and assert what it logs.
-        "expects_script_errors": any(map(block.has, _ABOUT_THE_LOG)),
+        "expects_script_errors": expects_script_errors(block),
     }
     found: list[Workload] = [BlockWorkload(given=tuple(requests), exchanges=tuple(own), **common)]
     if _can_send(asked, last):
@@ -103,6 +122,8 @@ def workloads(block: Block, heading: Heading) -> list[Workload]:
 def _as_request(exchange: Exchange) -> Request:
     if exchange.stream_port:
         return Request(body=exchange.data)
+    if exchange.http2:
+        return exchange.http2.without(*_ADDED_BY_CLIENTS)
     head, rest = split_head(exchange.data)
     return head.request.without(*_ADDED_BY_CLIENTS)._replace(body=rest[: head.content_length or 0], raw=exchange.data)
 

@@ -30,10 +30,14 @@ class Exchange(NamedTuple):
     may_give_up: bool = False
     """The client leaves after `timeout` seconds of silence, and that is no error."""
     half_closes: bool = False
+    goes_alone: bool = False
+    """It leads to a server that was written for one client at a time."""
     may_miss_upstream: bool = False
     """nginx is expected to connect to an address at which nothing listens."""
     stream_port: int | None = None
     """If set, the exchange is a `stream {}` session on this port. All that arrives before the close is one reply."""
+    prepare: Callable[[], None] | None = None
+    """Called each time before it is sent."""
     http2: Request | None = None
     """If set, this goes over HTTP/2 in place of the pieces."""
 

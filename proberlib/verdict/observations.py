@@ -131,6 +131,8 @@ class BlockRun:
     seconds: float = 0.0
     rerun: str = ""
     """The command that hunts this block alone."""
+    stand_ins: Sequence[str] = ()
+    """The protocols in which it talked to a fake upstream."""
 
     @property
     def place(self) -> str:

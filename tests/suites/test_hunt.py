@@ -6,17 +6,14 @@ import signal
 import socket
 import subprocess
 import sys
-from textwrap import dedent
 from xml.etree import ElementTree
 
 import pytest
 
 from tests import support
-from tests.users import skip_without_namespaces
+from tests.suites.files import PLAIN, QUICK, block
 
 pytestmark = support.needs("perl")
-PLAIN = "use Test::Nginx::Socket 'no_plan';\nrun_tests();"
-QUICK = ("--ops", "10", "--settle", "50")
 HELPER = """
     package t::Helper;
     use Test::Nginx::Socket -Base;
@@ -68,39 +65,6 @@ STYLES = r"""
     """
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _has_private_networks():
-    skip_without_namespaces()
-
-
-def block(name, config, request="GET /t", more=""):
-    return f"=== {name}\n--- config\nlocation /t {{ {config} }}\n--- request\n{request}\n{dedent(more)}\n"
-
-
-@pytest.fixture
-def write(tmp_path):
-    def write(*blocks, name="t/a.t", program=PLAIN):
-        (path := tmp_path / "project" / name).parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(f"{dedent(program)}\n__DATA__\n\n{''.join(map(dedent, blocks))}" if blocks else dedent(program))
-        return path
-
-    return write
-
-
-@pytest.fixture
-def hunt(tmp_path):
-    def hunt(*arguments):
-        flags = ("--load", support.LEAKY, *QUICK, "--json", tmp_path / "r.json")
-        done = support.command("proberlib", "hunt", *flags, *(arguments or ["t"]), cwd=tmp_path / "project")
-        assert done.stdout, done.stderr
-        done.report = json.loads((tmp_path / "r.json").read_text())
-        done.rows = {row["name"]: row.get("reason", row["verdict"]) for row in done.report["blocks"]}
-        done.verdicts = [row["verdict"] for row in done.report["blocks"]]
-        return done
-
-    return hunt
-
-
 def test_one_cause_in_several_blocks_is_reported_once_with_a_command_that_reruns_one(write, hunt, tmp_path):
     write(block("healthy", "leak none;"), *(block(f"leaky {n}", "leak malloc;") for n in range(3)))
     done = hunt("t", "--junit", tmp_path / "r.xml", "--html", tmp_path / "r.html")
@@ -112,6 +76,14 @@ def test_one_cause_in_several_blocks_is_reported_once_with_a_command_that_reruns
     again = support.command(*shlex.split(done.stdout.partition("rerun: ")[2].splitlines()[0]), cwd=tmp_path / "project")
     assert (again.returncode, "1 block: 0 clean, 1 leak" in again.stdout) == (1, True), again
     assert hunt("t", "--accept", "leaky_lose_block").returncode == 0
+
+
+def test_the_summary_and_the_table_say_the_kinds_of_bug(write, hunt):
+    write(block("leaks", "leak file;"), block("healthy", "leak none;"))
+    write(block("crashes", "leak null;"), name="t/b.t")
+    said = " ".join(hunt("t", "--op", "request", "--no-trace").stdout.split())
+    assert "3 blocks: 1 clean, 1 leak, 1 crash, 0 inconclusive, 0 skipped" in said
+    assert "file clean leak crash inconclusive skipped t/a.t 1 1 - - - t/b.t - - 1 - -" in said
 
 
 def test_each_style_sends_what_the_author_wrote(write, hunt):
@@ -155,40 +127,45 @@ def test_every_block_without_a_verdict_has_a_reason_and_none_ends_the_run(write,
     write(
         block("status", "return 500;"),
         block("module", "some_directive on;"),
-        block("service", "set $memcached_key a; memcached_pass 127.0.0.1:11211;"),
+        block("service", "set $memcached_key a; memcached_pass 127.0.0.1:3306;"),
         block("marked", "leak malloc;", more="--- no_check_leak"),
-        block("mock", "return 200;", more="--- tcp_listen: 1234"),
+        block("mock", "return 200;", more="--- tcp_listen: /tmp/elsewhere.sock"),
         block("malformed", "return 200"),
         block("skipped", "return 200;", more="--- SKIP"),
         block("good", "return 200;"),
     )
     write(block("dies", "return 200;"), name="t/b.t", program="use Test::Nginx::Socket; die 'no luck';")
-    write(block("endless", "return 200;"), name="t/c.t", program="use Test::Nginx::Socket; 1 while 1;")
     write(name="t/d.t", program="print 'no blocks';")
-    done = hunt("t", "--op", "request", "--timeout", "4")
+    done = hunt("t", "--op", "request")
     said = {
         "status": "got 500, not 200",
         "module": 'not loaded (--load): unknown directive "some_directive"',
         "service": "needs a service that is not there",
         "marked": "no_check_leak",
-        "mock": "`tcp_listen` is not supported",
+        "mock": "outside of the project's copy",
         "malformed": "the conf is malformed",
         "skipped": "marked SKIP",
         "good": "clean",
         "dies": "no luck",
-        "endless": "ran for more than 2 s",
         "d.t": "no Test::Nginx blocks",
     }
     assert {name: words in done.rows[name] or done.rows[name] for name, words in said.items()} == dict.fromkeys(
         said, True
     )
-    assert (done.returncode, done.verdicts.count("inconclusive")) == (2, 4)
+    assert (done.returncode, done.verdicts.count("inconclusive")) == (2, 3)
     tap = hunt("t/a.t", "--tap", "--block", "status", "--block", "mod*")
     assert (tap.returncode, tap.stdout.splitlines()[0], "not ok 3 - enough was tested" in tap.stdout) == (
         2,
         "1..3",
         True,
     )
+
+
+def test_an_endless_program_is_given_up(write, hunt):
+    write(block("endless", "return 200;"), program="use Test::Nginx::Socket; sleep;")
+    # On a busy machine, the block's own limit may come first.
+    reasons = ("its Perl program ran for more than 2 s", "it took more than 4 s (--timeout)")
+    assert hunt("t", "--timeout", "4").rows["endless"] in reasons
 
 
 def test_most_of_the_blocks_that_the_suite_does_not_skip_must_be_judged(write, hunt, tmp_path):

@@ -61,6 +61,9 @@ class Replay(RequestOperation):
         """How long each took that went on its own."""
         self._overlapping = 0
         """How many may go together, once two were seen to take no longer than one."""
+        self._goes_alone = any(exchange.goes_alone for exchange in self._exchanges)
+        self._is_recovering = False
+        """Whether the last round was the one that showed that they must go alone."""
         self._most_open = self._open_at_rest = self.open_descriptors()
         self._unexpected: Counter[tuple[int, int]] = Counter()
         """By the reply's place in the operation, and its status."""
@@ -69,6 +72,7 @@ class Replay(RequestOperation):
 
     def perform(self, count: int) -> int:
         count, began = min(count, self.width), time.monotonic()
+        was_sound = not (self._unexpected or self._complaints)
         try:
             self._play(count)
         except TimeoutError:
@@ -76,7 +80,13 @@ class Replay(RequestOperation):
             raise
         seconds = time.monotonic() - began
         self._ops += count
-        if count == 1:
+        if count > 1 and was_sound and (self._unexpected or self._complaints):
+            self._go_on_alone()
+        elif self._is_recovering:
+            # This one met what the others had left half done.
+            self._is_recovering = False
+            self._unexpected.clear()
+        elif count == 1:
             self._alone = [*self._alone[-_TIMED:], seconds]
             self.latency = min(self._alone)
         elif not self._overlapping and seconds < 1.5 * self.latency:
@@ -84,10 +94,17 @@ class Replay(RequestOperation):
             self._overlapping = max(2, min(_WIDEST, self.room // held))
         return count
 
+    def _go_on_alone(self) -> None:
+        """Requests that share a session, a lock or a key disturb each other, which no test means them to."""
+        self._goes_alone, self._overlapping = True, 0
+        self._is_recovering = True
+        self._unexpected.clear()
+        self._complaints.clear()
+
     @property
     def width(self) -> int:
         slow_seconds = SLOW_SECONDS if len(self._alone) >= _TIMED else _PLAINLY_SLOW_SECONDS
-        if self.latency <= slow_seconds:
+        if self._goes_alone or self.latency <= slow_seconds:
             return 1
         # At first two go together, to see whether they overlap.
         return self._overlapping or 2
@@ -95,6 +112,8 @@ class Replay(RequestOperation):
     def _play(self, count: int) -> None:
         replies: list[tuple[Expected, list[_Got]]] = []
         for exchange in self._exchanges:
+            if exchange.prepare:
+                exchange.prepare()
             replies += zip(exchange.replies, self._replies_to(exchange, count), strict=True)
         for place, (expected, got) in enumerate(replies):
             self._check_bodies(place, expected, got)

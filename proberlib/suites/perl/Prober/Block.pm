@@ -14,8 +14,13 @@ sub evaluate {
     return @values;
 }
 
-# The suite's own subclasses of Test::Base::Filter.
-our @FILTER_CLASSES;
+# A suite adds its filters to this class, or to a subclass of its own.
+our @FILTER_CLASSES = ('Test::Base::Filter');
+# The block that is being filtered, and what follows `=` in the name of the filter.
+our ($CURRENT, $ARGUMENTS);
+
+my $UNJUDGED = qr/^(?:raw_)?response_headers|^stap/;
+my $MAX_EXPECTED_BYTES = 1 << 20;
 
 my %FILTERS = (
     eval    => \&evaluate,
@@ -63,17 +68,22 @@ sub is_marked {
 sub run_filters {
     my ($self, $default_filters) = @_;
     return if $self->{filtered}++;
+    local $CURRENT = $self;
+    # A filter may read a section that comes after its own.
+    $self->{values}{ $_->{name} } = [$FILTERS{trim}->($_->{one_line} // $_->{text})] for @{ $self->{written} };
     for my $section (@{ $self->{written} }) {
         my $name = $section->{name};
         my @values = $FILTERS{trim}->($section->{one_line} // $section->{text});
         my @filters = (@{ $default_filters->{''} // [] }, @{ $default_filters->{$name} // [] }, @{ $section->{filters} });
         my $is_done = eval { @values = apply_filter($_, @values) for @filters; 1 };
-        $is_done ? ($self->{values}{$name} = \@values) : ($self->{errors}{$name} = "$@");
+        $self->{errors}{$name} = "$@" unless $is_done;
+        $self->{values}{$name} = $is_done ? \@values : [];
     }
 }
 
 sub apply_filter {
-    my ($name, @values) = @_;
+    my ($filter, @values) = @_;
+    (my $name, local $ARGUMENTS) = split /=/, $filter, 2;
     if (my $function = defined &{"main::$name"} && \&{"main::$name"}) {
         local $_ = join '', @values;
         my $before = $_;
@@ -90,6 +100,22 @@ sub set_value {
     my ($self, $name, @values) = @_;
     delete $self->{errors}{$name};
     $self->{values}{$name} = \@values;
+}
+
+sub take_from {
+    my ($self, $other, @names) = @_;
+    for my $name (@names) {
+        $self->set_value($name, $other->$name);
+        $self->{errors}{$name} = $other->{errors}{$name} if $other->{errors}{$name};
+    }
+}
+
+# Those that a hunt may need.
+sub sections {
+    my ($self) = @_;
+    my %sections = map { $_ => $self->{values}{$_}[0] } grep { !/$UNJUDGED/ } keys %{ $self->{values} };
+    delete $sections{response_body} if length($sections{response_body} // '') > $MAX_EXPECTED_BYTES;
+    return { map { $_ => $sections{$_} } grep { defined $sections{$_} } keys %sections };
 }
 
 sub AUTOLOAD {

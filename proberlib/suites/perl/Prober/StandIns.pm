@@ -21,13 +21,18 @@ for my $package (@PACKAGES) {
     export('Prober::Suite', $package);
 }
 
+# What a filter that is a method may ask of its object.
+sub Test::Base::Filter::current_block     { $Prober::Block::CURRENT }
+sub Test::Base::Filter::current_arguments { $Prober::Block::ARGUMENTS }
+
 # A suite's own module says `use Test::Nginx::Socket -Base`, and then hands on our exports along with its own.
 sub import {
     my ($class, @arguments) = @_;
     return if $class eq __PACKAGE__;
     my $caller = caller;
     push @{"${caller}::ISA"}, $class if grep { /^-base$/i } @arguments;
-    push @Prober::Block::FILTER_CLASSES, $caller if $class eq 'Test::Base::Filter';
+    unshift @Prober::Block::FILTER_CLASSES, $caller if $class eq 'Test::Base::Filter';
+    $Prober::Suite::UsesLwp = 1 if $class eq 'Test::Nginx::LWP';
     export($_, $caller) for 'Prober::Suite', lineage($class);
     Prober::Suite::plan(@arguments);
 }

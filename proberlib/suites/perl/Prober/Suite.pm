@@ -5,21 +5,31 @@ use strict;
 use warnings;
 
 use Prober::Block;
+use Prober::Companion;
+use Prober::Output;
 
 my $SECONDS_PER_BLOCK = 10;
-my $ASSERTIONS = qr/^(?:raw_)?response_|error_log|^stap/;
+my $WNOHANG = 1;
+my @SERVER_SECTIONS = qw(
+    config http_config main_config post_main_config server_name user_files post_setup_server_root
+    stream_config stream_server_config stream_server_config2 stream_server_config3
+);
 
 my $path = $0;
 my @blocks = Prober::Block::read_all($path);
-my (@preprocessors, @variables_for_nginx, %default_filters);
-open my $output, '>', delete $ENV{STAND_IN_OUTPUT} or die "cannot write the blocks: $!\n";
+my (@preprocessors, @variables_for_nginx, %default_filters, @blocks_of_server);
+my $accompanied_line = delete $ENV{STAND_IN_BLOCK};
+our ($NginxBinary, $NginxVersion) = ($ENV{TEST_NGINX_BINARY}, delete $ENV{STAND_IN_NGINX_VERSION});
 my %first_environment = %ENV;
 
 our ($ServRoot, $HtmlDir) = ($ENV{TEST_NGINX_SERVER_ROOT}, "$ENV{TEST_NGINX_SERVER_ROOT}/html");
 our ($ServerPort, $ServerPortForClient) = ($ENV{TEST_NGINX_SERVER_PORT}) x 2;
 our ($ServerName, $ServerAddr, $ConfigPreamble) = ('localhost', '127.0.0.1', '');
 our ($Workers, $WorkerConnections, $RepeatEach, $Timeout, $LogLevel) = (1, 64, 1, 3, 'debug');
-our ($NoRootLocation, $MasterProcessEnabled, $FilterHttpConfig);
+our ($NoRootLocation, $MasterProcessEnabled, $FilterHttpConfig, $UsesLwp, $NoShuffle);
+our ($LogDir, $ConfDir) = ("$ServRoot/logs", "$ServRoot/conf");
+our ($ErrLogFile, $PidFile, $ConfFile) = ("$LogDir/error.log", "$LogDir/nginx.pid", "$ConfDir/nginx.conf");
+our $RunTestHelper = \&Prober::Companion::await_requests;
 
 # Each returns its variable, after setting it if it is given a value.
 my %SETTINGS = (
@@ -35,16 +45,17 @@ my %SETTINGS = (
 );
 # These steer the real runner or make assertions.
 my @IGNORED = qw(
-    master_on master_off no_long_string no_diff no_shuffle use_hup no_nginx_manager check_accum_error_log
+    master_on master_off no_long_string no_diff use_hup no_nginx_manager check_accum_error_log
     done_testing diag note explain pass fail ok is isnt like unlike is_deeply cmp_ok is_str is_string
+    add_cleanup_handler add_test_cleanup_handler add_response_body_check
 );
-my @IGNORED_CALLBACKS = qw(add_cleanup_handler add_test_cleanup_handler add_response_body_check);
 
 our @EXPORT = (
-    keys %SETTINGS, @IGNORED, @IGNORED_CALLBACKS,
-    qw(plan blocks filters run_tests bail_out BAIL_OUT add_block_preprocessor env_to_nginx no_root_location),
-    qw(server_root html_dir server_port server_port_for_client),
+    keys %SETTINGS, @IGNORED,
+    qw(plan blocks filters run_tests bail_out BAIL_OUT add_block_preprocessor env_to_nginx no_root_location no_shuffle),
+    qw(server_root html_dir server_port server_port_for_client set_http_config_filter),
     qw($ServRoot $HtmlDir $ServerPort $ServerPortForClient $ServerName $ServerAddr $FilterHttpConfig),
+    qw($LogDir $ConfDir $ErrLogFile $PidFile $ConfFile $RunTestHelper $NginxBinary $NginxVersion $RepeatEach),
 );
 
 {
@@ -53,7 +64,6 @@ our @EXPORT = (
         *$name = sub { ${ $SETTINGS{$name} } = shift if @_; ${ $SETTINGS{$name} } };
     }
     *$_ = sub { 1 } for @IGNORED;
-    *$_ = sub :prototype(&) { 1 } for @IGNORED_CALLBACKS;
 }
 
 sub server_root ()         { $ServRoot }
@@ -61,7 +71,9 @@ sub html_dir ()            { $HtmlDir }
 sub server_port            { $ServerPort = $ENV{TEST_NGINX_SERVER_PORT} = shift // $ENV{TEST_NGINX_SERVER_PORT} }
 sub server_port_for_client { server_port() }
 sub no_root_location       { $NoRootLocation = 1 }
+sub no_shuffle             { $NoShuffle = 1 }
 sub env_to_nginx           { push @variables_for_nginx, @_ }
+sub set_http_config_filter { $FilterHttpConfig = shift }
 sub bail_out               { die "it bailed out: @_\n" }
 sub BAIL_OUT               { bail_out(@_) }
 
@@ -75,7 +87,7 @@ sub filters {
 
 sub plan {
     my ($at) = grep { ($_[$_] // '') eq 'skip_all' } 0 .. $#_ or return;
-    emit({ skip_all => $_[ $at + 1 ] // '' });
+    Prober::Output::emit({ skip_all => $_[ $at + 1 ] // '' });
     exit 0;
 }
 
@@ -98,11 +110,18 @@ sub left_out {
 
 sub run_tests {
     for my $block (@blocks) {
-        local $SIG{ALRM} = sub { die "it ran for more than $SECONDS_PER_BLOCK s\n" };
-        alarm $SECONDS_PER_BLOCK;
-        my $record = eval { prepare($block) } || { error => "$@" };
+        my $record = eval {
+            local $SIG{ALRM} = sub { die "it ran for more than $SECONDS_PER_BLOCK s\n" };
+            alarm $SECONDS_PER_BLOCK;
+            prepare($block);
+        } || { error => "$@" };
         alarm 0;
-        emit({ line => $block->{line}, %$record });
+        if (!$accompanied_line) {
+            Prober::Output::emit({ line => $block->{line}, %$record });
+        } elsif ($block->{line} == $accompanied_line) {
+            die $record->{error} if $record->{error};
+            Prober::Companion::accompany($block, $RunTestHelper);
+        }
     }
 }
 
@@ -116,35 +135,39 @@ sub prepare {
     $block->set_value(request => Prober::Block::evaluate(scalar $block->request_eval)) if $block->request_eval;
     $block->set_value(http_config => $FilterHttpConfig->($block->http_config // '')) if $FilterHttpConfig;
     if (my ($condition) = ($block->skip_eval // '') =~ /^\s*\d+\s*:\s*(.*\S)/s) {
-        return { skip => "skip_eval holds: $condition" } if (Prober::Block::evaluate($condition))[-1];
+        return { skip => "skip_eval holds: $condition" } if (evaluate_in_util($condition))[-1];
     }
+    my @earlier = join_server($block);
 
-    my @needed = grep { !/$ASSERTIONS/ && defined $block->{values}{$_}[0] } keys %{ $block->{values} };
     my @changed = grep { ($ENV{$_} // "\0") ne ($first_environment{$_} // "\0") } keys %ENV, keys %first_environment;
     return {
-        sections    => { map { $_ => $block->{values}{$_}[0] } @needed },
+        sections    => $block->sections,
         errors      => $block->{errors},
+        earlier     => [map { $_->{line} } @earlier],
         environment => { map { $_ => $ENV{$_} } @changed },
         settings    => {
             (map { $_ => ${ $SETTINGS{$_} } } keys %SETTINGS),
             no_root_location => $NoRootLocation,
             env_to_nginx     => \@variables_for_nginx,
+            no_shuffle       => $NoShuffle || $ENV{TEST_NGINX_NO_SHUFFLE} || undef,
+            uses_lwp         => $UsesLwp,
+            has_own_helper   => $RunTestHelper != \&Prober::Companion::await_requests,
+            has_children     => waitpid(-1, $WNOHANG) == 0,
         },
     };
 }
 
-# Unbuffered, so that the blocks so far survive a program that is killed.
-sub emit { syswrite $output, json(@_) . "\n" }
+sub evaluate_in_util { Prober::Block::evaluate("package Test::Nginx::Util; $_[0]") }
 
-# Every scalar is a string, with one character for each byte.
-sub json {
-    my ($value) = @_;
-    return 'null' unless defined $value;
-    return '[' . join(',', map { json($_) } @$value) . ']' if ref $value eq 'ARRAY';
-    return '{' . join(',', map { json($_) . ':' . json($value->{$_}) } keys %$value) . '}' if ref $value eq 'HASH';
-    my $text = "$value";
-    utf8::encode($text) unless utf8::downgrade($text, 1);
-    return '"' . $text =~ s/([^ !#-\[\]-~])/sprintf '\u%04x', ord $1/ger . '"';
+# A block with no conf of its own goes to the server of the block before it. Returns those that this server has had.
+sub join_server {
+    my ($block) = @_;
+    my $has_conf = grep { defined $block->$_ || $block->{errors}{$_} } qw(config stream_config stream_server_config);
+    @blocks_of_server = () if $has_conf;
+    my @earlier = @blocks_of_server;
+    $block->take_from($earlier[0], @SERVER_SECTIONS) if @earlier;
+    push @blocks_of_server, $block if $has_conf || @earlier;
+    return @earlier;
 }
 
 1;
