@@ -31,7 +31,7 @@ from proberlib.probe.allocators.lua_objects import (
     tagged,
 )
 from proberlib.probe.allocators.lua_pages import Marks, Pages, Words
-from proberlib.probe.allocators.lua_visits import LuaTables, Visitor
+from proberlib.probe.allocators.lua_visits import LuaTables, LuaVisitor
 from proberlib.probe.allocators.lua_worklist import Worklist, addresses_of, as_tickets, holders_of, kinds_of, with_tag
 from proberlib.probe.memory import Memory, require
 from proberlib.probe.spans import Span
@@ -58,7 +58,7 @@ class Census:
         # A cycle of references would keep the cache of pages until Python's own collector ran.
         this = weakref.proxy(self)
         self._work = Worklist(marks, lambda: this._mark_bulk())
-        self._visitor = Visitor(heap, pages, self._work, marks_parts=marks_parts)
+        self._visitor = LuaVisitor(heap, pages, self._work, marks_parts=marks_parts)
         self.tree = self._work.tree
         self.constants = self._visitor.constants
         self.used_by_type = self._visitor.used_by_type

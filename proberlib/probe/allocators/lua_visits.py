@@ -95,7 +95,7 @@ def _check(is_whole: Mask) -> None:
         raise _Torn(is_whole)
 
 
-class Visitor:
+class LuaVisitor:
     def __init__(self, heap: LuaHeap, pages: Pages, work: Worklist, *, marks_parts: bool) -> None:
         self.heap = heap
         self.tree = work.tree
@@ -404,12 +404,12 @@ class Visitor:
 
 
 _VISITORS = {
-    STRING: Visitor._strings,
-    UPVALUE: Visitor._upvalues,
-    THREAD: Visitor._threads,
-    PROTOTYPE: Visitor._prototypes,
-    FUNCTION: Visitor._functions,
-    CDATA: Visitor._cdata,
-    TABLE: Visitor._tables,
-    USERDATA: Visitor._userdata,
+    STRING: LuaVisitor._strings,
+    UPVALUE: LuaVisitor._upvalues,
+    THREAD: LuaVisitor._threads,
+    PROTOTYPE: LuaVisitor._prototypes,
+    FUNCTION: LuaVisitor._functions,
+    CDATA: LuaVisitor._cdata,
+    TABLE: LuaVisitor._tables,
+    USERDATA: LuaVisitor._userdata,
 }

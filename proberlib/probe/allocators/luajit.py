@@ -14,6 +14,7 @@ from proberlib.probe.spans import Span
 
 _MODULES = {"ngx_http_lua_module": "ngx_http_module", "ngx_stream_lua_module": "ngx_stream_module"}
 _THREAD_TYPE = 6
+_HELPER_PROCESS = 4
 # Where the allocator's state keeps its first segment, which links to the others.
 _SEGMENTS = 840
 # A large object has a mapping of its own, whose header gives its size without these bytes.
@@ -68,9 +69,15 @@ def machines(memory: Memory) -> list[Machine]:
     for subsystem, conf in _main_confs(memory):
         if not (main_thread := memory.word(conf)):
             continue
-        _, header, state = memory.words(main_thread, 3)
-        if header >> 8 & 0xFF != _THREAD_TYPE:
-            raise UnknownLua
+        try:
+            _, header, state = memory.words(main_thread, 3)
+            if header >> 8 & 0xFF != _THREAD_TYPE:
+                raise UnknownLua
+        except Unreadable:
+            # The cache manager and loader close their machines as they start, and keep the pointers.
+            if memory.word(memory.nginx["ngx_process"]) == _HELPER_PROCESS:
+                continue
+            raise
         found.append(Machine(main_thread, state, conf, subsystem))
     return found
 
@@ -112,13 +119,7 @@ def heap_spans(memory: Memory) -> list[Span]:
     if not segments:
         return []
     others = spans.without(spans.private_anonymous(memory), segments)
-    joined: list[Span] = []
-    for start, end in sorted([*segments, *_large_objects(memory, spans.touched(memory, others))]):
-        if joined and start <= joined[-1].end:
-            joined[-1] = Span(joined[-1].start, max(end, joined[-1].end))
-        else:
-            joined.append(Span(start, end))
-    return joined
+    return spans.joined([*segments, *_large_objects(memory, spans.touched(memory, others))])
 
 
 def _segments(memory: Memory, machine: Machine) -> list[Span]:
