@@ -15,14 +15,13 @@ _DIRECTIVE = re.compile(r"\s*\w+(\s[^#]*)?[;{]\s*(#.*)?")
 
 def files_in(text: str, folder: Path) -> dict[Path, str]:
     """The main file comes first. Empty if the text is no dump. `folder` is the start of any relative path."""
-    files: dict[Path, list[str]] = {}
+    files: dict[str, list[str]] = {}
     lines: list[str] | None = None
     for line in text.split("\n"):
         heading = _HEADING.fullmatch(line)
-        path = Path(os.path.normpath(folder / heading[1])) if heading else None
-        # nginx prints each file once. A file that was itself cut from a dump may still have its heading.
-        if path and path not in files:
-            lines = files[path] = []
+        # nginx prints each name once. A file that was itself cut from a dump may still have its heading.
+        if heading and heading[1] not in files:
+            lines = files[heading[1]] = []
         elif _NO_PART_OF_A_FILE.fullmatch(line):
             continue
         elif lines is not None:
@@ -32,7 +31,7 @@ def files_in(text: str, folder: Path) -> dict[Path, str]:
     if len(files) == 1 and not _IS_TESTED.search(text) and re.search(r"^[^#\n]*\binclude\s", text, re.MULTILINE):
         # It is the main file alone, cut from a dump, and its includes are on the disk.
         return {}
-    return {path: "\n".join(lines) for path, lines in files.items()}
+    return {Path(os.path.normpath(folder / name)): "\n".join(lines) for name, lines in files.items()}
 
 
 def is_of_a_failed_test(text: str) -> bool:

@@ -30,6 +30,8 @@ from proberlib.probe.launch import Started
 # For each folder that the conf names.
 _MOST_ENTRIES = 10_000
 _MOST_BYTES = 128 << 20
+# A server with a thousand sites must not fill the disk, so past this total each further folder gets little.
+_PLENTY, _LITTLE = 512 << 20, 1 << 20
 _NEVER_COPIED = ("/proc", "/sys", "/dev")
 # As a prefix, these hold far more than nginx's own files.
 _TOO_WIDE = ("/usr", "/usr/local", "/opt", "/var", "/root", "/home", "/tmp")
@@ -57,13 +59,15 @@ class ContainerCopy:
         self._started = started
         self._folder = folder
         self._done: set[Path] = set()
+        self._total = 0
         self.cut_short: list[Path] = []
         """The folders that were too large to be copied whole."""
         self.texts: dict[Path, str] = {}
         self.has_other_libc = False
-        self._copy_what_is_named(self._read_conf())
+        conf = self._read_conf()
         self.binary = self._copy_program()
         self.variables = {"LD_LIBRARY_PATH": str(folder / _LIBRARIES), **self._copy_lua_libraries()}
+        self._copy_what_is_named(conf)
         self.cwd = under(folder, started.cwd)
         self.cwd.mkdir(parents=True, exist_ok=True)
         if not os.path.exists(self._root):
@@ -98,8 +102,8 @@ class ContainerCopy:
                 self._copy(path)
             return path
 
-        named_files.lead_paths(conf, copy)
         self._copy(self._started.conf.parent)
+        named_files.lead_paths(conf, copy)
         tops = [self._started.prefix, self._started.cwd]
         for name in sorted({"html", *named_files.relative_names(conf)}):
             self._copy(self._started.prefix / name)
@@ -112,6 +116,7 @@ class ContainerCopy:
         """The files nearest the top come first. A link is replaced by what it leads to."""
         top = Path(os.path.normpath(top))
         waiting, entries, size = deque([top]), 0, 0
+        most_bytes = _MOST_BYTES if self._total < _PLENTY else _LITTLE
         while waiting and top.name:
             path = waiting.popleft()
             real = followed(path, self._root)
@@ -121,11 +126,12 @@ class ContainerCopy:
             with suppress(OSError):
                 status = under(self._root, real).lstat()
                 entries += 1
-                if entries > _MOST_ENTRIES or (path != top and size + status.st_size > _MOST_BYTES):
+                if entries > _MOST_ENTRIES or (path != top and size + status.st_size > most_bytes):
                     if top not in self.cut_short:
                         self.cut_short.append(top)
                 elif stat.S_ISREG(status.st_mode):
                     size += status.st_size
+                    self._total += status.st_size
                     self._copy_file(path)
                 elif stat.S_ISDIR(status.st_mode) and real not in path.parents:
                     self._done.add(path)
@@ -133,6 +139,8 @@ class ContainerCopy:
                     waiting += [path / name for name in sorted(listed(under(self._root, real)))]
 
     def _copy_file(self, path: Path) -> Path:
+        # No `..` may lead out of our folder.
+        path = Path(os.path.normpath("/" / path))
         copy = under(self._folder, path)
         if path not in self._done:
             copy.parent.mkdir(parents=True, exist_ok=True)

@@ -107,6 +107,13 @@ def test_a_dump_is_split_and_reads_nothing_of_the_machine(machine):
     assert (len(conf.gaps), [file.fault for file in conf.files()]) == (1, [None, None])
 
 
+def test_a_file_that_a_dump_has_under_two_names_is_not_doubled():
+    text = "".join(
+        f"# configuration file {name}:\n{body}\n" for name, body in [("/a", "x;"), ("/b", "y;"), ("/./b", "y;")]
+    )
+    assert [body.split() for body in dump.files_in(text, Path("/")).values()] == [["x;"], ["y;"]]
+
+
 @pytest.mark.parametrize(
     "text", ["# configuration file /etc/nginx/nginx.conf:\ninclude a;", "pid a;\n# configuration file /b:\n", "pid a;"]
 )
