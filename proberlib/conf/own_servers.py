@@ -33,6 +33,8 @@ class OwnServers:
         self.addresses: dict[str, Listener] = {}
         """Each way to write the old address of a listener, as `host:port` or `unix:PATH`, in lower case."""
         self._written = list(_written_addresses(conf))
+        self._passes_in: dict[Directive, list[tuple[Directive, Directive | None]]] = {}
+        """Those of a server, each with its `_location_of`."""
         self._leads_to: dict[Directive, set[Directive]] = {}
         """For each pass that is followed, the passes that its requests may meet next."""
         # As in the kernel, a listener on one address wins over a listener on all.
@@ -63,11 +65,19 @@ class OwnServers:
         """Note that these passes lead to the listener, unless a request could then come back to one of them."""
         leads_to = dict(self._leads_to)
         for directive in passes:
-            leads_to[directive] = {*leads_to.get(directive, ()), *_next_passes(directive, listener)}
+            leads_to[directive] = {*leads_to.get(directive, ()), *self._next_passes(directive, listener)}
         if any(_comes_back(directive, leads_to) for directive in passes):
             return False
         self._leads_to = leads_to
         return True
+
+    def _next_passes(self, directive: Directive, listener: Listener) -> Iterator[Directive]:
+        start = _start_of_uri(directive)
+        for server in _servers_behind(listener, _host_sent_by(directive)):
+            if server not in self._passes_in:
+                passes = [one for one in server.walk() if is_pass(one) or one.name == "pass"]
+                self._passes_in[server] = [(one, _location_of(one)) for one in passes]
+            yield from (one for one, location in self._passes_in[server] if _may_land(start, location))
 
 
 def _written_addresses(conf: Conf) -> Iterator[_Written]:
@@ -92,14 +102,6 @@ def _comes_back(start: Directive, leads_to: dict[Directive, set[Directive]]) -> 
             met.add(following)
             pending.append(following)
     return start in met
-
-
-def _next_passes(directive: Directive, listener: Listener) -> Iterator[Directive]:
-    start = _start_of_uri(directive)
-    for server in _servers_behind(listener, _host_sent_by(directive)):
-        for following in server.walk():
-            if (is_pass(following) or following.name == "pass") and _may_land(start, _location_of(following)):
-                yield following
 
 
 def _host_sent_by(directive: Directive) -> str | None:
@@ -152,8 +154,10 @@ def _may_land(start: str, location: Directive | None) -> bool:
     prefix = pattern_of(location)[1]
     if prefix.startswith(start):
         return True
+    if not start.startswith(prefix):
+        return False
     for rival in location.parent.children("location"):
         modifier, pattern = pattern_of(rival)
         if modifier in ("", "^~") and start.startswith(pattern) and len(pattern) > len(prefix):
             return False
-    return start.startswith(prefix)
+    return True

@@ -16,7 +16,7 @@ from proberlib.conf.pcre import in_python
 from proberlib.conf.tree import Directive
 
 _MODIFIERS = ("=", "^~", "~*", "~")
-_MADE_UP = "proberlib"
+MADE_UP = "proberlib"
 _MISSING = "proberlib-missing"
 _MOST_HOSTS = 8
 _MOST_FILES = 3
@@ -46,7 +46,7 @@ def _hosts_like(name: str) -> list[str]:
         return [host.lower() for host in examples(name[1:])]
     if name.lower() == "$hostname":
         return [socket.gethostname()]
-    return [name.replace("*", _MADE_UP).lstrip(".")]
+    return [name.replace("*", MADE_UP).lstrip(".")]
 
 
 def pattern_of(location: Directive) -> tuple[str, str]:
@@ -84,13 +84,13 @@ class Paths:
             paths = [*islice(self._matching_files(block), _MOST_FILES), *self._made_up(block)]
         else:
             pattern = pattern or "/"
-            beneath = [f"{pattern}{_MADE_UP}", *(f"{pattern.rstrip('/')}/{_MADE_UP}.{end}" for end in ("html", "txt"))]
+            beneath = [f"{pattern}{MADE_UP}", *(f"{pattern.rstrip('/')}/{MADE_UP}.{end}" for end in ("html", "txt"))]
             paths = [pattern, *islice(self._files_under(block, pattern), _MOST_FILES), *beneath]
         return _encoded(paths)
 
     def to_missing_files(self, location: Directive) -> list[str]:
         """Like the made-up ones of `to`, but with names that are never supplied."""
-        return [path.replace(_MADE_UP, _MISSING) for path in self.to(location) if _MADE_UP in path]
+        return [path.replace(MADE_UP, _MISSING) for path in self.to(location) if MADE_UP in path]
 
     def written(self, source: Directive) -> str:
         return self._real_roots.get(source, source.first)
@@ -104,9 +104,9 @@ class Paths:
             if example.startswith("/"):
                 if example.startswith(outer):
                     yield example
-                yield from (f"{outer}{example}", f"{outer}/{_MADE_UP}{example}", f"{outer}{example}{_MADE_UP}")
+                yield from (f"{outer}{example}", f"{outer}/{MADE_UP}{example}", f"{outer}{example}{MADE_UP}")
             else:
-                yield from (f"{outer}/{_MADE_UP}{example}", f"{outer}/{example}")
+                yield from (f"{outer}/{MADE_UP}{example}", f"{outer}/{example}")
             if nested_in and nested_in.name == "location" and is_regex(nested_in):
                 for around in islice(self._made_up(nested_in), 2):
                     yield from (f"{around}{example}", f"/{example.strip('/')}{around}")

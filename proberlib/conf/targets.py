@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from proberlib.conf.syntax import variables_in
@@ -17,6 +18,8 @@ _SPOKEN = {
 }
 # After one of these, what follows in a URL is no longer part of its host.
 _HOST_END = re.compile(r"[/?]|\$\{?(?:request_uri|uri|document_uri|is_args)\b")
+# No variable has this name.
+_CODE = "{}"
 
 
 class PassTarget(NamedTuple):
@@ -57,6 +60,7 @@ class Mentions:
     """Which names and numbers the conf may put into a target that has variables. Code may compute any other."""
 
     def __init__(self, section: Directive) -> None:
+        self._in_blocks: dict[Directive, dict[str, list[str]]] = {}
         self._in_tables: dict[str, list[str]] = {}
         for table in section.children("map", "geo", "split_clients"):
             values = [line.arguments[-1] for line in table.children() if line.arguments]
@@ -64,20 +68,34 @@ class Mentions:
 
     def of(self, directive: Directive) -> str:
         """Its target and the values of the variables in it, in lower case and with a line for each."""
-        texts = [directive.first]
-        values = {name: list(found) for name, found in self._in_tables.items()}
-        server = next((block for block in directive.outwards() if block.name == "server"), directive)
-        for other in server.walk():
-            if other.name.startswith("set") and other.first.startswith("$"):
-                values.setdefault(other.first[1:], []).extend([*other.arguments[1:], other.script or ""])
-            elif other.script and other.parent in list(directive.outwards()):
-                texts.append(other.script)
+        around = [block for block in directive.outwards() if block.name in ("location", "server")]
+        texts = [directive.first, *(code for block in around for code in self._within(block).get(_CODE, ()))]
         pending = variables_in(directive.first)
+        met: set[str] = set()
         while pending:
-            for text in values.pop(pending.pop(), ()):
-                texts.append(text)
-                pending += variables_in(text)
+            if (name := pending.pop()) not in met:
+                met.add(name)
+                values = self._values_of(name, around)
+                texts += values
+                pending += [variable for value in values for variable in variables_in(value)]
         return "\n".join(texts).lower()
+
+    def _values_of(self, name: str, around: Sequence[Directive]) -> list[str]:
+        """Locations often use one name for their different upstreams, so the nearest that sets it counts."""
+        for block in around:
+            if values := self._within(block).get(name):
+                return values
+        return self._in_tables.get(name, [])
+
+    def _within(self, block: Directive) -> dict[str, list[str]]:
+        """What each variable is set to in it, at any depth, and its own blocks of code."""
+        if block not in self._in_blocks:
+            values = {_CODE: [child.script for child in block.children() if child.script]}
+            for other in block.walk():
+                if other.name.startswith("set") and other.first.startswith("$"):
+                    values.setdefault(other.first[1:], []).extend([*other.arguments[1:], other.script or ""])
+            self._in_blocks[block] = values
+        return self._in_blocks[block]
 
 
 def is_mentioned(word: str, mentions: str) -> bool:

@@ -118,6 +118,7 @@ def test_an_upstream_speaks_the_protocol_of_the_pass_whose_variable_names_it():
         server { location /b { fastcgi_pass $pool; } location /a { set $u app; proxy_pass http://$u; } }
     }"""
     assert leads(text)[:3] == [":1", ":2", ":1"]
+    assert leads(text.replace("fastcgi_pass $pool", "set $u php; fastcgi_pass $u"))[:2] == [":1", ":2"]
 
 
 @pytest.mark.parametrize(

@@ -128,11 +128,10 @@ def is_for_failed_upstreams(block: Directive) -> bool:
 
 
 def is_error_page(location: Directive, status: int) -> bool:
-    http = next(outer for outer in location.outwards() if outer.name == "http")
+    *_, server, http, _ = location.outwards()
+    pages = [*server.walk("error_page"), *http.children("error_page")]
     start = pattern_of(location)[1]
-    return any(
-        str(status) in page.arguments and page.arguments[-1].startswith(start) for page in http.walk("error_page")
-    )
+    return any(str(status) in page.arguments and page.arguments[-1].startswith(start) for page in pages)
 
 
 def no_way_in(server: Directive, has_listener: bool, host: str | None) -> str:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from proberlib.conf.routes import MADE_UP
 from proberlib.conf.supplied import SuppliedFile
 from proberlib.conf.targets import is_pass
 from proberlib.conf.tree import Directive
@@ -18,7 +19,7 @@ _NOT_FOUND = (403, 404)
 # A fallback whose file is missing too falls back to itself, until nginx gives up.
 _WENT_ROUND = 500
 _MOST_TRIED = 8
-_IN_FOLDER = "proberlib.html"
+_IN_FOLDER = f"{MADE_UP}.html"
 
 
 class Fortune(NamedTuple):
@@ -84,7 +85,7 @@ class Supplier:
             index = want.block.effective("index")
             paths = [want.path + _IN_FOLDER, want.path + (index.first if index else "index.html")]
         for file in filter(None, map(views.file_at, paths)):
-            # A path that the user has mistyped must not turn into a page of ours.
+            # A path that the user has mistyped must not turn into a page of ours. One from a report may.
             guards_a_pass = any(map(is_pass, want.block.children()))
-            if aim or guards_a_pass or views.is_absent(file.root):
+            if aim or guards_a_pass or MADE_UP in want.path.rpartition("/")[2] or views.is_absent(file.root):
                 yield file
