@@ -74,7 +74,7 @@ def _hand_over(directive: Directive, stream: Directive, own: OwnServers) -> None
         directive.replace(variable, why=_WHY_OWN)
         return
     listener = own.at(directive.first) or own.on_all_addresses(split_address(directive.first)[1])
-    if listener:
+    if listener and directive.arguments:
         directive.replace(_address_of(listener), why=_WHY_OWN)
 
 

@@ -64,7 +64,8 @@ class Mentions:
         self._in_tables: dict[str, list[str]] = {}
         for table in section.children("map", "geo", "split_clients"):
             values = [line.arguments[-1] for line in table.children() if line.arguments]
-            self._in_tables.setdefault(table.arguments[-1].lstrip("$"), []).extend(values)
+            for variable in table.arguments[-1:]:
+                self._in_tables.setdefault(variable.lstrip("$"), []).extend(values)
 
     def of(self, directive: Directive) -> str:
         """Its target and the values of the variables in it, in lower case and with a line for each."""

@@ -188,3 +188,8 @@ def test_streams_lead_to_the_confs_servers_too():
     """
     assert leads(text) == [":1", ":103", "http://both", ":1", ":102", ":102"]
     assert leads(text, follows=False) == [":1", ":1", "http://both", ":4", ":4", ":102"]
+
+
+def test_malformed_directives_are_left_for_nginx_to_name():
+    text = "http { map { } upstream; server { listen; location { proxy_pass; } } server { } } stream { pass; }"
+    assert leads(text) == ["", ""]

@@ -172,6 +172,7 @@ class Finder:
         """Requests that are sent on to a location which none has reached, by a rewrite or for lack of a file."""
         reached = {place for workload in found for place in workload.places}
         unreached = {block for block in server.walk("location") if self._place_of.get(block) not in reached}
+        unreached -= {block for block in unreached if obstacles.is_only_for_failed_upstreams(block)}
         slow = {place for one in found if one.seen in (Seen.HELD, Seen.ALONE) for place in one.places}
         paths = paths_rewritten_in(server)
         for block in server.walk("location"):

@@ -68,7 +68,7 @@ def in_conf(block: Directive, is_real_conf: bool) -> str | None:
         return "quic is not spoken" if "quic" in block.written else "UDP is not spoken"
     if block.context[0] not in ("http", "stream"):
         return f"the protocols of {block.context[0]} {{}} are not spoken"
-    if is_for_failed_upstreams(block):
+    if is_only_for_failed_upstreams(block):
         return "only --op upstream leads to it, by a failing upstream"
     if _is_internal(block):
         return f"it is {'named' if block.first.startswith('@') else 'internal'}, and no request was redirected to it"
@@ -125,6 +125,10 @@ def is_left_to_upstreams(location: Directive) -> bool:
 
 def is_for_failed_upstreams(block: Directive) -> bool:
     return _is_internal(block) and any(is_error_page(block, status) for status in _UPSTREAM_FAILED)
+
+
+def is_only_for_failed_upstreams(block: Directive) -> bool:
+    return is_for_failed_upstreams(block) and not any(is_error_page(block, status) for status in (403, 404))
 
 
 def is_error_page(location: Directive, status: int) -> bool:
