@@ -137,6 +137,18 @@ class _Section:
         for state in upstream.children("state"):
             state.remove(why=_WHY)
             upstream.add("server", self._fake(protocol), why=_WHY)
+        if not any(server.why == _WHY_OWN for server in upstream.children("server")):
+            for balancer in upstream.children("balancer_by_lua_block"):
+                self._overrule(balancer, protocol)
+
+    def _overrule(self, balancer: Directive, protocol: str) -> None:
+        """The peer that its code chooses cannot be reached from here. The last choice counts, so we add one."""
+        code = balancer.script or ""
+        # The fake upstream must not pass for a server of the conf. Such a request fails, and the report shows it.
+        if self._own and any(_spells_out(address, code) for address in self._own.addresses):
+            return
+        choice = f'require("ngx.balancer").set_current_peer("{LOOPBACK}", {self._stand_in(protocol)})'
+        balancer.script, balancer.why = f" do {code} end {choice} ", _WHY
 
     def _point(self, directive: Directive) -> None:
         scheme, host, uri = split_target(directive.first)
@@ -197,10 +209,7 @@ class _Section:
             return
         mentions = self._mentions[directive]
         for address in self._own.addresses:
-            host, _, port = address.rpartition(":")
-            if not is_mentioned(port, mentions) and not (port == "80" and f"//{host}" in mentions):
-                continue
-            if is_mentioned(host, mentions) and (listener := self._follow([directive], address)):
+            if _spells_out(address, mentions) and (listener := self._follow([directive], address)):
                 yield _line_for(address, listener)
 
     def _fake(self, protocol: str) -> str:
@@ -210,6 +219,13 @@ class _Section:
 def _varies(directive: Directive) -> bool:
     scheme, host, _ = split_target(directive.first)
     return "$" in scheme + host
+
+
+def _spells_out(address: str, text: str) -> bool:
+    """Whether both its host and its port are somewhere in the text. A URL need not name port 80."""
+    host, _, port = address.rpartition(":")
+    has_port = is_mentioned(port, text) or (port == "80" and f"//{host}" in text)
+    return has_port and is_mentioned(host, text)
 
 
 def _address_of(listener: Listener) -> str:

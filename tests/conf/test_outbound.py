@@ -193,3 +193,11 @@ def test_streams_lead_to_the_confs_servers_too():
 def test_malformed_directives_are_left_for_nginx_to_name():
     text = "http { map { } upstream; server { listen; location { proxy_pass; } } server { } } stream { pass; }"
     assert leads(text) == ["", ""]
+
+
+@pytest.mark.parametrize(("port", "is_overruled"), [(81, False), (82, True)])
+def test_a_balancers_peer_becomes_the_stand_in_unless_it_is_a_server_of_the_conf(port, is_overruled):
+    balancer = f'balancer_by_lua_block {{ choose("127.0.0.1", {port}) }}'
+    conf = parsed(f"http {{ upstream app {{ server 0.0.0.1; {balancer} }} server {{ listen 81; }} }}")
+    outbound.redirect(conf, PORTS.get)
+    assert ('set_current_peer("127.0.0.1", 1)' in next(conf.walk("balancer_by_lua_block")).script) == is_overruled

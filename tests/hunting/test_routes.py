@@ -36,7 +36,13 @@ def statuses(done):
 def test_a_target_in_a_variable_goes_through_the_balancer(hunt_conf):
     http = f"""
         {support.LUA["http"]} init_by_lua_block {{ kept = {{}} }}
-        upstream app {{ server 192.0.2.1; balancer_by_lua_block {{ kept[#kept + 1] = io.open("/dev/null") }} }}
+        upstream app {{
+            server 0.0.0.1;
+            balancer_by_lua_block {{
+                kept[#kept + 1] = io.open("/dev/null")
+                require("ngx.balancer").set_current_peer("192.0.2.1", 8080) -- There is no such host here.
+            }}
+        }}
         map $uri $url {{ default http://app/x; }}
         server {{
             location = /set {{ set $u app; proxy_pass http://$u; }}
