@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
-from proberlib.accounting.parts import MemoryAccount, ProcessAccount
+from proberlib.accounting.parts import MemoryAccount, MemoryPart, PartKind, ProcessAccount
 from proberlib.accounting.process import account_of
 from proberlib.errors import ProberError, UsageError
 from proberlib.probe import procfs, running
@@ -42,19 +42,24 @@ def accounts(
     if root:
         raise UsageError("--root is for a core file; a running server's files are found by themselves")
     pid = running.pid_from(given)
-    has_any = False
+    has_any, reasons = False, {}
     for member in _family_of(pid):
         try:
-            with closing(Memory(member)) as process_memory:
-                account = _of_running(process_memory, show_contents)
+            account = _of_running(member, show_contents)
         except procfs.Gone:
             continue
         except PermissionError:
-            raise ProberError(denial(member)) from None
-        has_any = True
-        yield account
+            reasons[member] = denial(member)
+        except Unreadable as error:
+            reasons[member] = f"cannot read process {member}: {error}"
+        else:
+            has_any = True
+            yield account
     if not has_any:
-        raise ProberError(f"process {pid} exited while it was read")
+        raise ProberError(next(iter(reasons.values()), f"process {pid} exited while it was read"))
+    for member, reason in reasons.items():
+        with suppress(procfs.Gone):
+            yield _of_unreadable(member, reason)
 
 
 def _is_core(text: str) -> bool:
@@ -71,7 +76,7 @@ def _is_core(text: str) -> bool:
 
 
 def _family_of(pid: int) -> list[int]:
-    """The master comes last. It matters least, and its workers' user may not read it."""
+    """The master comes last, since it matters least."""
     if running.find_master(pid) != pid:
         return [pid]
     try:
@@ -80,16 +85,19 @@ def _family_of(pid: int) -> list[int]:
         return [pid]
 
 
-def _of_running(process_memory: Memory, show_contents: bool) -> ProcessAccount:
+def _of_running(pid: int, show_contents: bool) -> ProcessAccount:
     try:
-        with procfs.noticing_exit(process_memory.pid):
-            account = account_of(process_memory, show_contents=show_contents)
-    except Unreadable as error:
-        procfs.status(process_memory.pid)
-        raise ProberError(f"cannot read process {process_memory.pid}: {error}") from None
-    # One that has just died reads as empty.
-    procfs.status(process_memory.pid)
-    return account
+        with procfs.noticing_exit(pid), closing(Memory(pid)) as process_memory:
+            return account_of(process_memory, show_contents=show_contents)
+    finally:
+        # One that has just died reads as empty, or not at all. This raises Gone for it.
+        procfs.status(pid)
+
+
+def _of_unreadable(pid: int, reason: str) -> ProcessAccount:
+    resident = int(procfs.status_field(pid, "VmRSS").partition(" ")[0] or 0) << 10
+    parts = [MemoryPart(PartKind.OTHER, "not read", resident)]
+    return ProcessAccount(pid, procfs.role_by_title(pid) or "worker", resident, parts, remarks=[f"Not read: {reason}."])
 
 
 def _of_core(path: Path, show_contents: bool, root: Path | None) -> ProcessAccount:

@@ -12,7 +12,7 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import NDArray
 
-from proberlib.accounting.blocks import BlockState, BlockTable
+from proberlib.accounting.blocks import BlockTable
 from proberlib.accounting.pages import Numbers, ProcessPages, as_words, numbers
 from proberlib.accounting.regions import RegionKind
 from proberlib.accounting.variables import file_name, static_variables
@@ -69,7 +69,7 @@ class FreedBlocks:
         headers = words[self._table.in_regions(words)]
         blocks = self._table.containing(headers)
         is_small = (self._table.starts(blocks) == headers) & (self._table.sizes(blocks) <= _LARGEST_IN_FAST_BIN)
-        return blocks[np.flatnonzero(is_small & (self._table.owners[blocks] == BlockState.UNREACHED))]
+        return blocks[np.flatnonzero(is_small)]
 
     def _headers_from(self, header: int) -> Numbers:
         """All in one list have the same size. It ends early where a busy worker has taken a block."""

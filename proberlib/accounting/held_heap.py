@@ -42,12 +42,14 @@ class HeldHeap:
         """False if the heap has more pointers than we may keep."""
 
         of_cycle, of_clients = self._give_cycle_pool(), self._give_clients(self.clients)
+        self._roots = Roots(pages, cycle, self.table, self.holders)
+        if self.is_traced:
+            self._take_turns(of_cycle, of_clients)
+        # A stale pointer of malloc's can look like the start of a fast bin, so only what nothing holds may be in one.
+        claim(self.table.owners, self._scan.freed.in_fast_bins(), BlockState.CACHED)
         if not self.is_traced:
             self.table.owners[self.table.owners == BlockState.UNREACHED] = self.holders.of(holders.UNTRACED)
-            return
-        self._roots = Roots(pages, cycle, self.table, self.holders)
-        self._take_turns(of_cycle, of_clients)
-        if mark is None or mark != pages.memory.rest_mark():
+        elif mark is None or mark != pages.memory.rest_mark():
             self._doubt_the_lost()
 
     def _give_cycle_pool(self) -> Numbers:
@@ -65,7 +67,6 @@ class HeldHeap:
 
     def _take_turns(self, of_cycle: Numbers, of_clients: Numbers) -> None:
         roots = self._roots
-        self._follow(roots.of_the_loader())
         self._follow(roots.in_modules())
         self._follow(roots.in_confs())
         self._follow_from(of_cycle, "the cycle pool")

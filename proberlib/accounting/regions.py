@@ -112,9 +112,10 @@ def _region_at(memory: Memory, address: int, limit: int) -> Region | None:
     words = as_words(memory.read_up_to(address, 32)).tolist()
     if len(words) < 4:
         return None
-    size = words[1] - _HAS_OWN_MAPPING
-    if words[0] == 0 and size % PAGE_SIZE == 0 and 0 < size <= limit - address:
-        return Region(address, address + size, RegionKind.OWN_MAPPING)
+    # Since glibc 2.43 the size leaves the header out, and the word before it is 1 for huge pages.
+    for size in words[1] - _HAS_OWN_MAPPING, words[1] - _HAS_OWN_MAPPING + glibc.HEADER:
+        if words[0] in (0, 1) and size % PAGE_SIZE == 0 and 0 < size <= limit - address:
+            return Region(address, address + size, RegionKind.OWN_MAPPING)
 
     arena, _, size, writable = words
     if address % _THREAD_HEAP or not (arena and 0 < size <= writable <= min(_THREAD_HEAP, limit - address)):

@@ -52,25 +52,24 @@ class Roots:
             and any(span.start <= module.address < span.end for module in self._modules)
         }
 
-    def of_the_loader(self) -> Iterator[Root]:
-        """Every module points at its entry in the loader's list, which would lead to all the others."""
-        for path, span in self._variables:
-            if file_name(path).startswith("ld-"):
-                yield from self.in_spans([span], "the dynamic loader")
-
     def in_modules(self) -> Iterator[Root]:
         return self._in_variables(self._module_files.__contains__)
 
     def in_other_files(self) -> Iterator[Root]:
-        return self._in_variables(lambda path: path not in self._module_files)
+        return self._in_variables(lambda path: path not in self._module_files and not _is_loader(path))
 
     def _in_variables(self, is_wanted: Callable[[str], bool]) -> Iterator[Root]:
         for path, span in self._variables:
             if is_wanted(path):
                 for address, words in self._pages.read(span):
-                    indexes = self._table.in_regions(words)
+                    inward = self._table.in_regions(words).tolist()
+                    indexes = numbers(index for index in inward if not self._is_the_loaders(int(words[index]), path))
                     names = variables_in_words(self._memory, path, (address + 8 * indexes).tolist())
                     yield Root(words[indexes], np.fromiter(map(self._holders.held_by, names), np.uint16))
+
+    def _is_the_loaders(self, address: int, path: str) -> bool:
+        """A library points at its entry in the loader's list, which begins with its address and leads to much else."""
+        return self._memory.read_up_to(address, 8) == structures.as_bytes(self._memory.file_starts[path])
 
     def in_confs(self) -> Iterator[Root]:
         """The words of the cycle pool that belong to some module."""
@@ -119,6 +118,8 @@ class Roots:
 
     def in_doubtful_places(self, lua: Sequence[Span]) -> Iterator[Root]:
         """All the private memory that is left."""
+        of_loader = [span for path, span in self._variables if _is_loader(path)]
+        yield from self.in_spans(of_loader, "the dynamic loader, or a thread-local variable")
         stacks = regions.stacks(self._memory)
         yield from self.in_spans(stacks, "a stack, where the pointer may be stale")
         known = [
@@ -135,3 +136,7 @@ class Roots:
         for span in wanted:
             for _, words in self._pages.read(span):
                 yield Root(words, self._holders.held_by(name))
+
+
+def _is_loader(path: str) -> bool:
+    return file_name(path).startswith("ld-")

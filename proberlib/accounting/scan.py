@@ -37,12 +37,11 @@ class HeapScan:
         most = max(MOST_BYTES, int(MOST_SHARE * pages.resident_in(region.span for region in table.regions)))
         self.links: Links | None = Links(len(table), (most + PIECE) // 4)
         """None if there are more pointers than we may keep."""
-        freed = FreedBlocks(pages, table)
-        table.owners[freed.in_fast_bins()] = BlockState.CACHED
+        self.freed = FreedBlocks(pages, table)
         for region, address, words in self._pieces():
             self._sums[address] = _page_sums(words)
             if region.kind is RegionKind.CHUNKS:
-                self._classify(region, address, words, freed)
+                self._classify(region, address, words)
             if self.links is not None:
                 self.links.add(*self._links_in(region, address, words))
                 if self.links.bytes_taken + table.bytes_taken > most:
@@ -53,7 +52,7 @@ class HeapScan:
             for address, words in self._pages.read(region.span):
                 yield region, address, words
 
-    def _classify(self, region: Region, address: int, words: Numbers, freed: FreedBlocks) -> None:
+    def _classify(self, region: Region, address: int, words: Numbers) -> None:
         """The first two words of a block tell whether it is cached or a pool's."""
         table = self._table
         blocks = table.starting_in(Span(max(address - HEADER, region.start), address + 8 * len(words)))
@@ -62,7 +61,7 @@ class HeapScan:
         blocks, starts = blocks[is_in_use], starts[is_in_use]
         sizes, indexes = table.sizes(blocks), (starts - address) // 8
         first, second = words[indexes], words[indexes + 1]
-        table.owners[blocks[freed.in_thread_caches(starts, sizes, first, second)]] = BlockState.CACHED
+        table.owners[blocks[self.freed.in_thread_caches(starts, sizes, first, second)]] = BlockState.CACHED
         # A pool's block begins with pointers to its first free byte and to its own end.
         has_own_end = np.abs(starts + sizes - second) <= 2 * HEADER + MAX_PADDING
         self.is_pool[blocks[has_own_end & (sizes > SMALLEST_POOL) & (starts < first) & (first <= second)]] = True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -72,15 +73,15 @@ def clients_of(memory: Memory, cycle: Cycle) -> Clients:
         if pool:
             found.connection_pools.append(pool)
         # A request is the first thing in its own pool. A connection to an upstream leads to the same request.
-        if memory.read_up_to(slot[0], 4) == b"HTTP" and memory.read_up_to(slot[0] + 8, 8) == _as_bytes(address):
+        if memory.read_up_to(slot[0], 4) == b"HTTP" and memory.read_up_to(slot[0] + 8, 8) == as_bytes(address):
             pool = pool_at(memory, slot[0] - _POOL_HEADER)
             if pool:
                 found.request_pools.append(pool)
     return found
 
 
-def _as_bytes(word: int) -> bytes:
-    return word.to_bytes(8, "little")
+def as_bytes(word: int) -> bytes:
+    return struct.pack("Q", word)
 
 
 def _slots_in_use(memory: Memory, array: Span, slot_words: int) -> Iterator[tuple[int, list[int]]]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from proberlib.accounting.parts import MemoryAccount, MemoryPart, PartKind, ProcessAccount
 from proberlib.text import format_size, printable
 
-# Text names the parts of at least this share and size, and every zone. The others are summed by kind.
+# Text names the parts of at least this share and size, and every zone. The others, and code, are summed by kind.
 _LEAST_SHARE, _LEAST_BYTES = 0.01, 256 << 10
 _ROLES = {"retiring": "old worker", "helper": "helper process"}
 
@@ -32,7 +32,8 @@ def notable_parts(process: ProcessAccount, least_bytes: float) -> list[MemoryPar
     notable = []
     small: dict[PartKind, list[MemoryPart]] = {}
     for part in process.parts:
-        if part.bytes >= least_bytes or part.kind is PartKind.ZONE or part.contents:
+        is_large = part.bytes >= least_bytes and part.kind is not PartKind.CODE
+        if is_large or part.kind is PartKind.ZONE or part.contents:
             notable.append(part)
         else:
             small.setdefault(part.kind, []).append(part)
@@ -43,7 +44,8 @@ def notable_parts(process: ProcessAccount, least_bytes: float) -> list[MemoryPar
 def _summed(parts: Sequence[MemoryPart]) -> MemoryPart:
     if len(parts) == 1:
         return parts[0]
-    return MemoryPart(parts[0].kind, f"{len(parts)} smaller parts", sum(part.bytes for part in parts))
+    what = "programs and libraries" if parts[0].kind is PartKind.CODE else "smaller parts"
+    return MemoryPart(parts[0].kind, f"{len(parts)} {what}", sum(part.bytes for part in parts))
 
 
 def as_text(process: ProcessAccount) -> str:

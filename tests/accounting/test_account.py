@@ -10,8 +10,9 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 import proberlib
-from proberlib.accounting import scan
+from proberlib.accounting import account, scan
 from proberlib.probe import procfs
+from proberlib.probe.memory import Memory
 from proberlib.waiting import wait_until
 from tests import support
 from tests.accounting.hoards import (
@@ -58,7 +59,7 @@ def test_each_hoard_is_named_and_all_adds_up_to_the_resident_size(hoarding):
     assert_every_hoard_is_named(process)
     assert process.resident == pytest.approx(resident, abs=MIB // 2)
     assert (process.role, process.remarks) == ("worker", [])
-    assert part_named(process, "nginx").kind == "code"
+    assert part_named(process, support.NGINX.name).kind == "code"
     assert [part.name for part in process.parts if part.kind == "zone"] == ['"z" with 96 bytes of 1 MiB in use']
 
 
@@ -121,6 +122,30 @@ def test_freed_blocks_in_mallocs_caches_are_not_lost(tmp_path, size):
         assert wait_until(lambda: procfs.are_at_rest([worker_of(server)]), 60)
         process = account_of(worker_of(server))
     assert (process.bytes_of("lost"), process.bytes_of("free") >= 20000 * size) == (0, True), process.parts
+
+
+def test_a_process_that_cannot_be_read_does_not_cost_the_others_their_accounts(hoarding, monkeypatch):
+    def refusing(pid):
+        if pid in refused:
+            raise PermissionError
+        return Memory(pid)
+
+    monkeypatch.setattr(account, "Memory", refusing)
+    refused = [hoarding.pid]
+    worker, master = proberlib.memory(hoarding.pid).processes
+    assert (worker.remarks, master.role, [part.name for part in master.parts]) == ([], "master", ["not read"])
+    refused.append(worker.pid)
+    with pytest.raises(proberlib.ProberError, match="refuses access"):
+        proberlib.memory(hoarding.pid)
+
+
+def test_a_cache_manager_has_an_account_too(tmp_path):
+    with start(tmp_path, "ready", http="proxy_cache_path cache keys_zone=pages:1m;") as server:
+
+        def helpers():
+            return [process for process in proberlib.memory(server.pid).processes if process.role == "helper"]
+
+        assert wait_until(lambda: any(process.bytes_of("pool") and not process.remarks for process in helpers()), 60)
 
 
 def test_pages_that_were_only_read_take_no_memory(tmp_path):
