@@ -1,7 +1,8 @@
 """Says of the blocks that a hunt or a watch saw multiply whether they are lost, or what holds them.
 
 There is no earlier account to compare with. But only a holder that has enough blocks of that size can have gained them.
-If several have, the master's blocks are taken off, since a worker starts as a copy of it.
+If several have, the master's blocks are taken off, since a worker starts as a copy of it. For the master
+itself, that leaves no answer.
 """
 
 from __future__ import annotations
@@ -36,11 +37,13 @@ def fate_of_blocks(pids: Sequence[int], size: int, gained: int) -> str | None:
         for pid in pids:
             counts += _blocks_by_fate(pid, size)
         fates = with_enough(counts, gained)
-        if len(fates) > 1 and (master := master_of(pids[0])) != pids[0]:
-            with suppress(PermissionError):
-                inherited = _blocks_by_fate(master, size)
-                counts -= Counter({fate: count * len(pids) for fate, count in inherited.items()})
-                fates = with_enough(counts, gained) or fates
+        if len(fates) > 1:
+            master = master_of(pids[0])
+            if master == pids[0]:
+                return None
+            inherited = _blocks_by_fate(master, size)
+            counts -= Counter({fate: count * len(pids) for fate, count in inherited.items()})
+            fates = with_enough(counts, gained)
         if 0 < len(fates) <= _MOST_NAMED:
             return ", or ".join(fates)
     return None
