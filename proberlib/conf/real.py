@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import glob
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from proberlib.conf import definitions, named_files
@@ -82,10 +82,12 @@ class RealConf:
     def _leave_out_missing_includes(self) -> None:
         conf = self.conf
         harmless, empty, foreign = [], [], []
+        first_places: dict[str, str] = {}
         for include in list(conf.everything()):
             if include.name != "include" or len(include.arguments) != 1:
                 continue
-            name, named = Path(include.first).name, f"{include.first} ({conf.place_of(include)})"
+            place = first_places.setdefault(include.first, conf.place_of(include))
+            name, named = Path(include.first).name, f"{include.first} ({place})"
             if include.included:
                 self._name_what_was_found(include)
                 if glob.has_magic(include.first) and self._is_this_machines(include.included[0].path):
@@ -104,12 +106,13 @@ class RealConf:
                 harmless.append(link.name)
             else:
                 conf.gaps.append(f"the file that the link {link} leads to")
+        conf.gaps = list(dict.fromkeys(conf.gaps))
         if harmless:
-            conf.remarks.append(f"Left out, as stock files that are missing here: {', '.join(harmless)}.")
+            conf.remarks.append(f"Left out, as stock files that are missing here: {_listed(harmless)}.")
         if empty and not self._origin.was_loaded:
-            conf.remarks.append(f"No file matches: {', '.join(empty)}.")
+            conf.remarks.append(f"No file matches: {_listed(empty)}.")
         if foreign:
-            conf.remarks.append(f"Read from this machine, since none is beside the conf: {', '.join(foreign)}.")
+            conf.remarks.append(f"Read from this machine, since none is beside the conf: {_listed(foreign)}.")
 
     def _note_missing_sites(self) -> None:
         """An empty folder is often not kept. But if no include gives a server, the sites were left behind."""
@@ -165,6 +168,10 @@ class RealConf:
     def _note_homes(self) -> None:
         for home, copy in self._layout.homes.items():
             self.conf.remarks.append(f"Paths under {home} were taken to mean the copy in {os.path.normpath(copy)}.")
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(names))
 
 
 def _wrapper_for(conf: Conf) -> str | None:

@@ -42,6 +42,8 @@ def with_asan_options(variables: Mapping[str, str], options: str) -> dict[str, s
 def server_variables(inherited: Mapping[str, str], modules: Sequence[Path], tunables: bool) -> dict[str, str]:
     """For nginx alone: a driver and its tools run without these."""
     variables = dict(inherited)
+    # Makefiles name the binary so, but nginx would take it for the sockets that an old master hands down.
+    variables.pop("NGINX", None)
     if tunables:
         variables["GLIBC_TUNABLES"] = ":".join(filter(None, [inherited.get("GLIBC_TUNABLES"), TUNABLES]))
     # ASan refuses to start unless it is loaded first, and a stock nginx does not link it.

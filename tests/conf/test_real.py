@@ -31,7 +31,9 @@ def words(conf, name):
 
 
 def test_nothing_of_a_copied_tree_comes_from_the_machine_but_stock_files(tmp_path, machine):
-    includes = " ".join(f"include {machine}/{name};" for name in ("sites/*", "mime.types", "secret.conf", "conf.d/*"))
+    includes = " ".join(
+        f"include {machine}/{name};" for name in ("sites/*", "mime.types", *["secret.conf"] * 2, "conf.d/*")
+    )
     code = f'init_by_lua_file {machine}/lua/more.lua; init_worker_by_lua_block {{ dofile("{machine}/lua/app.lua") }}'
     files = {
         "nginx.conf": f'events {{}} http {{ {includes} {code} lua_package_path "{machine}/lua/?.lua;;"; }}',

@@ -137,5 +137,6 @@ def test_tls_with_no_certificate_and_only_rsa_suites_is_spoken_at_both_ends(hunt
 )
 def test_what_cannot_boot_is_explained(hunt, tmp_path, text, advice):
     (tmp_path / "site").write_text(text)
-    done = hunt("site")
+    done = hunt("site", env={"NGINX": "/usr/sbin/nginx"})
     assert (done.returncode, bool(re.search(advice, done.stderr))) == (2, True), done.stderr
+    assert "NGINX environment variable" not in done.stderr
