@@ -126,6 +126,7 @@ def test_each_holder_has_the_name_that_the_program_knows_it_by(serve, tmp_path):
         T = fill(1000)
         for i = 1, 4000 do Queue = {next = Queue, text()} end
         Shards = {} for i = 1, 20 do Shards[i] = fill(100) end
+        Grid = {[0] = {[0] = fill(1300)}}
         Recent = require('resty.lrucache').new(1500) for i = 1, 2000 do Recent:set(i, text()) end
         for i = 1, 50 do ngx.timer.at(1000, function() end, fill(100)) end
         local pending = fill(1200)
@@ -140,6 +141,7 @@ def test_each_holder_has_the_name_that_the_program_knows_it_by(serve, tmp_path):
         "_G.T": (1, 1000),
         "_G.Queue": (4, 2),
         "_G.Shards": (2, 20),
+        "_G.Grid[...][...]": (1, 1300),
         "_G.Recent (a resty.lrucache)": (1, 1500),
         "(pending timers that will run init_worker": (5, 50),
         "(local pending, used at init_worker": (1, 1200),

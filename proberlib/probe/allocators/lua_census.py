@@ -22,6 +22,7 @@ from proberlib.probe.allocators import lua_chains, luajit
 from proberlib.probe.allocators.lua_objects import (
     ADDRESS,
     FUNCTION,
+    NIL,
     PROTOTYPE,
     STRING,
     TABLE,
@@ -88,7 +89,7 @@ class Census:
         registry, modules = self.heap.registry_and_modules
         roots = np.array([modules, self.heap.globals, registry, tagged(THREAD, self.heap.machine.main_thread)])
         self.marks.add(roots & ADDRESS)
-        tickets = as_tickets(roots, self.tree.add(roots, np.zeros_like(roots), np.zeros_like(roots)))
+        tickets = as_tickets(roots, self.tree.add(roots, np.zeros_like(roots), np.full_like(roots, NIL)))
         self._work.is_naming = True
         self._work.next_level = [tickets[:2]]
         for depth in range(_DEEPEST):

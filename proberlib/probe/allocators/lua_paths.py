@@ -26,7 +26,8 @@ _ROOTS = {
     lua_tree.REGISTRY: "registry",
     lua_tree.MAIN_THREAD: "(the main coroutine)",
 }
-_IDENTIFIER = re.compile(rb"[A-Za-z_][\w./-]{0,63}")
+_IDENTIFIER = re.compile(rb"[A-Za-z_][\w.]{0,31}")
+_MODULE_NAME = re.compile(rb"[A-Za-z_][\w./-]{0,99}")
 _MOST_NAMED = 500
 _LONGEST_KEY = 60
 # An entry whose key is data is named only if it holds this share of its table. Otherwise it is one of many.
@@ -195,9 +196,11 @@ class _Namer:
     def _is_in_program(self, key: int, table: int) -> bool:
         """The code that set a global or a module's field up may have been collected since, so we read its source."""
         text = self._heap.text(key)
+        if table == lua_tree.MODULES:
+            return _MODULE_NAME.fullmatch(text) is not None
         if not _IDENTIFIER.fullmatch(text):
             return False
-        if table in (lua_tree.MODULES, lua_tree.REGISTRY) or self._census.constants.has_one(key & ADDRESS):
+        if table == lua_tree.REGISTRY or self._census.constants.has_one(key & ADDRESS):
             return True
         if _stands_in(self._start_up_source, text):
             return True

@@ -49,6 +49,7 @@ from proberlib.probe.checkpoints import checkpoint
 
 # The first stage goes through no table with more room than this.
 _WIDEST = 4096
+# A table with this much room is checked again after its entries were read.
 _SLOW_TO_READ = 2048
 _PARTS = struct.Struct("16xq16xq8xq")  # of a table: its array, its nodes, and the end of its free nodes
 _IN_USE = 2
