@@ -75,3 +75,16 @@ def test_a_given_path_gets_its_script_but_a_mistyped_one_gets_no_page(hunt_serve
     assert hunt_server(server, "--path", "/shop/cart.php").returncode == 0
     done = hunt_server(server, "--path", "/mistyped")
     assert (done.returncode, "it only ever answered 404" in done.stdout) == (2, True), done.stdout
+
+
+def test_a_file_of_ours_hides_no_fallback_and_an_expected_404_hides_no_handler(hunt_server):
+    done = hunt_server(
+        """
+        root /absent;
+        location /a/ { try_files /$host/maintenance.html @a; } location @a { return 201; }
+        location = /b { try_files $uri @b; } location @b { return 202; }
+        location /c/ { try_files $uri =404; leak malloc; }
+        """,
+        *("--expect-status", "404"),
+    )
+    assert (covered(done)["@a"], covered(done)["@b"], done.gauges) == ({"201"}, {"202"}, ["heap_chunks"]), done.stdout

@@ -151,7 +151,7 @@ class Finder:
             self._supply_one_of(tries, block)
         if best.fortune.is_no_redirect:
             self._has_served_a_page = True
-            first = next(one for one in tries if one.fortune.is_no_redirect)
+            first = next(one for one in tries if one.fortune._replace(directness=0) >= best.fortune)
             return list(dict.fromkeys([first.workload, best.workload]))
         status = best.visit.status
         if best.workload.seen is Seen.REFUSED and self._is_real and (meant := obstacles.refusal_of(block, status)):
@@ -162,6 +162,9 @@ class Finder:
 
     def _supply_one_of(self, tries: Sequence[_Try], block: Directive) -> None:
         if self._supplier is None:
+            return
+        # With its only path taken by a file, the fallback might never run, and nothing else would.
+        if len(tries) == 1 and tries[0].fortune.directness < 0 and obstacles.only_serves_files(block):
             return
         # A file with a bare name could stand where another location needs a folder.
         for one in sorted(tries, key=lambda one: "." not in one.workload.name.rpartition("/")[2]):

@@ -15,6 +15,7 @@ from proberlib.verdict.findings import ConfPlace
 _PROBE = ("=", "/__probe")
 _UPSTREAM_FAILED = (502, 504)
 _MAKES_SUBREQUESTS = re.compile(r"\w+_by_lua\w*|js_content|perl")
+_ABOUT_FILES = {"try_files", "root", "alias", "index", "expires", "add_header", "access_log", "log_not_found"}
 _UDP = {"quic", "udp"}
 
 
@@ -102,6 +103,10 @@ def refusal_of(block: Directive, status: int) -> int | None:
     if status == 403 and rules and str(rules[0]) == "deny all" and block.effective("satisfy") is None:
         return status
     return None
+
+
+def only_serves_files(location: Directive) -> bool:
+    return all(directive.name in _ABOUT_FILES for directive in location.children() if directive.span)
 
 
 def may_send_on(location: Directive) -> bool:

@@ -29,6 +29,8 @@ class Fortune(NamedTuple):
     is_found: bool
     is_served: bool
     is_no_redirect: bool
+    is_no_error: bool
+    """Not even one that the user expects, which may be meant for another location."""
     directness: int
     """Below zero, by one for each location that it passed after a test for a file in this one."""
 
@@ -40,11 +42,13 @@ class Fortune(NamedTuple):
         directness = 0
         if is_served and any(want.is_tested and want.block is aim for want in visit.wants):
             directness = -sum(block is not aim for block in visit.locations)
-        return cls(has_landed, is_found, is_served, is_served and visit.status not in REDIRECTS, directness)
+        is_no_redirect = is_served and visit.status not in REDIRECTS
+        is_no_error = bool(served(Counter([visit.status]), ()))
+        return cls(has_landed, is_found, is_served, is_no_redirect, is_no_error, directness)
 
     @property
     def is_perfect(self) -> bool:
-        return self.has_landed and self.is_no_redirect and self.directness == 0
+        return self.has_landed and self.is_no_redirect and self.is_no_error and self.directness == 0
 
 
 class Supplier:

@@ -11,6 +11,8 @@ from proberlib.conf.tree import Directive
 
 VARIABLE = "$proberlib_wants"
 _IS_MISSING = re.compile(r"\(\s*!-([fed]) (.+?)\s*\)")
+# Any other name is often that of a maintenance page, which would take every request away from the application.
+_FOLLOWS_THE_REQUEST = re.compile(r"\$\{?(\d|\w*(uri|request_filename|script_name))")
 _TESTED, _SERVED = "tested", "served"
 
 
@@ -32,17 +34,16 @@ def mark(block: Directive, number: int, why: str) -> None:
     for condition in block.children("if"):
         if condition.body is not None and (missing := _IS_MISSING.fullmatch(" ".join(condition.arguments))):
             path = f"{missing[2]}/" if missing[1] == "d" else missing[2]
-            note(condition, _TESTED, path, at_start=True)
+            note(condition, _TESTED if _FOLLOWS_THE_REQUEST.search(path) else _SERVED, path, at_start=True)
     names = [name for directive in block.children("try_files") for name in directive.arguments[:-1]]
-    # A fixed name is often that of a maintenance page, which would take every request away from the application.
     for name in names:
-        if "$" not in name:
+        if not _FOLLOWS_THE_REQUEST.search(name):
             note(block, _SERVED, f"$document_root{name}")
     for name in reversed(names):
         if name.startswith("$uri"):
             # Unlike the root and the URI put together, this is right under an `alias` too.
             note(block, _TESTED, f"${{request_filename}}{name.removeprefix('$uri')}")
-        elif "$" in name:
+        elif _FOLLOWS_THE_REQUEST.search(name):
             note(block, _TESTED, f"$document_root{name}")
     if not names:
         note(block, _SERVED, "$request_filename")
