@@ -11,7 +11,7 @@ from tests.confinement import levels
 from tests.suites.files import QUICK, block
 
 pytestmark = support.needs("perl")
-CHEAP = ("--op", "request", "--no-trace")
+CHEAP = ("--op", "request", "--no-trace", "--jobs", "1", "--settle", "20")
 WITH_LUA = [word for module in support.LUA["load"] for word in ("--load", module)]
 LUA_ENVIRONMENT = {**support.WITH_LIBRARIES, "LUA_PATH": f"{support.DEBS}/usr/share/lua/5.1/?.lua;;"}
 NO_CONTENT = r'"HTTP/1.0 204 OK\r\n\r\n"'
