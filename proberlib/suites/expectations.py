@@ -103,13 +103,15 @@ class _BodyCheck:
 
     def __init__(self, stated: bytes, *, is_pattern: bool) -> None:
         self._stated, self._is_pattern = stated, is_pattern
-        self._has_been_right = False
+        self._meant_failures: set[bytes] | None = None
+        """The words of failure that the right bodies had. None until there is one."""
 
     def complaint(self, body: bytes) -> str | None:
-        if self._has_been_right and set(_FAILURE.findall(body)) <= set(_FAILURE.findall(self._stated)):
+        failures = set(_FAILURE.findall(body))
+        if self._meant_failures is not None and failures <= self._meant_failures:
             return None
         if self._is_right(body):
-            self._has_been_right = True
+            self._meant_failures = failures | (self._meant_failures or set())
             return None
         return f"its reply {self._fault_in(body)}"
 
