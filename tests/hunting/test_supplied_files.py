@@ -10,9 +10,9 @@ PHP = "fastcgi_pass unix:/run/php.sock;"
 
 @pytest.fixture
 def hunt_server(hunt, tmp_path):
-    def hunt_server(server, *flags):
-        (tmp_path / "nginx.conf").write_text(f"events {{}}\nhttp {{ server {{\n{server}\n}} }}\n")
-        return hunt("nginx.conf", *QUICK, *flags)
+    def hunt_server(server, *flags, http=""):
+        (tmp_path / "nginx.conf").write_text(f"events {{}}\nhttp {{ {http} server {{\n{server}\n}} }}\n")
+        return hunt("nginx.conf", *QUICK, *flags, env=support.WITH_LIBRARIES)
 
     return hunt_server
 
@@ -88,3 +88,12 @@ def test_a_file_of_ours_hides_no_fallback_and_an_expected_404_hides_no_handler(h
         *("--expect-status", "404"),
     )
     assert (covered(done)["@a"], covered(done)["@b"], done.gauges) == ({"201"}, {"202"}, ["heap_chunks"]), done.stdout
+
+
+@pytest.mark.parametrize("flags", [("--path", "/x"), ()])
+def test_no_file_turns_a_request_away_from_a_fallback_that_refuses_it(hunt_server, flags):
+    app = 'location @app { content_by_lua_block { package.loaded[io.open("/dev/null")] = true ngx.exit(404) } }'
+    lua = [word for module in support.LUA["load"] for word in ("--load", module)]
+    server = f"root /absent; location = /x {{ try_files $uri @app; }} {app}"
+    done = hunt_server(server, *lua, *flags, http=support.LUA["http"])
+    assert "fds" in done.gauges, done.stdout

@@ -74,6 +74,7 @@ def discover(
             # Now that all the files are there, nothing changes under a request that has been tried.
             finder = Finder(survey, spec, expected, None)
             workloads = _find(finder, given, root)
+        finder.note_the_reached(workloads)
         if not root:
             finder.note_the_unreached(workloads)
         is_derived = root is not None or is_logged

@@ -138,7 +138,7 @@ class Finder:
         request = base._replace(host=door.host).for_path(path)
         located = self._doors.locate(door, request)
         is_astray = block.name == "location" and located.landing is not block
-        if is_astray and self._supplier and self._supplier.help(door.listener, request, located, block):
+        if is_astray and self._supplier and self._supplier.help(door.listener, request, located, block, is_sole=False):
             return self._doors.locate(door, request)
         return located
 
@@ -163,12 +163,10 @@ class Finder:
     def _supply_one_of(self, tries: Sequence[_Try], block: Directive) -> None:
         if self._supplier is None:
             return
-        # With its only path taken by a file, the fallback might never run, and nothing else would.
-        if len(tries) == 1 and tries[0].fortune.directness < 0 and obstacles.only_serves_files(block):
-            return
         # A file with a bare name could stand where another location needs a folder.
         for one in sorted(tries, key=lambda one: "." not in one.workload.name.rpartition("/")[2]):
-            if self._supplier.help(one.workload.listener or 0, one.workload.requests[0], one.visit, block):
+            listener, request = one.workload.listener or 0, one.workload.requests[0]
+            if self._supplier.help(listener, request, one.visit, block, is_sole=len(tries) == 1):
                 return
 
     def _detours(self, server: Directive, found: list[PathWorkload], door: Door, base: Base) -> list[PathWorkload]:
@@ -257,6 +255,13 @@ class Finder:
             self._proxied.add(workload)
         return _Try(visit, Fortune.of(visit, aim, self._expected), workload)
 
+    def note_the_reached(self, workloads: Sequence[Workload]) -> None:
+        """That a location is internal is no obstacle once a request is redirected to it."""
+        reached = {place for workload in workloads for place in workload.places}
+        for block, place in self._place_of.items():
+            if place in reached and obstacles.is_internal(block):
+                self.obstacles[place] = None
+
     def note_the_unreached(self, workloads: Sequence[Workload]) -> None:
         reached = {place for workload in workloads for place in workload.places}
         unreached = [block for block, place in self._place_of.items() if place not in reached]
@@ -284,7 +289,7 @@ class Finder:
                 return tried[-1]
             refused.append((door.listener, aimed.requests[0], visits[0]))
         for number, request, visit in refused:
-            if self._supplier and self._supplier.help(number, request, visit):
+            if self._supplier and self._supplier.help(number, request, visit, None, is_sole=True):
                 break
         return tried[0]
 

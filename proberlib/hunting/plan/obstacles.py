@@ -15,7 +15,10 @@ from proberlib.verdict.findings import ConfPlace
 _PROBE = ("=", "/__probe")
 _UPSTREAM_FAILED = (502, 504)
 _MAKES_SUBREQUESTS = re.compile(r"\w+_by_lua\w*|js_content|perl")
-_ABOUT_FILES = {"try_files", "root", "alias", "index", "expires", "add_header", "access_log", "log_not_found"}
+_ABOUT_FILES = {
+    *("try_files", "root", "alias", "index", "internal"),
+    *("expires", "add_header", "access_log", "log_not_found"),
+}
 _UDP = {"quic", "udp"}
 
 
@@ -60,7 +63,7 @@ def address_of(listen: Directive, port: int) -> str:
 
 
 def takes_requests(block: Directive, is_real_conf: bool) -> bool:
-    return not (_is_internal(block) or (is_real_conf and _unspoken(block)))
+    return not (is_internal(block) or (is_real_conf and _unspoken(block)))
 
 
 def in_conf(block: Directive, is_real_conf: bool) -> str | None:
@@ -71,7 +74,7 @@ def in_conf(block: Directive, is_real_conf: bool) -> str | None:
         return f"the protocols of {block.context[0]} {{}} are not spoken"
     if is_only_for_failed_upstreams(block):
         return "only --op upstream leads to it, by a failing upstream"
-    if _is_internal(block):
+    if is_internal(block):
         return f"it is {'named' if block.first.startswith('@') else 'internal'}, and no request was redirected to it"
     if is_real_conf and (unspoken := _unspoken(block)):
         return f"the fake upstream does not speak the protocol of its {unspoken.name}"
@@ -116,7 +119,7 @@ def may_send_on(location: Directive) -> bool:
 
 def is_left_to_upstreams(location: Directive) -> bool:
     """Whether it is internal and nothing in its server names it, so that only X-Accel-Redirect can lead there."""
-    if location.first.startswith("@") or not _is_internal(location):
+    if location.first.startswith("@") or not is_internal(location):
         return False
     server = next(outer for outer in location.outwards() if outer.name == "server")
     others = [one for one in server.walk() if one.span and location not in list(one.outwards())]
@@ -129,7 +132,7 @@ def is_left_to_upstreams(location: Directive) -> bool:
 
 
 def is_for_failed_upstreams(block: Directive) -> bool:
-    return _is_internal(block) and any(is_error_page(block, status) for status in _UPSTREAM_FAILED)
+    return is_internal(block) and any(is_error_page(block, status) for status in _UPSTREAM_FAILED)
 
 
 def is_only_for_failed_upstreams(block: Directive) -> bool:
@@ -167,7 +170,7 @@ def _has_our_user(block: Directive) -> bool:
     return users is not None and users.why == gates.WHY_USERS
 
 
-def _is_internal(block: Directive) -> bool:
+def is_internal(block: Directive) -> bool:
     return block.name == "location" and (block.first.startswith("@") or block.effective("internal") is not None)
 
 

@@ -11,6 +11,7 @@ from proberlib.conf.supplied import SuppliedFile
 from proberlib.conf.targets import is_pass
 from proberlib.conf.tree import Directive
 from proberlib.hunting.operations.statuses import REDIRECTS, served
+from proberlib.hunting.plan import obstacles
 from proberlib.hunting.plan.survey import Survey, Visit
 from proberlib.hunting.plan.wants import Want
 from proberlib.traffic.request import Request
@@ -56,8 +57,11 @@ class Supplier:
         self._survey = survey
         self._expected = expected
 
-    def help(self, listener: int, request: Request, visit: Visit, aim: Directive | None = None) -> bool:
-        """Return whether a file was supplied. With no `aim`, the request is the user's own."""
+    def help(self, listener: int, request: Request, visit: Visit, aim: Directive | None, *, is_sole: bool) -> bool:
+        """Return whether a file was supplied. With no `aim`, the request is the user's own.
+
+        If it `is_sole`, no other request will take its present way, so a file must not turn it away from code.
+        """
         before = Fortune.of(visit, aim, self._expected)
         if before.is_perfect or visit.trail is None:
             return False
@@ -68,7 +72,9 @@ class Supplier:
             after = self._survey.visit(listener, request)
             fortune = Fortune.of(after, aim, self._expected)
             # If the request now crashes or hangs, the file has let it reach code that a trial must see.
-            if after.trail is None or fortune > before:
+            if after.trail is None:
+                return True
+            if fortune > before and not (is_sole and _skips_code(visit, after, is_given=aim is None)):
                 return True
             self._survey.take_back_file()
         return False
@@ -93,3 +99,15 @@ class Supplier:
             guards_a_pass = any(map(is_pass, want.block.children()))
             if aim or guards_a_pass or MADE_UP in want.path.rpartition("/")[2] or views.is_absent(file.root):
                 yield file
+
+
+def _skips_code(before: Visit, after: Visit, *, is_given: bool) -> bool:
+    """Whether the request has left a location with code, and has not got to a handler in exchange."""
+    left = set(before.locations) - set(after.locations)
+    if all(map(obstacles.only_serves_files, left)):
+        return False
+    # An internal one may be that of a subrequest, which the request made before too.
+    passed = [location for location in after.locations if not obstacles.is_internal(location)]
+    if is_given:
+        return not any(is_pass(directive) for location in passed for directive in location.children())
+    return all(map(obstacles.only_serves_files, passed))
