@@ -22,18 +22,22 @@ _PACKED = (b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18", b"\xfd7zXZ", b"\x1f\x8b", b
 
 
 def memory(
-    pid: running.Pid, *, show_contents: bool = False, root: str | os.PathLike[str] | None = None
+    pid: running.Pid,
+    *,
+    show_contents: bool = False,
+    read_swap: bool = False,
+    root: str | os.PathLike[str] | None = None,
 ) -> MemoryAccount:
     """What fills each process of a running nginx, which is only read, or the process of a core file.
 
     The master's pid, or a pid file, gives all processes. A worker's pid gives that worker. For a core file, `root` is
     a folder that has the binary and the modules, if they are not at their own paths.
     """
-    return MemoryAccount(list(accounts(pid, show_contents=show_contents, root=root)))
+    return MemoryAccount(list(accounts(pid, show_contents=show_contents, read_swap=read_swap, root=root)))
 
 
 def accounts(
-    given: running.Pid, *, show_contents: bool, root: str | os.PathLike[str] | None
+    given: running.Pid, *, show_contents: bool, read_swap: bool, root: str | os.PathLike[str] | None
 ) -> Iterator[ProcessAccount]:
     """Each as soon as it is done."""
     if _is_core(str(given)):
@@ -45,7 +49,7 @@ def accounts(
     has_any, reasons = False, {}
     for member in _family_of(pid):
         try:
-            account = _of_running(member, show_contents)
+            account = _of_running(member, show_contents, read_swap)
         except procfs.Gone:
             continue
         except PermissionError:
@@ -85,17 +89,18 @@ def _family_of(pid: int) -> list[int]:
         return [pid]
 
 
-def _of_running(pid: int, show_contents: bool) -> ProcessAccount:
+def _of_running(pid: int, show_contents: bool, read_swap: bool) -> ProcessAccount:
     try:
         with procfs.noticing_exit(pid), closing(Memory(pid)) as process_memory:
-            return account_of(process_memory, show_contents=show_contents)
+            return account_of(process_memory, show_contents=show_contents, read_swap=read_swap)
     finally:
         # One that has just died reads as empty, or not at all. This raises Gone for it.
-        procfs.status(pid)
+        procfs.anonymous_kb(pid)
 
 
 def _of_unreadable(pid: int, reason: str) -> ProcessAccount:
-    resident = int(procfs.status_field(pid, "VmRSS").partition(" ")[0] or 0) << 10
+    if not (resident := int(procfs.status_field(pid, "VmRSS").partition(" ")[0] or 0) << 10):
+        raise procfs.Gone(pid)
     parts = [MemoryPart(PartKind.OTHER, "not read", resident)]
     return ProcessAccount(pid, procfs.role_by_title(pid) or "worker", resident, parts, remarks=[f"Not read: {reason}."])
 

@@ -24,11 +24,14 @@ from proberlib.probe.spans import Span
 from proberlib.text import format_size
 
 _LUA_MODULES = ("ngx_http_lua_module", "ngx_stream_lua_module")
+# Reading a page brings it back from swap. This much does a machine that is short of memory no harm.
+_HARMLESS_SWAP = 32 << 20
+_ANONYMOUS = "anonymous mappings"
 
 
-def account_of(memory: Memory, *, show_contents: bool) -> ProcessAccount:
+def account_of(memory: Memory, *, show_contents: bool, read_swap: bool = False) -> ProcessAccount:
     """Raises Unreadable if this is no nginx that we know, and procfs.Gone."""
-    return _Accountant(memory, show_contents).account()
+    return _Accountant(memory, show_contents).account(read_swap)
 
 
 class _Accountant:
@@ -40,19 +43,26 @@ class _Accountant:
         self._remarks: list[str] = []
         self._named: list[Span] = []
 
-    def account(self) -> ProcessAccount:
+    def account(self, read_swap: bool) -> ProcessAccount:
         process = Process(self._memory.pid, "contents" if self._show_contents else "inventory")
         process.raw_memory = self._memory
         role = process.read(()).role
-        lua = self._name_lua()
-        main = regions.main_heap(self._memory, self._cycle.pool)
-        clients = self._name_heap(main, lua) if main else self._name_pools()
-        self._name_zones()
-        self._name_the_rest(has_other_allocator=main is None)
-
         counts = self._pages.counts.values()
         if swapped := sum(one.swapped for one in counts):
             self._remarks.append(f"Another {format_size(swapped)} was in swap, and is not counted.")
+
+        if swapped > _HARMLESS_SWAP and not read_swap:
+            self._remarks.append("Reading its heaps would bring that back. If there is room for it, pass --read-swap.")
+            clients, rest = Clients([], [], [], []), f"its heaps, which were not read, and {_ANONYMOUS}"
+        else:
+            lua = self._name_lua()
+            if main := regions.main_heap(self._memory, self._cycle.pool):
+                clients, rest = self._name_heap(main, lua), _ANONYMOUS
+            else:
+                clients = self._name_pools()
+                rest = f"the rest of the heap of {regions.other_allocator(self._memory)}, and {_ANONYMOUS}"
+        self._name_zones()
+        self._name_the_rest(rest)
         return ProcessAccount(
             self._memory.pid,
             role,
@@ -128,18 +138,16 @@ class _Accountant:
                     fill = f"with {format_size(slab.bytes_used)} of {format_size(size)} in use"
             with suppress(Unreadable):
                 if self._show_contents and owners.get(tag) in _LUA_MODULES:
-                    contents = shared_dicts.key_prefixes(memory, span)
+                    contents = shared_dicts.key_prefixes(self._pages, span)
             self._parts.append(MemoryPart(PartKind.ZONE, f'"{name}" {fill}', self._take([span]), contents=contents))
 
-    def _name_the_rest(self, *, has_other_allocator: bool) -> None:
+    def _name_the_rest(self, anonymous: str) -> None:
+        """`anonymous` is the name for the private memory that is left."""
         memory = self._memory
         for path, span in static_variables(memory):
             self._parts.append(MemoryPart(PartKind.OTHER, f"static variables of {file_name(path)}", self._take([span])))
         self._parts.append(MemoryPart(PartKind.OTHER, "stacks", self._take(regions.stacks(memory))))
         programs = {mapping.path for mapping in memory.mappings if "x" in mapping.permissions}
-        anonymous = "anonymous mappings"
-        if has_other_allocator:
-            anonymous = f"the rest of the heap of {regions.other_allocator(memory)}, and {anonymous}"
         by_name: dict[Holder, list[Span]] = {}
         for mapping in memory.mappings:
             by_name.setdefault(_name_of(mapping, programs, anonymous), []).append(Span(mapping.start, mapping.end))

@@ -1,4 +1,7 @@
-"""The commonest key prefixes of a `lua_shared_dict`. We take no lock, so a busy dict gives an estimate."""
+"""The commonest key prefixes of a `lua_shared_dict`. We take no lock, so a busy dict gives an estimate.
+
+Only the pages that this process has touched are read. Reading the others would add them to its resident size.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from proberlib.probe.memory import Memory
+from proberlib.accounting.pages import ProcessPages
 from proberlib.probe.spans import Span
 from proberlib.text import format_size
 
@@ -23,16 +26,17 @@ _COMMON = 50
 _PREFIX_END = re.compile(rb"[:/|_.\-=#, ]+|(?<=[A-Za-z])(?=\d)")
 
 
-def key_prefixes(memory: Memory, zone: Span) -> list[str]:
-    entries = list(_entries(memory, zone))
+def key_prefixes(pages: ProcessPages, zone: Span) -> list[str]:
+    found = list(_entries(pages, zone))
+    entries = [entry for entry in found if entry]
     total = sum(size for _, size in entries)
     lines = []
     for prefix, count, size in by_prefix(entries)[:_SHOWN]:
         name = f'keys that begin with "{prefix.decode(errors="replace")}"' if prefix else "other keys"
-        if len(entries) < _SAMPLE:
+        if len(entries) == len(found) < _SAMPLE:
             lines.append(f"{count:,} {name}, with {format_size(size)}")
         else:
-            lines.append(f"{name}: {size / total:.0%} of the bytes in a sample of {_SAMPLE:,} keys")
+            lines.append(f"{name}: {size / total:.0%} of the bytes in a sample of {len(entries):,} keys")
     return lines
 
 
@@ -55,7 +59,9 @@ def by_prefix(entries: Sequence[tuple[bytes, int]]) -> list[tuple[bytes, int, in
     return [(prefix, counts[prefix], size) for prefix, size in sizes.most_common()]
 
 
-def _entries(memory: Memory, zone: Span) -> Iterator[tuple[bytes, int]]:
+def _entries(pages: ProcessPages, zone: Span) -> Iterator[tuple[bytes, int] | None]:
+    """The key and the size of each. None stands for a branch that lies in a page which may not be read."""
+    memory = pages.memory
     # The slab pool ends with the module's own pointer, and then its own address.
     trees = [word for word, following in pairwise(memory.words(zone.start, 32)) if following == zone.start]
     if not trees:
@@ -67,7 +73,11 @@ def _entries(memory: Memory, zone: Span) -> Iterator[tuple[bytes, int]]:
         if node in seen or not zone.start <= node <= zone.end - _NODE.size:
             continue
         seen.add(node)
-        data = memory.read(node, min(_NODE.size + _KEY_BYTES, zone.end - node))
+        touched = next(pages.used_in(Span(node, min(node + _NODE.size + _KEY_BYTES, zone.end))), Span(0, 0))
+        if touched.start != node or touched.size < _NODE.size:
+            yield None
+            continue
+        data = memory.read(node, touched.size)
         left, right, key_length, value_length = _NODE.unpack_from(data)
         pending += left, right
         yield data[_NODE.size : _NODE.size + key_length], _NODE.size + key_length + value_length

@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, what in ("json", "every part as JSON"), ("html", "one page with a tree map"):
         add(f"--{name}", metavar="FILE", nargs="?", const=_STDOUT, help=f"also write {what}; with no FILE, print it")
     add("--show-contents", action="store_true", help="show what may be secret: keys, and the text in lost blocks")
+    add("--read-swap", action="store_true", help="read a heap even if that brings much of it back from swap")
     add("--root", metavar="DIR", help="for a core file: a folder with the files of its machine or container")
 
 
@@ -48,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     claim_reports(paths)
 
     processes: list[ProcessAccount] = []
-    for process in accounts(pid, show_contents=args.show_contents, root=args.root):
+    for process in accounts(pid, show_contents=args.show_contents, read_swap=args.read_swap, root=args.root):
         if not printed:
             print(("\n" if processes else "") + memory.as_text(process), flush=True)
         processes.append(process)

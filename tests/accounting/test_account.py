@@ -139,6 +139,14 @@ def test_a_process_that_cannot_be_read_does_not_cost_the_others_their_accounts(h
         proberlib.memory(hoarding.pid)
 
 
+def test_a_heap_is_not_brought_back_from_swap_unasked(hoarding, monkeypatch):
+    counted = procfs.residence
+    monkeypatch.setattr(procfs, "residence", lambda pid: {**counted(pid), 0: procfs.Residence(0, 0, 100 * MIB)})
+    process = account_of(worker_of(hoarding))
+    assert (process.bytes_of("heap"), "pass --read-swap" in process.remarks[-1]) == (0, True)
+    assert_every_hoard_is_named(account_of(worker_of(hoarding), read_swap=True))
+
+
 def test_a_cache_manager_has_an_account_too(tmp_path):
     with start(tmp_path, "ready", http="proxy_cache_path cache keys_zone=pages:1m;") as server:
 
@@ -244,6 +252,15 @@ def test_lua_is_named_by_its_path_and_a_dict_by_its_prefixes(tmp_path):
     [zone] = [part for part in shown.parts if part.kind == "zone"]
     assert zone.contents[0].startswith('3,000 keys that begin with "user:", with 1.7 MiB')
     assert zone.contents[1].startswith('1,000 keys that begin with "rate/"')
+
+
+def test_showing_a_dicts_keys_does_not_map_the_dict_into_a_worker(tmp_path):
+    fill = """for i = 1, 20000 do ngx.shared.cache:set("user:" .. i, ("x"):rep(500)) end"""
+    http = f"{support.LUA['http']} lua_shared_dict cache 32m; init_by_lua_block {{ {fill} }}"
+    with start(tmp_path, "ready", http=http, **LUA) as server:
+        worker, master = proberlib.memory(server.pid, show_contents=True).processes
+        assert account_of(worker.pid).bytes_of("zone") < 2 * MIB
+    assert master.parts[0].contents[0].startswith('20,000 keys that begin with "user:"')
 
 
 def test_a_server_in_a_container_is_read_from_the_host(tmp_path):
