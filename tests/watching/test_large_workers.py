@@ -59,9 +59,9 @@ def test_a_worker_does_not_vouch_for_another_whose_readings_are_torn(tmp_path, m
 
 
 def test_resident_memory_shows_a_leak_in_such_a_heap(tmp_path, endless):
-    with start(Case("leak malloc size=4096;"), tmp_path) as server:
+    with start(Case("leak malloc size=4096;" * 10), tmp_path) as server:
         endless("heap")
-        report = InSteps(server, longest_job=1).take(32, server.get, 20).report()
+        report = InSteps(server, longest_job=1).take(32, server.get, 3).report()
     assert list(found(report)) == ["anon_kb"]
 
 

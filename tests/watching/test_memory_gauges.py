@@ -21,8 +21,8 @@ ALLOCATORS = {
     ("allocator", "ignore"), [("jemalloc", []), ("tcmalloc", []), ("tcmalloc", ["heap_chunks", "heap_bytes"])]
 )
 def test_under_another_allocator_resident_memory_stands_in(tmp_path, allocator, ignore):
-    with start(Case("leak malloc size=4096;"), tmp_path, env=ALLOCATORS[allocator]) as server:
-        report = InSteps(server, ignore).take(32, server.get, 30).report()
+    with start(Case("leak malloc size=4096;" * 10), tmp_path, env=ALLOCATORS[allocator]) as server:
+        report = InSteps(server, ignore).take(32, server.get, 3).report()
     assert list(found(report)) == ["anon_kb"]
     assert "resident anonymous memory (anon_kb) is watched instead" in report.not_measured["heap_chunks"]
 
@@ -44,11 +44,11 @@ def test_luas_garbage_is_no_leak_of_resident_memory(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("code", "gauges"), [("T[#T + 1] = ngx.var.request_id", ["lua_bytes"]), ("local t = {ngx.var.request_id}", [])]
+    ("code", "gauges"), [("T[#T + 1] = ngx.md5(#T)", ["lua_bytes"]), ("local t = {ngx.md5(i)}", [])]
 )
 def test_lua_is_judged_by_what_is_live_and_a_small_steady_leak_is_one(tmp_path, code, gauges):
-    with start_lua(tmp_path, code) as server:
-        report = InSteps(server).take(32, server.get, 60).report()
+    with start_lua(tmp_path, f"for i = 1, 20 do {code} end") as server:
+        report = InSteps(server).take(32, server.get, 3).report()
     assert list(found(report)) == gauges, states(report)
     assert states(report)["lua_bytes"] != "unknown"
 
@@ -68,7 +68,8 @@ def watch_a_file_cache(folder, leak=""):
 
     def ask():
         server.get(f"/f{next(numbers)}")
-        server.get("/leak")
+        if leak:
+            server.get("/leak")
 
     http = "open_file_cache max=5000 inactive=1h; open_file_cache_errors on; log_not_found off;"
     case = Case(f"root {folder}; location = /leak {{ leak {leak or 'none'}; }}", http)

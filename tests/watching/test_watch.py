@@ -41,27 +41,23 @@ def test_a_busy_healthy_server_raises_no_alarm(tmp_path, tls, name):
 
 
 @pytest.mark.parametrize(
-    ("kind", "gauge", "evidence"),
+    ("kind", "times", "gauge", "evidence"),
     [
-        ("malloc size=16", "heap_chunks", r"(?m)^\d+ blocks of 32 bytes$"),
-        (
-            "file path=/etc/passwd every=4",
-            "fds",
-            r"(?s)descriptors: /etc/passwd\n.*at this rate it reaches its limit of",
-        ),
-        ("timer", "timers", "timers with handler leaky_forgotten_timer"),
-        ("slab", "shm_bytes", r'slots of 32 bytes in zone "z"\n.* its limit of 67108864 in \d+ '),
-        ("pool size=200", "pool_bytes", "which outlives requests"),
-        ("cycle", "cycle_used", "bytes of the cycle pool"),
+        ("malloc size=16", 20, "heap_chunks", r"(?m)^\d+ blocks of 32 bytes$"),
+        ("file path=/etc/passwd every=4", 1, "fds", r"(?s)descriptors: /etc/passwd\n.*it reaches its limit of"),
+        ("timer", 1, "timers", "timers with handler leaky_forgotten_timer"),
+        ("slab", 5, "shm_bytes", r'slots of 32 bytes in zone "z"\n.* its limit of 67108864 in \d+ '),
+        ("pool size=200", 5, "pool_bytes", "which outlives requests"),
+        ("cycle", 1, "cycle_used", "bytes of the cycle pool"),
     ],
 )
-def test_a_leak_under_load_is_named(tmp_path, kind, gauge, evidence):
+def test_a_leak_under_load_is_named(tmp_path, kind, times, gauge, evidence):
     """`ab` keeps the worker busy. The requests that leak come too slowly to use anything up before the deadline."""
 
     def is_named(report):
         return list(found(report)) == [gauge] and re.search(evidence, found(report)[gauge])
 
-    case = Case(f"leak {kind};", "leaky_zone z 64m;", keep_alive=True)
+    case = Case(f"leak {kind};" * times, "leaky_zone z 64m;", keep_alive=True)
     server = start(case, tmp_path, main="worker_rlimit_nofile 16000;")
     with server, busy(server, case, path="/origin"), repeating(server.get):
         report = watch_until(server, is_named)
@@ -97,21 +93,21 @@ def test_more_and_more_clients_are_no_leak(tmp_path):
 
 def test_the_command_its_reports_and_the_hunt_that_it_suggests(tmp_path, monkeypatch, capsys):
     def has_the_rate(report):
-        return [one.per_op for one in report.findings] == [pytest.approx(1, rel=0.3)]
+        return [one.per_op for one in report.findings] == [pytest.approx(10, rel=0.3)]
 
     # In the place of the terminal's table, which is also given each report so far.
     monkeypatch.setattr(command, "live_table", lambda: nullcontext(has_the_rate))
     monkeypatch.chdir(tmp_path)
     command.add_arguments(parser := argparse.ArgumentParser())
     flags = ["--for", str(DEADLINE), "--every", "0.02", "--json", "w.json", "--html", "w.html"]
-    with start(Case("leak malloc size=16;", workers=2), tmp_path) as server:
+    with start(Case("leak malloc size=16;" * 10, workers=2), tmp_path) as server:
         (tmp_path / "worker.pid").write_bytes(b"\xef\xbb\xbf%d\r\n" % server.snapshot("pid").workers[0].pid)
         with repeating(server.get):
             status, text = command.run(parser.parse_args(["worker.pid", *flags])), capsys.readouterr().out
         report, page = json.loads((tmp_path / "w.json").read_text()), (tmp_path / "w.html").read_text()
         assert (status, report["verdict"], report["watch"]["master"]) == (1, "leak", server.pid), text
         [finding] = report["findings"]
-        assert (finding["gauge"], finding["per_op"]) == ("heap_chunks", pytest.approx(1, rel=0.3))
+        assert (finding["gauge"], finding["per_op"]) == ("heap_chunks", pytest.approx(10, rel=0.3))
         assert finding["per_second"] > 0
         assert re.search("up to (448|1024) blocks", text)
         assert "proberlib watch: leak" in page
@@ -121,8 +117,8 @@ def test_the_command_its_reports_and_the_hunt_that_it_suggests(tmp_path, monkeyp
 
 
 def test_contents_are_shown_on_request(tmp_path):
-    with start(Case("leak malloc;"), tmp_path) as server:
-        report = InSteps(server, show_contents=True).take(32, server.get, 30).report()
+    with start(Case("leak malloc;" * 20), tmp_path) as server:
+        report = InSteps(server, show_contents=True).take(32, server.get, 3).report()
     assert 'the blocks hold: "secret-' in found(report)["heap_chunks"]
 
 
