@@ -164,6 +164,15 @@ def test_a_key_that_is_data_is_shown_only_on_request(serve, table):
     assert large_parts(account(server, show_contents=True)) == {f"{path}['{SECRET}']": (2, 2000)}
 
 
+def test_a_key_that_looks_random_is_hidden_even_in_the_source(serve):
+    secrets = ["sk_live_51Habc9", SECRET, "AKIAIOSFODNN7EXAMPLE", "qZxKpLmWvB", "deadbeef00c0ffee", "pin_48151"]
+    names = ["sha256", "l1cache", "rateLimits", "MAX_SIZE", "by_ipv4"]
+    start = " ".join(f"T{n} = {{{key} = fill(1000)}}" for n, key in enumerate(secrets + names))
+    shown = [f"_G.T{n}.{key}" for n, key in enumerate(names, len(secrets))]
+    hidden = [f"_G.T{n}[...]" for n in range(len(secrets))]
+    assert set(large_parts(account(with_lua(serve, start)))) == {*shown, *hidden}
+
+
 def test_code_from_a_string_is_not_named_by_that_string(serve):
     code = f"'local kept = fill(2000) return function() return kept end --' .. {HIDDEN_SECRET}"
     server = with_lua(serve, f"F = loadstring({code})()")
@@ -206,6 +215,32 @@ def test_objects_that_are_freed_meanwhile_cost_only_themselves(serve):
         memory.countdown, memory.disturb = 2_000_000, server.get
         [census] = lua_census.take(memory, spans)
     assert 0 < census.torn <= 2000
+    assert census.used_by_type["string"] > 2000 * 1000
+
+
+class Outdated(Memory):
+    """The first copy of the table at `address` shows an empty one, as if made before the worker reused its block."""
+
+    address = None
+
+    def read(self, address, size):
+        data = bytearray(super().read(address, size))
+        if self.address and address <= self.address + 48 < address + size:
+            sizes = self.address + 48 - address
+            data[sizes : sizes + 8] = bytes(8)
+            self.address = None
+            self.disturb()
+        return bytes(data)
+
+
+def test_an_object_that_is_newer_than_the_copy_of_its_page_loses_nothing(serve):
+    server = with_lua(serve, "for i = 1, 2000 do T = {next = T, text()} end", "G = {} ngx.print(('%p'):format(T))")
+    head = int(server.get().body.split()[1], 16)
+    with memory_of(server, Outdated) as memory:
+        spans = luajit.heap_spans(memory)
+        memory.address, memory.disturb = head, server.get
+        [census] = lua_census.take(memory, spans)
+    assert memory.address is None
     assert census.used_by_type["string"] > 2000 * 1000
 
 

@@ -7,8 +7,10 @@ There are two stages. The first goes breadth first from the roots, through narro
 that it meets a holder of its own. So an object that several paths share is charged to the shortest of them. The
 second stage marks the bulk, in which an object has the holder of its parent.
 
-A busy worker changes while it is read. Each object is therefore checked against its type and against the header of its
-block in the allocator. One that fails is read again at the end, and is called *torn* if it still fails.
+A busy worker changes while it is read, so we do two things. First, we read an object only after the reference to it.
+An older copy of its page could show a dead object in its place, and all that the new one holds would be lost. Second,
+each object is checked against its type and against the header of its block in the allocator. One that fails is read
+again at the end, and is called *torn* if it still fails.
 """
 
 from __future__ import annotations
@@ -51,11 +53,17 @@ _EVER_PRESENT, _MANY = (STRING, TABLE, FUNCTION, PROTOTYPE, UPVALUE), 10
 
 
 class Census:
-    def __init__(self, heap: LuaHeap, pages: Pages, marks: Marks, *, marks_parts: bool = False) -> None:
-        """With `marks_parts`, every block that is live is marked, such as a table's array, and not only objects."""
+    def __init__(
+        self, heap: LuaHeap, pages: Pages, marks: Marks, activity: bytes, *, marks_parts: bool = False
+    ) -> None:
+        """`activity` is the machine's mark from before any of the pages was read.
+
+        With `marks_parts`, every block that is live is marked, such as a table's array, and not only objects.
+        """
         self.heap = heap
         self.marks = marks
         self._pages = pages
+        self._activity = activity
         # A cycle of references would keep the cache of pages until Python's own collector ran.
         this = weakref.proxy(self)
         self._work = Worklist(marks, lambda: this._mark_bulk())
@@ -97,6 +105,7 @@ class Census:
                 self._work.next_level.append(tickets[2:])
             if level := self._work.next_level:
                 self._work.next_level = []
+                self._forget_outdated_pages()
                 self._visitor.visit(np.concatenate(level))
         self._work.is_naming = False
         for level_part in self._work.next_level:
@@ -105,6 +114,7 @@ class Census:
     def _mark_bulk(self) -> None:
         narrow_rounds = 0
         while self._work.waiting:
+            self._forget_outdated_pages()
             if self._work.waiting_count < _NARROW:
                 narrow_rounds += 1
                 if narrow_rounds > _NARROW_ROUNDS:
@@ -112,6 +122,12 @@ class Census:
             tickets = self._work.take_waiting()
             for first in range(0, len(tickets), _OBJECTS_PER_VISIT):
                 self._visitor.visit(tickets[first : first + _OBJECTS_PER_VISIT])
+
+    def _forget_outdated_pages(self) -> None:
+        activity = luajit.activity_mark(self.heap.memory, self.heap.machine)
+        if activity != self._activity:
+            self._pages.forget()
+            self._activity = activity
 
     def _run_ahead(self) -> None:
         tickets = np.concatenate(self._work.waiting)
@@ -156,7 +172,7 @@ class Census:
         """
         live_keys, kept = None, None
         for _ in range(_MOST_COLLECTIONS):
-            trial = Census(self.heap, self._pages, self.marks.copy())
+            trial = Census(self.heap, self._pages, self.marks.copy(), self._activity)
             entries = trial._mark_through(tables, live_keys)[0]
             if entries.sum() == kept:
                 break
@@ -175,7 +191,7 @@ def take(memory: Memory, spans: Sequence[Span], *, marks_parts: bool = False, to
     pages = Pages(memory, spans)
     censuses = []
     for machine, mark in zip(machines, before, strict=True):
-        census = Census(LuaHeap(memory, machine, pages.few), pages, Marks(pages.places), marks_parts=marks_parts)
+        census = Census(LuaHeap(memory, machine, pages.few), pages, Marks(pages.places), mark, marks_parts=marks_parts)
         census.mark()
         is_explained = census.torn <= torn_share * census.objects or luajit.activity_mark(memory, machine) != mark
         require(is_explained and census.knows_layout, "an object wherever Lua refers to one")

@@ -1,6 +1,7 @@
 """Names the holders of a Lua heap by the paths that a reader of the program would know them by.
 
-A key is shown only if it stands in the program. Any other is data, such as a client's token, and is written `[...]`.
+A key is shown only if it stands in the program and reads as a name. Any other is data, such as a client's token or an
+API key in the source, and is written `[...]`.
 """
 
 from __future__ import annotations
@@ -28,6 +29,8 @@ _ROOTS = {
 }
 _IDENTIFIER = re.compile(rb"[A-Za-z_][\w.]{0,31}")
 _MODULE_NAME = re.compile(rb"[A-Za-z_][\w./-]{0,99}")
+# Between the underscores of a name: a word or a few in camelCase, with no more digits than `key2node` or `sha256`.
+_WORDS = re.compile(rb"([a-z]{1,16}|[A-Z]{1,16})?([A-Z][a-z]{2,15}){0,4}(\d[a-z]{1,16}|\d{1,3})?")
 _MOST_NAMED = 500
 _LONGEST_KEY = 60
 # An entry whose key is data is named only if it holds this share of its table. Otherwise it is one of many.
@@ -198,7 +201,7 @@ class _Namer:
         text = self._heap.text(key)
         if table == lua_tree.MODULES:
             return _MODULE_NAME.fullmatch(text) is not None
-        if not _IDENTIFIER.fullmatch(text):
+        if not _IDENTIFIER.fullmatch(text) or not all(map(_WORDS.fullmatch, re.split(rb"[_.]", text))):
             return False
         if table == lua_tree.REGISTRY or self._census.constants.has_one(key & ADDRESS):
             return True
