@@ -67,7 +67,7 @@ STYLES = r"""
 
 def test_one_cause_in_several_blocks_is_reported_once_with_a_command_that_reruns_one(write, hunt, tmp_path):
     write(block("healthy", "leak none;"), *(block(f"leaky {n}", "leak malloc;") for n in range(3)))
-    done = hunt("t", "--junit", tmp_path / "r.xml", "--html", tmp_path / "r.html")
+    done = hunt("t", "--op", "request", "--junit", tmp_path / "r.xml", "--html", tmp_path / "r.html")
     assert (done.returncode, done.verdicts, len(done.report["causes"])) == (1, ["clean", *["leak"] * 3], 1), done.stdout
     assert "in 3 blocks:\n    t/a.t:11 leaky 0" in done.stdout
     assert "4 blocks: 1 clean, 3 leak, 0 inconclusive, 0 skipped" in done.stdout
@@ -75,7 +75,7 @@ def test_one_cause_in_several_blocks_is_reported_once_with_a_command_that_reruns
     assert 'id="block-t/a.t:11"' in (tmp_path / "r.html").read_text()
     again = support.command(*shlex.split(done.stdout.partition("rerun: ")[2].splitlines()[0]), cwd=tmp_path / "project")
     assert (again.returncode, "1 block: 0 clean, 1 leak" in again.stdout) == (1, True), again
-    assert hunt("t", "--accept", "leaky_lose_block").returncode == 0
+    assert hunt("t", "--op", "request", "--accept", "leaky_lose_block").returncode == 0
 
 
 def test_the_summary_and_the_table_say_the_kinds_of_bug(write, hunt):
