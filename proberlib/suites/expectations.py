@@ -21,6 +21,8 @@ _CHANGE_THE_BODY = (
 _ABOUT_THE_LOG = ("error_log", "error_log_eval", "grep_error_log")
 _FAILURE = re.compile(rb"(?i)fail|error|refused|time[d ]*out|cannot")
 _PORT = re.compile(rb"\$ServerPort(ForClient)?\b")
+# nginx knows its prefix by its real name, and a suite by that of the link beside it.
+_PREFIX = re.compile(rb"\bt/prober\.[0-9a-f]+")
 _MAX_QUOTED = 80
 
 
@@ -107,6 +109,7 @@ class _BodyCheck:
         """The words of failure that the right bodies had. None until there is one."""
 
     def complaint(self, body: bytes) -> str | None:
+        body = _PREFIX.sub(b"t/servroot", body)
         failures = set(_FAILURE.findall(body))
         if self._meant_failures is not None and failures <= self._meant_failures:
             return None

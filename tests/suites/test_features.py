@@ -115,9 +115,11 @@ def test_a_block_that_never_gets_its_body_is_not_clean(write, hunt):
         block("unlike", "return 200 b;", more="--- response_body_like: ^a"),
         block("other numbers", 'return 200 "id $connection\\n";', more="--- response_body\nid 0"),
         block("like", "return 200 Abc;", more="--- response_body eval\nqr/^a.c$/i"),
+        block("the root", "return 200 $document_root;", more="--- response_body_like: t/servroot/html$"),
+        block("all of it", "return 200 $document_root;", more="--- response_body\n$TEST_NGINX_HTML_DIR"),
     )
     done = hunt("t", *CHEAP)
-    assert done.verdicts == ["inconclusive", "inconclusive", "clean", "clean"], done.stdout
+    assert done.verdicts == ["inconclusive", "inconclusive", *["clean"] * 4], done.stdout
     assert "has 'failed to connect' where the block expects 'connected'" in done.rows["fails"]
 
 
