@@ -46,10 +46,13 @@ class TimedJob:
 
     def run(self, meanwhile: Callable[[], object] | None = None) -> None:
         """`meanwhile` is called about every millisecond. The time that it takes is not the job's."""
+        # A slow job pays in advance, so that it goes on saving while it runs, which on a crowded machine is for long.
+        advance = 0 if self.is_quick else self.allowance
+        self.savings -= advance
         is_done, self.cost = attempt(self.work, self.allowance, meanwhile)
         self.was_given_up = not is_done
-        if not self.is_quick:
-            self.savings -= self.cost
+        if advance:
+            self.savings += advance - self.cost
         if is_done:
             self.allowance = max(QUICK, _AFTER_A_SUCCESS * self.cost)
         else:

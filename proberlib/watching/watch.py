@@ -26,7 +26,7 @@ EVERY_SECONDS = 0.25
 # We promise a tenth of a core for each worker, and half a core in all. The rest is for our start and our report.
 _SHARE_OF_A_CORE, _MOST_SHARES = 0.08, 5
 # The parts of that share which the looks may take: alone, and when slow jobs are waiting. Reviews have their own.
-_FOR_LOOKS, _FOR_LOOKS_BESIDE_SLOW_JOBS, _FOR_REVIEWS = 0.8, 0.25, 0.1
+_FOR_LOOKS, _FOR_LOOKS_BESIDE_SLOW_JOBS, _FOR_REVIEWS = 0.8, 0.15, 0.1
 # Slow jobs may begin with, and keep in reserve, the income of so many seconds.
 _RESERVE_SECONDS = 3
 # Reviews come every so many looks or seconds, whichever is sooner, and in a long watch ever more seldom.

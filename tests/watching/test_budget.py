@@ -16,6 +16,7 @@ STEP = 0.002
 class Clock:
     def __init__(self):
         self.wall = self.cpu = 0.0
+        self.slowdown = 1
 
     def monotonic(self):
         return self.wall
@@ -29,7 +30,7 @@ class Clock:
     def work(self, seconds):
         for _ in range(round(seconds / STEP)):
             checkpoint()
-            self.wall += STEP
+            self.wall += STEP * self.slowdown
             self.cpu += STEP
 
 
@@ -83,6 +84,12 @@ def test_time_and_cpu_are_bounded_and_the_cheap_gauge_is_read_whatever_the_other
 def test_a_costly_gauge_is_read_often_enough_in_a_watch_that_is_long_enough(clock, cost, seconds):
     run(server := Server(clock, 0.006, cost), seconds)
     assert len(server.done[cost]) >= 5
+
+
+def test_on_a_crowded_machine_a_slow_job_still_gets_its_share(clock):
+    clock.slowdown = 8
+    run(server := Server(clock, 0.006, 0.3), 300)
+    assert 0.055 * 300 < 0.3 * len(server.done[0.3]) < 0.08 * 300
 
 
 def test_a_job_that_can_never_finish_leaves_half_to_the_other_slow_one(clock):
