@@ -43,8 +43,9 @@ from proberlib.process.confinement import Confinement
 from proberlib.report.progress import Progress
 from proberlib.server import advice, hunted, sources
 from proberlib.server.boot_errors import UnknownName
+from proberlib.server.missing_code import MissingCode
 from proberlib.server.sources import Taken
-from proberlib.server.trial_boot import Bootable, made_bootable, with_helper_modules
+from proberlib.server.trial_boot import Bootable, made_bootable, secrets_in, with_helper_modules
 from proberlib.settings import Settings
 from proberlib.upstream.script import PROTOCOLS
 from proberlib.verdict.decide import Policy, decide
@@ -212,12 +213,12 @@ def run(args: argparse.Namespace) -> int:
     if not (args.conf or settings.location or settings.http or settings.load or settings.module):
         raise UsageError("nothing to hunt in: give a module's folder, a CONF, or --load and --location")
     with ExitStack() as resources:
-        taken = sources.take(args.conf, settings, resources)
+        taken = sources.take(args.conf, settings, confinement, resources)
         reports.root = taken.spec.origin.root
         try:
             return _hunt_one_server(args, settings, confinement, taken, reports)
         except ProberError as error:
-            error.args = (reports.without_root(str(error)),)
+            error.args = (reports.as_shown(str(error)),)
             if isinstance(error, UnknownName) and (cure := advice.for_unknown(error, taken.spec.nginx)):
                 error.args = (f"{error}\n{cure}",)
             raise
@@ -235,13 +236,15 @@ def _hunt_one_server(
     asked, options = request_flags.read(args), _options(args, settings, schedule.QUIET_OPS)
     spec = hunted.confined(spec, confinement)
     asked = request_flags.without_harm(asked, spec, args.method)
+    if spec.is_real_conf and not args.show_contents:
+        reports.secrets = secrets_in(spec)
     bootable = Bootable(spec)
     try:
         if spec.is_real_conf:
             bootable = made_bootable(spec)
     finally:
         if args.show_diff:
-            hunted.show_diff(with_edits_for(named, bootable.spec), print)
+            hunted.show_diff(with_edits_for(named, bootable.spec), lambda diff: print(reports.as_shown(diff)))
     if not (args.conf or settings.location):
         print("proberlib hunt: with no --location, requests reach only a plain `return 200`", file=sys.stderr)
 
@@ -263,8 +266,9 @@ def _run_campaign(
 ) -> int:
     spec, remarks, gaps = ready
     named = options.named
-    if gaps and MISSING_FILES in options.ignore:
-        remarks, gaps = [*remarks, f"Missing here, and left out: {', '.join(gaps)}."], ()
+    missing_code = MissingCode()
+    if spec.is_real_conf:
+        spec = replace(spec, attend=missing_code.attend)
     discovered = discover(spec, asked.given, asked.root, options.expect_status)
     spec = code.counting(spec, options)
     campaign = Campaign(spec, discovered, named, options)
@@ -279,7 +283,10 @@ def _run_campaign(
 
     def report() -> Report:
         seen = campaign.observed()
-        return decide(replace(seen, code=code.counted(spec), remarks=[*seen.remarks, *remarks], gaps=gaps), policy)
+        said, missing = [*seen.remarks, *remarks], [*gaps, *missing_code.gaps]
+        if missing and MISSING_FILES in options.ignore:
+            said, missing = [*said, f"Missing here, and left out: {', '.join(missing)}."], []
+        return decide(replace(seen, code=code.counted(spec), remarks=said, gaps=missing), policy)
 
     try:
         with Progress(len(campaign.steps)) as progress:

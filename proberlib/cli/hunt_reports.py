@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import html
+import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from proberlib.report import cases, code, hunt_json, hunt_sarif, hunt_text
@@ -37,6 +39,8 @@ class Reports:
         self._prints_tap = getattr(args, "tap", False)
         self.root: Path | None = None
         """The folder that stands for a container's root. It is cut from every path, whatever found that path."""
+        self.secrets: Mapping[str, str] = {}
+        """The variables of a template whose values no output may show."""
         claim_reports(self._paths)
 
     def deliver(self, report: Report) -> int:
@@ -44,11 +48,14 @@ class Reports:
             text = cases.as_tap(report, hunt_text.render(report))
         else:
             text = hunt_text.render(report, colour=sys.stdout.isatty())
-        print(self.without_root(text), flush=True)
-        write_reports({path: self.without_root(self._render(name, report)) for name, path in self._paths.items()})
+        print(self.as_shown(text), flush=True)
+        write_reports({path: self.as_shown(self._render(name, report)) for name, path in self._paths.items()})
         return report.verdict.exit_code()
 
-    def without_root(self, text: str) -> str:
+    def as_shown(self, text: str) -> str:
+        for name, value in self.secrets.items():
+            for form in value, json.dumps(value)[1:-1], html.escape(value):
+                text = text.replace(form, f"${{{name}}}")
         if not self.root:
             return text
         # A path may have been made relative to the working directory.

@@ -6,9 +6,9 @@ import os
 import re
 from pathlib import Path
 
-_HEADING = re.compile(r"# configuration file (.+):[ \t]*")
-# These go to stderr, so they may stand anywhere. A fence closes what was pasted into a bug report.
-_NO_PART_OF_A_FILE = re.compile(r"(nginx|angie): (the configuration file |configuration file |\[\w+\] ).*|```\w*\s*")
+_HEADING = re.compile(r"# configuration file (\.{0,2}/.+|\S+):[ \t]*")
+# These go to stderr, so they may stand anywhere.
+_NO_PART_OF_A_FILE = re.compile(r"(nginx|angie): (the configuration file |configuration file |\[\w+\] ).*")
 _IS_TESTED = re.compile(r"^(nginx|angie): (the )?configuration file .*", re.MULTILINE)
 _DIRECTIVE = re.compile(r"\s*\w+(\s[^#]*)?[;{]\s*(#.*)?")
 
@@ -24,12 +24,19 @@ def files_in(text: str, folder: Path) -> dict[Path, str]:
             lines = files[heading[1]] = []
         elif _NO_PART_OF_A_FILE.fullmatch(line):
             continue
+        elif lines is not None and line.startswith("```"):
+            # The rest belongs to the bug report that it was pasted into.
+            break
         elif lines is not None:
             lines.append(line)
         elif _DIRECTIVE.fullmatch(line):
             return {}
-    if len(files) == 1 and not _IS_TESTED.search(text) and re.search(r"^[^#\n]*\binclude\s", text, re.MULTILINE):
-        # It is the main file alone, cut from a dump, and its includes are on the disk.
+    # A prompt may follow the last file.
+    while lines and not set(lines[-1]) & set(";{}"):
+        lines.pop()
+    is_doubtful = len(files) == 1 and not _IS_TESTED.search(text)
+    if is_doubtful and ("/" not in next(iter(files)) or re.search(r"^[^#\n]*\binclude\s", text, re.MULTILINE)):
+        # It is a mere comment, or the main file alone, cut from a dump, whose includes are on the disk.
         return {}
     return {Path(os.path.normpath(folder / name)): "\n".join(lines) for name, lines in files.items()}
 

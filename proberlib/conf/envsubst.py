@@ -24,6 +24,9 @@ _OF_NGINX = re.compile(
 )
 _TAKES_NO_VARIABLES = ("listen", "server", "server_name", "include")
 _ENDS_THE_LINE = re.compile(r"[ \t]*(\n|#|\}|$)")
+_SECRET_NAME = re.compile(r"TOKEN|SECRET|PASS|_PWD|KEY|AUTH|CREDENTIAL|SALT|COOKIE|SIGNATURE", re.IGNORECASE)
+_WITH_A_PASSWORD = re.compile(r"://[^/@\s]+@")
+_SHORTEST_SECRET = 6
 _FIRST_PORT = 8080
 # An address that is reserved for examples.
 _ADDRESS = "192.0.2.1"
@@ -100,7 +103,8 @@ class Substitution:
 
     def _is_the_templates(self, variable: re.Match[str], directive: str, *, is_in_code: bool) -> bool:
         name = variable["braced"] or variable["bare"]
-        could_be_of_nginx = bool(_OF_NGINX.fullmatch(name.lower()))
+        # nginx pays no heed to the case of a variable's name.
+        could_be_of_nginx = bool(_OF_NGINX.fullmatch(name.lower())) or name.lower() in map(str.lower, self._defined)
         if name in self._defined:
             return False
         if not name.isupper():
@@ -112,6 +116,8 @@ class Substitution:
         is_unknown_to_nginx = not could_be_of_nginx and (bool(variable["braced"]) or name in self._variables)
         if is_out_of_place or is_unknown_to_nginx:
             self._is_template = True
+        if could_be_of_nginx and variable["bare"] and not is_out_of_place:
+            return self._is_template and name in self._variables
         return self._is_template
 
     def _stand_in(self, variable: re.Match[str], directive: str, is_for_directives: bool) -> StandIn:
@@ -121,6 +127,11 @@ class Substitution:
         guess = _guess(name, directive, variable, port=_FIRST_PORT + len(self.stand_ins))
         guesses = list(dict.fromkeys([guess, *_OTHER_GUESSES]))
         return StandIn(guesses[self._refusals.get(name, 0) :])
+
+
+def may_be_secret(name: str, value: str) -> bool:
+    """A very short value cannot be told from other text."""
+    return len(value) >= _SHORTEST_SECRET and bool(_SECRET_NAME.search(name) or _WITH_A_PASSWORD.search(value))
 
 
 def _is_alone(token: Token, text: str) -> bool:

@@ -29,7 +29,9 @@ _USUAL_HOMES = (
 )
 _CONF_FOLDER = re.compile(r"conf(ig)?|etc")
 _FOLDER_OF_PARTS = re.compile(r"sites?([-_]\w+)?|\w+-(available|enabled)|\w+\.d|vhosts?|servers|templates")
-STOCK_FILES = re.compile(r"mime\.types|\w+_params|fastcgi\.conf|(koi|win)-\w+|fastcgi-php\.conf|snakeoil\.conf")
+STOCK_FILES = re.compile(
+    r"mime\.types|(fastcgi|scgi|uwsgi|proxy)_params|fastcgi\.conf|koi-(utf|win)|win-utf|fastcgi-php\.conf|snakeoil\.conf"
+)
 
 
 def prefix_around(folder: Path) -> Path | None:
@@ -74,7 +76,9 @@ class Layout:
         self._bases: list[Path] = []
         """The folders that may hold what the conf names elsewhere."""
         if origin.saved_in:
-            self.folders.append(origin.saved_in)
+            # What was saved with a dump comes before this machine's files.
+            self.folders = [origin.saved_in, *filter(None, [self.prefix]), *self.folders]
+            self.prefix = None
             self._bases.append(origin.saved_in)
         elif not self.is_in_place:
             tops = [self.prefix, prefix_around(self._file.parent.parent)]
@@ -87,6 +91,10 @@ class Layout:
         if self._origin.texts:
             return self._origin.texts[path]
         return read_text(path)
+
+    def is_own(self, path: Path) -> bool:
+        """Whether that file came with the conf, or lies where the conf is in use."""
+        return not self._bases or any(map(path.is_relative_to, self._bases))
 
     def start_again(self) -> None:
         self._found, self.dangling = {}, {}
@@ -165,7 +173,8 @@ class Layout:
             is_copied = len(path.parts) > 2 and os.path.lexists(under(root, path))
             return under(root, path) if is_surely_a_file or is_copied else path
         lead = self._in_a_home(path)
-        if not lead and is_surely_a_file and _is_absent(path):
+        may_be_saved = self._origin.saved_in is not None and not path.is_relative_to(self._origin.saved_in)
+        if not lead and is_surely_a_file and (may_be_saved or _is_absent(path)):
             lead = next(self._by_its_end(path), None)
         return lead.start / lead.rest if lead else path
 

@@ -18,6 +18,8 @@ from proberlib.conf.tree import Conf, Directive, File
 _AROUND = "blocks put around a file that is only part of a conf"
 # certbot writes it, and it holds only the settings of TLS.
 _OF_CERTBOT = "options-ssl-nginx.conf"
+# Packages make these folders, and git does not keep one that is empty.
+_OFTEN_EMPTY = ("modules", "modules-enabled", "default.d")
 
 
 class RealConf:
@@ -48,7 +50,7 @@ class RealConf:
         for given in reversed(read_conf(Path(), origin.directives).children()):
             conf.add(given.name, *given.arguments, why="directives of nginx's option -g added", at_start=True)
         self._leave_out_missing_includes()
-        self._note_missing_sites()
+        self._note_missing_folders()
         self._note_missing_lua_files()
         self._note_variables()
         self._note_homes()
@@ -60,6 +62,11 @@ class RealConf:
     @property
     def stand_ins(self) -> Mapping[str, StandIn]:
         return self._substitution.stand_ins
+
+    @property
+    def taken(self) -> Iterable[str]:
+        """The variables that the environment gave."""
+        return self._substitution.taken
 
     def _read(self, path: Path, text: str) -> Conf:
         """A late line can show that an early one means something else, so it is read until nothing more is learnt."""
@@ -90,7 +97,7 @@ class RealConf:
             name, named = Path(include.first).name, f"{include.first} ({place})"
             if include.included:
                 self._name_what_was_found(include)
-                if glob.has_magic(include.first) and self._is_this_machines(include.included[0].path):
+                if not STOCK_FILES.fullmatch(name) and self._is_this_machines(include.included[0].path):
                     foreign.append(named)
             elif glob.has_magic(include.first):
                 empty.append(named)
@@ -114,17 +121,18 @@ class RealConf:
         if foreign:
             conf.remarks.append(f"Read from this machine, since none is beside the conf: {_listed(foreign)}.")
 
-    def _note_missing_sites(self) -> None:
-        """An empty folder is often not kept. But if no include gives a server, the sites were left behind."""
+    def _note_missing_folders(self) -> None:
+        """nginx takes a pattern in a missing folder for one that matches nothing, but the folder may be left behind."""
         if self._layout.is_in_place:
             return
-        for http in self.conf.blocks("http"):
-            includes = [one for one in http.children("include") if "*" in one.first]
-            if any(server.file is not http.file for server in http.children("server")):
+        conf = self.conf
+        has_sites = any(server.parent and server.file is not server.parent.file for server in conf.walk("server"))
+        for include in conf.walk("include"):
+            if include.included or "*" not in include.first or self._layout.has_folder_of(include.first):
                 continue
-            for include in includes:
-                if not self._layout.has_folder_of(include.first):
-                    self.conf.gaps.append(f"the folder of {include.first} ({self.conf.place_of(include)})")
+            folder = Path(include.first).parent.name
+            if not (folder in _OFTEN_EMPTY or (folder == "conf.d" and has_sites)):
+                conf.gaps.append(f"the folder of {include.first} ({conf.place_of(include)})")
 
     def _note_missing_lua_files(self) -> None:
         """nginx opens one only for a request, and answers 404 without it."""
@@ -132,8 +140,12 @@ class RealConf:
         for directive in conf.walk():
             if directive.name.endswith("_by_lua_file") and not directive.name.startswith("set_"):
                 places = [start / directive.first for start in (conf.prefix, *conf.folders) if start]
-                if "$" not in directive.first and not any(map(os.path.exists, places)):
-                    conf.gaps.append(f"the code in {directive.written[-1]} ({conf.place_of(directive)})")
+                found = next(filter(os.path.exists, places), None)
+                named = f"{directive.written[-1]} ({conf.place_of(directive)})"
+                if not found and "$" not in directive.first:
+                    conf.gaps.append(f"the code in {named}")
+                elif found and self._origin.saved_in and not self._layout.is_own(found):
+                    conf.remarks.append(f"Read from this machine, since none is beside the dump: {named}.")
 
     def _name_what_was_found(self, include: Directive) -> None:
         found = include.included[0].path
@@ -160,6 +172,7 @@ class RealConf:
         for directive in list(conf.walk()):
             if (directive.file.path, directive.line) in emptied and directive.body is None and not directive.arguments:
                 directive.remove(why="directives left out whose only argument is an unset variable")
+                conf.gaps.append(f"the {directive.name} of an unset variable ({conf.place_of(directive)})")
         if self._substitution.taken:
             conf.remarks.append(f"Taken from the environment: {', '.join(self._substitution.taken)}.")
         if stated:

@@ -125,12 +125,11 @@ def find_nginx(settings: Settings) -> Nginx:
     return nginx_at(installed)
 
 
-def nginx_at(named: str | Path, library_path: str | None = None) -> Nginx:
-    """`library_path` is the LD_LIBRARY_PATH that it needs, if that is not ours."""
+def nginx_at(named: str | Path) -> Nginx:
     found = shutil.which(named)
     if not found:
         raise ProberError(f"no executable server binary at {named}")
-    return _inspect(Path(found).absolute(), os.stat(found).st_mtime_ns, library_path)
+    return _inspect(Path(found).absolute(), os.stat(found).st_mtime_ns)
 
 
 def source_build(settings: Settings, nginx: Nginx) -> Path | None:
@@ -267,18 +266,21 @@ def _holds(path: Path, text: bytes, *_version: int) -> bool:
 
 
 @cache
-def _inspect(path: Path, _modified: int, library_path: str | None) -> Nginx:
+def _inspect(path: Path, _modified: int) -> Nginx:
     import sh
 
     try:
         # If it were interrupted, `sh` would leave a thread behind that keeps us from exiting until the timeout.
         with interruptions_held():
             command = sh.Command(str(path))
-            if library_path:
-                command = command.bake(_env={"LD_LIBRARY_PATH": library_path})
             said = command("-V", _err_to_out=True, _tty_out=False, _timeout=30, _ok_code=[*range(-64, 256)])
     except (sh.ForkException, sh.TimeoutException) as error:
         raise ProberError(f"cannot run {path}: {str(error).strip().splitlines()[-1:] or 'timed out'}") from None
+    return described_by(said, path)
+
+
+def described_by(said: str, path: Path) -> Nginx:
+    """`said` is the output of its option -V."""
     banner = re.search(r"^(\w+) version: .*?/(\S+)", said, re.MULTILINE)
     if not banner:
         raise ProberError(f"{path} is not an nginx; with -V it said: {said.strip()[:300]!r}")

@@ -59,9 +59,11 @@ class ContainerCopy:
         self._started = started
         self._folder = folder
         self._done: set[Path] = set()
+        """The files that were copied."""
+        self._tops: set[Path] = set()
         self._total = 0
         self.cut_short: list[Path] = []
-        """The folders that were too large to be copied whole."""
+        """The files and folders that were too large to be copied whole."""
         self.texts: dict[Path, str] = {}
         self.has_other_libc = False
         conf = self._read_conf()
@@ -115,6 +117,9 @@ class ContainerCopy:
     def _copy(self, top: Path) -> None:
         """The files nearest the top come first. A link is replaced by what it leads to."""
         top = Path(os.path.normpath(top))
+        if top in self._tops:
+            return
+        self._tops.add(top)
         waiting, entries, size = deque([top]), 0, 0
         most_bytes = _MOST_BYTES if self._total < _PLENTY else _LITTLE
         while waiting and top.name:
@@ -126,15 +131,16 @@ class ContainerCopy:
             with suppress(OSError):
                 status = under(self._root, real).lstat()
                 entries += 1
-                if entries > _MOST_ENTRIES or (path != top and size + status.st_size > most_bytes):
+                if entries > _MOST_ENTRIES or (stat.S_ISREG(status.st_mode) and size + status.st_size > most_bytes):
                     if top not in self.cut_short:
                         self.cut_short.append(top)
+                    if entries > _MOST_ENTRIES:
+                        return
                 elif stat.S_ISREG(status.st_mode):
                     size += status.st_size
                     self._total += status.st_size
                     self._copy_file(path)
                 elif stat.S_ISDIR(status.st_mode) and real not in path.parents:
-                    self._done.add(path)
                     under(self._folder, path).mkdir(parents=True, exist_ok=True)
                     waiting += [path / name for name in sorted(listed(under(self._root, real)))]
 

@@ -16,12 +16,15 @@ from proberlib.conf.origin import ConfOrigin
 from proberlib.conf.real import RealConf
 from proberlib.conf.syntax import read_text
 from proberlib.errors import ProberError, UsageError
+from proberlib.process.confinement import Confinement
 from proberlib.process.supervisor import Supervisor
-from proberlib.server.binary import Nginx, nginx_at
-from proberlib.server.spec import ServerSpec
+from proberlib.server.binary import Nginx, described_by
+from proberlib.server.spec import Context, ServerSpec
 from proberlib.settings import Settings
 
 _STDIN = "-"
+_ELF = b"\x7fELF"
+_VERSION_SECONDS = 60
 _PID = re.compile(rb"\s*[0-9]+\s*")
 # nginx finds its code by these. Any other variable of a running server may be a secret that the conf has no use for.
 _SEARCH_PATHS = ("LD_LIBRARY_PATH", "LUA_PATH", "LUA_CPATH", "PERL5LIB")
@@ -45,15 +48,15 @@ def _start_of(path: str | Path) -> bytes:
     return b""
 
 
-def take(argument: str | None, settings: Settings, resources: ExitStack) -> Taken:
+def take(argument: str | None, settings: Settings, confinement: Confinement, resources: ExitStack) -> Taken:
     """`resources` gets what must last for as long as the spec is booted."""
     if argument is None:
         return Taken(ServerSpec.from_settings(settings))
     if names_a_process(argument):
-        return _of_running(argument, settings, resources)
+        return _of_running(argument, settings, confinement, resources)
     path = Path("/dev/stdin" if argument == _STDIN else argument)
     is_pipe = argument == _STDIN or not os.path.isfile(path)
-    if not is_pipe and _start_of(path).startswith(b"\x7fELF"):
+    if not is_pipe and _start_of(path).startswith(_ELF):
         raise UsageError(f"{path} is no conf: a module goes after --load, and a core file to `proberlib memory`")
     text = read_text(path)
     saved_in = None if is_pipe else path.absolute().parent
@@ -68,7 +71,7 @@ def take(argument: str | None, settings: Settings, resources: ExitStack) -> Take
     return Taken(replace(spec, origin=ConfOrigin(variables=settings.environment)))
 
 
-def _of_running(argument: str, settings: Settings, resources: ExitStack) -> Taken:
+def _of_running(argument: str, settings: Settings, confinement: Confinement, resources: ExitStack) -> Taken:
     """The server is only read. PROBER_NGINX does not replace its binary, but --nginx does."""
     from proberlib.probe import launch, running
     from proberlib.server import container
@@ -97,7 +100,7 @@ def _of_running(argument: str, settings: Settings, resources: ExitStack) -> Take
         nginx, origin = None, replace(origin, has_other_libc=False)
         variables.pop("LD_LIBRARY_PATH", None)
     else:
-        nginx = _inspected(binary, variables, master)
+        nginx = _inspected(binary, variables, confinement, master)
     spec = ServerSpec.from_settings(settings, started.conf, nginx)
     for directive in RealConf(started.conf, origin, {}).conf.children("env"):
         if directive.first in started.variables and directive.first not in _SEARCH_PATHS:
@@ -108,8 +111,23 @@ def _of_running(argument: str, settings: Settings, resources: ExitStack) -> Take
     return Taken(replace(spec, origin=origin, context=context), remarks)
 
 
-def _inspected(binary: Path, variables: Mapping[str, str], master: int) -> Nginx:
+def _inspected(binary: Path, variables: Mapping[str, str], confinement: Confinement, master: int) -> Nginx:
+    """The user did not choose this program or its libraries, so even its option -V runs confined."""
+    cannot = f"cannot run the binary of process {master} here; name one with --nginx"
+    if not _start_of(binary).startswith(_ELF):
+        raise ProberError(f"{cannot}\n{binary} is missing, or is no program")
+    confinement = replace(confinement, opened=(), is_sealed=True)
+    confinement.require_enforced("the binary of a running server could do anything")
+    with Supervisor() as supervisor:
+        folder = supervisor.make_folder("prober")
+        supervisor.prepare_to_confine()
+        context = Context(variables, folder, plan=replace(confinement, own=[folder]).plan())
+        with (folder / "said").open("w+b") as said:
+            job = context.start(supervisor, [binary, "-V"], "version", stdout=said.fileno(), stderr=said.fileno())
+            job.wait(_VERSION_SECONDS)
+            job.sweep()
+            text = os.pread(said.fileno(), 1 << 20, 0).decode(errors="replace")
     try:
-        return nginx_at(binary, variables.get("LD_LIBRARY_PATH"))
+        return described_by(text, binary)
     except ProberError as error:
-        raise ProberError(f"cannot run the binary of process {master} here; name one with --nginx\n{error}") from None
+        raise ProberError(f"{cannot}\n{error}") from None

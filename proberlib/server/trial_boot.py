@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from proberlib.building import loading
 from proberlib.conf import definitions, languages, versions
-from proberlib.conf.envsubst import StandIn
+from proberlib.conf.envsubst import StandIn, may_be_secret
 from proberlib.conf.prepare import Edit
 from proberlib.conf.real import RealConf
 from proberlib.errors import ProberError, UsageError
@@ -38,6 +38,15 @@ def made_bootable(spec: ServerSpec) -> Bootable:
             return with_helper_modules(spec, helpers)
         except ProberError as error:
             spec = mender.mended(spec, error)
+
+
+def secrets_in(spec: ServerSpec) -> dict[str, str]:
+    """Those of the environment's variables that a template takes, and that may be secret."""
+    secrets = {name: value for name, value in spec.origin.variables.items() if may_be_secret(name, value)}
+    if not (secrets and spec.conf_file):
+        return {}
+    taken = RealConf(spec.conf_file, spec.origin, configure.configured_for(spec.nginx)).taken
+    return {name: secrets[name] for name in taken if name in secrets}
 
 
 class _Mender:

@@ -42,7 +42,11 @@ def test_nothing_of_a_copied_tree_comes_from_the_machine_but_stock_files(tmp_pat
     conf = real(write_files(copy := tmp_path / "copy [2]", files), machine)
     assert words(conf, "server_name") == ["own"]
     assert [file.path for file in conf.files() if file.path.is_relative_to(machine)] == [machine / "mime.types"]
-    gaps = [f"the include {machine}/secret.conf", f"the code in {machine}/lua/more.lua"]
+    gaps = [
+        f"the include {machine}/secret.conf",
+        f"the folder of {machine}/sites/*",
+        f"the code in {machine}/lua/more.lua",
+    ]
     assert conf.gaps == [f"{gap} (nginx.conf:1)" for gap in gaps]
     assert words(conf, "init_by_lua_file") + words(conf, "lua_package_path") + words(conf, "location") == [
         *(f"{copy}/lua/more.lua", f"{copy}/lua/?.lua;;", f"{machine}/lua")
@@ -62,7 +66,8 @@ def test_a_path_that_is_missing_here_is_found_by_its_end(tmp_path):
     http = "include /nowhere/nginx/sites/*.conf; include /nowhere/other/*.conf; include /nowhere/a/b/headers.inc;"
     files = {"nginx.conf": f"events {{}} http {{ {http} }}", "headers.inc": "root /nowhere/www/html/$host;"}
     conf = real(write_files(tmp_path, files | {"sites/a.conf": "server { root /usr; }", "html/a": "", "usr/a": ""}))
-    assert (words(conf, "root"), conf.gaps) == (["/usr", f"{tmp_path}/html/$host"], [])
+    assert words(conf, "root") == ["/usr", f"{tmp_path}/html/$host"]
+    assert conf.gaps == ["the folder of /nowhere/other/*.conf (nginx.conf:1)"]
 
 
 def test_a_site_finds_the_includes_of_its_tree_and_a_dead_link_is_a_gap(tmp_path):
@@ -89,6 +94,37 @@ def test_the_templates_of_a_container_image_stand_for_conf_d(tmp_path):
     files = {"nginx.conf": "events {} http { include /nowhere/nginx/conf.d/*.conf; }"}
     conf = write_files(tmp_path, files | {"templates/a.conf.template": "server { listen ${PORT}; }"})
     assert words(real(conf, variables={"PORT": "81"}), "listen") == ["81"]
+
+
+def test_only_what_packages_leave_empty_or_ship_may_be_missing(tmp_path):
+    server = "server { include app/*.conf; include waf_params; include proxy_params; include default.d/*; }"
+    main = "include modules-enabled/*; events {} http { include conf.d/*; include own/*; include sites-enabled/*; }"
+    gaps = real(write_files(tmp_path, {"nginx.conf": main, "own/a": server})).gaps
+    assert [gap.split()[-2] for gap in gaps] == ["waf_params", "app/*.conf", "sites-enabled/*"]
+
+
+def test_a_directive_that_no_stand_in_fits_is_a_gap(tmp_path):
+    (tmp_path / "a.template").write_text("server { leak ${MODE}; }")
+    assert real(tmp_path / "a.template", refusals={"MODE": 4}).gaps == ["the leak of an unset variable (a.template:1)"]
+
+
+def test_code_beside_a_dump_beats_this_machines(tmp_path, machine):
+    write_files(tmp_path / "saved", {"app.lua": ""})
+    code = f"log_by_lua_file {machine}/lua/app.lua; access_by_lua_file {machine}/lua/more.lua;"
+    texts = {machine / "nginx.conf": f"events {{}} http {{ {code} }}"}
+    conf = real(machine / "nginx.conf", texts=texts, saved_in=tmp_path / "saved")
+    assert words(conf, "log_by_lua_file") == [f"{tmp_path}/saved/app.lua"]
+    assert ["from this machine" in remark and "more.lua" in remark for remark in conf.remarks] == [True]
+
+
+@pytest.mark.parametrize("after", ["me@web1:~$ ", "```\nIt leaks; why?"])
+def test_what_follows_a_dump_is_no_part_of_it(after):
+    assert dump.files_in(f"# configuration file /a:\npid a;\n\n{after}", Path("/")) == {Path("/a"): "pid a;"}
+
+
+@pytest.mark.parametrize("about", ["for the leak tests", "example"])
+def test_a_comment_is_no_heading(about):
+    assert dump.files_in(f"# configuration file {about}:\npid a;", Path("/")) == {}
 
 
 def test_links_stay_within_a_root(tmp_path):
@@ -129,12 +165,14 @@ def test_a_conf_that_only_looks_like_a_dump_is_none(text):
         ("a.template", "${SET} $SET ${host} ${uri}x ${own} ${UNSET:-b} ${EMPTY:-c}", "a a ${host} ${uri}x o b c"),
         ("a.template", "$MINE ${MINE} ${DOLLAR}host ${other}", "$MINE ${MINE} $host ${other}"),
         ("a.conf", "${HOST} ${own} $REQUEST_URI", "${HOST} ${own} $REQUEST_URI"),
+        ("a.conf", "$PATH $REQUEST_URI", "$PATH $REQUEST_URI"),
+        ("a.template", "$HOST $REQUEST_URI", "$HOST $REQUEST_URI"),
         ("a.conf", "${SERVER_PORT} ${SET}", "8080 a"),
     ],
 )
 def test_only_the_templates_own_variables_are_filled(tmp_path, name, written, expected):
-    (tmp_path / name).write_text(f'server {{ return 200 "{written}"; set $MINE 1; }} # ${{IN_A_COMMENT}}')
-    conf = real(tmp_path / name, variables={"SET": "a", "EMPTY": "", "host": "h", "own": "o", "MINE": "m"})
+    (tmp_path / name).write_text(f'server {{ return 200 "{written}"; set $MINE 1; set $path 1; }} # ${{IN_A_COMMENT}}')
+    conf = real(tmp_path / name, variables={"SET": "a", "EMPTY": "", "host": "h", "own": "o", "MINE": "m", "PATH": "p"})
     assert words(conf, "return") == [f"200 {expected}"]
     assert "IN_A_COMMENT" not in str(conf.remarks)
 

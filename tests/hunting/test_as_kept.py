@@ -42,6 +42,15 @@ def test_lua_beside_conf_runs_with_the_module_that_the_conf_does_not_load(hunt, 
     assert "does not load them itself: ndk_http_module.so, ngx_http_lua_module.so" in said(done)
 
 
+def test_a_lua_library_that_is_missing_gives_no_green_and_a_secret_is_not_shown(hunt, tmp_path):
+    locations = 'location /${API_TOKEN} { return 200; } location /app { content_by_lua_block { require("shop") } }'
+    (tmp_path / "site.template").write_text(f"server {{ listen 80; {locations} }}")
+    done = hunt("site.template", *QUICK, "--no-trace", "--show-diff", env={"API_TOKEN": "s3cr3tvalue"})
+    assert (done.returncode, "the conf ran without the Lua module shop;" in said(done)) == (2, True), done
+    assert reasons(done)["/${API_TOKEN}"] is None
+    assert "s3cr3tvalue" not in done.stdout + str(done.report)
+
+
 def test_a_module_that_a_location_needs_is_loaded_too(hunt):
     done = hunt("--location", "more_set_headers 'A: b'; leak malloc;", *UNTRACED)
     assert done.gauges == ["heap_chunks"], done

@@ -12,6 +12,9 @@ import pytest
 
 from proberlib.conf.links import under
 from proberlib.probe import procfs
+from proberlib.probe.launch import Started
+from proberlib.process.confinement import Confinement
+from proberlib.server import container, sources
 from proberlib.waiting import wait_until
 from tests import support
 from tests.conf.confs import write_files
@@ -131,6 +134,29 @@ def test_a_container_is_hunted_with_its_own_libraries_conf_and_code(hunt, tmp_pa
     assert [(row["file"], row.get("reason")) for row in done.report["coverage"]] == [("sites-enabled/app", None)] * 2
     assert re.search(r"(?<![\w.])/srv/app/shop\.lua:3", done.stdout), done.stdout
     assert "prober." not in done.stdout
+
+
+def test_a_running_servers_binary_is_confined_even_for_its_version(tmp_path):
+    """A library that it preloads stands for code that the user never chose."""
+    code = f'#include <fcntl.h>\n__attribute__((constructor)) void f(void) {{ creat("{tmp_path}/harm", 0600); }}'
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "a.so"], input=code.encode(), check=True)
+    variables = {"LD_PRELOAD": str(tmp_path / "a.so")}
+    assert sources._inspected(support.NGINX, variables, Confinement(), 0).flavor == "nginx"
+    assert not (tmp_path / "harm").exists()
+    subprocess.run([support.NGINX, "-V"], env=variables, capture_output=True)
+    assert (tmp_path / "harm").exists()
+
+
+def test_what_is_too_large_is_not_copied_and_hides_nothing_else(tmp_path, monkeypatch):
+    monkeypatch.setattr(container, "_MOST_BYTES", 1000)
+    www = tmp_path / "www"
+    write_files(www, {"a": "x" * 900, "big.iso": "x" * 2000, "app/lua/shop.lua": "x" * 500})
+    named = f'root {www}; alias {www}/big.iso; lua_package_path "{www}/app/lua/?.lua";'
+    conf = write_files(tmp_path / "etc", {"nginx.conf": named})
+    started = Started(support.NGINX.resolve(), conf, conf.parent, conf.parent, "", {}, [], [])
+    copy = container.ContainerCopy(os.getpid(), started, tmp_path / "copy")
+    assert sorted(path.name for path in under(tmp_path / "copy", www).rglob("*") if path.is_file()) == ["a", "shop.lua"]
+    assert copy.cut_short == [www, www / "big.iso"]
 
 
 def test_what_is_no_running_nginx_is_refused(hunt, tmp_path):

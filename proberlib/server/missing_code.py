@@ -1,0 +1,32 @@
+"""Learns from the error logs of a real conf's servers which Lua modules its code asked for and did not find."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from proberlib.conf.additions import ERROR_LOG
+from proberlib.server.spec import Attendants
+
+_NOT_FOUND = re.compile(rb": module '([\w./-]{1,200})' not found:\n")
+# Each location's first request shows it, and those come early.
+_MOST_BYTES = 4 << 20
+_MOST_NAMED = 10
+
+
+class MissingCode:
+    def __init__(self) -> None:
+        self._names: set[str] = set()
+
+    @property
+    def gaps(self) -> list[str]:
+        return [f"the Lua module {name}" for name in sorted(self._names)[:_MOST_NAMED]]
+
+    @contextmanager
+    def attend(self, prefix: Path, *_: object) -> Iterator[Attendants]:
+        """For `ServerSpec.attend`."""
+        yield Attendants((), lambda: None)
+        with suppress(OSError), (prefix / ERROR_LOG).open("rb") as log:
+            self._names.update([name.decode() for name in _NOT_FOUND.findall(log.read(_MOST_BYTES))])
