@@ -20,6 +20,8 @@ from proberlib.watching.readings import READ, RESIDENT, gauge_of
 LUA = "lua_bytes"
 # A gauge that has not been read in this last part of the time says nothing of the end.
 _STALE = 1 / 3
+# A worker's trend is forgotten once a later one is flat after so many times its life, in time and in requests.
+_LIVES = 3
 # The most that one TLS session takes, which it does with a client's certificate.
 _PER_SESSION = {"heap_chunks": 200, "heap_bytes": 16 << 10, RESIDENT: 16}
 
@@ -67,6 +69,14 @@ class Histories:
         self._is_master = is_master
         self._first_look = self._last_look = 0.0
 
+    def add(self, name: str, point: Moment) -> None:
+        if name == LUA and name not in self.by_name:
+            # Other gauges can only read too high. But a busy worker may move a part of its Lua from under our count.
+            self.by_name[name] = History(dip=self._margins[name].steady_slack)
+        # An inventory is a reading too, and may be the second of its look.
+        if not self.by_name[name].points or self.by_name[name].latest.seconds < point.seconds:
+            self.by_name[name].add(point)
+
     def note_look(self, seconds: float) -> None:
         if not self.looks:
             self._first_look = seconds
@@ -96,7 +106,7 @@ class Histories:
         if len(points) < floors.MIN_POINTS <= self.looks:
             trend = floors.judge_few(points, margin)
         else:
-            trend = floors.judge(points, margin)
+            trend = floors.judge_history(history, margin)
         if trend.state == "growing" and self._sessions_explain(name, trend):
             trend = trend._replace(state="filling")
         is_stale = self._last_look - history.latest.seconds > _STALE * (self._last_look - self._first_look)
@@ -112,6 +122,15 @@ class Histories:
         at_middle = min(points, key=lambda point: abs(point.seconds - middle)).value
         gained_lately = self.tls_sessions.latest.value - at_middle
         return trend.growth <= 2 * gained_lately * _PER_SESSION[name]
+
+
+def is_outlived(departed: Course, successor: Course) -> bool:
+    """Whether a later worker has shown that what an earlier one gained was warm-up, such as a cache that filled."""
+    (began, ended), (next_began, next_ended) = ((one.points[0], one.points[-1]) for one in (departed, successor))
+    if successor.trend.state not in ("flat", "settled") or next_began.seconds < ended.seconds:
+        return False
+    has_lived_longer = next_ended.seconds - next_began.seconds >= _LIVES * (ended.seconds - began.seconds)
+    return has_lived_longer and next_ended.ops - next_began.ops >= _LIVES * (ended.ops - began.ops)
 
 
 def is_known(judged: Mapping[str, Judged], name: str) -> bool:

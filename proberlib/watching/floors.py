@@ -5,6 +5,7 @@ Requests in flight only ever add to a gauge, so its lowest value in a stretch of
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Sequence
 from itertools import accumulate, groupby, pairwise
 from operator import attrgetter
@@ -27,6 +28,10 @@ _IDLE = 10
 LEAST_RISES = 3
 # A steady rise of less than this part of the slack would not pass the slack even in a far longer watch.
 _LEAST_CREEP = 1 / 16
+# A long history also keeps its end in more detail, with a point for so many readings.
+_STRIDES_OF_THE_END = (1, 16, 256)
+# So many low readings in a row are a fall, for a gauge that may read too low.
+_READINGS_OF_A_FALL = 3
 
 State = Literal["growing", "rising", "with load", "filling", "settled", "flat", "unknown"]
 """Growing: steadily and to the end. Rising: lately, but too little or too unevenly to call it a leak.
@@ -76,14 +81,41 @@ class Trend(NamedTuple):
 class History:
     """The readings of one gauge in bounded memory. Whenever it is full, each two points become their lower one."""
 
-    def __init__(self) -> None:
+    def __init__(self, dip: int | None = None) -> None:
+        """With `dip`, a reading that is so much lower than the last counts only once the next ones confirm it."""
         self.points: list[Moment] = []
         self.latest = Moment(0, 0, 0, 0)
+        self.ends: dict[int, deque[Moment]] = {stride: deque(maxlen=MAX_POINTS) for stride in _STRIDES_OF_THE_END}
+        self._dip = dip
+        self._unconfirmed: list[Moment] = []
+        self._readings = 0
         self._stride = 1
         self._pending = 0
 
+    @property
+    def finer_ends(self) -> list[list[Moment]]:
+        """Those that show more than `points` does, the longest first."""
+        return [list(end) for stride, end in reversed(self.ends.items()) if stride < self._stride]
+
     def add(self, point: Moment) -> None:
+        if self._dip is not None and self.points and point.value < self.ends[1][-1].value - self._dip:
+            self._unconfirmed.append(point)
+            if len(self._unconfirmed) == _READINGS_OF_A_FALL:
+                for low in self._unconfirmed:
+                    self._keep(low)
+                self._unconfirmed = []
+        else:
+            self._unconfirmed = []
+            self._keep(point)
         self.latest = point
+
+    def _keep(self, point: Moment) -> None:
+        for stride, end in self.ends.items():
+            if self._readings % stride:
+                end[-1] = _floor([end[-1], point])
+            else:
+                end.append(point)
+        self._readings += 1
         if self._pending:
             self.points[-1] = _floor([self.points[-1], point])
         else:
@@ -104,6 +136,24 @@ def judge(points: Sequence[Moment], margin: Margin) -> Trend:
     # In a long watch, a leak may begin late.
     if trend.state == "rising" and (late := _judge(points[len(points) // 2 :], margin)).state == "growing":
         return late
+    return trend
+
+
+def judge_history(history: History, margin: Margin) -> Trend:
+    """The last eighth of a long watch may be a day, and its floor says nothing of a leak that began within it."""
+    trend, ends = judge(history.points, margin), history.finer_ends
+    if trend.state not in ("flat", "settled", "rising") or not ends:
+        return trend
+    # What has been as high before, as with the traffic of each day, is left to the judge of the whole.
+    highest = max(floor.value for floor in thinned(history.points, WINDOWS)[:-1])
+    for end in ends:
+        if _floor(end[-MAX_POINTS // WINDOWS :]).value <= highest + margin.slack:
+            continue
+        if (late := judge(end, margin)).state == "growing":
+            if end is ends[-1]:
+                # This is only the last minute or so.
+                return late._replace(state="rising")
+            return late
     return trend
 
 

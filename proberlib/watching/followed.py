@@ -21,7 +21,7 @@ from proberlib.watching.courses import LUA, Course, Histories, is_known
 from proberlib.watching.floors import Moment
 from proberlib.watching.groups import GaugeGroup, without_those_in_flight
 from proberlib.watching.pulse import Pulse
-from proberlib.watching.readings import READ, RESIDENT, Look, ProcessReader, gauge_of
+from proberlib.watching.readings import READ, RESIDENT, ZONE, Look, ProcessReader, gauge_of
 
 _LOOKS_AT_LIMIT = 4
 # The first requests set things up, so the first inventory is taken after so many looks.
@@ -130,13 +130,15 @@ class Followed:
         if look.tls_sessions:
             self.histories.tls_sessions.add(Moment(*self._now, 0, look.tls_sessions))
         by_name = self.histories.by_name
+        if look.process and isinstance(look.process.values.get("shm_bytes"), int):
+            # A reload may have removed a zone.
+            for name in [name for name in by_name if name.startswith(ZONE) and name not in look.values]:
+                del by_name[name]
         for name, value in look.values.items():
             if gauge_of(name) not in self._margins:
                 continue
             if isinstance(value, int):
-                # An inventory is a reading too, and may be the second of its look.
-                if name not in by_name or by_name[name].latest.seconds < self._now.seconds:
-                    by_name[name].add(Moment(*self._now, self.load, value))
+                self.histories.add(name, Moment(*self._now, self.load, value))
                 self.unread.pop(gauge_of(name), None)
             elif isinstance(value, Unavailable) and name not in map(gauge_of, by_name):
                 self.unread[name] = value
@@ -174,15 +176,23 @@ class Followed:
             self.unread.pop(RESIDENT, None)
         return courses
 
+    def hang(self) -> Occurrence | None:
+        """The longest, even if it is over."""
+        if not self._pulse.has_hung(self._timer_resolution):
+            return None
+        verb = "has not returned" if self._pulse.stuck_for == self._pulse.longest else "once did not return"
+        return Occurrence(
+            Incident.HANG, 1, [f"worker {self.pid} {verb} to its event loop for {self._pulse.longest:.0f} s"]
+        )
+
     def incidents(self) -> Iterator[Occurrence]:
         """What has run out grows no further, and a worker that hangs grows not at all."""
-        if self._pulse.hangs(self._timer_resolution):
-            said = f"worker {self.pid} has not returned to its event loop for {self._pulse.stuck_for:.0f} s"
-            yield Occurrence(Incident.HANG, 1, [said])
+        if hang := self.hang():
+            yield hang
         for group in self.groups:
             look, by_name = group.latest, self.histories.by_name
             for name in look.limits.keys() & by_name.keys() & {"connections_used", "fds"}:
-                lowest = look.set_aside + min(point.value for point in by_name[name].points[-_LOOKS_AT_LIMIT:])
+                lowest = look.set_aside + min(point.value for point in list(by_name[name].ends[1])[-_LOOKS_AT_LIMIT:])
                 if lowest >= look.limits[name] - LAST_DESCRIPTORS:
                     yield self._exhaustion(name, lowest, look.limits[name])
 

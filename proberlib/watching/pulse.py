@@ -9,7 +9,7 @@ class Pulse:
     """A worker updates its cached time on each turn of its event loop, unless `timer_resolution` makes that rarer."""
 
     def __init__(self) -> None:
-        self.stuck_for = 0.0
+        self.stuck_for = self.longest = 0.0
         self._stuck_at_clock: int | None = None
         self._stuck_since = 0.0
 
@@ -24,6 +24,7 @@ class Pulse:
             self._stuck_at_clock, self._stuck_since, self.stuck_for = clock, ended, 0.0
         else:
             self.stuck_for = began - self._stuck_since
+            self.longest = max(self.longest, self.stuck_for)
 
-    def hangs(self, timer_resolution: float) -> bool:
-        return self.stuck_for >= HANG_SECONDS + timer_resolution
+    def has_hung(self, timer_resolution: float) -> bool:
+        return self.longest >= HANG_SECONDS + timer_resolution

@@ -21,7 +21,7 @@ from proberlib.verdict.findings import Finding, Incident, Key, Label, Occurrence
 from proberlib.verdict.observations import Run, Watched
 from proberlib.watching import floors, readings, results, selection
 from proberlib.watching.budget import TimedJob
-from proberlib.watching.courses import Course
+from proberlib.watching.courses import Course, is_outlived
 from proberlib.watching.family import Family
 from proberlib.watching.feeds import LatestReadings
 from proberlib.watching.followed import Followed, Instant
@@ -59,6 +59,7 @@ class WatchedServer:
         self._meant_to_fill: dict[str, str] = {}
         self._last_of_zones: ProcessSnapshot | None = None
         self._full_zones: list[Occurrence] = []
+        self._earlier_hang: Occurrence | None = None
 
     def look(self, seconds: float) -> list[TimedJob]:
         """Take the quick readings, and return the slow jobs that are wanted."""
@@ -108,7 +109,9 @@ class WatchedServer:
                 self._unit = "request" if activity.counts_requests(memory) else "connection"
 
     def _let_go(self, pid: int) -> None:
-        for course in self._followed.pop(pid).courses():
+        followed = self._followed.pop(pid)
+        self._earlier_hang = followed.hang() or self._earlier_hang
+        for course in followed.courses():
             ranked = sorted([*self._departed[course.key], course], key=results.rank)
             self._departed[course.key] = ranked[:_MOST_DEPARTED]
 
@@ -146,6 +149,8 @@ class WatchedServer:
         courses = []
         for followed in (*self._followed.values(), self._shared):
             courses += followed.courses(allowance - (time.thread_time() - began))
+        for course in courses:
+            self._departed[course.key] = [one for one in self._departed[course.key] if not is_outlived(one, course)]
         return results.rows_of([*courses, *(course for kept in self._departed.values() for course in kept)])
 
     def latest_readings(self) -> Iterator[LatestReadings]:
@@ -156,6 +161,8 @@ class WatchedServer:
 
     def _incidents(self, seconds: float) -> list[Occurrence]:
         found = list(self.family.incidents(seconds))
+        if self._earlier_hang:
+            found.append(self._earlier_hang)
         if not self.has_exited:
             for followed in self._followed.values():
                 found += followed.incidents()

@@ -152,6 +152,10 @@ class _Watch:
         for feed in self._feeds:
             try:
                 feed.write(report, list(self._server.latest_readings()), is_final=is_final)
+            except BrokenPipeError:
+                # Its reader has left, as `head` does.
+                if not is_final:
+                    raise _Over from None
             except OSError as error:
                 # A full disk must not end a watch of days.
                 self._failed_writes[str(feed.path)] = f"Could not always write {feed.path}: {error.strerror}."

@@ -16,7 +16,6 @@ STEP = 0.002
 class Clock:
     def __init__(self):
         self.wall = self.cpu = 0.0
-        self.slowdown = 1
 
     def monotonic(self):
         return self.wall
@@ -30,7 +29,7 @@ class Clock:
     def work(self, seconds):
         for _ in range(round(seconds / STEP)):
             checkpoint()
-            self.wall += STEP * self.slowdown
+            self.wall += STEP
             self.cpu += STEP
 
 
@@ -86,10 +85,11 @@ def test_a_costly_gauge_is_read_often_enough_in_a_watch_that_is_long_enough(cloc
     assert len(server.done[cost]) >= 5
 
 
-def test_on_a_crowded_machine_a_slow_job_still_gets_its_share(clock):
-    clock.slowdown = 8
-    run(server := Server(clock, 0.006, 0.3), 300)
-    assert 0.055 * 300 < 0.3 * len(server.done[0.3]) < 0.08 * 300
+def test_a_slow_job_goes_on_saving_while_it_runs(clock):
+    job = TimedJob(lambda: clock.work(0.01))
+    job.allowance = job.savings = 1
+    job.run(meanwhile=lambda: budget.share_out(0.1, [job]))
+    assert job.savings == pytest.approx(1 + 5 * 0.1 - 0.01)
 
 
 def test_a_job_that_can_never_finish_leaves_half_to_the_other_slow_one(clock):

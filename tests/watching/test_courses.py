@@ -3,19 +3,19 @@
 import pytest
 
 from proberlib.probe.gauges import Margin
-from proberlib.watching.courses import Histories
-from proberlib.watching.floors import Moment
+from proberlib.watching.courses import Course, Histories, is_outlived
+from proberlib.watching.floors import Moment, Trend
 from proberlib.watching.pulse import Pulse
 
 
 def judged(gauges, *, looks=40, collections=lambda n: None):
     """Each gauge is a function of the look's number, which gives None where it was not read."""
-    histories = Histories(dict.fromkeys(gauges, Margin(10)), is_master=False)
+    histories = Histories(dict.fromkeys(gauges, Margin(10, steady_slack=10)), is_master=False)
     for n in range(looks):
         histories.note_look(n)
         for name, value in gauges.items():
             if value(n) is not None:
-                histories.by_name[name].add(Moment(n, 100 * n, 0, value(n)))
+                histories.add(name, Moment(n, 100 * n, 0, value(n)))
         if collections(n) is not None:
             histories.lua_collections.add(Moment(n, 100 * n, 0, collections(n)))
     return {name: one.trend.state for name, one in histories.judged().items()}
@@ -87,7 +87,7 @@ def test_luas_own_collections_stand_in_for_a_heap_that_is_too_large_to_mark(mark
         # We were held up, before or after we read its clock.
         ([(1, "works", 0, 6), (1, "works", 6, 6)], 0, False),
         ([(1, "works", 0, 0), (1, "works", 0, 6)], 0, False),
-        ([(1, "works", 0, 0), (1, "works", 9, 9), (1, "rests", 10, 10)], 0, False),
+        ([(1, "works", 0, 0), (1, "works", 9, 9), (1, "rests", 10, 10)], 0, True),
         ([(1, "works", 0, 0), (1, "works", 9, 9)], 10, False),
         ([(1, "works", 0, 0), (1, "works", 15, 15)], 10, True),
     ],
@@ -96,4 +96,43 @@ def test_a_hang_is_the_time_between_two_sightings_at_work(sightings, timer_resol
     pulse = Pulse()
     for clock, state, began, ended in sightings:
         pulse.add(clock, is_at_rest=state == "rests", began=began, ended=ended)
-    assert pulse.hangs(timer_resolution) == hangs
+    assert pulse.has_hung(timer_resolution) == hangs
+
+
+@pytest.mark.parametrize(
+    ("low", "expected"), [([110], "growing"), ([119], "growing"), ([118, 119], "growing"), (range(100, 120), "settled")]
+)
+def test_a_low_count_of_lua_is_a_fall_only_if_the_next_ones_confirm_it(low, expected):
+    assert judged({"lua_bytes": lambda n: 0 if n in low else leak(n)}, looks=120) == {"lua_bytes": expected}
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        (lambda n: max(0, n - 75_000), "growing"),
+        (lambda n: max(0, n - 79_700), "rising"),
+        (lambda n: 9000 * (20_000 < n < 45_000) + max(0, n - 79_700), "flat"),
+        (flat, "flat"),
+    ],
+)
+def test_a_leak_that_begins_in_the_last_eighth_of_a_long_watch(value, expected):
+    assert judged({"timers": value}, looks=80_000) == {"timers": expected}
+
+
+@pytest.mark.parametrize(
+    ("state", "began", "ended", "requests", "expected"),
+    [
+        ("flat", 10, 40, 300, True),
+        ("flat", 10, 39, 300, False),
+        ("flat", 10, 40, 299, False),
+        ("rising", 10, 40, 300, False),
+        ("flat", 0, 40, 300, False),
+    ],
+)
+def test_a_departed_workers_growth_stands_until_a_later_one_has_long_been_flat(state, began, ended, requests, expected):
+    def course(state, *points):
+        return Course(None, 0, Trend(state, *points), points, None, None)
+
+    departed = course("growing", Moment(0, 0, 0, 0), Moment(10, 100, 0, 50))
+    successor = course(state, Moment(began, 100, 0, 0), Moment(ended, 100 + requests, 0, 0))
+    assert is_outlived(departed, successor) == expected

@@ -85,6 +85,19 @@ def test_the_command_ends_both_files_when_it_is_stopped(tmp_path):
     assert (lines(folder / "w.jsonl")[-1]["final"], metrics(folder / "w.prom")[("running",)]) == (True, 0)
 
 
+def test_the_command_ends_when_the_reader_of_its_lines_has_left(tmp_path):
+    with start(Case(support.OK), tmp_path) as server:
+        argv = [support.SCRIPTS / "proberlib", "watch", str(server.pid), "--jsonl", "/dev/stdout"]
+        with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as running:
+            try:
+                assert json.loads(running.stdout.readline())["watch"] == server.pid
+                running.stdout.close()
+                running.wait(DEADLINE)
+            finally:
+                running.kill()
+            assert b"Traceback" not in running.stderr.read()
+
+
 def test_a_file_that_cannot_be_written_any_more_does_not_end_the_watch(tmp_path):
     log, reports = tmp_path / "w.jsonl", []
 

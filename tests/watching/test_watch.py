@@ -194,6 +194,18 @@ def test_an_earlier_worker_does_not_vouch_for_one_that_has_just_started(tmp_path
     assert (report.verdict, "too near the end" in report.doubts[0]) == ("inconclusive", True)
 
 
+def test_what_a_reload_has_ended_does_not_spoil_the_verdict_for_good(tmp_path):
+    with start(Case("leak file;", "leaky_zone old 64k;"), tmp_path) as server:
+        watch = InSteps(server, ["heap_chunks"]).take(26, server.get)
+        assert list(found(watch.report())) == ["fds"]
+        conf = server.prefix / "conf" / "nginx.conf"
+        conf.write_text(conf.read_text().replace("leaky_zone old", "leaky_zone new").replace("leak file", "leak none"))
+        server.reload()
+        assert list(found(watch.take(30, server.get).report())) == ["fds"]
+        report = watch.take(60, server.get).report()
+    assert (report.verdict, [name for name in states(report) if "zones" in name]) == ("clean", ["zones.new"])
+
+
 def test_a_leak_in_the_master_at_each_reload(tmp_path):
     with start(Case(support.OK, "leak_on_reload file path=/etc/passwd;"), tmp_path) as server:
         watch = InSteps(server)
