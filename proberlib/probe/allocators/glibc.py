@@ -221,7 +221,7 @@ def _summarize(start: int, words: memoryview) -> _Window:
 
 
 def require_tunables(memory: Memory) -> None:
-    if not _settings(TUNABLES).items() <= _settings(_tunables_of(memory)).items():
+    if not _settings(TUNABLES).items() <= _settings(tunables_of(memory)).items():
         raise Unreadable(
             f"freed blocks would look live; start nginx with GLIBC_TUNABLES={TUNABLES}", UnavailableKind.NO_TUNABLES
         )
@@ -242,7 +242,7 @@ def _knows_the_tunables(loader: str) -> bool:
 _tunables_seen: dict[tuple[int, float], str] = {}
 
 
-def _tunables_of(memory: Memory) -> str:
+def tunables_of(memory: Memory) -> str:
     """They are set for a process's life, and finding them takes a read for each of its variables."""
     key = (memory.pid, procfs.start_time(memory.pid))
     if key not in _tunables_seen:

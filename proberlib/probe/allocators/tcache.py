@@ -28,7 +28,7 @@ def most_cached(memory: Memory) -> CachedChunks:
     library = b""
     if libraries and os.path.isfile(path := memory.path_to(libraries[0])):
         library = Path(path).read_bytes()
-    return most_cached_by(library, glibc._tunables_of(memory))
+    return most_cached_by(library, glibc.tunables_of(memory))
 
 
 def most_cached_by(library: bytes, tunables: str) -> CachedChunks:
