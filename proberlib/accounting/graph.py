@@ -17,6 +17,8 @@ Owners = NDArray[np.uint16]
 _STEP = 1 << 15
 # With so few nodes at a time, as along a linked list, a plain loop is faster than numpy.
 _FEW = 64
+# In a stored target, this bit marks a doubtful link.
+_DOUBTFUL = 1 << 31
 
 
 class Links:
@@ -27,13 +29,17 @@ class Links:
         self._counts = np.zeros(nodes, np.uint32)
         self._targets = np.empty(most, np.uint32)
         self._length = self._sources = 0
+        self._has_doubtful = np.zeros(nodes, np.bool_)
 
     @property
     def bytes_taken(self) -> int:
         return 4 * self._length + 8 * self._sources
 
-    def add(self, sources: Numbers, targets: Numbers) -> None:
-        """The sources must be in order, also from one call to the next."""
+    def add(self, sources: Numbers, targets: Numbers, is_doubtful: NDArray[np.bool_] | None = None) -> None:
+        """The sources must be in order, also from one call to the next. A doubtful link is not followed at first."""
+        if is_doubtful is not None:
+            self._has_doubtful[sources[is_doubtful]] = True
+            targets = np.where(is_doubtful, targets | _DOUBTFUL, targets)
         is_new = sources != targets
         is_new[1:] &= (sources[1:] != sources[:-1]) | (targets[1:] != targets[:-1])
         sources, targets = sources[is_new], targets[is_new]
@@ -45,6 +51,11 @@ class Links:
         self._targets[self._length : self._length + len(targets)] = targets
         self._length += len(targets)
         self._sources += len(nodes)
+
+    def trust_all(self) -> Numbers:
+        """From now on, doubtful links are followed too. Returns the nodes that have one."""
+        self._targets[: self._length] &= _DOUBTFUL - 1
+        return np.flatnonzero(self._has_doubtful)
 
     def spread(self, owners: Owners, seeds: Numbers) -> None:
         """Give each node that has no owner, and that the seeds lead to, the owner of the nearest seed.
@@ -74,7 +85,7 @@ class Links:
             node = pending.popleft()
             start = first[node]
             for target in targets[start : start + counts[node]]:
-                if not owner_of[target]:
+                if target < _DOUBTFUL and not owner_of[target]:
                     owner_of[target] = owner_of[node]
                     pending.append(target)
         return np.array(pending, np.int64)
@@ -87,7 +98,9 @@ class Links:
         for start in range(0, int(ends[-1]), 8 * _STEP):
             serials = np.arange(start, min(start + 8 * _STEP, int(ends[-1])))
             which = np.searchsorted(ends, serials, "right")
-            yield nodes[which], self._targets[firsts[which] + counts[which] - (ends[which] - serials)].astype(np.int64)
+            targets = self._targets[firsts[which] + counts[which] - (ends[which] - serials)].astype(np.int64)
+            is_trusted = targets < _DOUBTFUL
+            yield nodes[which[is_trusted]], targets[is_trusted]
 
 
 def claim(owners: Owners, nodes: Numbers, claimants: Owners | int) -> Numbers:

@@ -75,6 +75,7 @@ class HeldHeap:
         self._follow(roots.in_spans(self.clients.slots, "open connections"))
         self._follow(roots.in_timers(self._scan.timer_nodes))
         self._follow(roots.in_lua(self._lua))
+        self._follow_doubtful_links()
         self._follow(roots.in_doubtful_places(self._lua))
         # A mapping is never called lost, since its address is often kept in a form that we would not know.
         mappings = numbers(one.start for one in self.table.regions if one.kind is RegionKind.PLAIN_MAPPING)
@@ -98,6 +99,11 @@ class HeldHeap:
         self.table.owners[blocks] = self.holders.held_by(name)
         self._spread(blocks)
         self.table.owners[blocks] = own
+
+    def _follow_doubtful_links(self) -> None:
+        assert self._scan.links is not None
+        sources = self._scan.links.trust_all()
+        self._spread(sources[self.table.owners[sources] != BlockState.UNREACHED])
 
     def _spread(self, blocks: Numbers) -> None:
         assert self._scan.links is not None

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 import numpy as np
+from numpy.typing import NDArray
 
 from proberlib.accounting.blocks import BlockState, BlockTable
 from proberlib.accounting.caches import FreedBlocks
@@ -66,11 +67,19 @@ class HeapScan:
         has_own_end = np.abs(starts + sizes - second) <= 2 * HEADER + MAX_PADDING
         self.is_pool[blocks[has_own_end & (sizes > SMALLEST_POOL) & (starts < first) & (first <= second)]] = True
 
-    def _links_in(self, region: Region, address: int, words: Numbers) -> tuple[Numbers, Numbers]:
+    def _links_in(self, region: Region, address: int, words: Numbers) -> tuple[Numbers, Numbers, NDArray[np.bool_]]:
+        """The source and the target of each pointer, and whether it is doubtful.
+
+        A string that is written over an old pointer often ends in its lowest bytes. What is left still looks like a
+        pointer, into the middle of some block nearby.
+        """
         indexes, targets = self.pointed_at(words)
         sources = self._holding(region, address + 8 * indexes)
         is_live = ~np.isin(self._table.owners[sources], _FREED)
-        return sources[is_live], targets[is_live]
+        indexes, sources, targets = indexes[is_live], sources[is_live], targets[is_live]
+        before = words[indexes - 1].view(np.uint8).reshape(-1, 8)
+        follows_text = ((before >= ord(" ")) & (before <= ord("~"))).all(axis=1)
+        return sources, targets, follows_text & (words[indexes] != self._table.starts(targets) + HEADER)
 
     def _holding(self, region: Region, addresses: Numbers) -> Numbers:
         """A block in use also has the first word of the next one's header."""

@@ -33,8 +33,8 @@ LUA = {"load": support.LUA["load"], "env": support.LUA["env"]}
 
 @pytest.fixture(scope="module")
 def hoarding(tmp_path_factory):
-    """One server with every hoard. A timer of the module's own lies in the same tree as the others."""
-    requests = [*HOARDS, "own-timer", "mapping?size=8388608", "free?count=8000&size=1000"]
+    """One server with every hoard. Two decoys lead into hoards: a timer in the same tree, and a stale pointer."""
+    requests = [*HOARDS, "own-timer", "name", "mapping?size=8388608", "free?count=8000&size=1000"]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PROBER_NGINX", str(support.NGINX))
         server = start(tmp_path_factory.mktemp("hoarding"), *requests, http="limit_conn_zone $uri zone=z:1m;")

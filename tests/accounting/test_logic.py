@@ -52,6 +52,15 @@ def test_each_node_goes_to_a_nearest_seed_and_no_path_crosses_an_owned_node(seed
         assert owners[node] in (nearest or [0])
 
 
+def test_a_doubtful_link_is_followed_only_once_all_are_trusted():
+    links, owners = graph.Links(4, 3), np.array([1, 0, 0, 0], np.uint16)
+    links.add(numbers([0, 1, 2]), numbers([1, 2, 3]), np.array([False, True, False]))
+    links.spread(owners, numbers([0]))
+    assert owners.tolist() == [1, 1, 0, 0]
+    links.spread(owners, links.trust_all())
+    assert owners.tolist() == [1, 1, 1, 1]
+
+
 def test_the_cycle_pool_is_shared_out_but_not_through_the_cycle():
     addresses = numbers(range(1000, 1080, 8))
     #        the cycle   a's conf    b's conf    a's own     the cycle's own

@@ -21,6 +21,7 @@ static node_t *volatile      hoarder_pins;
 static node_t *volatile      hoarder_threaded;
 static ngx_pool_t *volatile  hoarder_pool;
 static void *volatile        hoarder_mapping;
+static char *volatile        hoarder_name;
 static ngx_event_t           hoarder_own_timer;
 
 static size_t  count, size, taken;
@@ -147,6 +148,11 @@ hoard(const char *how, ngx_http_request_t *r)
                 *page = 1;
             }
         }
+    } else if (ngx_strcmp(how, "name") == 0) {
+        /* What is left of an old pointer after a string was written over it. It leads into the conf's list. */
+        hoarder_name = take(32);
+        ngx_memcpy(hoarder_name, "some old", 8);
+        *(char **) (hoarder_name + 8) = (char *) conf->shelf->list->next + 24;
     } else if (ngx_strcmp(how, "own-timer") == 0) {
         set_timer(&hoarder_own_timer);
     } else {
