@@ -20,7 +20,14 @@ def test_the_leak_is_found_and_named(hunt, tmp_path, tls, case, workers):
     assert explained == set(range(len(done.gauges))), done.stdout
 
 
-@runs(HEALTHY, "cache-of-500", "proxy-keepalive")
+def test_a_cache_that_fills_in_each_of_four_workers_is_no_leak(hunt, tmp_path, tls):
+    """Filling four caches with tours of `variety` takes over a minute, so ci/bench alone does that."""
+    with conf_for(HEALTHY["cache-of-500"], tmp_path, 4, tls) as arguments:
+        done = hunt(*arguments, "--op", "get,post,keepalive,abort,reload")
+    assert (done.returncode, done.gauges, "Settled: get /" in done.stdout) == (0, [], True), done.stdout + done.stderr
+
+
+@runs(HEALTHY, "proxy-keepalive")
 def test_a_healthy_server_is_clean(hunt, tmp_path, tls, case, workers):
     with conf_for(case, tmp_path, workers, tls) as arguments:
         done = hunt(*arguments)
