@@ -11,8 +11,8 @@ from pathlib import Path
 from unittest import mock
 
 from proberlib.accounting.pages import ProcessPages
-from proberlib.probe import spans
 from proberlib.probe.memory import Memory
+from proberlib.probe.spans import Span
 from tests import support
 from tests.accounting import hoards
 
@@ -37,8 +37,9 @@ WORKERS = {
 def _read_once(pid: int) -> None:
     with closing(Memory(pid)) as memory:
         pages = ProcessPages(memory)
-        for span in spans.private_anonymous(memory):
-            sum(len(words) for _, words in pages.read(span))
+        for mapping in memory.mappings:
+            if mapping.permissions == "rw-p":
+                sum(len(words) for _, words in pages.read(Span(mapping.start, mapping.end)))
 
 
 def figures() -> Iterator[Figure]:
