@@ -117,7 +117,7 @@ class Marks:
         is_first[1:] = numbers[1:] != numbers[:-1]
         numbers = numbers[is_first]
         np.add.at(self._bits, numbers >> 3, _BIT.take(numbers & 7))
-        return ordered[is_first] & (1 << _POSITION_BITS) - 1
+        return np.asarray(ordered[is_first] & (1 << _POSITION_BITS) - 1)
 
 
 class Pages:
@@ -244,4 +244,4 @@ def _distinct(words: Words) -> Words:
     words.sort()
     is_first = np.ones(len(words), bool)
     is_first[1:] = words[1:] != words[:-1]
-    return words[is_first]
+    return np.asarray(words[is_first])

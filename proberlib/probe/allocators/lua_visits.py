@@ -197,7 +197,7 @@ class LuaVisitor:
         """The tables that the first stage leaves closed. Each level may use a third of the holders that are left."""
         narrowest_first = widths.argsort(kind="stable")
         widths = widths[narrowest_first]
-        return narrowest_first[(widths > _WIDEST) | (widths.cumsum() > self.tree.room // 3)]
+        return np.asarray(narrowest_first[(widths > _WIDEST) | (widths.cumsum() > self.tree.room // 3)])
 
     def _resized(self, tables: LuaTables, free_tops: Words) -> list[int]:
         """A large table takes long enough to read that its entries may have moved meanwhile.
