@@ -46,8 +46,9 @@ def test_a_console_example_prints_what_the_page_shows(public_folder, page, index
     if "tests/confs" in command:
         (public_folder / "tests").unlink()
         shutil.copytree(support.ROOT / "tests" / "confs", public_folder / "tests" / "confs")
-    path = {"PATH": f"{support.SCRIPTS}:{os.environ['PATH']}"}
-    done = support.command("/bin/sh", "-c", f"exec 2>&1; {command}", cwd=public_folder, env=path)
+    # The page shows a first build, so the cache must be empty.
+    env = {"PATH": f"{support.SCRIPTS}:{os.environ['PATH']}", "PROBER_CACHE": str(public_folder / "builds")}
+    done = support.command("/bin/sh", "-c", f"exec 2>&1; {command}", cwd=public_folder, env=env)
     # nginx logs EMFILE again at each retry.
     printed, wanted = ("\n".join(dict.fromkeys(shape(text))) for text in (done.stdout, shown))
     assert re.fullmatch("(?s:.*)".join(map(re.escape, wanted.split("\n...\n"))), printed), printed
