@@ -67,7 +67,7 @@ class _Accountant:
             self._memory.pid,
             role,
             self._pages.resident,
-            _merged(_with_counts(self._parts, clients)),
+            list(_with_counts(_merged(self._parts), clients)),
             sum(one.shared for one in counts) if counts else None,
             _kept_by(process) if role == "retiring" else (),
             self._remarks,
@@ -173,7 +173,7 @@ def _with_counts(parts: Iterable[MemoryPart], clients: Clients) -> Iterator[Memo
         holders.CONNECTION_POOLS: (len(clients.connection_pools), "connection"),
         holders.REQUEST_POOLS: (len(clients.request_pools), "request"),
     }
-    for part in _merged(parts):
+    for part in parts:
         count, unit = counts.get(Holder(part.kind, part.name), (part.count, part.unit))
         yield part._replace(count=count, unit=unit)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from contextlib import closing
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -94,12 +95,8 @@ def _code_files(master: int) -> list[str]:
 
 
 def _variables(memory: Memory) -> dict[str, str]:
-    """Their pointers follow those of the arguments. nginx keeps them true when it moves the text out of its title."""
-    array = memory.word(memory.nginx["ngx_os_argv"]) + 8 * (memory.integer(memory.nginx["ngx_argc"]) + 1)
     variables = {}
-    for number in range(_MOST_VARIABLES):
-        if not (entry := memory.word(array + 8 * number)):
-            break
-        name, _, value = os.fsdecode(memory.string(entry, _LONGEST_TEXT)).partition("=")
+    for text in islice(memory.environment(_LONGEST_TEXT), _MOST_VARIABLES):
+        name, _, value = os.fsdecode(text).partition("=")
         variables[name] = value
     return variables

@@ -224,9 +224,24 @@ class Memory:
             return self.file_starts[library] + offsets[name]
         return None
 
-    def glibc_global(self, name: str) -> int | None:
+    @cached_property
+    def glibc(self) -> str | None:
+        """Its path in `file_starts`."""
         libraries = [path for path in self.file_starts if os.path.basename(path).startswith(("libc.so.6", "libc-2."))]
-        return self.global_in(libraries[0], name) if libraries else None
+        return libraries[0] if libraries else None
+
+    def glibc_global(self, name: str) -> int | None:
+        return self.global_in(self.glibc, name) if self.glibc else None
+
+    def environment(self, longest: int) -> Iterator[bytes]:
+        """Each `NAME=VALUE` that nginx was started with, cut to `longest` bytes.
+
+        nginx overwrites /proc/PID/environ with its title, but keeps the array after argv pointing at copies.
+        """
+        entry = self.word(self.nginx["ngx_os_argv"]) + 8 * (self.integer(self.nginx["ngx_argc"]) + 1)
+        while address := self.word(entry):
+            yield self.string(address, longest)
+            entry += 8
 
     def code_location(self, address: int) -> str:
         """`FILE+0xOFFSET`, which `evidence` turns into a function name only if it is ever shown."""

@@ -253,11 +253,7 @@ def tunables_of(memory: Memory) -> str:
 
 
 def _read_tunables(memory: Memory) -> str:
-    # nginx overwrites /proc/PID/environ with its title, but keeps the array after argv pointing at copies.
-    argv = memory.word(memory.nginx["ngx_os_argv"])
-    entry = argv + 8 * (memory.integer(memory.nginx["ngx_argc"]) + 1)
-    while address := memory.word(entry):
-        if (text := memory.string(address, 1024)).startswith(_VARIABLE):
+    for text in memory.environment(1024):
+        if text.startswith(_VARIABLE):
             return text.removeprefix(_VARIABLE).decode(errors="replace")
-        entry += 8
     return ""

@@ -24,9 +24,8 @@ class CachedChunks(NamedTuple):
 
 
 def most_cached(memory: Memory) -> CachedChunks:
-    libraries = [path for path in memory.file_starts if os.path.basename(path).startswith(("libc.so.6", "libc-2."))]
     library = b""
-    if libraries and os.path.isfile(path := memory.path_to(libraries[0])):
+    if memory.glibc and os.path.isfile(path := memory.path_to(memory.glibc)):
         library = Path(path).read_bytes()
     return most_cached_by(library, glibc.tunables_of(memory))
 
