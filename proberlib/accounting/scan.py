@@ -70,8 +70,9 @@ class HeapScan:
     def _links_in(self, region: Region, address: int, words: Numbers) -> tuple[Numbers, Numbers, NDArray[np.bool_]]:
         """The source and the target of each pointer, and whether it is doubtful.
 
-        A string that is written over an old pointer often ends in its lowest bytes. What is left still looks like a
-        pointer, into the middle of some block nearby.
+        An old pointer leads into the middle of whatever block now lies there, and two places often keep one. A string
+        that is written over a pointer often ends in its lowest bytes, so what is left still looks like a pointer. And
+        the last word of a block is often padding that malloc added, which the program never writes.
         """
         indexes, targets = self.pointed_at(words)
         sources = self._holding(region, address + 8 * indexes)
@@ -79,7 +80,9 @@ class HeapScan:
         indexes, sources, targets = indexes[is_live], sources[is_live], targets[is_live]
         before = words[indexes - 1].view(np.uint8).reshape(-1, 8)
         follows_text = ((before >= ord(" ")) & (before <= ord("~"))).all(axis=1)
-        return sources, targets, follows_text & (words[indexes] != self._table.starts(targets) + HEADER)
+        is_last_word = address + 8 * indexes == self._table.starts(sources) + self._table.sizes(sources)
+        leads_into_middle = words[indexes] != self._table.starts(targets) + HEADER
+        return sources, targets, (follows_text | is_last_word) & leads_into_middle
 
     def _holding(self, region: Region, addresses: Numbers) -> Numbers:
         """A block in use also has the first word of the next one's header."""

@@ -33,7 +33,7 @@ LUA = {"load": support.LUA["load"], "env": support.LUA["env"]}
 
 @pytest.fixture(scope="module")
 def hoarding(tmp_path_factory):
-    """One server with every hoard. Two decoys lead into hoards: a timer in the same tree, and a stale pointer."""
+    """One server with every hoard. Decoys lead into hoards: a timer in the same tree, and two stale pointers."""
     requests = [*HOARDS, "own-timer", "name", "mapping?size=8388608", "free?count=8000&size=1000"]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PROBER_NGINX", str(support.NGINX))

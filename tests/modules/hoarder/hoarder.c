@@ -3,6 +3,7 @@
 #include <ngx_config.h>
 #include <ngx_core.h>
 #include <ngx_http.h>
+#include <malloc.h>
 #include <pthread.h>
 
 #define MOST_BYTES  (1024L * 1024 * 1024)
@@ -26,7 +27,7 @@ static ngx_event_t           hoarder_own_timer;
 
 static size_t  count, size, taken;
 
-/* Every byte is written, so a block is resident and has no stale pointer. */
+/* Every byte is written, also malloc's padding, so a block is resident and has no stale pointer. */
 static __attribute__((noinline)) void *
 take(size_t bytes)
 {
@@ -36,7 +37,7 @@ take(size_t bytes)
     if (taken > MOST_BYTES || (block = malloc(bytes)) == NULL) {
         abort();
     }
-    ngx_memset(block, 1, bytes);
+    ngx_memset(block, 1, malloc_usable_size(block));
     ngx_memzero(block, sizeof(node_t));
     if (bytes >= 64) {
         ngx_memcpy(block + 32, "\0secret-text", 13);
@@ -153,6 +154,8 @@ hoard(const char *how, ngx_http_request_t *r)
         hoarder_name = take(32);
         ngx_memcpy(hoarder_name, "some old", 8);
         *(char **) (hoarder_name + 8) = (char *) conf->shelf->list->next + 24;
+        /* Another old pointer, in the padding after the 32 bytes, leads into the other list. */
+        *(char **) (hoarder_name + malloc_usable_size(hoarder_name) - 8) = (char *) hoarder_list->next->next + 48;
     } else if (ngx_strcmp(how, "own-timer") == 0) {
         set_timer(&hoarder_own_timer);
     } else {
