@@ -9,7 +9,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from proberlib.report import cases, code, hunt_json, hunt_sarif, hunt_text
+from proberlib.report import cases, code, hunt_json, hunt_text
 from proberlib.report.files import claim_reports, write_reports
 from proberlib.verdict.report import Report, Verdict
 
@@ -71,9 +71,11 @@ class Reports:
             return cases.as_junit(report)
         if name == "lcov":
             return code.as_lcov(report)
+        # What these two formats need takes long to load.
         if name == "sarif":
+            from proberlib.report import hunt_sarif
+
             return hunt_sarif.render(report, next(iter(self._inputs), "nginx.conf"))
-        # Its template engine takes long to load.
         from proberlib.report import hunt_html
 
         return hunt_html.render(report)

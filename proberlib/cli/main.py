@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -26,6 +28,7 @@ COMMANDS = {
 _ERROR_STATUS = {"bound": 125, "doctor": 1}
 _BOOT_SERVERS = ("run", "hunt")
 _VERBOSE = ("-v", "--verbose")
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 class _Parser(argparse.ArgumentParser):
@@ -97,7 +100,17 @@ def _run(name: str, words: Sequence[str]) -> int:
 
 
 def main() -> int:
-    words = sys.argv[1:]
+    # Nearly all that a command makes lives to its end, so at Python's usual pace the collector only wastes time.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    # numpy would start a spinning thread for each core. The programs that we run get `os.environ`, which lacks this.
+    os.putenv("OPENBLAS_NUM_THREADS", "1")
+    status = _dispatch(sys.argv[1:])
+    # This spares the last collections, which Python makes as it exits.
+    gc.freeze()
+    return status
+
+
+def _dispatch(words: list[str]) -> int:
     if words[1:] and words[0] in _VERBOSE:
         words[:2] = words[1], words[0]
     if not words or words[0] not in COMMANDS:
