@@ -7,8 +7,6 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from elftools.common.exceptions import ELFError
-
 from proberlib.probe.image import Image, image_of
 
 # In an ngx_module_t, `commands` follows seven counters and pointers, and the context.
@@ -48,7 +46,7 @@ def directives_of(path: Path | str, modules: Collection[str] | None = None) -> l
         else:
             starts = [image.address_of(name) for name in modules]
         return [directive for start in starts if start for directive in _commands(image, start)]
-    except (OSError, ELFError, struct.error):
+    except (OSError, struct.error):
         return []
 
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 import struct
 from itertools import pairwise
 
-from elftools.elf.elffile import ELFFile
-
 from proberlib.probe import symbols
+from proberlib.probe.elf import open_elf
 
 _RELOCATION = struct.Struct("QIIq")
 _SYMBOL = struct.Struct("IBBHQQ")
@@ -15,23 +14,19 @@ _USUAL_INDEX = b"\x01\x1b\x03\x3b"
 
 
 class Image:
-    """Raises OSError or ELFError."""
+    """Raises OSError."""
 
     def __init__(self, path: str) -> None:
         self._path = path
-        with open(path, "rb") as file:
-            elf = ELFFile(file)
-            self.first_address = symbols.first_address(elf)
-            self._segments = [(one["p_vaddr"], bytearray(one.data())) for one in elf.iter_segments("PT_LOAD")]
-            self.sections = {
-                one.name: range(one["sh_addr"], one["sh_addr"] + one["sh_size"]) for one in elf.iter_sections()
-            }
+        with open_elf(path) as elf:
+            self._segments = [(one.address, bytearray(elf.read(one.offset, one.size_in_file))) for one in elf.segments]
+        self.first_address = elf.first_address
+        self.sections = {name: range(one.address, one.address + one.size) for name, one in elf.sections.items()}
         self.imports: dict[int, str] = {}
         """For each word that the loader fills with the address of another object's symbol, that symbol's name."""
         self._relocate()
 
     def _relocate(self) -> None:
-        """The tables are read in bulk, since pyelftools takes a second over those of a large module."""
         table, names = list(_SYMBOL.iter_unpack(self.section(".dynsym"))), self.section(".dynstr")
         for address, _, symbol, addend in _RELOCATION.iter_unpack(
             self.section(".rela.dyn") + self.section(".rela.plt")

@@ -6,9 +6,8 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from elftools.elf.elffile import ELFFile
-
 from proberlib.probe import symbols
+from proberlib.probe.elf import open_elf
 from proberlib.probe.memory import PAGE_SIZE, Memory
 from proberlib.trace import x86_64 as cpu
 from proberlib.trace.objects import Object, Objects
@@ -17,11 +16,9 @@ from proberlib.trace.objects import Object, Objects
 @symbols.cached_per_build
 def _layout(path: str) -> tuple[int, range]:
     """The offsets of the entry point, and of the unused bytes between the end of the code and the end of its page."""
-    with open(path, "rb") as file:
-        elf = ELFFile(file)
-        first = symbols.first_address(elf)
-        end = max(s["p_vaddr"] + s["p_memsz"] for s in elf.iter_segments("PT_LOAD") if s["p_flags"] & 1) - first
-        return elf["e_entry"] - first, range(end, end + -end % PAGE_SIZE)
+    with open_elf(path) as elf:
+        end = max(segment.address + segment.size for segment in elf.segments if segment.is_code) - elf.first_address
+        return elf.entry - elf.first_address, range(end, end + -end % PAGE_SIZE)
 
 
 class Breakpoints:

@@ -11,18 +11,18 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-
-from elftools.common.exceptions import ELFError
 
 from proberlib.probe import symbols
 from proberlib.probe.image import Image, image_of
 from proberlib.trace.code_map import CodeMap, CodeUnit, Function, SourceFile, SourceLine
-from proberlib.trace.dwarf import BAD_DWARF, debug_file, dwarf_of, inherited, source_of
+from proberlib.trace.dwarf import BAD_DWARF, debug_file, dwarf_of
+from proberlib.trace.dwarf_entries import Attribute, DwarfEntry, DwarfUnit, Tag
+from proberlib.trace.dwarf_line_table import line_table_of
 from proberlib.trace.stack import Untraceable
 
 _SYSTEM_FOLDERS = ("/usr/include/", "/usr/lib/", "/usr/local/include/", "/rustc/")
 _CORE_HEADER = "/src/core/ngx_core.h"
+_DECLARING = frozenset({Tag.NAMESPACE, Tag.FUNCTION, Tag.VARIABLE})
 _NO_LINES_IN_NGINX = "it is built into an nginx that has no debug information; build that with -g"
 
 
@@ -31,15 +31,14 @@ def read_code_map(path: str, *, is_nginx: bool = False, folder: Path | None = No
     try:
         image = image_of(path)
         reader = _LineReader(image, is_nginx, folder)
-        if dwarf := dwarf_of(path):
-            for unit in dwarf.iter_CUs():
-                reader.read(unit)
+        for unit in dwarf_of(path).units:
+            reader.read(unit)
         if reader.lines:
             return reader.code_map()
         if is_nginx:
             raise Untraceable(_NO_LINES_IN_NGINX)
         return _functions_only(path, image)
-    except (OSError, ELFError, *BAD_DWARF) as error:
+    except BAD_DWARF as error:
         raise Untraceable(f"its file cannot be read: {error}") from None
 
 
@@ -65,34 +64,46 @@ class _LineReader:
         self._variables: list[str] = []
         self._files: dict[str, SourceFile] = {}
         """By their paths, since two units may name one header in different ways."""
+        self._own_files_by_unit: dict[DwarfUnit, dict[int, SourceFile]] = {}
 
-    def read(self, unit: Any) -> None:
+    def read(self, unit: DwarfUnit) -> None:
         """A unit is one compiled source file."""
-        program = unit.dwarfinfo.line_program_for_CU(unit)
-        files = self._own_files(unit, program) if program else {}
+        files = self._own_files(unit)
         if not files:
             return
         text = self._image.sections.get(".text", range(0))
-        for state in _statements(program, text):
-            if state.file in files:
-                self.lines[SourceLine(files[state.file], state.line)].append(state.address - self._image.first_address)
-        for entry in _declarations(unit.get_top_DIE()):
-            name, file, line = (inherited(entry, f"DW_AT_{key}") for key in ("name", "decl_file", "decl_line"))
-            if not (isinstance(name, bytes) and file in files and line):
+        for addresses, rows in line_table_of(unit).sequences:
+            if addresses.start not in text:
                 continue
-            if entry.tag == "DW_TAG_variable":
+            for address, file, line, is_statement in rows:
+                if is_statement and line and file in files:
+                    self.lines[SourceLine(files[file], line)].append(address - self._image.first_address)
+        for entry in _declarations(unit.top):
+            name, declared = entry.holder_of(Attribute.NAME).text(Attribute.NAME), self._declaring_line(entry)
+            if name is None or declared is None:
+                continue
+            if entry.tag == Tag.VARIABLE:
                 self._variables.append(os.fsdecode(name))
             else:
-                self._names[SourceLine(files[file], line)] = os.fsdecode(name)
+                self._names[declared] = os.fsdecode(name)
 
-    def _own_files(self, unit: Any, program: Any) -> dict[int, SourceFile]:
+    def _declaring_line(self, entry: DwarfEntry) -> SourceLine | None:
+        """None unless it is in a file of the module's own. With -flto or dwz, another unit may be the one to say."""
+        holder = entry.holder_of(Attribute.DECLARED_FILE)
+        files, file = self._own_files(holder.unit), holder.number(Attribute.DECLARED_FILE)
+        line = entry.holder_of(Attribute.DECLARED_LINE).number(Attribute.DECLARED_LINE)
+        if file is None or file not in files or not line:
+            return None
+        return SourceLine(files[file], line)
+
+    def _own_files(self, unit: DwarfUnit) -> dict[int, SourceFile]:
         """By the numbers that this unit gives them."""
-        # Since DWARF 5 the table counts from 0.
-        first = 1 if program["version"] < 5 else 0
-        files = {}
-        for number in range(first, first + len(program["file_entry"])):
-            name, path = source_of(unit, number)
-            files[number] = SourceFile(name, path or name)
+        if unit not in self._own_files_by_unit:
+            self._own_files_by_unit[unit] = self._find_own_files(unit)
+        return self._own_files_by_unit[unit]
+
+    def _find_own_files(self, unit: DwarfUnit) -> dict[int, SourceFile]:
+        files = {number: SourceFile(name, path or name) for number, (name, path) in line_table_of(unit).files.items()}
         paths = [f"/{file.path.lstrip('/')}" for file in files.values()]
         roots = [path.removesuffix(_CORE_HEADER) for path in paths if path.endswith(_CORE_HEADER)]
         if self._is_nginx and not (roots or self._folder):
@@ -102,12 +113,15 @@ class _LineReader:
 
         own = {}
         for (number, file), path in zip(files.items(), paths, strict=True):
-            # A build names a folder with a `=` in its path through a link.
-            names = (Path(path), Path(path).resolve())
-            is_in_folder = self._folder is None or any(name.is_relative_to(self._folder) for name in names)
-            if is_in_folder and not path.startswith(foreign):
+            if not path.startswith(foreign) and self._is_in_folder(Path(path)):
                 own[number] = self._files.setdefault(path, file)
         return own
+
+    def _is_in_folder(self, path: Path) -> bool:
+        if self._folder is None:
+            return True
+        # A build names a folder with a `=` in its path through a link.
+        return path.is_relative_to(self._folder) or path.resolve().is_relative_to(self._folder)
 
     def code_map(self) -> CodeMap:
         """A line belongs to the function that is declared last before it, wherever the compiler inlined it."""
@@ -125,22 +139,10 @@ class _LineReader:
         return CodeMap(CodeUnit.LINES, dict(sorted(self.lines.items())), functions, modules)
 
 
-def _statements(program: Any, text: range) -> Iterator[Any]:
-    """The linker leaves the rows of a function that it dropped, counted from address 0, and they could lie anywhere."""
-    is_first, is_linked = True, False
-    for entry in program.get_entries():
-        if state := entry.state:
-            if is_first:
-                is_linked = state.address in text
-            is_first = state.end_sequence
-            if is_linked and state.is_stmt and state.line and not state.end_sequence:
-                yield state
-
-
-def _declarations(scope: Any) -> Iterator[Any]:
+def _declarations(scope: DwarfEntry) -> Iterator[DwarfEntry]:
     """The functions and the global variables that a unit defines."""
-    for entry in scope.iter_children():
-        if entry.tag == "DW_TAG_namespace":
+    for entry in scope.children(_DECLARING):
+        if entry.tag == Tag.NAMESPACE:
             yield from _declarations(entry)
-        elif entry.tag in ("DW_TAG_subprogram", "DW_TAG_variable") and "DW_AT_declaration" not in entry.attributes:
+        elif Attribute.IS_DECLARATION not in entry.attributes:
             yield entry

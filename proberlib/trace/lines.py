@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import Any, NamedTuple
-
-from elftools.elf.elffile import ELFFile
+from typing import NamedTuple
 
 from proberlib.probe import symbols
-from proberlib.trace.dwarf import BAD_DWARF, dwarf_of, inherited, ranges_of, source_of, value_of
+from proberlib.probe.elf import open_elf
+from proberlib.trace.dwarf import BAD_DWARF, dwarf_of
+from proberlib.trace.dwarf_entries import Attribute, DwarfEntry, DwarfUnit, Tag
+from proberlib.trace.dwarf_line_table import line_table_of
 
-_FUNCTIONS = ("DW_TAG_subprogram", "DW_TAG_inlined_subroutine")
+_WITH_CODE = frozenset({Tag.FUNCTION, Tag.INLINED_FUNCTION, Tag.LEXICAL_BLOCK})
+_SCOPES = _WITH_CODE | {Tag.NAMESPACE, Tag.CLASS, Tag.STRUCTURE, Tag.UNION, Tag.ENUMERATION, Tag.MODULE}
 
 
 class Line(NamedTuple):
@@ -28,92 +31,87 @@ def lines_at(path: str, offset: int) -> list[Line]:
     """Innermost first: each inlined function, then the one that holds them. Empty without DWARF."""
     try:
         return _dwarf(path).lines_at(offset)
-    except (OSError, *BAD_DWARF):
+    except BAD_DWARF:
         return []
 
 
 class _Dwarf:
     def __init__(self, path: str) -> None:
-        self._units: dict[int, _Unit] = {}
-        with open(path, "rb") as file:
-            self._first = symbols.first_address(ELFFile(file))
-        self._info = dwarf_of(path)
-        self._index = self._info and self._info.get_aranges()
+        with open_elf(path) as elf:
+            self._first = elf.first_address
+        self._units = [_Unit(unit) for unit in dwarf_of(path).units]
 
     def lines_at(self, offset: int) -> list[Line]:
-        unit = self._unit_at(offset + self._first) if self._info else None
-        if unit is None:
-            return []
-        if unit.cu_offset not in self._units:
-            self._units[unit.cu_offset] = _Unit(unit)
-        return self._units[unit.cu_offset].lines_at(offset + self._first)
-
-    def _unit_at(self, address: int) -> Any:
-        if self._index and self._index.entries and (offset := self._index.cu_offset_at_addr(address)) is not None:
-            return self._info.get_CU_at(offset)
-        # clang writes no index.
-        return next((unit for unit in self._info.iter_CUs() if _covers(unit.get_top_DIE(), address)), None)
+        address = offset + self._first
+        for unit in self._units:
+            if unit.covers(address):
+                return unit.lines_at(address)
+        return []
 
 
 _dwarf = symbols.cached_per_build(_Dwarf)
 
 
-def _covers(entry: Any, address: int) -> bool:
-    return any(address in span for span in ranges_of(entry))
+def _name(entry: DwarfEntry, attribute: Attribute) -> str | None:
+    name = entry.holder_of(attribute).text(attribute)
+    return None if name is None else name.decode(errors="replace")
 
 
-def _name(entry: Any, attribute: str) -> str | None:
-    name = inherited(entry, attribute)
-    return name.decode(errors="replace") if isinstance(name, bytes) else None
-
-
-def _functions_within(entry: Any) -> Iterator[Any]:
-    for child in entry.iter_children():
-        if child.tag == "DW_TAG_subprogram" and any(ranges_of(child)):
+def _functions_within(entry: DwarfEntry) -> Iterator[DwarfEntry]:
+    for child in entry.children(_SCOPES):
+        if child.tag == Tag.FUNCTION and child.ranges:
             yield child
         yield from _functions_within(child)
+
+
+def _enclosing(entries: Iterable[DwarfEntry], address: int) -> Iterator[DwarfEntry]:
+    """The functions that hold the address, outermost first."""
+    for entry in entries:
+        if entry.covers(address):
+            if entry.tag != Tag.LEXICAL_BLOCK:
+                yield entry
+            yield from _enclosing(entry.children(_WITH_CODE), address)
+            return
 
 
 class _Unit:
     """One compiled source file."""
 
-    def __init__(self, unit: Any) -> None:
+    def __init__(self, unit: DwarfUnit) -> None:
         self._unit = unit
-        program = unit.dwarfinfo.line_program_for_CU(unit)
-        self._states = [entry.state for entry in program.get_entries() if entry.state]
-        self._functions = [entry for entry in unit.get_top_DIE().iter_children() if entry.tag == "DW_TAG_subprogram"]
+
+    def covers(self, address: int) -> bool:
+        return self._unit.top.covers(address)
 
     @cached_property
-    def _nested(self) -> list[Any]:
+    def _functions(self) -> list[DwarfEntry]:
+        return list(self._unit.top.children([Tag.FUNCTION]))
+
+    @cached_property
+    def _nested(self) -> list[DwarfEntry]:
         """The functions within namespaces, classes and other functions. To find them, the whole unit must be read."""
-        return list(_functions_within(self._unit.get_top_DIE()))
+        return list(_functions_within(self._unit.top))
 
     def lines_at(self, address: int) -> list[Line]:
-        pairs = zip(self._states, self._states[1:], strict=False)
-        state = next((a for a, b in pairs if a.address <= address < b.address and not a.end_sequence), None)
-        if state is None:
+        sequences = line_table_of(self._unit).sequences
+        rows = next((sequence.rows for sequence in sequences if address in sequence.addresses), None)
+        if rows is None:
             return []
+        row = rows[bisect_right(rows, address, key=lambda row: row.address) - 1]
+        file: int | None = row.file
+        line: int | None = row.line
         lines = []
-        file, line = state.file, state.line
-        enclosing = list(self._enclosing(self._functions, address)) or list(self._enclosing(self._nested, address))
+        enclosing = list(_enclosing(self._functions, address)) or list(_enclosing(self._nested, address))
         for entry in reversed(enclosing):
-            declared = inherited(entry, "DW_AT_decl_line")
+            declared = entry.holder_of(Attribute.DECLARED_LINE).number(Attribute.DECLARED_LINE)
             within = line - declared if line and declared else None
-            found = self._line(_name(entry, "DW_AT_name"), file, line)
-            lines.append(found._replace(line_in_function=within, symbol=_name(entry, "DW_AT_linkage_name")))
-            file, line = value_of(entry, "DW_AT_call_file"), value_of(entry, "DW_AT_call_line")
+            found = self._line(_name(entry, Attribute.NAME), file, line)
+            lines.append(found._replace(line_in_function=within, symbol=_name(entry, Attribute.LINKAGE_NAME)))
+            file, line = entry.number(Attribute.CALL_FILE), entry.number(Attribute.CALL_LINE)
         return lines or [self._line(None, file, line)]
-
-    def _enclosing(self, entries: Any, address: int) -> Iterator[Any]:
-        for entry in entries:
-            if entry.tag in (*_FUNCTIONS, "DW_TAG_lexical_block") and _covers(entry, address):
-                if entry.tag in _FUNCTIONS:
-                    yield entry
-                yield from self._enclosing(entry.iter_children(), address)
-                return
 
     def _line(self, function: str | None, file: int | None, line: int | None) -> Line:
         if file is None:
             return Line(function, None, None, None)
-        name, source = source_of(self._unit, file)
+        name, source = line_table_of(self._unit).files[file]
         return Line(function, name, line or None, source)

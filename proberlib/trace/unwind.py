@@ -6,28 +6,21 @@ in the frame the caller's registers were saved. Applying one row after another l
 
 from __future__ import annotations
 
-import io
 import struct
-from bisect import bisect_right
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple, Protocol
-
-from elftools.common.exceptions import DWARFError, ELFError
-from elftools.dwarf.callframe import CallFrameInfo
-from elftools.dwarf.dwarf_expr import DWARFExprParser
-from elftools.dwarf.structs import DWARFStructs
-from elftools.elf.elffile import ELFFile
+from typing import NamedTuple, Protocol
 
 from proberlib.probe import symbols
 from proberlib.trace import x86_64 as cpu
 from proberlib.trace import x86_64_luajit
+from proberlib.trace.call_frames import CallFrames, FrameRow, SavedIn
+from proberlib.trace.dwarf_cursor import DwarfCursor
 from proberlib.trace.objects import Object, Objects
 
 _MAX_FRAMES = 96
-_STRUCTS = DWARFStructs(little_endian=True, dwarf_format=32, address_size=8)
-# The version and encodings that every linker gives .eh_frame_hdr: 32-bit offsets, sorted by address.
-_USUAL_HEADER = b"\x01\x1b\x03\x3b"
+# The opcodes of an expression: read the word at an address, and add an offset to each of the registers.
+_DEREFERENCE, _FIRST_REGISTER = 0x06, 0x70
 
 
 class Place(NamedTuple):
@@ -50,64 +43,13 @@ class Lua(Protocol):
     def compiled(self, address: int, stack_pointer: int) -> tuple[int, list[Place]] | None: ...
 
 
-class _Row(NamedTuple):
-    """How to get from one instruction's registers to its caller's."""
-
-    frame_address: Any
-    saved: tuple[tuple[int, Any], ...]
-    was_interrupted: bool = False
-    """The caller was stopped by a signal, so its address is that of an instruction yet to run."""
+_call_frames = symbols.cached_per_build(CallFrames)
 
 
-_AT_ENTRY = _Row(cpu.FRAME_AT_ENTRY, cpu.SAVED_AT_ENTRY)
-_IN_INTERPRETER = _Row(x86_64_luajit.FRAME, x86_64_luajit.SAVED)
-
-
-class _Table:
-    """One object's .eh_frame. Parsing all of it takes seconds, so only the entries that are needed are parsed."""
-
-    def __init__(self, path: str) -> None:
-        self._rows: dict[int, _Row | None] = {}
-        self._starts: Sequence[int] = ()
-        with open(path, "rb") as file:
-            elf = ELFFile(file)
-            header = elf.get_section_by_name(".eh_frame_hdr")
-            frames = elf.get_section_by_name(".eh_frame")
-            if header is None or frames is None or not header.data().startswith(_USUAL_HEADER):
-                return
-            self._first = symbols.first_address(elf)
-            self._header = header["sh_addr"]
-            pairs = memoryview(header.data())[12:].cast("i")
-            self._starts, self._entries = pairs[::2], pairs[1::2]
-            data = frames.data()
-            self._info = CallFrameInfo(io.BytesIO(data), len(data), frames["sh_addr"], _STRUCTS, for_eh_frame=True)
-
-    def row_at(self, offset: int) -> _Row | None:
-        if offset not in self._rows:
-            self._rows[offset] = None
-            with suppress(DWARFError, ELFError):
-                if self._starts:
-                    self._rows[offset] = self._parse(offset + self._first)
-        return self._rows[offset]
-
-    def _parse(self, address: int) -> _Row | None:
-        index = bisect_right(self._starts, address - self._header) - 1
-        # pyelftools has no public way to parse one entry, so setup.cfg bounds its version.
-        entry: Any = self._info._parse_entry_at(self._header + self._entries[max(index, 0)] - self._info.address)
-        if not 0 <= address - entry["initial_location"] < entry["address_range"]:
-            return None
-        row = [row for row in entry.get_decoded().table if row["pc"] <= address][-1]
-        saved = tuple((number, rule) for number, rule in row.items() if number in range(cpu.DWARF_PC + 1))
-        return _Row(row["cfa"], saved, was_interrupted=b"S" in entry.cie["augmentation"])
-
-
-_table = symbols.cached_per_build(_Table)
-
-
-def _row_at(place: Place) -> _Row | None:
+def _row_at(place: Place) -> FrameRow | None:
     try:
-        return _table(place.object.path).row_at(place.offset)
-    except (OSError, ELFError):
+        return _call_frames(place.object.path).row_at(place.offset)
+    except OSError:
         return None
 
 
@@ -122,31 +64,36 @@ class _Walk:
             raise LookupError(address)
         return int(struct.unpack_from("Q", self._stack, address - self._bottom)[0])
 
-    def _evaluate(self, expression: Any) -> int:
+    def _evaluate(self, expression: bytes) -> int:
         """Only what signal frames and realigned stacks use: a register plus an offset, perhaps dereferenced."""
-        value = 0
-        for operation in DWARFExprParser(_STRUCTS).parse_expr(expression):
-            if operation.op_name == "DW_OP_deref":
+        cursor, value = DwarfCursor(expression), 0
+        while cursor.position < len(expression):
+            opcode = cursor.byte()
+            if opcode == _DEREFERENCE:
                 value = self._word(value)
-            elif (number := operation.op_name.removeprefix("DW_OP_breg")).isdigit():
-                value = self.registers[int(number)] + operation.args[0]
+            elif opcode >= _FIRST_REGISTER:
+                value = self.registers[opcode - _FIRST_REGISTER] + cursor.signed()
             else:
-                raise LookupError(operation.op_name)
+                raise LookupError(opcode)
         return value
 
-    def to_caller(self, row: _Row) -> None:
+    def to_caller(self, row: FrameRow) -> None:
         """Raises LookupError where the stack cannot be followed."""
-        rule = row.frame_address
-        frame = self._evaluate(rule.expr) if rule.expr else self.registers[rule.reg] + rule.offset
+        if row.frame.expression:
+            frame = self._evaluate(row.frame.expression)
+        else:
+            frame = self.registers[row.frame.register] + row.frame.offset
         caller = [*self.registers[: cpu.DWARF_PC], 0]
-        for number, rule in row.saved:
+        for register, rule in row.saved.items():
+            if register > cpu.DWARF_PC:
+                continue
             # In an epilogue, a register that was already popped lies below the part of the stack that was copied.
-            if rule.type == "OFFSET" and frame + rule.arg >= self._bottom:
-                caller[number] = self._word(frame + rule.arg)
-            elif rule.type == "EXPRESSION":
-                caller[number] = self._word(self._evaluate(rule.arg))
-            elif rule.type == "REGISTER":
-                caller[number] = self.registers[rule.arg]
+            if rule.place is SavedIn.FRAME and frame + rule.number >= self._bottom:
+                caller[register] = self._word(frame + rule.number)
+            elif rule.place is SavedIn.MEMORY:
+                caller[register] = self._word(self._evaluate(rule.expression))
+            elif rule.place is SavedIn.REGISTER:
+                caller[register] = self.registers[rule.number]
         caller[cpu.DWARF_SP] = frame
         self.registers = caller
 
@@ -162,7 +109,7 @@ def unwind(objects: Objects, registers: Sequence[int], stack: bytes, lua: Lua | 
             if is_return:
                 # A return address may already belong to the next line, or even to the next function.
                 address -= 1
-            row: _Row | None = None
+            row: FrameRow | None = None
             if address > 0 and (holder := objects.at(address)):
                 places.append(Place(holder, address - holder.start))
                 row = _row_at(places[-1])
@@ -170,14 +117,14 @@ def unwind(objects: Objects, registers: Sequence[int], stack: bytes, lua: Lua | 
                     places += lua.interpreted(walk.registers, is_interrupted=not is_return)
                 if row is None and holder.is_c_library and not is_return:
                     # glibc leaves its call that starts a thread undescribed, since the new thread has no caller.
-                    row = _AT_ENTRY
+                    row = cpu.AT_ENTRY
             elif lua and address > 0 and (compiled := lua.compiled(address, walk.registers[cpu.DWARF_SP])):
                 walk.registers[cpu.DWARF_SP], lines = compiled
                 places += lines
-                row = _IN_INTERPRETER
+                row = x86_64_luajit.IN_INTERPRETER
             elif not (places or is_return):
                 # A call through a bad pointer has no code of its own, but did push its return address.
-                row = _AT_ENTRY
+                row = cpu.AT_ENTRY
             if row is None:
                 break
             walk.to_caller(row)

@@ -16,10 +16,10 @@ from typing import Any
 
 import capstone
 from capstone import x86
-from elftools.dwarf.callframe import CFARule, RegisterRule
 
 from proberlib.probe import procfs
 from proberlib.probe.memory import Memory
+from proberlib.trace.call_frames import FrameRow, FrameRule, SavedIn, SaveRule
 
 MACHINE = "x86_64"
 TRAP = b"\xcc"
@@ -30,8 +30,9 @@ _RETURN_ADDRESS_SIZE = 8
 _DWARF_ORDER = ("result", "rdx", "rcx", "rbx", "rsi", "rdi", "rbp", "sp", *(f"r{n}" for n in range(8, 16)), "pc")
 DWARF_SP, DWARF_PC = _DWARF_ORDER.index("sp"), _DWARF_ORDER.index("pc")
 # DWARF's rules on entry to a function: its frame begins just above the return address, which the call has pushed.
-FRAME_AT_ENTRY = CFARule(reg=DWARF_SP, offset=_RETURN_ADDRESS_SIZE)
-SAVED_AT_ENTRY = ((DWARF_PC, RegisterRule(RegisterRule.OFFSET, -_RETURN_ADDRESS_SIZE)),)
+AT_ENTRY = FrameRow(
+    FrameRule(DWARF_SP, _RETURN_ADDRESS_SIZE), {DWARF_PC: SaveRule(SavedIn.FRAME, -_RETURN_ADDRESS_SIZE)}
+)
 in_dwarf_order = attrgetter(*_DWARF_ORDER)
 callee_saved = attrgetter("rbx", "rbp", "r12", "r13", "r14", "r15")
 # The registers whose fields in `Registers` are not named as a disassembler names them.

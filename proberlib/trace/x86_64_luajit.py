@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from elftools.dwarf.callframe import CFARule, RegisterRule
-
+from proberlib.trace.call_frames import FrameRow, FrameRule, SavedIn, SaveRule
 from proberlib.trace.x86_64 import DWARF_PC, DWARF_SP, Registers
 
 _RDX, _RBX, _RBP = 1, 3, 6
@@ -13,9 +12,9 @@ BASE, BYTECODE = _RDX, _RBX
 # The interpreter has one frame on the C stack, however many Lua functions are running. At this offset in it is
 # the coroutine, and after that the place in the bytecode that was last saved.
 COROUTINE = 16
-FRAME = CFARule(reg=DWARF_SP, offset=80)
-SAVED = tuple(
-    (number, RegisterRule(RegisterRule.OFFSET, offset)) for number, offset in ((DWARF_PC, -8), (_RBP, -16), (_RBX, -24))
+IN_INTERPRETER = FrameRow(
+    FrameRule(DWARF_SP, 80),
+    {number: SaveRule(SavedIn.FRAME, offset) for number, offset in ((DWARF_PC, -8), (_RBP, -16), (_RBX, -24))},
 )
 # Compiled code runs below that frame, at one of these distances.
 BELOW_FRAME = range(16, 1100, 16)
