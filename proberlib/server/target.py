@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from proberlib.probe import gauges
+from proberlib.probe import gauges, procfs
 from proberlib.probe.in_worker import ProbeSource
 from proberlib.probe.link import RunnerLink
 from proberlib.probe.snapshot import Detail, NoSnapshot, OutsideSource, Snapshot
@@ -63,6 +63,8 @@ class Target:
         """Patterns that every hunt on this server accepts."""
         self.before_reload = before_reload
         self._master = master
+        self._workers: dict[tuple[int, ...], list[int]] = {}
+        """The last answer of `workers`, by the pids of the master and its children at that time."""
         self._error_log = f"{prefix}/logs/error.log" if prefix else error_log
 
     @classmethod
@@ -87,6 +89,16 @@ class Target:
         if self._master:
             return self._master()
         return self.probe.snapshot(["ppid"]).number("ppid")
+
+    def workers(self) -> list[int]:
+        """Their pids. It takes a snapshot only if a process has come or gone since the last call."""
+        master = self.master()
+        family: tuple[int, ...] = ()
+        with suppress(procfs.Gone):
+            family = (master, *procfs.children(master))
+        if not family or family not in self._workers:
+            self._workers = {family: [worker.pid for worker in self.snapshot(["pid"]).workers]}
+        return list(self._workers[family])
 
     def get(self, path: str) -> Response:
         return fetch(self.endpoint, path, self.timeout)

@@ -35,6 +35,8 @@ class Step(NamedTuple):
     """For a mix of shapes: its share of the usual tours, which is less in a large conf."""
     seeks_suspects: bool = True
     """For a mix of shapes: whether a finding is to be pinned on single shapes, instead of being traced in the mix."""
+    is_part: bool = False
+    """It takes turns with the other parts of a mix, so it sends one request at a time."""
 
     @property
     def is_mix(self) -> bool:
@@ -52,6 +54,10 @@ class Step(NamedTuple):
 
     def on(self, *workloads: Workload) -> Step:
         return self._replace(workloads=workloads)
+
+    def parts(self) -> list[Step]:
+        """One step for each workload."""
+        return [self._replace(workloads=(workload,), is_part=self.is_mix) for workload in self.workloads]
 
     def label(self, unit: str = "operation") -> Label:
         if self.is_of_server:
