@@ -76,6 +76,7 @@ class _Watch:
         self._server, self._duration, self._every, self._feeds, self._until = server, seconds, every, feeds, until
         self._began = time.monotonic()
         self._last_look = self._next_look = self._next_review = 0.0
+        self._cost_of_last_review = 0.0
         self._slow_jobs: list[TimedJob] = []
         self._reserve = self._share * _RESERVE_SECONDS
         self._failed_writes: dict[str, str] = {}
@@ -144,7 +145,10 @@ class _Watch:
             raise _Over
         usual = min(_LOOKS_BETWEEN_REVIEWS * interval, _SECONDS_BETWEEN_REVIEWS)
         in_a_long_watch = min(seconds / 100, _MOST_SECONDS_BETWEEN_REVIEWS)
-        self._next_review = seconds + max(usual, in_a_long_watch, cost / (_FOR_REVIEWS * self._share))
+        # One review may be costly by chance, with an import or a garbage collection in it. Paying for that alone
+        # would leave the verdict out of date for minutes.
+        lasting_cost, self._cost_of_last_review = min(cost, self._cost_of_last_review), cost
+        self._next_review = seconds + max(usual, in_a_long_watch, lasting_cost / (_FOR_REVIEWS * self._share))
 
     def _report(self, *, is_final: bool) -> Report:
         run = self._server.observed(self._seconds, is_final=is_final)

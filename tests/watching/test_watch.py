@@ -10,6 +10,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import time
 import zlib
 from contextlib import closing, nullcontext, suppress
 from types import SimpleNamespace
@@ -20,6 +21,7 @@ from proberlib.cli import watch as command
 from proberlib.probe import procfs
 from proberlib.probe.memory import Memory
 from proberlib.waiting import wait_until
+from proberlib.watching import watch
 from tests import support
 from tests.watching.cases import DEADLINE, HEALTHY, Case, InSteps, busy, found, repeating, start, states, watch_until
 
@@ -63,6 +65,21 @@ def test_a_leak_under_load_is_named(tmp_path, kind, times, gauge, evidence):
         report = watch_until(server, is_named)
     assert report.verdict == "leak", states(report)
     assert is_named(report), found(report)
+
+
+def test_one_costly_review_does_not_put_off_the_next(tmp_path, monkeypatch):
+    """The second review seems to take an hour of CPU."""
+    reviews, clock, decide = [], time.thread_time, watch.decide
+
+    def counted(*arguments):
+        reviews.append(decide(*arguments))
+        return reviews[-1]
+
+    monkeypatch.setattr(watch, "decide", counted)
+    monkeypatch.setattr(time, "thread_time", lambda: clock() + 3600 * (len(reviews) >= 2))
+    with start(HEALTHY["static"], tmp_path) as server:
+        watch_until(server, lambda _: len(reviews) == 4)
+    assert len(reviews) == 5, "four reviews, and the final report"
 
 
 def test_forgotten_requests_are_told_from_clients_and_the_slots_are_counted_down(tmp_path):
