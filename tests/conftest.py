@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import shutil
@@ -13,6 +14,11 @@ pytest_plugins = ["pytester", "tests.users"]
 
 # A shell starts a background job with Ctrl-C ignored, and the commands that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    """Each full garbage collection would walk all the collected tests again, and stall a test for up to a second."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

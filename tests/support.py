@@ -49,6 +49,17 @@ def needs(program):
     return pytest.mark.skipif(not shutil.which(program), reason=f"{program} is not installed")
 
 
+def weekly(*values):
+    """A row of `parametrize` that only `ci/weekly cases` runs."""
+    return pytest.param(*values, marks=pytest.mark.weekly)
+
+
+def weekly_except(values, *kept):
+    """The rows for one parameter, of which ci/test runs only the kept ones."""
+    assert set(kept) <= set(values)
+    return [value if value in kept else weekly(value) for value in values]
+
+
 def examples(page, language):
     """The code blocks of a page of the manual."""
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)

@@ -160,6 +160,7 @@ def test_planted_golf_is_found(code, is_golfed):
     assert bool(found) == is_golfed
 
 
+@cache
 def nodes():
     return [(file, node) for file, tree in SOURCES.items() for node in ast.walk(tree)]
 

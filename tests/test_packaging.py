@@ -36,7 +36,7 @@ def data_files(package):
 def install_and_use(requirement, source, folder):
     venv = folder / "a venv"
     check(sys.executable, "-m", "venv", "--without-pip", venv, cwd=folder)
-    check(sys.executable, "-m", "pip", "--python", venv, "install", "--quiet", requirement, cwd=folder)
+    check(sys.executable, "-m", "pip", "--python", venv, "install", "--quiet", "--no-compile", requirement, cwd=folder)
     [installed] = venv.glob("lib/python*/site-packages/proberlib")
     assert data_files(installed) == data_files(source / "proberlib")
     assert {"py.typed", "scenario/compat/lib.sh", "server/nginx.supp"} <= set(data_files(installed))
@@ -64,6 +64,7 @@ def test_a_wheel_built_from_the_sdist(source, tmp_path):
     install_and_use(wheel, source, tmp_path)
 
 
+@pytest.mark.weekly
 @support.needs("git")
 def test_a_git_url(source, tmp_path):
     """pip builds this wheel straight from the tree."""

@@ -2,10 +2,12 @@
 
 import json
 import re
-import threading
+import signal
+import subprocess
 from pathlib import Path
 
 import proberlib
+from proberlib.waiting import wait_until
 from tests import support
 from tests.users import skip_without_namespaces
 
@@ -133,23 +135,19 @@ def hunt_suite(folder):
 
 def watch(folder):
     support.skip_if_modules_cannot_load(support.LEAKY)
-    is_over = threading.Event()
+    so_far = folder / "so_far.prom"
 
-    def send_requests():
-        for _ in range(900):
-            if is_over.wait(0.02):
-                return
-            server.get("/")
+    def has_seen_the_leak():
+        server.get("/")
+        return so_far.exists() and 'verdict="leak"} 1' in so_far.read_text()
 
-    with proberlib.Server.start(location="leak file;", load=[support.LEAKY]) as server:
-        client = threading.Thread(target=send_requests)
-        client.start()
-        try:
-            timing = ("--for", "3", "--every", "0.02")
-            support.command("proberlib", "watch", server.pid, *timing, "--json", "watch.json", cwd=folder)
-        finally:
-            is_over.set()
-            client.join()
+    with proberlib.Server.start(location="leak file every=5;", load=[support.LEAKY]) as server:
+        flags = ("--every", "0.02", "--prometheus", so_far, "--json", folder / "watch.json")
+        with subprocess.Popen([support.SCRIPTS / "proberlib", "watch", str(server.pid), *flags]) as watching:
+            try:
+                assert wait_until(has_seen_the_leak, 60, interval=0.005)
+            finally:
+                watching.send_signal(signal.SIGINT)
     return json.loads((folder / "watch.json").read_text())
 
 

@@ -43,7 +43,9 @@ def test_a_document_keeps_its_keys(name, tmp_path):
         assert [cause["id"] for cause in now["causes"]] == [cause["id"] for cause in released["causes"]]
 
 
-@pytest.mark.parametrize(("name", "path", "op"), [("hunt-leak", "/leak", "get"), ("hunt-faults", "/error", "faults")])
+@pytest.mark.parametrize(
+    ("name", "path", "op"), [("hunt-leak", "/leak", "get"), support.weekly("hunt-faults", "/error", "faults")]
+)
 def test_an_accept_list_with_a_recorded_id_still_lets_its_cause_pass(tmp_path, name, path, op):
     (released,) = observe.recorded(f"{name}.json")["causes"]
     (tmp_path / "setup.cfg").write_text(f"[proberlib]\naccept =\n    other_*\n    {released['id']}\n")
@@ -52,6 +54,7 @@ def test_an_accept_list_with_a_recorded_id_still_lets_its_cause_pass(tmp_path, n
     assert (status, report["verdict"]) == (0, "clean")
 
 
+@pytest.mark.weekly
 @pytest.mark.parametrize("pattern", ["ngx_http_frozen_*.so", "frozen_le*"])
 def test_a_leak_is_still_accepted_by_its_owner_or_a_function(tmp_path, pattern):
     status, report = observe.hunt_frozen(tmp_path, "/leak", "--accept", pattern)
@@ -132,6 +135,7 @@ def test_the_shipped_scenarios_still_catch_a_leak(run, shipped):
     assert (done.returncode, done.red) == (1, [1, 2]), done
 
 
+@pytest.mark.weekly
 def test_the_bundled_scenarios_keep_their_names(run, shipped):
     names = sorted(["error-paths", "upstream-faults", *(folder.name for folder in shipped.iterdir())])
     done = run(*names, "--shard", "1/10")

@@ -23,7 +23,7 @@ def as_setup_cfg(folder, settings):
     return {"PROBER_NGINX": ""}
 
 
-@pytest.mark.parametrize("give", [as_variables, as_setup_cfg])
+@pytest.mark.parametrize("give", [support.weekly(as_variables), as_setup_cfg])
 def test_the_settings_of_a_suite(tmp_path, run, give):
     own_nginx = shutil.copy(support.NGINX, tmp_path / "own-nginx")
     sees = f"""{PASSES}; [[ /proc/$PROBER_SERVER_PID/exe -ef {own_nginx} ]]
@@ -91,7 +91,7 @@ NEEDS = {
 }
 
 
-@pytest.mark.parametrize("name", NEEDS)
+@pytest.mark.parametrize("name", support.weekly_except(NEEDS, "ALLOW_LOG", "CONF"))
 def test_a_scenario_passes_only_with_its_variable(run_scenario, name):
     value, files = NEEDS[name]
     files = {"driver.sh": PASSES, **files}
@@ -129,6 +129,7 @@ signal.pause()' "$@" """,
     assert (done.returncode, (tmp_path / "wrapper.ran").exists()) == (0, True), done
 
 
+@pytest.mark.weekly
 def test_a_source_build_and_its_probe_module(run_scenario, tmp_path):
     support.skip_if_modules_cannot_load(support.LEAKY)
     objs = tmp_path / "root" / ".build" / "nginx-1.31.3" / "objs"
@@ -167,7 +168,7 @@ def as_ini(pytester, settings):
     return "", []
 
 
-@pytest.mark.parametrize("give", [as_marker, as_flags, as_ini])
+@pytest.mark.parametrize("give", [as_marker, support.weekly(as_flags), support.weekly(as_ini)])
 def test_the_settings_of_the_pytest_fixture(pytester, monkeypatch, give):
     support.skip_if_modules_cannot_load(support.LEAKY)
     monkeypatch.delenv("PROBER_NGINX")
@@ -187,6 +188,7 @@ def test_the_settings_of_the_pytest_fixture(pytester, monkeypatch, give):
     pytester.runpytest_subprocess(*flags).assert_outcomes(passed=1)
 
 
+@pytest.mark.weekly
 @pytest.mark.parametrize("give", [as_flags, as_ini])
 def test_the_settings_of_scenarios_under_pytest(pytester, give):
     support.write_scenario(pytester.path / "t" / "slow", {"driver.sh": "sleep 60"})
@@ -197,6 +199,7 @@ def test_the_settings_of_scenarios_under_pytest(pytester, give):
     assert (outcome["status"], outcome["memory"]["limit"]) == ("timeout", 1 << 30)
 
 
+@pytest.mark.weekly
 def test_pytest_still_takes_valgrind_in_each_way(pytester):
     pytester.makeini("[pytest]\nprober_valgrind = true")
     pytester.makepyfile("""
