@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from proberlib.accounting.pages import Numbers, ProcessPages, as_words, numbers
 from proberlib.accounting.regions import Region, RegionKind
-from proberlib.probe.allocators import glibc
-from proberlib.probe.allocators.glibc import HEADER, MIN_CHUNK
+from proberlib.probe.allocators import glibc, many_chunks
+from proberlib.probe.allocators.chunks import HEADER, MIN_CHUNK
 from proberlib.probe.memory import PAGE_SIZE
 from proberlib.probe.spans import Span
 
@@ -149,15 +149,7 @@ def walk(pages: ProcessPages, region: Region) -> Iterator[tuple[Numbers, Numbers
 
 def _whole_chunks(address: int, words: Numbers, end: int) -> tuple[Numbers, Numbers]:
     """The starts and sizes of the chunks that follow each other in `words`, up to the first that cannot be one."""
-    view = words.data
-    indexes, index, limit = [], 1, len(words)
-    while index < limit:
-        step = view[index] >> 3
-        if step < MIN_CHUNK // 8 or step & 1:
-            break
-        indexes.append(index)
-        index += step
-    found = np.array(indexes, np.int64)
+    found = many_chunks.size_indexes(words)
     starts, sizes = address + 8 * (found - 1), words[found] & ~7
     # A busy worker may have grown its heap since. Its last chunk then still ends with a page, and at a likely place.
     if len(found) and (beyond := int(starts[-1]) + int(sizes[-1]) - end) > 0:

@@ -16,7 +16,7 @@ from proberlib.accounting.blocks import BlockTable
 from proberlib.accounting.pages import Numbers, ProcessPages, as_words, numbers
 from proberlib.accounting.regions import RegionKind
 from proberlib.accounting.variables import file_name, static_variables
-from proberlib.probe.allocators.glibc import HEADER
+from proberlib.probe.allocators.chunks import HEADER
 from proberlib.probe.memory import PAGE_SIZE, Unreadable
 
 _LARGEST_IN_THREAD_CACHE = 1040

@@ -20,7 +20,7 @@ from proberlib.accounting.pages import ProcessPages
 from proberlib.accounting.parts import PartKind
 from proberlib.probe import cycle, procfs
 from proberlib.probe.allocators import luajit
-from proberlib.probe.allocators.glibc import MAX_PADDING
+from proberlib.probe.allocators.chunks import MAX_PADDING
 from proberlib.probe.memory import Memory, Unreadable
 from proberlib.probe.outside import master_of
 

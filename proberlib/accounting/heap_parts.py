@@ -14,7 +14,7 @@ from proberlib.accounting.held_heap import HeldHeap
 from proberlib.accounting.holders import Holder
 from proberlib.accounting.pages import Numbers
 from proberlib.accounting.parts import MemoryPart, PartKind
-from proberlib.probe.allocators.glibc import HEADER
+from proberlib.probe.allocators.chunks import HEADER
 from proberlib.probe.evidence import counted
 from proberlib.probe.memory import printable_runs
 from proberlib.text import format_size

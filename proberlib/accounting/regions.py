@@ -15,6 +15,7 @@ from proberlib.accounting.pages import ProcessPages, as_words
 from proberlib.accounting.variables import static_variables
 from proberlib.probe import spans
 from proberlib.probe.allocators import glibc
+from proberlib.probe.allocators.chunks import HEADER
 from proberlib.probe.memory import PAGE_SIZE, Memory
 from proberlib.probe.spans import Span
 
@@ -61,7 +62,7 @@ def main_heap(memory: Memory, cycle_pool: int) -> Region | None:
     candidates = spans.joined(heap or spans.private_anonymous(memory))
     start, end = next((span for span in candidates if span.start <= cycle_pool < span.end), Span(0, 0))
     start = glibc.first_chunk(memory, start)
-    if not (glibc.begins_chunks(memory, start, end) and glibc.begins_chunks(memory, cycle_pool - glibc.HEADER, end)):
+    if not (glibc.begins_chunks(memory, start, end) and glibc.begins_chunks(memory, cycle_pool - HEADER, end)):
         return None
     return Region(start, end, RegionKind.CHUNKS)
 
@@ -113,7 +114,7 @@ def _region_at(memory: Memory, address: int, limit: int) -> Region | None:
     if len(words) < 4:
         return None
     # Since glibc 2.43 the size leaves the header out, and the word before it is 1 for huge pages.
-    for size in words[1] - _HAS_OWN_MAPPING, words[1] - _HAS_OWN_MAPPING + glibc.HEADER:
+    for size in words[1] - _HAS_OWN_MAPPING, words[1] - _HAS_OWN_MAPPING + HEADER:
         if words[0] in (0, 1) and size % PAGE_SIZE == 0 and 0 < size <= limit - address:
             return Region(address, address + size, RegionKind.OWN_MAPPING)
 
@@ -121,7 +122,7 @@ def _region_at(memory: Memory, address: int, limit: int) -> Region | None:
     if address % _THREAD_HEAP or not (arena and 0 < size <= writable <= min(_THREAD_HEAP, limit - address)):
         return None
     # The first heap of a thread also holds its arena, whose size depends on glibc's version.
-    for start in range(address + 32, address + PAGE_SIZE, glibc.HEADER):
+    for start in range(address + 32, address + PAGE_SIZE, HEADER):
         if glibc.begins_chunks(memory, start, address + size):
             return Region(start, address + size, RegionKind.CHUNKS)
     return None

@@ -14,7 +14,7 @@ from proberlib.accounting.graph import Links
 from proberlib.accounting.pages import PIECE, Numbers, ProcessPages, numbers
 from proberlib.accounting.regions import Region, RegionKind
 from proberlib.probe.allocators.blocks import SMALLEST_POOL
-from proberlib.probe.allocators.glibc import HEADER, MAX_PADDING
+from proberlib.probe.allocators.chunks import HEADER, MAX_PADDING
 from proberlib.probe.memory import PAGE_SIZE, Unreadable
 from proberlib.probe.readers import timers
 from proberlib.probe.spans import Span

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from enum import Enum
+from functools import cache
 from importlib import import_module
 from types import ModuleType
 from typing import Literal, NamedTuple, NoReturn
@@ -288,6 +289,7 @@ def sections_of(names: Iterable[str] | None) -> set[str]:
     return {gauge.section for gauge in wanted} | {"identity"}
 
 
+@cache
 def reader_of(section: str) -> ModuleType:
     return import_module(f"proberlib.probe.readers.{section}")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import re
 import struct
@@ -69,15 +70,25 @@ def _identity(path: str) -> tuple[int, int, int]:
     return stat.st_ino, stat.st_size, stat.st_mtime_ns
 
 
+def _open(pid: int) -> int:
+    try:
+        return os.open(f"/proc/{pid}/mem", os.O_RDONLY)
+    except (FileNotFoundError, ProcessLookupError):
+        raise procfs.Gone(pid) from None
+
+
 class Memory:
     """Reads with pread. process_vm_readv would unshare copy-on-write pages and so move private_dirty."""
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
-        try:
-            self._file = os.open(f"/proc/{pid}/mem", os.O_RDONLY)
-        except (FileNotFoundError, ProcessLookupError):
-            raise procfs.Gone(pid) from None
+        self._file = _open(pid)
+
+    def reopened(self) -> Memory:
+        """For a process that has slept ever since. Its mappings and globals need not be found again."""
+        again = copy.copy(self)
+        again._file = _open(self.pid)
+        return again
 
     def close(self) -> None:
         os.close(self._file)
@@ -150,6 +161,11 @@ class Memory:
     @cached_property
     def file_starts(self) -> dict[str, int]:
         return {m.path: m.start for m in reversed(self.mappings) if m.path.startswith("/")}
+
+    @cached_property
+    def file_names(self) -> dict[str, str]:
+        """The last part of each path in `file_starts`."""
+        return {path: path.rpartition("/")[2] for path in self.file_starts}
 
     @cached_property
     def root(self) -> str:
@@ -227,7 +243,7 @@ class Memory:
     @cached_property
     def glibc(self) -> str | None:
         """Its path in `file_starts`."""
-        libraries = [path for path in self.file_starts if os.path.basename(path).startswith(("libc.so.6", "libc-2."))]
+        libraries = [path for path, name in self.file_names.items() if name.startswith(("libc.so.6", "libc-2."))]
         return libraries[0] if libraries else None
 
     def glibc_global(self, name: str) -> int | None:

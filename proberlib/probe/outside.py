@@ -7,12 +7,14 @@ again if that count has moved. If the mark is still that of an earlier snapshot,
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from proberlib.probe import gauges, procfs
 from proberlib.probe.gauges import Unavailable, Value
 from proberlib.probe.generation import GenerationCounter
+from proberlib.probe.memory import Memory
 from proberlib.probe.sections import Process, Reading
 from proberlib.probe.snapshot import Detail, NoSnapshot, ProcessSnapshot, Snapshot
 from proberlib.waiting import wait_until
@@ -62,6 +64,14 @@ def _fingerprint(process: ProcessSnapshot) -> dict[str, str]:
     return {path: repr(value) for path, value in process.values.items() if path != "smaps.pss"}
 
 
+class _Kept(NamedTuple):
+    """What was read of a process. It holds for as long as the rest mark stays the same."""
+
+    mark: int | None = None
+    readings: Mapping[str, Reading] = {}
+    memory: Memory | None = None
+
+
 class OutsideReader:
     def __init__(
         self,
@@ -75,7 +85,7 @@ class OutsideReader:
         self._master = master
         self._settle_seconds = settle_seconds
         self._generations = generations
-        self._readings: dict[tuple[int, Detail], tuple[int | None, dict[str, Reading]]] = {}
+        self._kept: dict[tuple[int, Detail], _Kept] = {}
 
     def snapshot(
         self, names: Sequence[str] | None = None, detail: Detail = "numbers", worker: int | None = None
@@ -153,14 +163,17 @@ class OutsideReader:
             before = [procfs.rest_mark(other) for other in at_rest]
             if None in before:
                 return None
-            last_mark, known = self._readings.get((pid, detail), (None, {}))
-            has_slept_since = at_rest == [pid] and before == [last_mark]
-            known = dict(known) if has_slept_since else {}
-            process = Process(pid, detail, family=family).read(sections, known)
+            kept = self._kept.get((pid, detail), _Kept())
+            if kept.mark != before[at_rest.index(pid)]:
+                kept = _Kept()
+            known = dict(kept.readings)
+            look = Process(pid, detail, family=family, earlier=kept.memory)
+            process = look.read(sections, known)
             after = [procfs.rest_mark(other) for other in at_rest]
             if before == after:
                 if not family:
-                    self._remember(process, detail, before[0], known)
+                    lasting = {section: known[section] for section in known.keys() - _RESTLESS_SECTIONS}
+                    self._remember(process, detail, _Kept(before[0], lasting, look.opened))
                 return process
             if None in after:
                 return None
@@ -173,10 +186,10 @@ class OutsideReader:
         process = wait_until(attempt, deadline - time.monotonic(), _RETRY_SECONDS)
         return process or Process(pid, detail, busy, family).read(sections)
 
-    def _remember(self, process: ProcessSnapshot, detail: Detail, mark: int | None, read: dict[str, Reading]) -> None:
+    def _remember(self, process: ProcessSnapshot, detail: Detail, kept: _Kept) -> None:
         """Keep the readings for as long as the process sleeps. A master sleeps nearly always."""
-        if len(self._readings) >= _MAX_REMEMBERED:
-            self._readings.clear()
+        if len(self._kept) >= _MAX_REMEMBERED:
+            self._kept.clear()
         # The mark tells only of the main thread.
         if process.get("threads") == 1:
-            self._readings[process.pid, detail] = mark, {s: read[s] for s in read.keys() - _RESTLESS_SECTIONS}
+            self._kept[process.pid, detail] = kept

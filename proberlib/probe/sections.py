@@ -55,6 +55,7 @@ class Process:
 
     `unsettled` is the reason why its memory must not be trusted, if any. `family` is the pids of the whole server,
     the master first, for the gauges that describe all of it. `memory` is the process's, if the caller has it open.
+    `earlier` is the `opened` of another look at the process, if it has slept ever since.
     """
 
     def __init__(
@@ -64,19 +65,25 @@ class Process:
         unsettled: str | None = None,
         family: Sequence[int] = (),
         memory: Memory | None = None,
+        earlier: Memory | None = None,
     ) -> None:
         self.pid = pid
         self.detail = detail
         self.family = family
         self._unsettled = unsettled
         self._given_memory = memory
+        self._earlier = earlier
+        self.opened: Memory | None = None
         self._open_files = ExitStack()
         self._results: dict[object, Any] = {}
 
     @cached_property
     def raw_memory(self) -> Memory:
         """For what holds still even while nginx works."""
-        return self._given_memory or self._open_files.enter_context(closing(Memory(self.pid)))
+        if self._given_memory:
+            return self._given_memory
+        self.opened = self._earlier.reopened() if self._earlier else Memory(self.pid)
+        return self._open_files.enter_context(closing(self.opened))
 
     @property
     def memory(self) -> Memory:

@@ -1,7 +1,7 @@
-"""Walks glibc's heap by its chunk headers, which have been the same in every version.
+"""Walks glibc's heap by its chunk headers.
 
-Chunks lie end to end. Each header holds the chunk's size, and its lowest bit says whether the chunk before it is in
-use. The heap is read in windows of 64 kB, and a window whose bytes or headers have not changed is not walked again.
+The heap is read in windows, and a window whose bytes have not changed is not walked again. All of it is read each time,
+since only some kernels tell which pages were written, and only to a reader who changes the state of the process.
 """
 
 from __future__ import annotations
@@ -9,66 +9,48 @@ from __future__ import annotations
 import os
 import re
 import sys
-import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache
-from operator import itemgetter
 from pathlib import Path
-from typing import NamedTuple
+
+from xxhash import xxh3_64_intdigest
 
 from proberlib.probe import procfs
-from proberlib.probe.allocators.blocks import ALIGNED, LARGE, SMALLEST_POOL, Blocks
+from proberlib.probe.allocators import chunks
+from proberlib.probe.allocators.blocks import Blocks
+from proberlib.probe.allocators.chunks import HEADER, MIN_CHUNK, Window
 from proberlib.probe.gauges import UnavailableKind
-from proberlib.probe.memory import PAGE_SIZE, Memory, UnknownLayout, Unreadable, require
+from proberlib.probe.memory import PAGE_SIZE, Memory, Unreadable, require
 from proberlib.probe.spans import Span
 
 # With no caches, no mmapped chunks and one arena, every block lies in [heap] and every free shows in a header.
 TUNABLES = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0:glibc.malloc.mmap_max=0:glibc.malloc.arena_max=1"
-# malloc throws in a remainder that is too small to keep: up to 16 bytes, and from memalign up to 32.
-MAX_PADDING = 32
-HEADER = 16
-MIN_CHUNK = 32
 
 _VARIABLE = b"GLIBC_TUNABLES="
 # So many chunks in a row do not look right by chance.
 _CONVINCING = 16
-_WINDOW = 64 << 10
+_NARROW, _WIDE = 64 << 10, 256 << 10
+# After so many narrow windows, a heap is large enough to be worth importing numpy, and is read in wide ones.
+_MOST_NARROW = 64
 _MAX_REMEMBERED = 16384
-_MAX_LAYOUTS = 64
 _ENDS_AT_BREAK = "the last heap chunk to end at the break"
 
-
-class _Window(NamedTuple):
-    """The chunks that start in one stretch of the heap."""
-
-    sizes: dict[int, int]
-    """A free chunk is counted too, and taken off where the next chunk's header tells of it."""
-    aligned: dict[int, int]
-    pool_blocks: list[int]
-    large: list[Span]
-    last: Span
-
-
 # By address and checksum. Most of a large heap stays as it is, and is the same in a master and its workers.
-_remembered: dict[tuple[int, int], _Window] = {}
+_remembered: dict[tuple[int, int], Window] = {}
 
 
 def live_blocks(memory: Memory, cycle_pool: int) -> Blocks:
     """Small blocks that glibc keeps for reuse count as live, unless `require_tunables` passes."""
-    start, end = _extent(memory, cycle_pool)
+    windows = dict(_windows(memory, _extent(memory, cycle_pool)))
     sizes: Counter[int] = Counter()
     aligned: Counter[int] = Counter()
-    starts, pool_blocks, large = [], [], []
-    while start < end:
-        starts.append(start)
-        window = _window(start, _read_window(memory, start, end))
+    pool_blocks, large = [], []
+    for window in windows.values():
         sizes.update(window.sizes)
         aligned.update(window.aligned)
         pool_blocks += window.pool_blocks
         large += window.large
-        start = window.last.end
-    require(start == end, _ENDS_AT_BREAK)
 
     # The last chunk is the heap's unused top.
     top = window.last
@@ -76,8 +58,10 @@ def live_blocks(memory: Memory, cycle_pool: int) -> Blocks:
     require(min(sizes.values()) >= 0, "each free chunk's size to be repeated at its end")
 
     def backwards() -> Iterator[tuple[Span, int]]:
-        for start in reversed(starts):
-            for chunk in reversed(_chunks(start, _read_window(memory, start, end))):
+        for span in reversed(windows):
+            words = chunks.as_words(memory.read(span.start, span.size))
+            for index in reversed(chunks.size_indexes(chunks.with_headers(words))):
+                chunk = chunks.chunk_at(span.start, words, index)
                 if chunk != top and _is_live(memory, chunk):
                     yield Span(chunk.start + HEADER, chunk.end + 8), chunk.size
 
@@ -132,92 +116,35 @@ def _is_live(memory: Memory, chunk: Span) -> bool:
     return bool(memory.word(chunk.end + 8) & 1)
 
 
-def _read_window(memory: Memory, start: int, end: int) -> bytes:
-    """Up to the next multiple of the window's size, and enough beyond it to hold the start of any chunk in it."""
-    require(end - start >= MIN_CHUNK, _ENDS_AT_BREAK)
-    boundary = start - start % _WINDOW + _WINDOW
-    return memory.read(start, (min(boundary + HEADER, end) - start) & ~7)
+def _windows(memory: Memory, heap: Span) -> Iterator[tuple[Span, Window]]:
+    """Each starts with a chunk, and goes a little beyond the next multiple of its width."""
+    start, width, count = heap.start, _NARROW, 0
+    while start < heap.end:
+        require(heap.end - start >= MIN_CHUNK, _ENDS_AT_BREAK)
+        boundary = start - start % width + width
+        span = Span(start, start + ((min(boundary + HEADER, heap.end) - start) & ~7))
+        window = _window(memory, span)
+        yield span, window
+        start, count = window.last.end, count + 1
+        # Among large chunks, a wide window would read much and find little.
+        width = _WIDE if count >= _MOST_NARROW and window.last.size < _NARROW else _NARROW
+    require(start == heap.end, _ENDS_AT_BREAK)
 
 
-def _size_indexes(words: memoryview) -> list[int]:
-    """Where among the words each chunk's size is."""
-    indexes, index, limit = [], 1, len(words) - 2
-    while index < limit:
-        indexes.append(index)
-        header = words[index]
-        if header < MIN_CHUNK or header & 8:
-            raise UnknownLayout("heap chunks of at least 32 bytes, in multiples of 16")
-        index += header >> 3
-    return indexes
-
-
-def _chunks(start: int, data: bytes) -> list[Span]:
-    words = memoryview(data).cast("Q")
-    return [_chunk(start, words, index) for index in _size_indexes(words)]
-
-
-def _chunk(start: int, words: memoryview, index: int) -> Span:
-    address = start + 8 * (index - 1)
-    return Span(address, address + (words[index] & ~7))
-
-
-def _window(start: int, data: bytes) -> _Window:
-    key = (start, zlib.crc32(data))
+def _window(memory: Memory, span: Span) -> Window:
+    data = memory.read(span.start, span.size)
+    key = (span.start, xxh3_64_intdigest(data))
     if (window := _remembered.get(key)) is None:
+        if span.size > _NARROW + HEADER:
+            from proberlib.probe.allocators import many_chunks
+
+            window = many_chunks.summarize(span.start, chunks.as_words(data))
+        else:
+            window = chunks.summarize(span.start, chunks.as_words(data))
         if len(_remembered) >= _MAX_REMEMBERED:
             _remembered.clear()
-        window = _remembered[key] = _summarize(start, memoryview(data).cast("Q"))
+        _remembered[key] = window
     return window
-
-
-class _Layout(NamedTuple):
-    """What follows from a window's headers alone. A busy worker changes its blocks far more often than those."""
-
-    length: int
-    pick: Callable[[memoryview], object]
-    headers: object
-    sizes: dict[int, int]
-    aligned: dict[int, int]
-    after_free: list[int]
-    roomy: list[int]
-    last: int
-
-
-_layouts: dict[int, _Layout] = {}
-
-
-def _layout(start: int, words: memoryview) -> _Layout:
-    if (known := _layouts.get(start)) and known.length == len(words) and known.pick(words) == known.headers:
-        return known
-    indexes = _size_indexes(words)
-    sizes: Counter[int] = Counter()
-    for header, count in Counter(map(words.__getitem__, indexes)).items():
-        sizes[header & ~7] += count
-    first = (-start - 8) % ALIGNED // 8
-    aligned = Counter([words[index] & ~7 for index in indexes if index % (ALIGNED // 8) == first])
-    after_free = [index for index in indexes if not words[index] & 1]
-    roomy = [index for index in indexes if words[index] > SMALLEST_POOL]
-    pick = itemgetter(*indexes)
-    if len(_layouts) >= _MAX_LAYOUTS:
-        _layouts.clear()
-    _layouts[start] = _Layout(len(words), pick, pick(words), dict(sizes), dict(aligned), after_free, roomy, indexes[-1])
-    return _layouts[start]
-
-
-def _summarize(start: int, words: memoryview) -> _Window:
-    layout = _layout(start, words)
-    sizes = Counter(layout.sizes)
-    sizes.subtract(words[index - 1] for index in layout.after_free)
-    pool_blocks, large = [], []
-    for index in layout.roomy:
-        size = words[index] & ~7
-        address = start + 8 * (index - 1)
-        # Freeing a block overwrites this word, so only a live one passes.
-        if 0 <= address + size + 8 - words[index + 2] <= HEADER + MAX_PADDING:
-            pool_blocks.append(address + HEADER)
-        elif size >= LARGE:
-            large.append(Span(address, address + size))
-    return _Window(dict(sizes), layout.aligned, pool_blocks, large, _chunk(start, words, layout.last))
 
 
 def require_tunables(memory: Memory) -> None:
@@ -225,7 +152,7 @@ def require_tunables(memory: Memory) -> None:
         raise Unreadable(
             f"freed blocks would look live; start nginx with GLIBC_TUNABLES={TUNABLES}", UnavailableKind.NO_TUNABLES
         )
-    loaders = [path for path in memory.file_starts if os.path.basename(path).startswith(("ld-linux", "ld-2."))]
+    loaders = [path for path, name in memory.file_names.items() if name.startswith(("ld-linux", "ld-2."))]
     if not all(_knows_the_tunables(memory.path_to(loader)) for loader in loaders):
         raise Unreadable("freed blocks would look live, since this glibc has no glibc.malloc.mxfast; 2.31 has")
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
@@ -109,7 +108,7 @@ def _main_confs(memory: Memory) -> Iterator[tuple[str, int]]:
 
 
 def _module(memory: Memory, name: str, part_of_file_name: str) -> int | None:
-    libraries = [path for path in memory.file_starts if part_of_file_name in os.path.basename(path)]
+    libraries = [path for path, file_name in memory.file_names.items() if part_of_file_name in file_name]
     return memory.nginx.get(name) or next(filter(None, (memory.global_in(path, name) for path in libraries)), None)
 
 

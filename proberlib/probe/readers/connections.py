@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from contextlib import suppress
+from functools import lru_cache
 from itertools import pairwise
 
 from proberlib.probe import cycle
@@ -25,19 +26,28 @@ def read(process: Process) -> Reading:
     stride, _ = strides(memory, located)
     slots = memoryview(memory.read(first, total * stride * 8)).cast("Q")
 
-    # A free slot's first word points at the next free one.
-    next_free = dict(zip(range(first, first + total * stride * 8, stride * 8), slots[::stride], strict=True))
-    address = located.free_connections
-    while address in next_free:
-        address = next_free.pop(address)
-    free = total - len(next_free)
-    require(address == 0 and free == located.free_connection_count, "a free list as long as its count")
+    addresses = range(first, first + total * stride * 8, stride * 8)
+    in_use = _in_use(addresses, slots[::stride].tobytes(), located.free_connections, located.free_connection_count)
+    free = total - len(in_use)
 
     items = []
     if detail != "numbers":
-        # The slots that remain in `next_free` are those in use, and their first word is their data.
-        items = [_describe(memory, data, slots[(slot - first) // 8 + 1], detail) for slot, data in next_free.items()]
+        items = [_describe(memory, data, slots[(slot - first) // 8 + 1], detail) for slot, data in in_use]
     return Reading({"connections.total": total, "connections.free": free, "connections_used": total - free}, items)
+
+
+@lru_cache(maxsize=16)
+def _in_use(addresses: range, first_words: bytes, first_free: int, free_count: int) -> tuple[tuple[int, int], ...]:
+    """The address and the data of each slot in use. A free slot's first word points at the next free one.
+
+    nginx takes the slot that it freed last, so the list is mostly as it was at the reading before.
+    """
+    next_free = dict(zip(addresses, memoryview(first_words).cast("Q"), strict=True))
+    address = first_free
+    while address in next_free:
+        address = next_free.pop(address)
+    require(address == 0 and len(addresses) - len(next_free) == free_count, "a free list as long as its count")
+    return tuple(next_free.items())
 
 
 def event_size(memory: Memory, located: cycle.Cycle) -> int:

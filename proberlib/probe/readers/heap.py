@@ -8,6 +8,7 @@ from itertools import islice
 from proberlib.probe import cycle
 from proberlib.probe.allocators import asan, glibc
 from proberlib.probe.allocators.blocks import Blocks
+from proberlib.probe.allocators.chunks import MAX_PADDING
 from proberlib.probe.evidence import Change, EvidenceKind, counted
 from proberlib.probe.gauges import Value
 from proberlib.probe.memory import Memory, Unreadable, printable_runs
@@ -52,7 +53,7 @@ def _glibc_blocks(memory: Memory) -> Blocks:
 
 def padding(change: Change) -> int:
     """How far `heap_bytes` may have moved merely because blocks were replaced by ones with other padding."""
-    return glibc.MAX_PADDING * min(change.gained("heap").total(), change.lost("heap").total())
+    return MAX_PADDING * min(change.gained("heap").total(), change.lost("heap").total())
 
 
 def _multiplied(change: Change) -> Counter[Item]:
@@ -65,7 +66,7 @@ def _multiplied(change: Change) -> Counter[Item]:
         if not exact:
             # It was counted with a smaller size.
             continue
-        for extra in range(_MALLOC_STEP, glibc.MAX_PADDING + 1, _MALLOC_STEP):
+        for extra in range(_MALLOC_STEP, MAX_PADDING + 1, _MALLOC_STEP):
             padded = Item("heap", str(int(block.label) + extra))
             if {block, padded} <= from_memalign or (extra == _MALLOC_STEP and 2 * blocks[padded] <= exact):
                 blocks[block] += blocks.pop(padded, 0)
