@@ -72,10 +72,12 @@ def test_ctrl_c_during_a_launchers_set_up_is_silent_and_ends_it(tmp_path):
         assert (launcher.communicate(timeout=30), launcher.returncode) == ((b"", b""), -signal.SIGINT)
 
 
-def test_names_that_stdout_cannot_encode_and_files_on_both_sides_of_a_flag(run, tmp_path):
+def test_names_that_stdout_cannot_encode_and_files_on_both_sides_of_a_flag(tmp_path):
     for name in ("a", "日本"):
         support.write_scenario(tmp_path / name, {"driver.sh": "echo ok"})
-    done = run("a", "--jobs", "2", "日本", env={"PYTHONIOENCODING": "latin-1"})
+    done = support.command(
+        "proberlib", "run", "a", "--jobs", "2", "日本", env={"PYTHONIOENCODING": "latin-1"}, cwd=tmp_path
+    )
     assert (done.returncode, "ok 2 - \\u65e5\\u672c\n" in done.stdout) == (0, True), done
 
 

@@ -42,6 +42,7 @@ def test_a_driver_can_start_and_stop_one(run_scenario):
     assert_held(run_scenario({"script": "proto redis", "driver.sh": asserting(driver)}))
 
 
+@pytest.mark.weekly
 def test_a_script_of_the_shell_harness_with_a_driver_that_follows_the_journal(run_scenario):
     script = "proto memcached\nseed /slow value\nfault on=get:1 action=drip bytes=4 ms=20\nfault on=get:2 action=rst"
     conf = support.conf("set $memcached_key $uri; memcached_pass 127.0.0.1:@BACKEND_PORT@;")
@@ -58,6 +59,7 @@ def test_a_script_of_the_shell_harness_with_a_driver_that_follows_the_journal(ru
     assert_held(run_scenario({"backend": script, "nginx.conf": conf, "driver.sh": asserting(driver)}))
 
 
+@pytest.mark.weekly
 def test_another_program_can_take_its_place(run_scenario, tmp_path):
     (tmp_path / "other").write_text(f'#!/bin/sh\necho "$1" >>{tmp_path}/calls\nexec prober_fakesrv "$@"\n')
     (tmp_path / "other").chmod(0o755)

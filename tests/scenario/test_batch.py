@@ -14,6 +14,7 @@ import pytest
 
 from proberlib.waiting import wait_until
 from tests import support
+from tests.lanes import first_always
 
 PASS = {"driver.sh": "echo 1..1; prober_probe_pid $AT >/dev/null; echo ok 1"}
 FAIL = {"driver.sh": "echo 1..1; echo not ok 1; exit 1"}
@@ -52,6 +53,7 @@ def test_results_keep_their_order_when_the_first_ends_last(batch, run, tmp_path)
     assert (done.returncode, names(done), done.stderr) == (1, list("abcd"), "")
 
 
+@pytest.mark.weekly
 def test_two_runs_at_once_share_no_port_up_to_forty_above(batch, tmp_path):
     ports = tmp_path / "ports"
     files = {
@@ -119,6 +121,8 @@ def test_a_failure_keeps_its_files_and_prints_a_command_that_reruns_it(batch, ru
     folder = batch(**{"a": PASS, "it's\n$(odd)": {**files, "weekly": ""}})
     flags = ("--location", 'return 200\n"it\'s me";', "--lane", "weekly", "--output", "out put")
     env = {"PROBER_FLAG": "a b", "PROBER_SHARD": "2/2", "PROBER_LANE": "pr"}
+    # The command would name proberlib without its folder if that were in the PATH, as in an active venv.
+    env["PATH"] = "/usr/bin:/bin"
     done = run(folder, *flags, env=env)
     assert "# saw it's me a b" in done.stdout, done
     kept = tmp_path / "out put" / "failed" / "it's\n$(odd)"
@@ -130,7 +134,7 @@ def test_a_failure_keeps_its_files_and_prints_a_command_that_reruns_it(batch, ru
     assert (again.returncode, again.stdout) == (1, "# saw it's me a b\n"), again
 
 
-@pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("signum", first_always(signal.SIGINT, signal.SIGTERM))
 def test_an_interrupted_batch_ends_its_servers_and_leaves_no_green_report(batch, tmp_path, signum):
     pids = tmp_path / "pids"
     pids.touch()
@@ -193,6 +197,7 @@ def test_the_old_batch_command_takes_a_flavor_a_version_and_our_flags(tmp_path):
     assert done.returncode == 1
 
 
+@pytest.mark.weekly
 def test_the_old_batch_command_runs_what_its_pattern_matches(tmp_path):
     support.write_scenario(tmp_path / "my tests" / "a", PASS)
     done = old_command("test-scenarios.sh", cwd=tmp_path, PROBER_SCENARIOS="my tests/*/")

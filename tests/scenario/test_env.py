@@ -7,6 +7,7 @@ import pytest
 
 from proberlib.server.ports import lease_ports
 from tests import support
+from tests.lanes import weekly
 from tests.scenario.drivers import PASS, assert_bailed, assert_held, asserting, both_sources, noted, outcome_of
 
 
@@ -81,9 +82,9 @@ def test_its_exit_trap_runs_at_the_end(run_scenario):
     [
         ("echo 'Bail out! no redis'; exit 1", "Bail out! no redis"),
         ("false", "env ended with status 1"),
-        ("echo $UNSET", "env ended with status 1"),
+        weekly("echo $UNSET", "env ended with status 1"),
         ("exit 0", "env ended with status 0"),
-        ("PROBER_TIMEOUT_SCALE=1001", "PROBER_TIMEOUT_SCALE"),
+        weekly("PROBER_TIMEOUT_SCALE=1001", "PROBER_TIMEOUT_SCALE"),
         ("PROBER_PORT=http", "PROBER_PORT must be a port"),
         ("PROBER_ALLOW_LOG='('", "PROBER_ALLOW_LOG"),
     ],
@@ -100,6 +101,7 @@ def test_it_can_skip(run_scenario):
     assert (outcome["status"], outcome["reason"]) == ("skipped", "no redis")
 
 
+@pytest.mark.weekly
 @pytest.mark.parametrize(("source", "real_monotonic"), [({}, 1), (support.LEAKY_PROBE, 1), ({}, 0)])
 def test_a_wall_clock_that_steps_back(run_scenario, source, real_monotonic):
     env = f"""

@@ -1,7 +1,7 @@
 """The functions of lib.sh, on stock nginx and with a module's own probe."""
 
 from tests import support
-from tests.scenario.drivers import assert_held, asserting, both_sources
+from tests.scenario.drivers import assert_held, asserting, both_sources, probe_module_weekly
 
 GOLDEN = (
     '{"flavor":"MASKED","flavor_version":"MASKED","pid":MASKED,"ppid":MASKED,"config_generation":MASKED,'
@@ -80,7 +80,7 @@ def test_the_probe_document(run_scenario, source):
     assert_held(run_scenario({"driver.sh": asserting(driver), "nginx.conf": conf, "golden.json": GOLDEN}, env=source))
 
 
-@both_sources
+@probe_module_weekly
 def test_the_functions_around_a_reload(run_scenario, source):
     driver = r"""
         master=$PROBER_SERVER_PID conf=$PROBER_PREFIX/conf/nginx.conf
@@ -115,7 +115,7 @@ def test_the_functions_around_a_reload(run_scenario, source):
     assert_held(run_scenario(files, env=source))
 
 
-@both_sources
+@probe_module_weekly
 def test_the_slope_check(run_scenario, source):
     driver = r"""
         like "$(gives 0 prober_slope_check $AT fds / 2 5 0)" ' = 0 total \(~0/op\), within 0/op over 5 ops$'

@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from tests import support
+from tests.lanes import weekly
 from tests.scenario.drivers import PASS, RULE, assert_bailed, assert_held, asserting
 
 MODULE = {**support.LEAKY_PROBE, "PROBER_MODULE": support.LEAKY.name}
@@ -26,7 +27,7 @@ def run_old(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("words", "folder"), [((), "nginx-1.31.3"), (("angie", "1.12.0-testkit"), "angie-1.12.0-testkit")]
+    ("words", "folder"), [weekly((), "nginx-1.31.3"), (("angie", "1.12.0-testkit"), "angie-1.12.0-testkit")]
 )
 def test_a_source_build_under_the_root(run_old, tmp_path, words, folder):
     objs, program = tmp_path / "root/.build" / folder / "objs", folder.partition("-")[0]
@@ -50,6 +51,7 @@ def test_a_source_build_under_the_root(run_old, tmp_path, words, folder):
     assert "warning" not in result.stderr
 
 
+@pytest.mark.weekly
 def test_a_build_that_is_not_there_is_not_replaced_by_another_nginx(run_old):
     assert_bailed(run_old(PASS, "nginx", "9.9", env={"PROBER_ROOT": "."}), ".build/nginx-9.9/objs/nginx")
     named = run_old(PASS, "nginx", "9.9", env={"PROBER_NGINX": str(support.NGINX)})
@@ -57,7 +59,8 @@ def test_a_build_that_is_not_there_is_not_replaced_by_another_nginx(run_old):
 
 
 @pytest.mark.parametrize(
-    ("files", "status"), [({"driver.sh": "exit 7"}, 7), ({"a.rule": "nonsense"}, 2), ({"a.rule": RULE}, 0), ({}, 1)]
+    ("files", "status"),
+    [({"driver.sh": "exit 7"}, 7), weekly({"a.rule": "nonsense"}, 2), weekly({"a.rule": RULE}, 0), weekly({}, 1)],
 )
 def test_the_exit_status_is_the_drivers_own(run_old, files, status):
     assert run_old(files, "--nginx", support.NGINX).returncode == status

@@ -30,6 +30,7 @@ def test_with_no_arguments_it_runs_the_default_files_on_the_nginx_in_the_path(ru
     assert (done.returncode, lines, "warning" in done.stderr) == (0, ["1..2", "ok 1", "ok 2"], False), done
 
 
+@pytest.mark.weekly
 def test_the_words_name_a_build_and_the_variables_name_the_files(run_sh, tmp_path):
     objs = tmp_path / ".build/angie-1.12.0/objs"
     objs.mkdir(parents=True)
@@ -43,6 +44,7 @@ def test_the_words_name_a_build_and_the_variables_name_the_files(run_sh, tmp_pat
     assert (other.returncode, other.red) == (1, [1]), other
 
 
+@pytest.mark.weekly
 def test_a_gate_fails_rules_that_pass(run_sh, tmp_path):
     (tmp_path / "conf/prober.conf").write_text(support.conf("leak alert;"))
     done = run_sh("--load", support.LEAKY)
@@ -50,6 +52,7 @@ def test_a_gate_fails_rules_that_pass(run_sh, tmp_path):
     assert run_sh("--load", support.LEAKY, PROBER_ALLOW_LOG="planted").returncode == 0
 
 
+@pytest.mark.weekly
 def test_what_is_missing_or_wrong_is_named(run_sh, tmp_path):
     assert_bailed(run_sh(PROBER_CONF="absent.conf"), "absent.conf")
     assert_bailed(run_sh(PROBER_RULES="absent/*.rule"), "absent/*.rule")

@@ -6,6 +6,7 @@ import socket
 import pytest
 
 from tests import support
+from tests.lanes import first_always, weekly
 from tests.process.trees import existing
 from tests.scenario.drivers import (
     DAEMON_CONF,
@@ -17,6 +18,7 @@ from tests.scenario.drivers import (
     both_sources,
     noted,
     outcome_of,
+    probe_module_weekly,
 )
 
 DAEMON = "PROBER_DAEMON_MODE=on"
@@ -58,9 +60,9 @@ def test_a_probe_location_may_set_its_own_type(run_scenario):
     ("conf", "message", "line"),
     [
         (support.conf("bogus on;"), 'unknown directive "bogus"', 12),
-        (support.conf() + "\nbogus on;\n", 'unknown directive "bogus"', 17),
-        (support.conf().removesuffix("}\n") + "index a.html\n}\n", 'unexpected "}"', 16),
-        (support.conf().removesuffix("}\n"), 'unexpected end of file, expecting "}"', 15),
+        weekly(support.conf() + "\nbogus on;\n", 'unknown directive "bogus"', 17),
+        weekly(support.conf().removesuffix("}\n") + "index a.html\n}\n", 'unexpected "}"', 16),
+        weekly(support.conf().removesuffix("}\n"), 'unexpected end of file, expecting "}"', 15),
     ],
     ids=["in-http", "after-http", "no-semicolon", "no-brace"],
 )
@@ -119,7 +121,7 @@ def test_a_wrapper_goes_before_the_server_but_not_its_conf_test(run_scenario, tm
     assert re.fullmatch(r"--quiet --log-file=/.*/logs/valgrind\.%p\n", (tmp_path / "calls").read_text())
 
 
-@both_sources
+@probe_module_weekly
 def test_a_driver_can_replace_the_server(run_scenario, source):
     driver = r"""
         first=$PROBER_SERVER_PID conf=$PROBER_PREFIX/conf/nginx.conf log=$PROBER_PREFIX/logs/error.log
@@ -175,8 +177,8 @@ def test_a_driver_can_start_nginx_by_its_own_hand(run_scenario):
     assert_held(run_scenario({"driver.sh": asserting(driver)}))
 
 
-@both_sources
-@pytest.mark.parametrize("retire", [True, False], ids=["old-retired", "both-left"])
+@probe_module_weekly
+@pytest.mark.parametrize("retire", first_always(True, False), ids=["old-retired", "both-left"])
 def test_a_binary_upgrade(run_scenario, source, retire):
     upgrade = r"""
         old=$PROBER_SERVER_PID pid_file=$PROBER_PREFIX/nginx.pid
@@ -208,6 +210,7 @@ def test_a_binary_upgrade(run_scenario, source, retire):
     assert outcome_of(result)["reaped"] == []
 
 
+@pytest.mark.weekly
 @both_sources
 def test_the_workers_of_both_masters_are_read_during_an_upgrade(run_scenario, source):
     driver = r"""
@@ -243,7 +246,7 @@ def test_a_stale_pid_file_is_not_believed(run_scenario, serve):
     assert stranger.get().status == 200
 
 
-@both_sources
+@probe_module_weekly
 def test_tls(run_scenario, tls, source):
     files = {"nginx.conf": support.conf(**tls), "a.rule": RULE}
     result = run_scenario({**files, "env": "PROBER_TLS=0"}, env=source)

@@ -3,6 +3,7 @@
 import pytest
 
 from tests import support
+from tests.lanes import weekly
 from tests.scenario.drivers import (
     DAEMON_CONF,
     PASS,
@@ -10,9 +11,9 @@ from tests.scenario.drivers import (
     assert_bailed,
     assert_held,
     asserting,
-    both_sources,
     noted,
     outcome_of,
+    probe_module_weekly,
 )
 
 
@@ -51,9 +52,9 @@ def test_a_silent_pass_stands_with_a_warning(run_scenario):
     ("tap", "reason"),
     [
         ("1..3\nok 1\n", "ran 1 of the 3 tests that it planned"),
-        ("1..2\nok 1\nok 1\n", "printed test number 1 twice"),
+        weekly("1..2\nok 1\nok 1\n", "printed test number 1 twice"),
         ("ok 1\nnot ok 2 - leak", "printed `not ok 2 - leak`"),
-        ("1..1\nBail out! no server\n", "printed `Bail out! no server`"),
+        weekly("1..1\nBail out! no server\n", "printed `Bail out! no server`"),
     ],
 )
 def test_an_exit_status_of_0_does_not_outvote_the_drivers_own_tap(run_scenario, tap, reason):
@@ -77,9 +78,9 @@ ALERTS = 'echo "2026/01/01 00:00:00 [alert] 1#1: planted" >>"$PROBER_ERROR_LOG"'
     ("driver", "why"),
     [
         ("echo 1..1; printf 'ok 1'; exit 7", "exit code 7"),
-        ("echo 1..1; echo ok 1; kill -KILL $$", "killed by SIGKILL"),
+        weekly("echo 1..1; echo ok 1; kill -KILL $$", "killed by SIGKILL"),
         (f"echo 1..1; echo ok 1; {ALERTS}", "error log"),
-        (f"echo 1..0; {ALERTS}", "error log"),
+        weekly(f"echo 1..0; {ALERTS}", "error log"),
         ("echo 1..1; echo 'ok 1 # SKIP no redis'", "skipped but not allowlisted: no redis"),
     ],
 )
@@ -94,7 +95,7 @@ def test_a_skip_is_no_pass_even_after_output_from_env(run_scenario):
     assert result.returncode == 0 and outcome_of(result)["status"] == "skipped", result
 
 
-@both_sources
+@probe_module_weekly
 def test_rule_files_go_to_one_client_in_order(run_scenario, source):
     files = {
         "b.rule": RULE.replace("a request", "second") + "no_error_log alert\n",
@@ -169,6 +170,7 @@ def test_a_preset_prefix_is_neither_populated_nor_deleted(run_scenario, tmp_path
     assert "start worker process" in (prefix / "logs/error.log").read_text()
 
 
+@pytest.mark.weekly
 def test_a_driver_can_run_another_scenario(run_scenario, tmp_path):
     inner = support.write_scenario(tmp_path / "inner", {"a.rule": RULE})
     assert_held(run_scenario({"driver.sh": asserting(f"proberlib run {inner}; is $(get /) ok")}))

@@ -3,6 +3,7 @@
 import pytest
 
 from tests import support
+from tests.lanes import weekly
 
 needs_valgrind = support.needs("valgrind")
 LEAKY = ("--load", support.LEAKY)
@@ -14,6 +15,7 @@ def reason(done):
     return done.outcomes["outcomes"][0].get("reason", "")
 
 
+@pytest.mark.weekly
 @needs_valgrind
 def test_a_healthy_module_is_green_and_the_rss_check_skips_visibly(run):
     done = run("rss-slope", "fd-starve", "--valgrind", *LEAKY, "--location", "leak none; if ($uri ~ ^/x) { }")
@@ -26,7 +28,7 @@ def test_a_healthy_module_is_green_and_the_rss_check_skips_visibly(run):
     ("fault", "finding"),
     [
         (("--location", "leak use_after_free;"), "Invalid read of size 1, at leaky_plant_use_after_free"),
-        (("--http", "leak_at_startup 100;"), "100 bytes in 1 blocks are definitely lost, at leaky_"),
+        weekly(("--http", "leak_at_startup 100;"), "100 bytes in 1 blocks are definitely lost, at leaky_"),
     ],
 )
 def test_a_fault_that_only_valgrind_sees(run, fault, finding):
@@ -53,6 +55,7 @@ def test_a_server_that_slipped_out_from_under_valgrind_is_not_clean(run_scenario
     assert (done.returncode, reason(done)) == (1, "valgrind wrote no log"), done
 
 
+@pytest.mark.weekly
 @needs_valgrind
 def test_a_worker_may_take_longer_to_exit_than_its_master_would_allow(run_scenario, tmp_path):
     # The sleep is the fault: a leak check that outlasts the master's 1.5 s of patience.
@@ -70,6 +73,7 @@ def test_missing_valgrind_is_an_error_with_its_cure(run, tmp_path):
     assert "apt-get install valgrind" in done.stderr
 
 
+@pytest.mark.weekly
 def test_under_asan_the_rss_check_skips_visibly_and_no_address_limit_is_set(run):
     done = run("rss-slope", "backpressure", *ASAN, "--location", "leak none;", "--max-memory", "1G")
     assert done.returncode == 0, done
