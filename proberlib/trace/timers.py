@@ -6,10 +6,10 @@ import os
 import signal
 import struct
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 from proberlib.probe import procfs
-from proberlib.probe.memory import Memory
+from proberlib.probe.memory import Memory, Unreadable
 from proberlib.probe.readers.timers import timer_nodes
 from proberlib.waiting import wait_until
 
@@ -36,6 +36,11 @@ class TimerTree:
         return self._run_up_to(min, timeout)
 
     def _run_up_to(self, choose: Callable[[list[int]], int], timeout: float) -> int:
+        self._await_rest(timeout)
+        # A worker with no timer need not be stopped. One that has just woken may be changing its tree.
+        with suppress(Unreadable):
+            if not timer_nodes(self._memory) and procfs.are_at_rest([self._pid]):
+                return 0
         with self._held_between_events(timeout):
             keys = {node: self._memory.word(node) for node in timer_nodes(self._memory)}
             # The same amount for all keeps the order of the tree.
