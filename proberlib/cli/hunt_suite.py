@@ -5,8 +5,6 @@ from __future__ import annotations
 import argparse
 import logging
 import math
-import sys
-import time
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
@@ -31,7 +29,6 @@ from proberlib.verdict.report import Report
 _OWN_FLAGS: tuple[str, ...] = ("block", "jobs", "shard", "min_blocks", "timeout")
 # A block brings its own conf and requests.
 _NOT_FOR_BLOCKS = ("location", "http", "path", "host", "header", "method", "body", "request", "from_log", "show_diff")
-_SECONDS_BETWEEN_LINES = 30
 _MOST_SAMPLES = 3
 
 
@@ -87,7 +84,7 @@ def run(
         return decide(replace(run, remarks=remarks), policy)
 
     try:
-        with closing(Pool(brief, settings.jobs)) as pool, _Counter(len(headings)) as progress:
+        with closing(Pool(brief, settings.jobs)) as pool, Progress(len(headings)) as progress:
             for heading, block in pool.hunt(headings, progress.started):
                 done[heading] = block
                 logging.getLogger(__name__).debug("%s is done", heading.place)
@@ -127,18 +124,3 @@ def _about_samples(blocks: Sequence[BlockRun]) -> list[str]:
             f"Under ASan alone: {counted(only_asan, 'block')}; with valgrind installed, --op memcheck gives each both."
         )
     return remarks
-
-
-class _Counter(Progress):
-    """Where there is no terminal, as in CI, a long run says now and then how far it is."""
-
-    def __init__(self, total: int) -> None:
-        super().__init__(total)
-        self._total, self._done, self._said_at = total, 0, time.monotonic()
-
-    def finished(self, name: str) -> None:
-        super().finished(name)
-        self._done += 1
-        if not self._display and time.monotonic() - self._said_at >= _SECONDS_BETWEEN_LINES:
-            self._said_at = time.monotonic()
-            print(f"# {self._done} of {self._total} blocks done", file=sys.stderr, flush=True)
