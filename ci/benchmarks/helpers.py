@@ -57,7 +57,14 @@ def measure_as_driver() -> None:
         _run(support.SCRIPTS / "prober_signal_wait", "HUP", server.pid, server.host, server.port, 5000)
         _run(support.SCRIPTS / "prober_drain_wait", server.pid, 1, 5000)
 
+    def empty_scripts_reload() -> None:
+        """The script that pip writes for a command imports `re` before it reaches any of our code."""
+        _run(sys.executable, "-c", "import re")
+        nginx_reloads()
+        _run(sys.executable, "-c", "import re")
+
     measured = {"reload": _side_by_side(helpers_reload, nginx_reloads)}
+    measured["empty"] = _side_by_side(empty_scripts_reload, nginx_reloads)
     for ops in (60, 1000):
         ours = partial(
             _run, support.SCRIPTS / "prober_slope_check", server.host, server.port, "cycle_used", "/", 10, ops, 0
@@ -89,8 +96,10 @@ def figures() -> Iterator[Figure]:
                     f"`prober_slope_check`, {ops} operations, {source}, against a bare script", measured[ops], 1.5
                 )
             yield _ratio(
-                f"`prober_signal_wait` and `prober_drain_wait`, {source}, against the reload", measured["reload"], 2
+                f"`prober_signal_wait` and `prober_drain_wait`, {source}, against the reload", measured["reload"], 1.3
             )
+            name = f"two Python commands that do nothing, around the reload, {source}"
+            yield Figure(name, f"{measured['empty'][0]:.2f}x", "-", None)
 
         command = (support.ROOT / "bin" / "proberlib", "run", "fd-starve")
         times = [seconds(lambda: support.command(*command, cwd=folder, check=True)) for _ in range(ROUNDS)]
