@@ -7,6 +7,7 @@ import pytest
 
 from tests import support
 from tests.coverage.gates import line_of
+from tests.lanes import weekly
 from tests.modules import compiled
 
 
@@ -24,6 +25,7 @@ def only_cause(done):
     return cause, line, {done.report["findings"][number].get("way") for number in cause["findings"]}
 
 
+@pytest.mark.weekly
 def test_a_leak_behind_an_argument_is_found_with_no_flag_and_its_replay_shows_it(explore, tmp_path):
     cause, line, ways = only_cause(explore(1))
     assert (line, ways) == (line_of("gate 1"), {"?debug=1"})
@@ -31,6 +33,7 @@ def test_a_leak_behind_an_argument_is_found_with_no_flag_and_its_replay_shows_it
     assert (again.returncode, f"[{cause['id']}]" in again.stdout, "explore" in again.stdout) == (1, True, False)
 
 
+@pytest.mark.weekly
 @pytest.mark.parametrize(
     ("gate", "level", "pattern"),
     [
@@ -49,16 +52,18 @@ def test_each_gate_is_passed_and_named_by_no_more_than_it_needs(explore, gate, l
 
 
 def test_leaks_of_one_size_behind_different_gates_are_all_found(explore):
-    causes = explore(1245, "--op", "explore").report["causes"]
-    assert {cause["stack"][0]["line"] for cause in causes} == {line_of(f"gate {gate}") for gate in "1245"}
+    causes = explore(123456, "--op", "explore", "--settle", "60").report["causes"]
+    assert {cause["stack"][0]["line"] for cause in causes} == {line_of(f"gate {gate}") for gate in "123456"}
     assert all(" --op get " in cause["replay"] for cause in causes)
 
 
+@pytest.mark.weekly
 def test_a_header_whose_name_is_in_the_conf_is_tried(hunt):
     done = hunt("--load", compiled("gates", "-O2"), "--location", "gates 2; gates_header X-Mine;", "--op", "explore")
     assert only_cause(done)[1:] == (line_of("gate 2"), {"[X-Mine: verbose]"})
 
 
+@pytest.mark.weekly
 def test_a_few_blocks_of_a_suite_are_explored_with_no_flag(hunt, tmp_path):
     block = "=== TEST {}: a gate\n--- config\nlocation /t {{ gates 1; }}\n--- request\nGET /t\n\n"
     program = "use Test::Nginx::Socket 'no_plan';\nrun_tests();\n__DATA__\n"
@@ -69,6 +74,7 @@ def test_a_few_blocks_of_a_suite_are_explored_with_no_flag(hunt, tmp_path):
     assert "Explored: 2 of the 4 blocks" in done.stdout
 
 
+@pytest.mark.weekly
 def test_faults_gets_the_requests_that_were_kept(explore):
     cause, line, _ = only_cause(explore(8, "--op", "explore,faults", "--ops", "200"))
     assert (line, cause["failed"][0]["function"]) == (line_of("gate 8"), "failing_gate")
@@ -76,6 +82,7 @@ def test_faults_gets_the_requests_that_were_kept(explore):
     assert explore(8, "--op", "faults").returncode != 1
 
 
+@pytest.mark.weekly
 def test_a_healthy_module_is_clean_and_gives_the_same_result_every_time(explore):
     first, second = (explore(0, "--op", "explore") for _ in range(2))
     assert (first.returncode, first.stdout) == (0, second.stdout)
@@ -89,7 +96,7 @@ def test_a_healthy_module_is_clean_and_gives_the_same_result_every_time(explore)
     [
         ("gates 1;", ["--allow-write", "."], "could change what --allow-write has opened"),
         ("gates 1; mirror /m; location /m { proxy_pass http://127.0.0.1:9; }", [], "which is not ours"),
-        ("gates 1;", ["--no-trace"], "needs a module whose lines can be counted"),
+        weekly("gates 1;", ["--no-trace"], "needs a module whose lines can be counted"),
     ],
 )
 def test_it_sends_nothing_where_that_could_do_harm_or_lines_cannot_be_counted(hunt, location, more, reason):

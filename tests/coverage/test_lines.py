@@ -49,6 +49,7 @@ def test_every_report_says_what_ran_from_the_conf_to_the_exit(hunt_gates, tmp_pa
     assert "#include &lt;ngx_core.h&gt;" in page
 
 
+@pytest.mark.weekly
 @support.needs("gcov")
 def test_the_count_agrees_with_gcov(hunt_gates, tmp_path):
     """Each process writes gcov's counts as it exits, to a folder that the server must be allowed to change."""
@@ -76,6 +77,7 @@ def test_the_count_agrees_with_gcov(hunt_gates, tmp_path):
     assert [line for line in both if theirs[line] != ours[line]] == []
 
 
+@pytest.mark.weekly
 def test_the_lines_of_an_error_path_count_under_faults(hunt_gates, tmp_path):
     failing = line_of("only after a failure")
     hunt_gates("--op", "faults", "--path", "/?copy=1", "--lcov", "a.info", flags=["-O0"])
@@ -84,6 +86,7 @@ def test_the_lines_of_an_error_path_count_under_faults(hunt_gates, tmp_path):
     assert not marks_in(tmp_path / "a.info")[failing]
 
 
+@pytest.mark.weekly
 def test_the_count_survives_a_crash(hunt_gates, tmp_path):
     done = hunt_gates(*BRIEF, "--path", "/?wipe=1", "--lcov", "a.info", location="gates 9;")
     assert [cause["kind"] for cause in done.report["causes"]] == ["crash"]
@@ -91,18 +94,21 @@ def test_the_count_survives_a_crash(hunt_gates, tmp_path):
     assert "\ncode that ran: " in done.stdout
 
 
+@pytest.mark.weekly
 def test_a_daemon_is_followed_into_the_background(hunt, tmp_path):
     (tmp_path / "nginx.conf").write_text(support.conf("gates 0;").replace("daemon off", "daemon on"))
     done = hunt("nginx.conf", "--load", compiled("gates", "-O2"), *BRIEF, "--path", "/?debug=1", "--lcov", "a.info")
     assert (done.returncode, marks_in(tmp_path / "a.info")[line_of("gate 1")]) == (0, True)
 
 
+@pytest.mark.weekly
 def test_the_children_that_a_worker_leaks_take_no_descriptors_of_ours():
     hunt = ["hunt", "--load", support.LEAKY, "--location", "leak child;", *BRIEF]
     done = support.command("/usr/bin/prlimit", "--nofile=128", support.SCRIPTS / "proberlib", *hunt)
     assert (done.returncode, done.stderr, "\ncode that ran: " in done.stdout) == (1, "", True), done.stdout
 
 
+@pytest.mark.weekly
 def test_a_stripped_module_is_counted_by_its_functions(hunt_gates):
     done = hunt_gates(*BRIEF, flags=("-O0", "-s"))
     [code] = done.report["code"]
@@ -129,6 +135,7 @@ def test_min_coverage_withholds_the_verdict(hunt_gates, tmp_path):
     assert "where --min-coverage asks for 90%" in done.report["doubts"][0]
 
 
+@pytest.mark.weekly
 def test_without_tracing_the_share_is_unknown(hunt_gates):
     done = hunt_gates(*BRIEF, "--no-trace")
     assert done.returncode == 0
@@ -137,6 +144,7 @@ def test_without_tracing_the_share_is_unknown(hunt_gates):
     assert hunt_gates(*BRIEF, "--no-trace", "--min-coverage", "1").returncode == 2
 
 
+@pytest.mark.weekly
 def test_a_suite_adds_up_the_lines_of_its_blocks(hunt, tmp_path):
     blocks = [
         f"=== TEST {number}: a gate\n--- config\nlocation /t {{ gates 0; {more} }}\n--- request\nGET {path}\n"

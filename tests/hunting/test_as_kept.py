@@ -8,6 +8,7 @@ import pytest
 
 from tests import support
 from tests.conf.confs import write_files
+from tests.lanes import weekly
 
 QUICK = ("--op", "get", "--ops", "20", "--settle", "60")
 UNTRACED = (*QUICK, "--no-trace", "--load", support.LEAKY)
@@ -24,6 +25,7 @@ def said(done):
     return " ".join(done.stdout.split())
 
 
+@pytest.mark.weekly
 def test_lua_beside_conf_runs_with_the_module_that_the_conf_does_not_load(hunt, tmp_path):
     files = {
         "conf/nginx.conf": """events {} http { lua_package_path "$prefix/lib/?.lua;vendor/?.lua;;"; server { listen 80;
@@ -51,6 +53,7 @@ def test_a_lua_library_that_is_missing_gives_no_green_and_a_secret_is_not_shown(
     assert "s3cr3tvalue" not in done.stdout + str(done.report)
 
 
+@pytest.mark.weekly
 def test_a_module_that_a_location_needs_is_loaded_too(hunt):
     done = hunt("--location", "more_set_headers 'A: b'; leak malloc;", *UNTRACED)
     assert done.gauges == ["heap_chunks"], done
@@ -69,6 +72,7 @@ def test_a_copied_tree_is_hunted_and_not_its_original(hunt, tmp_path):
     assert f"Paths under {original} were taken to mean the copy in {copy}." in done.report["remarks"]
 
 
+@pytest.mark.weekly
 def test_a_pasted_dump_names_the_original_file_and_line(hunt, tmp_path):
     paths = " ".join(f"{name}_temp_path .;" for name in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
     http = f"access_log off; {paths} include sites/*;"
@@ -89,6 +93,7 @@ def test_a_pasted_dump_names_the_original_file_and_line(hunt, tmp_path):
     assert f'unknown directive "leek" in {conf.parent}/part:1' in piped.stderr
 
 
+@pytest.mark.weekly
 def test_a_template_takes_the_environment_and_stand_ins_that_nginx_accepts(hunt, tmp_path):
     template = """server { listen ${PORT}; server_name ${DOMAIN} ${LONG}; sendfile ${SENDFILE};
         client_max_body_size ${MAX}m;
@@ -107,7 +112,8 @@ def test_a_template_takes_the_environment_and_stand_ins_that_nginx_accepts(hunt,
 
 
 @pytest.mark.parametrize(
-    ("kind", "flags", "status"), [("none", (), 2), ("none", ("--ignore", "missing_files"), 0), ("malloc", (), 1)]
+    ("kind", "flags", "status"),
+    [("none", (), 2), weekly("none", ("--ignore", "missing_files"), 0), weekly("malloc", (), 1)],
 )
 def test_a_missing_include_is_left_out_but_gives_no_green(hunt, tmp_path, kind, flags, status):
     server = f"listen 80; access_log a.log main; limit_req zone=all; location / {{ include auth.inc; leak {kind}; }}"
@@ -117,6 +123,7 @@ def test_a_missing_include_is_left_out_but_gives_no_green(hunt, tmp_path, kind, 
     assert "the include auth.inc (site:1)" in said(done)
 
 
+@pytest.mark.weekly
 def test_tls_with_no_certificate_and_only_rsa_suites_is_spoken_at_both_ends(hunt, tmp_path):
     def server(port, ciphers, location):
         return f"server {{ listen {port} ssl; ssl_protocols TLSv1.2; ssl_ciphers {ciphers}; {location} }}"
@@ -136,12 +143,14 @@ def test_tls_with_no_certificate_and_only_rsa_suites_is_spoken_at_both_ends(hunt
 @pytest.mark.parametrize(
     ("text", "advice"),
     [
-        ("server { listen 80; http2 on; }", r"http2 needs nginx 1\.25\.1 or later, and this is nginx 1\.22.*--nginx"),
-        ("server { listen 80; brotli on; }", "not installed: get Debian's libnginx-mod-http-brotli-filter"),
+        weekly(
+            "server { listen 80; http2 on; }", r"http2 needs nginx 1\.25\.1 or later, and this is nginx 1\.22.*--nginx"
+        ),
+        weekly("server { listen 80; brotli on; }", "not installed: get Debian's libnginx-mod-http-brotli-filter"),
         ("server {\nserver_name {{ domain }}; }", "site is a Jinja or Mustache template: line 2"),
-        ("server { listen <%= @port %>; }", "site is an ERB or EJS template: line 1"),
-        ("\x7fELF\0", "a module goes after --load"),
-        ("nginx: [emerg] oh\nnginx: configuration file /etc/nginx/nginx.conf test failed\n", "holds no conf"),
+        weekly("server { listen <%= @port %>; }", "site is an ERB or EJS template: line 1"),
+        weekly("\x7fELF\0", "a module goes after --load"),
+        weekly("nginx: [emerg] oh\nnginx: configuration file /etc/nginx/nginx.conf test failed\n", "holds no conf"),
     ],
 )
 def test_what_cannot_boot_is_explained(hunt, tmp_path, text, advice):

@@ -4,6 +4,7 @@ import pytest
 
 import proberlib
 from tests import support
+from tests.lanes import weekly
 
 QUICK = {"ops": 100, "settle": 300, "check": False}
 
@@ -20,7 +21,12 @@ def with_lua(serve, code, start="T = {}"):
 
 @pytest.mark.parametrize(
     "leak",
-    ["T[#T + 1] = ngx.now()", "T[ngx.var.request_id] = true", "table.insert(T, {...})", "T = {next = T, all = ...}"],
+    [
+        "T[#T + 1] = ngx.now()",
+        weekly("T[ngx.var.request_id] = true"),
+        weekly("table.insert(T, {...})"),
+        weekly("T = {next = T, all = ...}"),
+    ],
 )
 def test_a_lua_leak_is_named_by_its_file_and_line(serve, tmp_path, leak):
     script = tmp_path / "handler.lua"
@@ -34,6 +40,7 @@ def test_a_lua_leak_is_named_by_its_file_and_line(serve, tmp_path, leak):
     assert ("more entries in _G.T" in "".join(report.in_words())) == ("next" not in leak)
 
 
+@pytest.mark.weekly
 def test_a_rare_lua_leak_has_its_line_and_cannot_be_accepted(hunt):
     code = "content_by_lua_block { N = N + 1 if N % 150 == 0 then T[#T + 1] = {} end }"
     load = [word for module in support.LUA["load"] for word in ("--load", module)]
@@ -66,6 +73,7 @@ def test_large_slab_allocations_count_as_requests(serve):
     assert proberlib.delta(before, server.snapshot(), "slab_reqs") == 1
 
 
+@pytest.mark.weekly
 @pytest.mark.parametrize(("kind", "found"), [("malloc size=16", ["heap_chunks"]), ("none", [])])
 def test_openssls_own_session_cache_is_no_leak_and_hides_none(hunt, tmp_path, tls, kind, found):
     cache = "ssl_session_cache builtin; ssl_session_tickets off;"

@@ -6,6 +6,7 @@ from proberlib.hunting.measure.judge import Conviction
 from proberlib.hunting.measure.sampler import Sample
 from proberlib.hunting.measure.suspects import convict
 from proberlib.verdict.findings import Key, Label
+from tests.lanes import weekly
 
 
 def test_a_familiar_bug_is_not_hunted_at_length_again_and_a_new_one_beside_it_is(hunt_leak):
@@ -18,6 +19,7 @@ def test_a_familiar_bug_is_not_hunted_at_length_again_and_a_new_one_beside_it_is
     ]
 
 
+@pytest.mark.weekly
 def test_a_cache_beside_a_familiar_bug_is_not_convicted_with_it(hunt_leak):
     done = hunt_leak(
         "leak malloc; leak malloc on=post first=400 size=500; leak large on=post first=400;", "--op", "get,post"
@@ -25,6 +27,7 @@ def test_a_cache_beside_a_familiar_bug_is_not_convicted_with_it(hunt_leak):
     assert len(done.report["causes"]) == 1, done.stdout
 
 
+@pytest.mark.weekly
 def test_a_leaked_request_is_one_cause(hunt_leak):
     done = hunt_leak("leak request;", "--op", "get")
     (cause,) = done.report["causes"]
@@ -32,10 +35,11 @@ def test_a_leaked_request_is_one_cause(hunt_leak):
     assert "leaky_leak_handler" in done.stdout
 
 
-@pytest.mark.parametrize("flags", [[], ["--no-trace"]])
-@pytest.mark.parametrize("kind", ["crash", "hang"])
+@pytest.mark.parametrize("flags", [[], weekly(["--no-trace"])])
+@pytest.mark.parametrize("kind", ["crash", weekly("hang")])
 def test_a_crash_or_a_hang_is_called_one(hunt_leak, tmp_path, kind, flags):
-    done = hunt_leak(f"leak {kind};", "--op", "get", "--html", "r.html", *flags, env={"PROBER_PROBE_TIMEOUT": "1"})
+    env = {"PROBER_PROBE_TIMEOUT": "1"} if kind == "hang" else {}
+    done = hunt_leak(f"leak {kind};", "--op", "get", "--html", "r.html", *flags, env=env)
     assert (done.returncode, done.report["verdict"]) == (1, "leak")
     assert done.stdout.endswith(f"verdict: {kind}\n")
     assert f"<title>proberlib hunt: {kind}" in (tmp_path / "r.html").read_text()

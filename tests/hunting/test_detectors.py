@@ -8,6 +8,7 @@ from proberlib.hunting.detectors import imports
 from proberlib.hunting.detectors.blocking import is_numeric
 from proberlib.hunting.detectors.locks import SlabCall, unguarded
 from tests import modules, support
+from tests.lanes import weekly
 from tests.modules.marks import blamed_marks
 from tests.trace.test_obstacles import OBSTACLES
 
@@ -54,6 +55,7 @@ def test_calls_that_would_not_wait_and_a_mutex_of_its_own_leave_no_trace_in_the_
     assert (done.returncode, "blocking" in done.stdout, done.report["not_run"]) == (0, False, []), done.stdout
 
 
+@pytest.mark.weekly
 def test_a_call_that_only_one_shape_reaches_is_found_with_that_shape(hunt_manners):
     done = hunt_manners("on_head on_delete", "--shape", "plain,query,head,delete")
     assert marks(done) == ["ON HEAD", "ON DELETE"], done.stdout
@@ -64,12 +66,12 @@ def test_a_call_that_only_one_shape_reaches_is_found_with_that_shape(hunt_manner
     ("words", "expected"),
     [
         ("no_lock", ["SLAB", "SLAB FREE"]),
-        ("unlocks_early", ["UNLOCKS EARLY"]),
-        ("read_lock", ["SLAB", "SLAB FREE"]),
-        ("zone_lock other_zone_lock", ["SLAB", "SLAB FREE"]),
+        weekly("unlocks_early", ["UNLOCKS EARLY"]),
+        weekly("read_lock", ["SLAB", "SLAB FREE"]),
+        weekly("zone_lock other_zone_lock", ["SLAB", "SLAB FREE"]),
         ("zone_lock", []),
-        ("own_rwlock", []),
-        ("own_spinlock", []),
+        weekly("own_rwlock", []),
+        weekly("own_spinlock", []),
     ],
 )
 def test_a_zone_must_always_have_the_same_lock(hunt_manners, words, expected):
@@ -78,6 +80,7 @@ def test_a_zone_must_always_have_the_same_lock(hunt_manners, words, expected):
     assert (f"missing lock in {MODULE}: " in done.stdout) == bool(expected)
 
 
+@pytest.mark.weekly
 @pytest.mark.parametrize(("words", "expected"), [("inline_lock", []), ("unlocks_early", ["UNLOCKS EARLY"])])
 def test_a_module_with_locks_that_cannot_be_seen_is_judged_where_it_uses_the_zones(hunt_manners, words, expected):
     done = hunt_manners(words, flags=["-DINLINE_LOCK"])
@@ -90,6 +93,7 @@ def test_of_calls_that_share_no_lock_those_with_none_are_blamed():
     assert unguarded([calls[0], SlabCall(2, frozenset({2}))], set()) == []
 
 
+@pytest.mark.weekly
 @pytest.mark.parametrize(
     ("flags", "status", "kinds"),
     [
@@ -104,6 +108,7 @@ def test_each_can_be_accepted_or_switched_off(hunt_manners, flags, status, kinds
     assert (done.returncode, {cause["kind"] for cause in done.report["causes"]}) == (status, kinds), done.stdout
 
 
+@pytest.mark.weekly
 @pytest.mark.parametrize("main", ["", "master_process off;"])
 def test_a_module_that_the_conf_loads_is_watched(hunt, tmp_path, main):
     main += f"load_module {modules.compiled('manners', '-O2', '-w')};"
@@ -112,6 +117,7 @@ def test_a_module_that_the_conf_loads_is_watched(hunt, tmp_path, main):
     assert marks(done) == ["USLEEP"], done.stdout
 
 
+@pytest.mark.weekly
 def test_a_block_of_a_suite_is_watched(hunt, tmp_path):
     blocks = [
         f"=== TEST {number}\n--- config\nlocation /t {{ manners {words}; }}\n--- request\nGET /t\n"
@@ -141,6 +147,7 @@ def test_without_tracing_the_report_says_that_they_did_not_run():
     assert (done.returncode, f"lock, blocking: {reason}" in " ".join(done.stdout.split())) == (0, True), done.stdout
 
 
+@pytest.mark.weekly
 def test_a_blocking_call_in_lua_has_the_line_of_the_conf(hunt, tmp_path):
     code = "content_by_lua_block {\n ngx.sleep(0.001)\n os.execute('exit')\n }"
     conf = support.conf(code, http=support.LUA["http"])
@@ -152,6 +159,7 @@ def test_a_blocking_call_in_lua_has_the_line_of_the_conf(hunt, tmp_path):
     assert (cause["kind"], f"a.conf:{line}\n" in done.stdout) == ("blocking", True), done.stdout
 
 
+@pytest.mark.weekly
 def test_a_call_that_only_explore_reaches_is_found(hunt_manners):
     done = hunt_manners("on_argument", "--op", "get,explore", "--ops", "10")
     assert marks(done) == ["ON ARGUMENT"], done.stdout

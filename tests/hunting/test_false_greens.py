@@ -9,33 +9,27 @@ import pytest
 
 from tests import support
 from tests.hunting.test_real_leaks import LUA, LUA_ENV, LUA_PATH
+from tests.lanes import weekly
 
 # A hunt has a verdict only if its requests run the module.
 ANY_LUA = "log_by_lua_block { return }"
 QUICK = ("--op", "get", "--ops", "100", "--settle", "300")
+BRIEFLY = {"ops": 100, "settle": 300}
 
 
-@pytest.fixture
-def hunt_lua(hunt):
-    def hunt_lua(location, *flags, http=""):
-        return hunt(*LUA, "--http", f"{LUA_PATH} {http}", "--location", location, *flags, env=LUA_ENV)
-
-    return hunt_lua
-
-
-def test_a_crash_in_nginxs_own_frames_is_not_accepted_as_nginxs(hunt_leak):
-    done = hunt_leak("leaky_finalize_twice;", *QUICK, "--accept", "nginx", "--accept", "unknown")
+def test_a_crash_in_nginxs_own_frames_is_not_accepted_as_nginxs(hunt_location):
+    done = hunt_location("leaky_finalize_twice;", **BRIEFLY, accept=["nginx", "unknown"])
     (cause,) = done.report["causes"]
     assert (done.returncode, cause["kind"], cause["accepted"]) == (1, "crash", False), done.stdout
     assert f"Not accepted: the owner of {cause['id']} is only a guess" in done.stdout
 
-    by_id = hunt_leak("leaky_finalize_twice;", *QUICK, "--accept", cause["id"])
+    by_id = hunt_location("leaky_finalize_twice;", **BRIEFLY, accept=cause["id"])
     assert (by_id.returncode, by_id.report["causes"][0]["accepted"]) == (2, True), by_id.stdout
     assert "ended the measuring" in " ".join(by_id.stdout.split())
 
 
-def test_a_worker_that_dies_after_each_reply_is_a_crash_under_keepalive(hunt_leak):
-    done = hunt_leak("leaky_finalize_twice;", "--op", "keepalive")
+def test_a_worker_that_dies_after_each_reply_is_a_crash_under_keepalive(hunt_location):
+    done = hunt_location("leaky_finalize_twice;", "keepalive")
     assert (done.returncode, done.gauges[-1], "closes the connection" in done.stdout) == (1, "crashes", False)
 
 
@@ -57,7 +51,6 @@ def test_nothing_is_clean_in_no_location(hunt, tmp_path):
     [
         ('init_worker_by_lua_block { m = require "absent" }', "log_by_lua_block { m.count() }", "'absent' not found"),
         ("", "log_by_lua_block { m.count() }", "attempt to index global 'm'"),
-        ("", "error_log logs/error.log crit; log_by_lua_block { m.count() }", "attempt to index global 'm'"),
         ("", "log_by_lua_block { ngx.timer.at(0, function() error('no luck') end) }", "no luck"),
         ("init_worker_by_lua_block { ngx.timer.at(0, function() error('no luck') end) }", ANY_LUA, "no luck"),
         (
@@ -67,51 +60,65 @@ def test_nothing_is_clean_in_no_location(hunt, tmp_path):
         ),
     ],
 )
-def test_lua_that_never_ran_leaves_no_verdict_and_is_quoted(hunt_lua, http, location, quoted):
-    done = hunt_lua(f"return 200; {location}", *QUICK, http=http)
+def test_lua_that_never_ran_leaves_no_verdict_and_is_quoted(hunt_location, http, location, quoted):
+    done = hunt_location(f"return 200; {location}", **BRIEFLY, http=http)
     assert (done.returncode, quoted in " ".join(done.stdout.split())) == (2, True), done.stdout
-    assert hunt_lua(f"return 200; {location}", *QUICK, "--ignore", "script_errors,lua_bytes", http=http).returncode == 0
+    ignoring = hunt_location(f"return 200; {location}", **BRIEFLY, ignore=["script_errors", "lua_bytes"], http=http)
+    assert ignoring.returncode == 0
 
 
-def test_lua_that_fails_as_each_worker_exits_leaves_a_reload_without_a_verdict(hunt_lua):
-    done = hunt_lua("return 200;", "--op", "reload", http="exit_worker_by_lua_block { error('no luck') }")
+@pytest.mark.weekly
+def test_a_log_that_is_set_to_crit_does_not_hide_that_lua_never_ran(hunt):
+    location = "return 200; error_log logs/error.log crit; log_by_lua_block { m.count() }"
+    flags = *LUA, "--http", LUA_PATH, "--location", location, *QUICK
+    done = hunt(*flags, env=LUA_ENV)
+    assert (done.returncode, "attempt to index global 'm'" in " ".join(done.stdout.split())) == (2, True), done.stdout
+    assert hunt(*flags, "--ignore", "script_errors,lua_bytes", env=LUA_ENV).returncode == 0
+
+
+def test_lua_that_fails_as_each_worker_exits_leaves_a_reload_without_a_verdict(hunt_location):
+    done = hunt_location("return 200;", "reload", http="exit_worker_by_lua_block { error('no luck') }")
     assert (done.returncode, "no luck" in done.stdout) == (2, True), done.stdout
 
 
-def test_a_background_job_that_logs_an_error_of_its_own_has_run(hunt_lua):
+def test_a_background_job_that_logs_an_error_of_its_own_has_run(hunt_location):
     http = "init_worker_by_lua_block { ngx.timer.at(0, function() ngx.log(ngx.ERR, 'no luck') end) }"
-    assert hunt_lua(f"return 200; {ANY_LUA}", *QUICK, http=http).returncode == 0
+    assert hunt_location(f"return 200; {ANY_LUA}", **BRIEFLY, http=http).returncode == 0
 
 
-def test_lua_that_logs_an_error_of_its_own_has_run(hunt_lua):
-    assert hunt_lua("return 200; log_by_lua_block { ngx.log(ngx.ERR, 'failed to run away') }", *QUICK).returncode == 0
+def test_lua_that_logs_an_error_of_its_own_has_run(hunt_location):
+    assert (
+        hunt_location("return 200; log_by_lua_block { ngx.log(ngx.ERR, 'failed to run away') }", **BRIEFLY).returncode
+        == 0
+    )
 
 
-def test_the_error_behind_a_500_is_quoted(hunt_lua):
-    done = hunt_lua("content_by_lua_block { error('no luck') }", *QUICK)
+def test_the_error_behind_a_500_is_quoted(hunt_location):
+    done = hunt_location("content_by_lua_block { error('no luck') }", **BRIEFLY)
     assert (done.returncode, "no luck" in done.report["operations"][0]["reason"]) == (2, True), done.stdout
 
 
-@pytest.mark.parametrize("limit", ["", "lua_max_pending_timers 100;", "lua_max_pending_timers 8;"])
-def test_timers_that_stop_growing_at_luas_limit_are_a_leak(hunt_lua, limit):
-    done = hunt_lua("return 200; log_by_lua_block { ngx.timer.at(3600, function() end) }", "--op", "get", http=limit)
+@pytest.mark.parametrize("limit", [weekly(""), "lua_max_pending_timers 100;", weekly("lua_max_pending_timers 8;")])
+def test_timers_that_stop_growing_at_luas_limit_are_a_leak(hunt_location, limit):
+    done = hunt_location("return 200; log_by_lua_block { ngx.timer.at(3600, function() end) }", http=limit)
     assert (done.returncode, {"timers", "exhaustion"} <= set(done.gauges)) == (1, True), done.stdout
     assert "lua_max_pending_timers is" in done.stdout
 
 
-def test_timers_that_stop_growing_by_themselves_have_settled(hunt_lua):
+def test_timers_that_stop_growing_by_themselves_have_settled(hunt_location):
     lua = "if ngx.timer.pending_count() < 50 then ngx.timer.at(3600, function() end) end"
     location = f"return 200; log_by_lua_block {{ {lua} }}"
-    done = hunt_lua(location, "--op", "get", http="lua_max_pending_timers 100;")
+    done = hunt_location(location, http="lua_max_pending_timers 100;")
     assert (done.returncode, "Settled: get /: " in done.stdout) == (0, True), done.stdout
 
 
-def test_growth_that_stops_as_errors_begin_leaves_no_verdict(hunt_lua):
+def test_growth_that_stops_as_errors_begin_leaves_no_verdict(hunt_location):
     location = "return 200; log_by_lua_block { ngx.timer.at(0, function() ngx.sleep(3600) end) }"
-    done = hunt_lua(location, "--op", "get", http="lua_max_running_timers 64;")
+    done = hunt_location(location, http="lua_max_running_timers 64;")
     assert (done.returncode, "running_timers are not enough" in " ".join(done.stdout.split())) == (2, True), done.stdout
 
 
+@pytest.mark.weekly
 def test_a_log_adds_to_the_requests_that_are_derived(hunt, tmp_path):
     conf = support.conf("leak none;", server="location /hidden { leak file; } location /logged { leak none; }")
     (tmp_path / "nginx.conf").write_text(conf)

@@ -42,6 +42,7 @@ def test_the_operations_own_error_is_passed_on(serve):
         proberlib.hunt(serve(), lambda: open("/nonexistent"))  # noqa: SIM115
 
 
+@pytest.mark.weekly
 def test_a_driver_hunts_through_the_runner(run_scenario):
     driver = "import proberlib\nserver = proberlib.Server.current()\nproberlib.hunt(server, lambda: server.get('/'))\n"
     done = run_scenario(

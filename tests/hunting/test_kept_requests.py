@@ -5,6 +5,7 @@ import pytest
 from proberlib.trace.references import CountChange, never_undone
 from tests import modules
 from tests.hunting.test_variety import PASS
+from tests.lanes import weekly
 from tests.modules.marks import blamed_marks
 
 MODULE = "ngx_http_keeper_module.so"
@@ -28,16 +29,16 @@ def owners(done):
 @pytest.mark.parametrize(
     ("location", "level", "mark"),
     [
-        ("later forgets_later;", "-O0", "LATER"),
+        weekly("later forgets_later;", "-O0", "LATER"),
         ("body later forgets_later;", "-O2", "LATER"),
-        ("body healthy_subrequest;", "-O2", "BODY"),
-        ("body redirect;", "-O2", "REDIRECT"),
-        ("subrequest;", "-O2", "SUBREQUEST"),
+        weekly("body healthy_subrequest;", "-O2", "BODY"),
+        weekly("body redirect;", "-O2", "REDIRECT"),
+        weekly("subrequest;", "-O2", "SUBREQUEST"),
         (f"in_access; {PASS}", "-O2", "IN ACCESS"),
-        ("in_access later with_file;", "-O2", "IN ACCESS"),
-        (f"filter_counts; {PASS}", "-O2", "FILTER COUNTS"),
-        ("in_access; echo_sleep 0.001; echo_location /elsewhere;", "-O2", "IN ACCESS"),
-        ("filter_blocks;", "-O2", "FILTER BLOCKS"),
+        weekly("in_access later with_file;", "-O2", "IN ACCESS"),
+        weekly(f"filter_counts; {PASS}", "-O2", "FILTER COUNTS"),
+        weekly("in_access; echo_sleep 0.001; echo_location /elsewhere;", "-O2", "IN ACCESS"),
+        weekly("filter_blocks;", "-O2", "FILTER BLOCKS"),
     ],
 )
 def test_the_increment_that_was_never_undone_is_named(hunt_keeper, location, level, mark):
@@ -45,11 +46,13 @@ def test_the_increment_that_was_never_undone_is_named(hunt_keeper, location, lev
     assert (owners(done), blamed_marks(done.report, "keeper")) == ([("leak", MODULE)], [mark]), done.stdout
 
 
+@pytest.mark.weekly
 def test_an_increment_that_has_no_breakpoint_is_put_down_to_its_handler(hunt_keeper):
     done = hunt_keeper(f"through_pointer; {PASS}")
     assert [cause["stack"][0]["function"] for cause in done.report["causes"]] == ["keeper_access"], done.stdout
 
 
+@pytest.mark.weekly
 @pytest.mark.parametrize("bug", ["filter_swallows", "filter_buffers", "filter_marks_connection"])
 def test_a_filter_that_holds_the_reply_back_is_blamed_and_not_the_handler_that_waits_for_it(hunt_keeper, bug):
     done = hunt_keeper(f"{bug} later;", "--op", "keepalive")
@@ -57,27 +60,32 @@ def test_a_filter_that_holds_the_reply_back_is_blamed_and_not_the_handler_that_w
     assert done.report["causes"][0]["stack"][0]["function"] == "keeper_filter"
 
 
+@pytest.mark.weekly
 def test_a_filter_that_drops_the_reply_is_blamed_and_not_the_header_filter_before_it(hunt_keeper):
     done = hunt_keeper("filter_drops; return 200 a;", "--op", "get", level="-O0")
     assert owners(done) == [("reply", MODULE)], done.stdout
     assert done.report["causes"][0]["stack"][0]["function"] == "keeper_filter"
 
 
+@pytest.mark.weekly
 def test_a_crash_in_the_next_filter_is_no_proof_against_the_one_that_called_it(hunt_keeper):
     done = hunt_keeper("filter_passes_garbage; return 200 a;", "--op", "get", level="-O0")
     assert owners(done) == [("crash", "unknown")], done.stdout
 
 
+@pytest.mark.weekly
 def test_a_stream_of_http2_leads_to_the_increment_too(hunt_keeper):
     done = hunt_keeper("in_access later;", "--shape", "http2", "--settle", "20")
     assert blamed_marks(done.report, "keeper") == ["IN ACCESS"], done.stdout
 
 
+@pytest.mark.weekly
 def test_references_that_are_all_given_back_are_clean(hunt_keeper):
     done = hunt_keeper("body later healthy_subrequest;", "--op", "get", "--ops", "50")
     assert done.returncode == 0, done.stdout
 
 
+@pytest.mark.weekly
 def test_the_failures_that_keep_one_reference_are_one_cause(hunt_keeper):
     done = hunt_keeper("later fragile;", "--op", "faults", "--fail-in", "keeper_put_off")
     assert blamed_marks(done.report, "keeper") == ["LATER"], done.stdout

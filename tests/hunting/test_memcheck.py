@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from tests import support
+from tests.lanes import weekly
 from tests.modules import FOLDER, compiled
 
 OWNER = "ngx_http_misuse_module.so"
@@ -14,6 +15,7 @@ SOURCE = (FOLDER / "misuse" / "misuse.c").read_text().splitlines()
 QUICK = ("--op", "get,memcheck", "--ops", "20")
 WITH_VALGRIND = support.needs("valgrind")
 TOOLS = [pytest.param("valgrind", marks=WITH_VALGRIND), "ASan"]
+VALGRIND_FIRST = [TOOLS[0], weekly("ASan")]
 
 # In a stock nginx, none of these does any harm that a trial could see.
 QUIET = {
@@ -65,7 +67,7 @@ def misuse(hunt):
     return misuse
 
 
-@pytest.mark.parametrize("tool", TOOLS)
+@pytest.mark.parametrize("tool", VALGRIND_FIRST)
 def test_each_quiet_mistake_is_one_cause_with_its_lines(hunt, tmp_path, tool):
     headlines = QUIET | ONLY[tool]
     locations = "".join(f"location /{name} {{ misuse {name}; }}\n" for name in ["none", *headlines])
@@ -83,12 +85,12 @@ def test_each_quiet_mistake_is_one_cause_with_its_lines(hunt, tmp_path, tool):
         assert (cause["kind"], cause["owner"], lines_of(cause, name)) == ("memory", OWNER, marked(name))
 
 
-@pytest.mark.parametrize("tool", TOOLS)
+@pytest.mark.parametrize("tool", VALGRIND_FIRST)
 @pytest.mark.parametrize(
     ("name", "headline"),
     [
         ("second_finalize", "use after free: nginx goes on with a request that has ended"),
-        ("dead_event", "use after free: an event is still pending in a pool allocation"),
+        weekly("dead_event", "use after free: an event is still pending in a pool allocation"),
     ],
 )
 def test_a_crash_in_nginx_after_a_mistake_is_the_modules(misuse, tool, name, headline):
@@ -100,6 +102,7 @@ def test_a_crash_in_nginx_after_a_mistake_is_the_modules(misuse, tool, name, hea
     assert tool == "ASan" or "crashes" in done.gauges
 
 
+@pytest.mark.weekly
 @WITH_VALGRIND
 def test_an_overflow_that_takes_many_requests_is_found_behind_its_crash(misuse):
     done = misuse("overflow_later", "--op", "get,memcheck")
@@ -108,17 +111,20 @@ def test_an_overflow_that_takes_many_requests_is_found_behind_its_crash(misuse):
     assert done.gauges == ["crashes", "memory_errors"]
 
 
+@pytest.mark.weekly
 @WITH_VALGRIND
 def test_a_crash_of_its_own_stays_a_cause_of_its_own(misuse):
     done = misuse("overread_and_crash", *QUICK)
     assert sorted(cause["kind"] for cause in done.report["causes"]) == ["crash", "memory"], done.stdout
 
 
+@pytest.mark.weekly
 def test_with_no_proof_a_crash_beside_a_module_has_no_owner(misuse):
     done = misuse("crash_in_nginx", "--op", "get")
     assert [(cause["kind"], cause["owner"]) for cause in done.report["causes"]] == [("crash", "unknown")], done.stdout
 
 
+@pytest.mark.weekly
 @pytest.mark.parametrize("tool", TOOLS)
 def test_a_mistake_in_reading_the_conf_is_found(misuse, tool):
     done = misuse("overflow_in_conf", *QUICK, tool=tool)
@@ -126,6 +132,7 @@ def test_a_mistake_in_reading_the_conf_is_found(misuse, tool):
     assert lines_of(cause, "overflow_in_conf") == marked("overflow_in_conf"), done.stdout
 
 
+@pytest.mark.weekly
 @pytest.mark.parametrize("tool", TOOLS)
 def test_alone_it_sends_every_shape_and_only_one_of_them_is_guilty(misuse, tool):
     done = misuse("overflow_on_head", "--op", "memcheck", tool=tool)
@@ -134,7 +141,7 @@ def test_alone_it_sends_every_shape_and_only_one_of_them_is_guilty(misuse, tool)
     assert operation["ops"] > 150 or tool == "ASan", done.stdout
 
 
-@pytest.mark.parametrize("flags", [("--op", "get"), ("--op", "keepalive")])
+@pytest.mark.parametrize("flags", [("--op", "get"), weekly(("--op", "keepalive"))])
 def test_what_asan_finds_in_a_trial_has_its_three_stacks(misuse, flags):
     done = misuse("heap_use_after_free", *flags, tool="ASan")
     [cause] = done.report["causes"]
@@ -143,6 +150,7 @@ def test_what_asan_finds_in_a_trial_has_its_three_stacks(misuse, flags):
     assert done.report["operations"][0]["ops"] == 1
 
 
+@pytest.mark.weekly
 @WITH_VALGRIND
 def test_what_we_build_is_checked_both_ways(hunt, tmp_path):
     env = {"XDG_CACHE_HOME": str(tmp_path / "cache")}
@@ -150,6 +158,7 @@ def test_what_we_build_is_checked_both_ways(hunt, tmp_path):
     assert (len(done.report["causes"]), tools_of(done.report)) == (1, ["ASan", "valgrind"]), done.stdout
 
 
+@pytest.mark.weekly
 @WITH_VALGRIND
 @pytest.mark.parametrize("tool", ["valgrind", "ASan"])
 def test_it_is_a_default_for_each_block_of_a_suite(hunt, tmp_path, tool):
@@ -167,6 +176,7 @@ def test_it_is_a_default_for_each_block_of_a_suite(hunt, tmp_path, tool):
     assert tools_of(done.report) == (["ASan", "valgrind"] if tool == "ASan" else [tool]) * 2
 
 
+@pytest.mark.weekly
 @WITH_VALGRIND
 def test_it_sees_through_a_script_that_starts_nginx(misuse, tmp_path):
     (script := tmp_path / "nginx").write_text(f'#!/bin/sh\nexec {support.NGINX} "$@"\n')
@@ -175,6 +185,7 @@ def test_it_sees_through_a_script_that_starts_nginx(misuse, tmp_path):
     assert [cause["kind"] for cause in done.report["causes"]] == ["memory"], done.stdout
 
 
+@pytest.mark.weekly
 @WITH_VALGRIND
 def test_a_conf_with_a_port_of_its_own_is_checked_after_the_trials(hunt, tmp_path):
     (tmp_path / "a.conf").write_text(support.conf("misuse overflow;", server=f"listen unix:{tmp_path}/socket;"))
@@ -195,6 +206,7 @@ def test_asked_for_and_unable_it_gives_no_verdict(misuse, without_valgrind):
     assert (done.returncode, "apt-get install valgrind" in done.report["doubts"][0]) == (2, True), done.stdout
 
 
+@pytest.mark.weekly
 def test_as_a_default_and_unable_it_says_how_to_get_it(misuse, without_valgrind):
     done = misuse("overflow", "--ops", "20", env=without_valgrind)
     assert (done.returncode, "Memcheck did not run: it needs valgrind" in done.stdout) == (0, True), done.stdout
@@ -209,17 +221,20 @@ def test_a_tool_that_does_not_start_is_never_green(misuse, without_valgrind, tmp
     assert (done.returncode, "did not start under valgrind" in done.report["doubts"][0]) == (2, True), done.stdout
 
 
+@pytest.mark.weekly
 def test_valgrind_is_refused_for_a_module_with_asan(misuse):
     done = misuse("none", "--op", "get", "--ops", "20", "--valgrind", tool="ASan")
     assert (done.returncode, "built with ASan" in done.report["doubts"][0]) == (2, True), done.stdout
 
 
+@pytest.mark.weekly
 def test_with_no_module_it_is_no_default(hunt):
     done = hunt("--location", support.OK, "--ops", "20")
     assert (done.returncode, tools_of(done.report)) == (0, [])
     assert {"operation": "memcheck"} in done.report["not_run"], json.dumps(done.report["not_run"])
 
 
+@pytest.mark.weekly
 @WITH_VALGRIND
 def test_nginx_and_its_libraries_are_no_false_red(hunt, tmp_path):
     """PCRE's JIT, OpenSSL, zlib and LuaJIT all read what valgrind takes for unwritten or out of bounds."""
@@ -238,6 +253,7 @@ def test_nginx_and_its_libraries_are_no_false_red(hunt, tmp_path):
     assert (done.returncode, tools_of(done.report)) == (0, ["valgrind"]), done.stdout
 
 
+@pytest.mark.weekly
 def test_what_asan_finds_after_a_failed_call_is_a_misuse_too(misuse):
     done = misuse("after_a_failure", "--op", "faults", tool="ASan")
     [cause] = done.report["causes"]

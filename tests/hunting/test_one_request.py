@@ -7,6 +7,7 @@ from proberlib.verdict.causes import Excuses, Sighting, group
 from tests import support
 from tests.hunting.cases import MODULE
 from tests.hunting.test_variety import PASS, shapes_in
+from tests.lanes import weekly
 
 WAITING = ("--path", "/?wait")
 
@@ -19,10 +20,10 @@ def causes_of(done):
     ("location", "flags", "words"),
     [
         ("leaky_wait forgotten;", ("--op", "get", *WAITING), "it gets no reply, and it has no timer"),
-        ("leaky_wait forgotten;", ("--op", "hold", *WAITING), "it gets no reply, and it has no timer"),
-        ("leaky_wait forgotten;", ("--shape", "plain,query"), "it gets no reply, and it has no timer"),
-        ("leaky_wait heedless_poll;", ("--op", "get", *WAITING), "still open after its client has left"),
-        ("leaky_filter stalled;", ("--shape", "plain,reply-megabytes"), "its reply stops halfway"),
+        weekly("leaky_wait forgotten;", ("--op", "hold", *WAITING), "it gets no reply, and it has no timer"),
+        weekly("leaky_wait forgotten;", ("--shape", "plain,query"), "it gets no reply, and it has no timer"),
+        weekly("leaky_wait heedless_poll;", ("--op", "get", *WAITING), "still open after its client has left"),
+        weekly("leaky_filter stalled;", ("--shape", "plain,reply-megabytes"), "its reply stops halfway"),
     ],
 )
 def test_a_request_that_nothing_can_end_is_stuck(hunt_leak, location, flags, words):
@@ -32,6 +33,7 @@ def test_a_request_that_nothing_can_end_is_stuck(hunt_leak, location, flags, wor
     assert done.stdout.endswith("verdict: stuck request\n")
 
 
+@pytest.mark.weekly
 @pytest.mark.parametrize("how", ["poll", "slow"])
 def test_a_long_poll_is_healthy(hunt_leak, how):
     location = f"leaky_wait {how};"
@@ -39,12 +41,14 @@ def test_a_long_poll_is_healthy(hunt_leak, how):
     assert hunt_leak(location, "--shape", "plain,query").returncode == 0
 
 
+@pytest.mark.weekly
 def test_a_shape_that_must_wait_is_named_as_left_out(hunt_leak):
     done = hunt_leak("leaky_wait poll;", "--shape", "plain,query")
     assert [skipped["shapes"] for skipped in done.report["not_run"]] == [["query"]]
     assert "Shapes left out: query: clients are kept waiting there" in done.stdout
 
 
+@pytest.mark.weekly
 def test_a_poll_that_outlives_its_client_is_found_by_the_shape_that_waits(hunt_leak):
     done = hunt_leak("leaky_wait heedless_poll;", "--shape", "plain,query")
     assert (done.returncode, causes_of(done), shapes_in(done.report)) == (1, [("stuck", MODULE)], {"query"})
@@ -54,10 +58,10 @@ def test_a_poll_that_outlives_its_client_is_found_by_the_shape_that_waits(hunt_l
     ("bug", "shape", "words"),
     [
         ("short", "reply-megabytes", "shorter than its Content-Length, by 1"),
-        ("long", "reply-megabytes", "more bytes follow the end of the reply"),
-        ("endless", "reply-megabytes", "ends before its last chunk"),
-        ("mislabelled", "reply-json", "does not decode as gzip"),
-        ("silent", "head", "the client gets no reply"),
+        weekly("long", "reply-megabytes", "more bytes follow the end of the reply"),
+        weekly("endless", "reply-megabytes", "ends before its last chunk"),
+        weekly("mislabelled", "reply-json", "does not decode as gzip"),
+        weekly("silent", "head", "the client gets no reply"),
     ],
 )
 def test_a_reply_that_a_filter_spoils_is_broken(hunt_leak, bug, shape, words):
@@ -70,12 +74,12 @@ def test_a_reply_that_a_filter_spoils_is_broken(hunt_leak, bug, shape, words):
     ("location", "shapes"),
     [
         (PASS, "reply-cut,reply-cut-chunked,reply-stalls"),
-        ("if ($request_method = HEAD) { return 444; }", "head"),
-        ("if ($request_method = HEAD) { return 499; }", "head"),
-        ("if ($request_method = HEAD) { return 408; }", "head"),
-        ("add_header Content-Encoding gzip;", "reply-json"),
-        (f'set $a {"x" * 1000}; return 200 "{"$a" * 100}";', "subrequest-in-memory"),
-        ("limit_rate 50k;", "reply-incompressible"),
+        weekly("if ($request_method = HEAD) { return 444; }", "head"),
+        weekly("if ($request_method = HEAD) { return 499; }", "head"),
+        weekly("if ($request_method = HEAD) { return 408; }", "head"),
+        weekly("add_header Content-Encoding gzip;", "reply-json"),
+        weekly(f'set $a {"x" * 1000}; return 200 "{"$a" * 100}";', "subrequest-in-memory"),
+        weekly("limit_rate 50k;", "reply-incompressible"),
     ],
 )
 def test_a_reply_that_the_upstream_or_the_conf_spoils_or_delays_is_not(hunt, location, shapes):
@@ -83,6 +87,7 @@ def test_a_reply_that_the_upstream_or_the_conf_spoils_or_delays_is_not(hunt, loc
     assert (done.returncode, done.gauges) == (0, []), done.stdout
 
 
+@pytest.mark.weekly
 @pytest.mark.parametrize("limit", ["keepalive_timeout 0;", "http2_max_concurrent_streams 1;"])
 def test_a_stream_that_the_server_may_refuse_is_no_broken_reply(hunt, tmp_path, limit):
     (tmp_path / "a.conf").write_text(support.conf(listen="http2", http=limit))
@@ -90,6 +95,7 @@ def test_a_stream_that_the_server_may_refuse_is_no_broken_reply(hunt, tmp_path, 
     assert done.gauges == [], done.stdout
 
 
+@pytest.mark.weekly
 def test_a_444_in_another_server_excuses_nothing(hunt, tmp_path):
     own = "server { listen 80; server_name a.test; location / { add_header A 444; leak none; leaky_filter BUG; } }"
     conf = f"events {{}} http {{ server {{ listen 80 default_server; return 444; }} {own} }}"
@@ -106,18 +112,20 @@ def test_two_symptoms_with_no_stack_are_two_causes():
     assert cause_id("it is short, by 1") == cause_id("it is short, by 20") != cause_id("there is none")
 
 
-@pytest.mark.parametrize("what", ["reply", "upload"])
+@pytest.mark.parametrize("what", ["reply", weekly("upload")])
 def test_growth_within_one_request_is_traced_to_its_line(hunt_leak, what):
     done = hunt_leak(f"leaky_filter hoards_{what}; {PASS}", "--shape", "long-reply,long-upload")
     assert (done.returncode, done.gauges, shapes_in(done.report)) == (1, ["growth_in_request"], {f"long-{what}"})
     assert done.report["causes"][0]["stack"][0]["function"] == "leaky_hoard", done.stdout
 
 
+@pytest.mark.weekly
 def test_a_body_that_fills_a_buffer_of_fixed_size_is_no_growth(hunt):
     done = hunt("--location", f"client_body_buffer_size 2m; {PASS}", "--shape", "long-reply,long-upload")
     assert (done.returncode, done.gauges) == (0, []), done.stdout
 
 
+@pytest.mark.weekly
 @pytest.mark.skipif(bool(support.OTHER_NGINX), reason="these are bugs of Debian 12's nginx")
 class TestBugsOfStockNginx:
     def test_a_malformed_stream_that_error_page_drops_never_ends(self, hunt, tmp_path):

@@ -6,6 +6,7 @@ import proberlib
 from proberlib.upstream.fake import Backend
 from proberlib.upstream.script import plain_script
 from tests import support
+from tests.lanes import weekly
 
 QUICK = {"ops": 30, "settle": 40, "trace": False, "check": False}
 STREAM = support.MODULES / "ngx_stream_module.so"
@@ -87,7 +88,7 @@ def test_http2_carries_bodies_beyond_its_windows_and_a_reply_after_goaway(serve_
     assert server.request("POST", body=body).content == body
 
 
-@pytest.mark.parametrize("listen", ["http2", "ssl http2 proxy_protocol"])
+@pytest.mark.parametrize("listen", ["http2", weekly("ssl http2 proxy_protocol")])
 def test_the_ordinary_operations_over_http2(serve_on, listen):
     planted = {
         "get": "leak malloc;",
@@ -110,12 +111,12 @@ def test_http1_is_still_hunted_on_a_listener_that_takes_both(serve_on):
     ("location", "ways"),
     [
         ("leak none;", []),
-        ("leak none delay=5;", []),
+        weekly("leak none delay=5;", []),
         ("leak second_stream delay=1;", ["streams", "resets"]),
-        ("leak reset_before_body;", ["resets"]),
+        weekly("leak reset_before_body;", ["resets"]),
         ("leak reset_in_body;", ["resets"]),
-        ("leak reset_in_handler delay=10;", ["resets"]),
-        ("leak reset_in_reply;", ["resets"]),
+        weekly("leak reset_in_handler delay=10;", ["resets"]),
+        weekly("leak reset_in_reply;", ["resets"]),
     ],
 )
 def test_many_streams_and_a_reset_at_each_stage(serve_on, location, ways):
@@ -148,7 +149,7 @@ def test_a_stream_reply_is_an_echo_an_http_response_or_what_comes_first(serve_st
         assert "never answered" in verdicts(server, "get")[""]
 
 
-@pytest.mark.parametrize("listen", ["", "http2"])
+@pytest.mark.parametrize("listen", ["", weekly("http2")])
 def test_clients_that_wait_and_leave(serve_on, listen):
     planted = locations(leaks="leak malloc on=abort delay=60000;", now=support.OK)
     server = serve_on(listen, "leak none delay=60000;", planted, env={"PROBER_PROBE_TIMEOUT": "0.5"})
@@ -172,13 +173,14 @@ def test_a_proxied_websocket_is_clean_and_a_plain_location_has_none(serve_on, up
     assert "answered with 200, not 101" in reason_not_run(server, "websocket", path="/plain")
 
 
-@pytest.mark.parametrize("listen", ["", "http2"])
+@pytest.mark.parametrize("listen", ["", weekly("http2")])
 def test_a_leak_that_needs_clients_during_the_reload(serve_on, listen):
     server = serve_on(listen, "leak none;", locations(leaks="leak slab_while_exiting;"), http="leaky_zone z 1m;")
     assert leaking(server, "busy-reload") == []
     assert leaking(server, "busy-reload", path="/leaks") == ["busy-reload"]
 
 
+@pytest.mark.weekly
 def test_nchan_subscribers_are_clean(serve, tmp_path):
     # nchan makes this folder whatever the conf says, so the copy names one in the prefix.
     module = tmp_path / NCHAN.name

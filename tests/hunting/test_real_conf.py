@@ -58,6 +58,7 @@ def test_each_request_lands_where_coverage_says(hunt_http):
     assert list(covered(done).values()) == [{str(status)} for status in expected], done.stdout
 
 
+@pytest.mark.weekly
 def test_a_leak_in_one_of_many_locations_of_a_second_server_is_placed(hunt_http):
     healthy = "\n".join(f"location /p{n} {{ leak none; }}" for n in range(20))
     second = "server { listen 80; server_name b.example;\nlocation ~ ^/x/[0-9]+$ { leak malloc; } }"
@@ -74,6 +75,7 @@ def test_a_conf_in_which_nothing_is_served_is_inconclusive(hunt_http):
     assert (done.returncode, "no location was exercised" in done.stdout) == (2, True), done.stdout
 
 
+@pytest.mark.weekly
 def test_a_name_that_is_only_redirected_does_not_hide_the_locations(hunt_http):
     canonical = "server_name a.example www.a.example; if ($host = a.example) { return 301 //www.a.example; }"
     done = hunt_http(f"server {{ listen 80; {canonical} location /api/ {{ leak malloc; }} }}", *LOAD)
@@ -99,6 +101,7 @@ def test_it_runs_beside_whatever_holds_the_port_and_reaches_no_real_upstream(hun
             live.accept()
 
 
+@pytest.mark.weekly
 def test_an_error_names_the_users_file_and_line(hunt, tmp_path):
     conf = shutil.copytree(SHOP, tmp_path / "shop") / "sites" / "shop.conf"
     conf.write_text(conf.read_text().replace("expires", "expirez"))
@@ -107,6 +110,7 @@ def test_an_error_names_the_users_file_and_line(hunt, tmp_path):
     assert "sites/shop.conf:15" in done.stderr
 
 
+@pytest.mark.weekly
 def test_what_is_not_spoken_is_listed(hunt, tmp_path):
     stream = "stream { server { listen 53 udp; return a; }\nserver { listen 5432; proxy_pass db.internal:5432; } }"
     (tmp_path / "a.conf").write_text(f"load_module modules/ngx_stream_module.so; events {{}} {stream}")
@@ -115,6 +119,7 @@ def test_what_is_not_spoken_is_listed(hunt, tmp_path):
     assert (done.returncode, list(covered(done).values())) == (0, ["UDP is not spoken", {"200"}]), done.stdout
 
 
+@pytest.mark.weekly
 def test_the_distributions_own_conf_and_a_lone_site_file(hunt, tmp_path):
     etc = shutil.copytree(support.DEBS / "etc" / "nginx", tmp_path / "etc")
     shutil.copy(etc / "sites-available" / "default", etc / "sites-enabled")
@@ -123,6 +128,7 @@ def test_the_distributions_own_conf_and_a_lone_site_file(hunt, tmp_path):
         assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "verdict: clean in 1 of 1 location"), done
 
 
+@pytest.mark.weekly
 def test_requests_come_from_an_access_log(hunt_http, hunt, tmp_path):
     lines = [f'GET /item/{n}?page=1 HTTP/1.1" 200' for n in range(9)] + [
         'GET /search?q=a HTTP/2.0" 200',

@@ -39,14 +39,14 @@ def test_a_regex_location_leaks_one_block_per_reload(hunt):
     assert "known: fixed in nginx 1.25.3" in done.stdout
 
 
-def test_the_known_regex_leak_hides_no_leak_of_a_module(hunt):
+def test_the_known_regex_leak_hides_no_leak_of_a_module(hunt_location):
     require_known_version()
-    flags = ("--location", r"location ~ \.php$ { return 204; }", "--op", "reload")
-    done = hunt(*flags, "--load", support.LEAKY, "--http", "leak_on_reload malloc size=72;")
+    done = hunt_location(r"location ~ \.php$ { return 204; }", "reload", http="leak_on_reload malloc size=72;")
     causes = [(cause["owner"], "known" in cause) for cause in done.report["causes"]]
     assert (done.returncode, causes) == (1, [(support.LEAKY.name, False), ("nginx", True)])
 
 
+@pytest.mark.weekly
 def test_the_regex_leak_is_not_blamed_on_a_module_that_compiles_a_regex(hunt):
     require_known_version()
     location = "fancyindex on; fancyindex_ignore a.*b;"
@@ -54,6 +54,7 @@ def test_the_regex_leak_is_not_blamed_on_a_module_that_compiles_a_regex(hunt):
     assert (done.returncode, [cause["owner"] for cause in done.report["causes"]]) == (0, ["nginx"]), done.stdout
 
 
+@pytest.mark.weekly
 def test_the_regex_leak_is_known_in_a_conf_with_many_certificates(hunt, tmp_path, tls):
     require_known_version()
     others = "".join(f"server {{ listen 127.0.0.1:@PORT@; server_name s{n}; {tls['server']} }}" for n in range(40))
@@ -62,10 +63,12 @@ def test_the_regex_leak_is_known_in_a_conf_with_many_certificates(hunt, tmp_path
     assert (done.returncode, [cause["id"] for cause in done.report["causes"]]) == (0, ["8104af"]), done.stdout
 
 
+@pytest.mark.weekly
 def test_a_prefix_location_does_not(hunt):
     assert hunt("--location", "location /php { return 204; }", "--op", "reload").returncode == 0
 
 
+@pytest.mark.weekly
 @pytest.mark.parametrize("mode", ["local", "subrequest"])
 def test_fancyindex_leaks_its_local_header_file_at_each_reload(hunt, tmp_path, mode):
     require_known_version()
@@ -77,6 +80,7 @@ def test_fancyindex_leaks_its_local_header_file_at_each_reload(hunt, tmp_path, m
     assert [cause["owner"] for cause in done.report["causes"]] == ["ngx_http_fancyindex_module.so"] * (mode == "local")
 
 
+@pytest.mark.weekly
 @pytest.mark.parametrize(("condition", "gauges"), [("true", ["retiring_workers"]), ("not ngx.worker.exiting()", [])])
 def test_an_endless_lua_timer_keeps_old_workers_alive(hunt, condition, gauges):
     require_known_version()
@@ -88,15 +92,18 @@ def test_an_endless_lua_timer_keeps_old_workers_alive(hunt, condition, gauges):
     assert ("ngx_http_lua_module.so" in str(done.report["findings"])) == bool(gauges)
 
 
+@pytest.mark.weekly
 def test_an_old_worker_that_leaves_after_one_long_timer_is_no_finding(hunt):
     require_known_version()
-    sleep_once = 'if ngx.shared.seen:add("first", true) then ngx.timer.at(0, function() ngx.sleep(7) end) end'
+    linger = "while not ngx.worker.exiting() do ngx.sleep(0.05) end ngx.sleep(7)"
+    sleep_once = f'if ngx.shared.seen:add("first", true) then ngx.timer.at(0, function() {linger} end) end'
     http = f"{LUA_PATH} lua_shared_dict seen 64k; init_worker_by_lua_block {{ {sleep_once} }}"
     done = hunt(*LUA, "--http", http, "--location", support.OK, "--op", "reload", env=LUA_ENV)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.report["operations"][0]["duration_s"] > 5
 
 
+@pytest.mark.weekly
 def test_memory_that_a_periodic_timer_sweeps_is_no_leak(hunt):
     require_known_version()
     http = f"""{LUA_PATH} init_worker_by_lua_block {{

@@ -6,6 +6,7 @@ import pytest
 
 import proberlib
 from tests import support
+from tests.lanes import weekly
 
 QUICK = ("--ops", "20", "--settle", "30", "--no-trace")
 SEEN = "$request_method $request_uri $host $http_x_key $request_body"
@@ -40,6 +41,7 @@ def seen(hunt, tmp_path):
     return seen
 
 
+@pytest.mark.weekly
 def test_flags_shape_every_request_and_the_number_is_new_each_time(seen):
     _, requests = seen(
         *("--op", "get,post,keepalive", "--path", "/a/@N@", "--host", "h@N@.example", "--header", "X-Key: k@N@"),
@@ -50,6 +52,7 @@ def test_flags_shape_every_request_and_the_number_is_new_each_time(seen):
     assert len(set(numbers)) == len(numbers) > 90
 
 
+@pytest.mark.weekly
 def test_a_body_from_a_file_goes_with_the_post_and_get_stays_a_get(seen, tmp_path):
     (tmp_path / "body").write_text("a=1")
     _, requests = seen("--op", "get,post", "--body", "@body")
@@ -76,13 +79,13 @@ def test_one_request_of_a_sequence_that_is_always_refused_leaves_doubt(hunt, tmp
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--header", "no colon"], "wants 'NAME: VALUE'"),
-        (["--header", "a b: 1"], "not a header's name"),
+        weekly(["--header", "no colon"], "wants 'NAME: VALUE'"),
+        weekly(["--header", "a b: 1"], "not a header's name"),
         (["--header", "A: 1\r\nB: 2"], "holds a line break"),
-        (["--method", ""], "is not a method"),
-        (["--host", "http://a/"], "is not a host name"),
-        (["--body", "@missing"], "cannot read missing"),
-        (["--request", ","], "commas between them"),
+        weekly(["--method", ""], "is not a method"),
+        weekly(["--host", "http://a/"], "is not a host name"),
+        weekly(["--body", "@missing"], "cannot read missing"),
+        weekly(["--request", ","], "commas between them"),
     ],
 )
 def test_a_flag_that_cannot_be_sent_is_refused(hunt, flags, message):

@@ -6,6 +6,7 @@ from proberlib.conf.syntax import quote
 from proberlib.server.binary import nginx_at
 from tests import support
 from tests.conf.test_examples import FORMS
+from tests.lanes import weekly
 
 QUICK = ("--ops", "20", "--settle", "60", "--no-trace")
 LOAD = ("--load", support.LEAKY)
@@ -33,6 +34,7 @@ def statuses(done):
     return [row.get("reason") or set(row["statuses"]) for row in done.report["coverage"]]
 
 
+@pytest.mark.weekly
 def test_a_target_in_a_variable_goes_through_the_balancer(hunt_conf):
     http = f"""
         {support.LUA["http"]} init_by_lua_block {{ kept = {{}} }}
@@ -53,6 +55,7 @@ def test_a_target_in_a_variable_goes_through_the_balancer(hunt_conf):
     assert (leaking(done), statuses(done)) == (["/map", "/set"], [{"200"}] * 3), done.stdout
 
 
+@pytest.mark.weekly
 def test_other_passes_with_variables_use_their_upstream_block_too(hunt_conf):
     """Only the block says that its server is down."""
     passes = ["proxy_pass http://web$is_args$args", "grpc_pass grpc://$u", "fastcgi_pass $p", "fastcgi_pass $p:1"]
@@ -66,8 +69,8 @@ def test_other_passes_with_variables_use_their_upstream_block_too(hunt_conf):
     ("inner", "front"),
     [
         ("listen unix:/run/inner.sock;", "proxy_pass http://inner;"),
-        ("server_name b.example;", "proxy_pass http://b.example;"),
-        ("listen 127.0.0.1:8081;", "set $port 8081; proxy_pass http://127.0.0.1:$port;"),
+        weekly("server_name b.example;", "proxy_pass http://b.example;"),
+        weekly("listen 127.0.0.1:8081;", "set $port 8081; proxy_pass http://127.0.0.1:$port;"),
     ],
 )
 def test_a_pass_to_another_server_of_the_conf_gets_there(hunt_conf, inner, front):
@@ -80,6 +83,7 @@ def test_a_pass_to_another_server_of_the_conf_gets_there(hunt_conf, inner, front
     assert statuses(done) == [{"200"}, {"200", "204"}]
 
 
+@pytest.mark.weekly
 def test_a_stream_gets_to_an_http_server_through_its_upstream_block(hunt_conf):
     stream = "stream { upstream web { server 127.0.0.1:81; } server { listen 82; set $u web; proxy_pass $u; } }"
     # The hunt's own requests to that server have its name.
@@ -88,6 +92,7 @@ def test_a_stream_gets_to_an_http_server_through_its_upstream_block(hunt_conf):
     assert leaking(done) == ["stream 82"], done.stdout
 
 
+@pytest.mark.weekly
 def test_a_pass_that_would_come_back_gets_the_fake_upstream(hunt_conf):
     servers = [f"server {{ listen {a}; location / {{ proxy_pass http://localhost:{b}; }} }}" for a, b in ("12", "21")]
     done = hunt_conf("".join(servers))
@@ -98,6 +103,7 @@ def ways(done, verdict):
     return {trial["way"] for trial in done.report["operations"] if trial["verdict"] == verdict}
 
 
+@pytest.mark.weekly
 @pytest.mark.parametrize("front", ["proxy_pass http://127.0.0.1:81", "grpc_pass rpc.example:1"])
 def test_the_upstream_misbehaves_in_place_of_a_server_of_the_conf_and_of_a_grpc_server(hunt_conf, front):
     pages = "location @late { leak malloc; } location @down { return 202; }"
@@ -135,6 +141,7 @@ def test_a_stream_hands_its_connection_to_the_listener_that_moved(hunt, tmp_path
     assert (done.returncode, statuses(done)) == (0, [{"204"}] * 2), done.stdout
 
 
+@pytest.mark.weekly
 def test_each_form_of_an_expression_is_reached(hunt_conf):
     locations = [f"location ~ {quote(f'^/{n}/{form}')} {{ return {210 + n}; }}" for n, form in enumerate(FORMS)]
     leak = r'location ~ "^/\p{L}+/\K\Qa+b\E[[:word:]]$" { leak malloc; }'

@@ -93,6 +93,7 @@ def image_in(root):
     shutil.copytree(support.DEBS / "usr" / "share" / "lua", root / "usr" / "share" / "lua")
 
 
+@pytest.mark.weekly
 def test_a_container_is_hunted_with_its_own_libraries_conf_and_code(hunt, tmp_path):
     if subprocess.run(["unshare", "--map-root-user", "--mount", "--pid", "--fork", "true"]).returncode:
         pytest.skip("no namespaces can be made here")

@@ -5,6 +5,7 @@ import pytest
 import proberlib
 from tests import support
 from tests.hunting.test_real_leaks import LUA, LUA_ENV, LUA_PATH
+from tests.lanes import weekly
 
 FORMATS = ("html", "junit", "sarif")
 FILES = [word for name in FORMATS for word in (f"--{name}", f"r.{name}")]
@@ -18,7 +19,7 @@ def everything_written(done, folder):
     return "\n".join([done.stdout, done.stderr, *((folder / name).read_text() for name in files)])
 
 
-@pytest.mark.parametrize("shown", [False, True])
+@pytest.mark.parametrize("shown", [False, weekly(True)])
 def test_a_token_in_a_logged_query(hunt_leak, tmp_path, shown):
     (tmp_path / "access.log").write_text(f'::1 - - [x] "GET /a?token={SECRET} HTTP/1.1" 200 2\n')
     flags = ["--show-contents"] if shown else []
@@ -27,7 +28,7 @@ def test_a_token_in_a_logged_query(hunt_leak, tmp_path, shown):
     assert (SECRET in written, "/a?token=" in written) == (shown, True)
 
 
-@pytest.mark.parametrize("shown", [False, True])
+@pytest.mark.parametrize("shown", [False, weekly(True)])
 def test_the_command_that_replays_a_failure(hunt_leak, tmp_path, shown):
     asked = ("--header", f"Authorization: Bearer {SECRET}", "--path", f"/?key={SECRET}", "--body", f"pin={SECRET}")
     flags = ["--show-contents"] if shown else []
@@ -36,6 +37,7 @@ def test_the_command_that_replays_a_failure(hunt_leak, tmp_path, shown):
     assert (SECRET in everything_written(done, tmp_path)) == shown
 
 
+@pytest.mark.weekly
 @pytest.mark.parametrize(
     "lua",
     [
@@ -52,7 +54,7 @@ def test_what_the_server_repeats_of_a_request(hunt, tmp_path, lua):
     assert SECRET in everything_written(hunt(*flags, "--show-contents", env=LUA_ENV), tmp_path)
 
 
-@pytest.mark.parametrize("token", [SECRET + "a1" * 100, SECRET + "b2c" * 1200, SECRET + "@N@"], ids=len)
+@pytest.mark.parametrize("token", [SECRET + "a1" * 100, weekly(SECRET + "b2c" * 1200), weekly(SECRET + "@N@")], ids=len)
 def test_a_token_that_is_cut_short_or_numbered(hunt, tmp_path, token):
     location = "return 200; log_by_lua_block { ngx.log(ngx.ALERT, ngx.var.http_x_key) error(ngx.var.http_x_key) }"
     flags = (*LUA, "--http", LUA_PATH, "--location", location, "--header", f"X-Key: {token}", "--op", "get", *QUICK)
@@ -61,6 +63,7 @@ def test_a_token_that_is_cut_short_or_numbered(hunt, tmp_path, token):
     assert SECRET not in written and "a1a1" not in written and "b2cb2c" not in written
 
 
+@pytest.mark.weekly
 def test_a_lua_key_is_named_only_if_it_stands_in_the_program(hunt):
     """A watch knows none of its clients' values, so this cannot rest on a search for them."""
     code = f"local key = ('{SECRET[::-1]}'):reverse() S.by[key] = S.by[key] or {{}} table.insert(S.by[key], 1)"

@@ -21,6 +21,7 @@ def covered(done):
     return {row["location"]: row.get("reason") or set(row["statuses"]) for row in done.report["coverage"]}
 
 
+@pytest.mark.weekly
 def test_a_leak_behind_each_kind_of_test_for_a_file_is_found(hunt_server):
     guards = {
         "/tried/": "try_files $uri =404;",
@@ -55,6 +56,7 @@ def test_every_location_of_a_php_site_is_covered(hunt_server):
     assert (done.returncode, list(covered(done).values())) == (0, [*statuses, {"203"}, {"200"}]), done.stdout
 
 
+@pytest.mark.weekly
 def test_a_server_that_rewrites_for_lack_of_a_file_still_reaches_its_other_locations(hunt_server):
     front = f"if (!-e $request_filename) {{ rewrite ^ /index.php last; }} location = /index.php {{ {PHP} }}"
     done = hunt_server(rf"root /absent; {front} location ~ \.css$ {{ leak malloc; }}")
@@ -70,6 +72,7 @@ def test_the_users_files_are_served_beside_ours_and_their_folder_is_not_written(
     assert sorted(path.name for path in public_folder.rglob("*")) == ["mine.txt", "sub"]
 
 
+@pytest.mark.weekly
 def test_a_given_path_gets_its_script_but_a_mistyped_one_gets_no_page(hunt_server, public_folder):
     server = rf"root {public_folder}; location / {{ }} location ~ \.php$ {{ try_files $uri =404; {PHP} }}"
     assert hunt_server(server, "--path", "/shop/cart.php").returncode == 0
@@ -77,6 +80,7 @@ def test_a_given_path_gets_its_script_but_a_mistyped_one_gets_no_page(hunt_serve
     assert (done.returncode, "it only ever answered 404" in done.stdout) == (2, True), done.stdout
 
 
+@pytest.mark.weekly
 def test_a_file_of_ours_hides_no_fallback_and_an_expected_404_hides_no_handler(hunt_server):
     done = hunt_server(
         """
@@ -90,6 +94,7 @@ def test_a_file_of_ours_hides_no_fallback_and_an_expected_404_hides_no_handler(h
     assert (covered(done)["@a"], covered(done)["@b"], done.gauges) == ({"201"}, {"202"}, ["heap_chunks"]), done.stdout
 
 
+@pytest.mark.weekly
 @pytest.mark.parametrize("flags", [("--path", "/x"), ()])
 def test_no_file_turns_a_request_away_from_a_fallback_that_refuses_it(hunt_server, flags):
     app = 'location @app { content_by_lua_block { package.loaded[io.open("/dev/null")] = true ngx.exit(404) } }'

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.lanes import weekly
+
 QUICK = ("--op", "upstream", "--ops", "12", "--settle", "40")
 AT = "127.0.0.1:@BACKEND_PORT@"
 
@@ -13,16 +15,16 @@ def ways(done, verdict):
 @pytest.mark.parametrize(
     ("way_out", "leaking", "may_leak"),
     [
-        ("none", set(), set()),
-        ("refused", {"refused"}, set()),
-        ("timeout", {"stall", "stall-in-body"}, set()),
+        weekly("none", set(), set()),
+        weekly("refused", {"refused"}, set()),
+        weekly("timeout", {"stall", "stall-in-body"}, set()),
         ("cut_head", {"cut-in-head"}, {"garbage"}),
-        ("cut_body", {"cut-in-body", "length-too-long"}, set()),
-        ("bad_head", {"garbage"}, {"length-too-long"}),
-        ("bad_trailer", {"length-too-short"}, set()),
-        ("split", {"drip"}, {"client-leaves"}),
-        ("idle_closed", {"idle-closed"}, {"length-too-short"}),
-        ("client_left", {"client-leaves"}, set()),
+        weekly("cut_body", {"cut-in-body", "length-too-long"}, set()),
+        weekly("bad_head", {"garbage"}, {"length-too-long"}),
+        weekly("bad_trailer", {"length-too-short"}, set()),
+        weekly("split", {"drip"}, {"client-leaves"}),
+        weekly("idle_closed", {"idle-closed"}, {"length-too-short"}),
+        weekly("client_left", {"client-leaves"}, set()),
     ],
 )
 def test_the_way_that_leaks_is_named(hunt_leak, way_out, leaking, may_leak):
@@ -31,6 +33,7 @@ def test_the_way_that_leaks_is_named(hunt_leak, way_out, leaking, may_leak):
     assert [cause["stack"][0]["file"] for cause in done.report["causes"]] == ["fetch.c"] * bool(leaking)
 
 
+@pytest.mark.weekly
 def test_a_plain_proxy_is_clean_in_every_way_without_waiting_for_its_timeouts(hunt):
     http = f"upstream app {{ server {AT}; server {AT}; keepalive 4; }}"
     location = 'proxy_pass http://app; proxy_http_version 1.1; proxy_set_header Connection "";'
@@ -44,6 +47,7 @@ def test_a_request_that_never_reaches_the_upstream_proves_nothing(hunt):
     assert (done.returncode, "does not reach the fake upstream" in done.stdout) == (2, True), done.stdout
 
 
+@pytest.mark.weekly
 def test_all_runs_every_operation_that_applies_and_the_default_names_the_rest(hunt):
     flags = (
         "--load",

@@ -4,6 +4,7 @@ import pytest
 
 import proberlib
 from tests import support
+from tests.lanes import weekly
 from tests.trace.conftest import line_of, only_cause
 
 KINDS = {
@@ -100,7 +101,7 @@ def test_a_leak_is_traced_between_crashes(trace):
     assert report.unexplained == []
 
 
-@pytest.mark.parametrize(("kind", "code"), [("malloc", "malloc(size)"), ("file", "open(rule->path")])
+@pytest.mark.parametrize(("kind", "code"), [("malloc", "malloc(size)"), weekly("file", "open(rule->path")])
 def test_a_reload_shows_only_what_leaked_and_its_new_workers_are_sound(serve, kind, code):
     server = serve(support.OK, http=f"leak_on_reload {kind};", workers=2)
     traced = sighting(proberlib.hunt(server, "reload", settle=100, check=False))
@@ -111,6 +112,7 @@ def test_a_reload_shows_only_what_leaked_and_its_new_workers_are_sound(serve, ki
     server.check_log()
 
 
+@pytest.mark.weekly
 def test_a_cycle_that_is_larger_at_each_reload(trace):
     traced = sighting(trace(support.OK, "reload", http="leak_on_reload cycle;"))
     assert (traced.what.taken, traced.what.size / traced.ops) == (0, 64)

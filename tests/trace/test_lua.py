@@ -7,6 +7,7 @@ import pytest
 
 import proberlib
 from tests import support
+from tests.lanes import weekly
 
 LOAD = [word for module in support.LUA["load"] for word in ("--load", module)]
 FFI = "ffi = require 'ffi' C = ffi.C ffi.cdef 'void *malloc(size_t); size_t strlen(const char *);'"
@@ -49,6 +50,7 @@ def test_each_call_through_the_ffi_has_its_line_however_hot_it_is(tmp_path):
     assert [cause[:3] for cause in causes] == [("--location", line, "ngx_http_lua_module.so") for line in (2, 5, 9)]
 
 
+@pytest.mark.weekly
 def test_a_relative_file_has_one_cause_with_one_id_in_every_checkout(tmp_path):
     found = []
     for name, heading in ("first", ""), ("second", "-- A new line.\n"):
@@ -61,6 +63,7 @@ def test_a_relative_file_has_one_cause_with_one_id_in_every_checkout(tmp_path):
     assert first_id == second_id
 
 
+@pytest.mark.weekly
 def test_a_block_is_at_its_line_of_the_conf_and_of_an_included_file(tmp_path):
     block = "by_lua_block {\n  local a = '@PORT@'\n  C.malloc(%d)\n}\n"
     conf, included = tmp_path / "a.conf", tmp_path / "more.conf"
@@ -71,6 +74,7 @@ def test_a_block_is_at_its_line_of_the_conf_and_of_an_included_file(tmp_path):
     assert "C.malloc(300)</span>" in (tmp_path / "r.html").read_text().split('class="faulty"', 1)[1]
 
 
+@pytest.mark.weekly
 def test_blocks_that_lua_takes_for_one_are_told_apart(tmp_path):
     block = "location /%s { content_by_lua_block { C.malloc(%d) } }"
     server = f"{block % ('a', 700)} {block % ('b', 300)}\n{block % ('c', 700)}"
@@ -81,6 +85,7 @@ def test_blocks_that_lua_takes_for_one_are_told_apart(tmp_path):
     assert ([cause[1] for cause in causes], len({cause[3] for cause in causes})) == ([first, first, first + 1], 3)
 
 
+@pytest.mark.weekly
 @support.needs("perl")
 def test_a_suite_gets_the_lines_of_its_test_file_and_of_its_library(tmp_path):
     for folder in ("t", "lib"):
@@ -116,8 +121,8 @@ def test_a_suite_gets_the_lines_of_its_test_file_and_of_its_library(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "code"),
     [
-        ("hang", "local n = 0\n while true do n = n + 1 end"),
-        ("hang", "jit.off() local n = 0\n while true do n = n + 1 end"),
+        weekly("hang", "local n = 0\n while true do n = n + 1 end"),
+        weekly("hang", "jit.off() local n = 0\n while true do n = n + 1 end"),
         ("crash", "local s = ffi.new('char[2]')\n for i = 1, 999 do N = C.strlen(s + bit.rshift(i, 9) * 2^47) end"),
     ],
 )

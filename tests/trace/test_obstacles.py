@@ -16,6 +16,7 @@ from proberlib.probe import procfs
 from proberlib.trace import ptrace
 from proberlib.waiting import wait_until
 from tests import support
+from tests.lanes import first_always, weekly
 
 BRIEFLY = ("--op", "get", "--ops", "40", "--settle", "50")
 HUNT = (support.SCRIPTS / "proberlib", "hunt", "--load", support.LEAKY, "--location", "leak file;", *BRIEFLY)
@@ -42,7 +43,7 @@ def reason_for_no_stack(done):
     return line
 
 
-@pytest.mark.parametrize("obstacle", OBSTACLES)
+@pytest.mark.parametrize("obstacle", first_always(*OBSTACLES))
 def test_the_hunt_and_the_doctor_name_the_obstacle(obstacle):
     wrapper, reason = OBSTACLES[obstacle]
     done = support.command(*wrapper, *HUNT)
@@ -53,12 +54,14 @@ def test_the_hunt_and_the_doctor_name_the_obstacle(obstacle):
     assert f"gap tracing a hunt will name no stacks: {reason}" in " ".join(doctor.stdout.split())
 
 
+@pytest.mark.weekly
 def test_the_doctor_names_the_objects_without_lines():
     echo = support.MODULES / "ngx_http_echo_module.so"
     said = " ".join(support.command("proberlib", "doctor", "--load", support.LEAKY, "--load", echo).stdout.split())
     assert f"ok tracing a hunt can name stacks, without lines in nginx, {echo.name} (" in said
 
 
+@pytest.mark.weekly
 @support.needs("valgrind")
 def test_under_valgrind():
     done = support.command(*HUNT, env={"PROBER_VALGRIND": "valgrind -q --tool=none"})
@@ -125,7 +128,7 @@ with proberlib.Server.start(load=[sys.argv[1]], location="leak malloc;") as serv
 """
 
 
-@pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("signum", [signal.SIGKILL, weekly(signal.SIGTERM), weekly(signal.SIGINT)])
 def test_a_hunt_that_is_killed_while_tracing_leaves_nothing_running(signum):
     support.skip_if_modules_cannot_load(support.LEAKY)
     argv = [sys.executable, "-c", STALLS_WHILE_TRACED, support.LEAKY]
@@ -138,6 +141,7 @@ def test_a_hunt_that_is_killed_while_tracing_leaves_nothing_running(signum):
     assert wait_until(lambda: not any(procfs.is_alive(process.pid) for process in family), 20)
 
 
+@pytest.mark.weekly
 def test_a_healthy_hunt_with_no_module_never_loads_the_tracer():
     done = support.command(sys.executable, "-v", "-m", "proberlib", "hunt", "--location", support.OK, "--ops", "40")
     loaded = re.findall(r"^import '(proberlib\S*)'", done.stderr, re.MULTILINE)
