@@ -19,8 +19,6 @@ from proberlib.report import doctor as report
 from proberlib.server.checkup import examine
 from proberlib.settings import Settings
 
-ERROR_STATUS = 1
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_server(parser)

@@ -12,7 +12,6 @@ from dataclasses import replace
 
 from proberlib.cli import hunt_reports
 from proberlib.errors import UsageError
-from proberlib.hunting import code
 from proberlib.hunting.options import HuntOptions
 from proberlib.probe.evidence import counted
 from proberlib.process.confinement import Confinement
@@ -60,6 +59,7 @@ def is_asked_for(args: argparse.Namespace) -> bool:
 def run(
     args: argparse.Namespace, settings: Settings, operations: list[str], options: HuntOptions, confinement: Confinement
 ) -> int:
+    from proberlib.hunting import code
     from proberlib.suites.pool import Pool, brief_for
 
     headings = outline.select([args.conf, *args.tests], args.block or ())

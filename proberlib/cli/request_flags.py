@@ -7,16 +7,17 @@ import os
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from proberlib.errors import UsageError
 from proberlib.hunting.plan.workload import Base, PathWorkload, Seen, Workload, from_flags
-from proberlib.server import hunted
-from proberlib.server.spec import ServerSpec
 from proberlib.text import read_up_to
 from proberlib.traffic.access_log import MOST_REQUESTS, read_access_log
 from proberlib.traffic.request import NUMBER, Request
 from proberlib.traffic.request_file import MAX_REQUEST_BYTES, read_request
+
+if TYPE_CHECKING:
+    from proberlib.server.spec import ServerSpec
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,6 +65,9 @@ def read(args: argparse.Namespace) -> Asked:
 
 def without_harm(asked: Asked, spec: ServerSpec, named_method: str | None) -> Asked:
     """Leaves out the logged requests that could do harm. A method that the user asked for is sent or refused."""
+    # --help has no use for what boots a server.
+    from proberlib.server import hunted
+
     kept, left_out = [], set()
     for workload in asked.given:
         methods = {request.method for request in workload.requests}

@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from proberlib.settings import Settings
-from proberlib.verdict.secrets import HIDDEN, without_query_values
 
 if TYPE_CHECKING:
     from proberlib.scenario.result import ScenarioResult
@@ -67,6 +66,9 @@ def hunt_command(flags: Mapping[str, Any]) -> str:
 
 def _without_secret(flag: str, value: str) -> str:
     """The user must put the values back to run the command."""
+    # A run of scenarios has no other use for the verdicts' package.
+    from proberlib.verdict.secrets import HIDDEN, without_query_values
+
     if flag == "path":
         return without_query_values(value)
     if flag == "header":

@@ -21,8 +21,6 @@ from proberlib.parsing import parse_list, parse_seconds
 from proberlib.report.watch import live_table
 from proberlib.watching.watch import EVERY_SECONDS, watch
 
-ERROR_STATUS = hunt_reports.NO_VERDICT
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument

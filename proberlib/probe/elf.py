@@ -94,8 +94,8 @@ class Elf:
             return _unpacked(data)
         return data
 
-    def defined_symbols(self, table: str) -> Iterator[tuple[str, int, int, int]]:
-        """The name, type, address and size of each in the section `table`."""
+    def defined_symbols(self, table: str, kind: int | None = None) -> Iterator[tuple[str, int, int]]:
+        """The name, address and size of each in the section `table`, or of each of one kind."""
         data = self.contents(table)
         if len(data) % _SYMBOL.size:
             raise BadElf(f"its {table} is damaged")
@@ -103,8 +103,8 @@ class Elf:
             return
         names = self._strings(self.sections[table].link)
         for name, info, section, address, size in _SYMBOL.iter_unpack(data):
-            if section:
-                yield _name_at(names, name), info & 0xF, address, size
+            if section and (kind is None or info & 0xF == kind):
+                yield _name_at(names, name), address, size
 
     def _strings(self, index: int) -> bytes:
         if index >= len(self._numbered):

@@ -6,7 +6,7 @@ import os
 from bisect import bisect_right
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import itemgetter
 from typing import TypeVar
 
@@ -45,7 +45,7 @@ def _all_exported(path: str) -> dict[str, int]:
     offsets: dict[str, int] = {}
     with suppress(BadElf), open_elf(path) as elf:
         first = elf.first_address
-        for name, _, address, _ in elf.defined_symbols(".dynsym"):
+        for name, address, _ in elf.defined_symbols(".dynsym"):
             offsets.setdefault(name, address - first)
     return offsets
 
@@ -62,7 +62,7 @@ def variable_at(path: str, offset: int) -> str | None:
 
 def _name_at(path: str, kind: int, offset: int) -> str | None:
     try:
-        of_kind = _symbols(path)[kind]
+        of_kind = _SYMBOLS[kind](path)
     except OSError:
         return None
     index = bisect_right(of_kind, offset, key=itemgetter(0)) - 1
@@ -72,16 +72,14 @@ def _name_at(path: str, kind: int, offset: int) -> str | None:
     return name if offset < end else None
 
 
-@cached_per_build
-def _symbols(path: str) -> dict[int, list[tuple[int, int, str]]]:
-    """By kind, the start, end and name of each, in order."""
-    found: dict[int, list[tuple[int, int, str]]] = {_VARIABLE: [], _FUNCTION: []}
+def _symbols(path: str, kind: int) -> list[tuple[int, int, str]]:
+    """The start, end and name of each of that kind, in order."""
     with open_elf(path) as elf:
         first = elf.first_address
-        for name, kind, address, size in elf.defined_symbols(".symtab" if ".symtab" in elf.sections else ".dynsym"):
-            if kind in found:
-                found[kind].append((address - first, address - first + max(size, 1), name))
-    for of_kind in found.values():
-        # Of several names for one thing, the shortest is the one that callers write. It must sort last.
-        of_kind.sort(key=lambda symbol: (symbol[0], -len(symbol[2])))
-    return found
+        defined = elf.defined_symbols(".symtab" if ".symtab" in elf.sections else ".dynsym", kind)
+        found = [(address - first, address - first + max(size, 1), name) for name, address, size in defined]
+    # Of several names for one thing, the shortest is the one that callers write. It must sort last.
+    return sorted(found, key=lambda symbol: (symbol[0], -len(symbol[2])))
+
+
+_SYMBOLS = {kind: cached_per_build(partial(_symbols, kind=kind)) for kind in (_VARIABLE, _FUNCTION)}

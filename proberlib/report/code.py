@@ -65,9 +65,9 @@ def lines(report: Report) -> list[str]:
 def _not_run(module: ModuleCode) -> str:
     missed = module.not_run
     # In a stripped file only the exported functions have names, and an address would tell the reader nothing.
-    named = [describe(function) for function in missed if not function.name.startswith("0x")]
+    named = [function for function in missed if not function.name.startswith("0x")]
     if named or not missed:
-        return _first_of(named, _MOST_FUNCTIONS, len(missed))
+        return _first_of([describe(function) for function in named[:_MOST_FUNCTIONS]], _MOST_FUNCTIONS, len(missed))
     return f"{counted(len(missed), 'function')}, which have no names; build it with -g to see them and their lines"
 
 

@@ -7,8 +7,9 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -28,6 +29,7 @@ DEFAULT_VERSION = "1.31.3"
 
 _SYSTEM_FOLDERS = ("/usr/sbin", "/usr/local/sbin", "/usr/local/nginx/sbin", os.path.join(sys.prefix, "bin"))
 _INSTALL_HINT = "install one (`apt-get install nginx`), or name it with --nginx or PROBER_NGINX"
+_checked_builds: ContextVar[dict[tuple[Path, ...], tuple[Built, list[Path]]]] = ContextVar("checked_builds")
 
 
 class NoNginx(ProberError):
@@ -150,6 +152,16 @@ def _named_build(settings: Settings) -> Path | None:
     return folder if settings.root or folder.is_dir() else None
 
 
+@contextmanager
+def builds_checked_once() -> Iterator[None]:
+    """Within the block, a folder that has been built is not read again to see whether it has changed."""
+    token = _checked_builds.set({})
+    try:
+        yield
+    finally:
+        _checked_builds.reset(token)
+
+
 def find_server_files(settings: Settings, nginx: Nginx | None = None) -> ServerFiles:
     """A module's folder is built, unless the cache has that build."""
     files = ServerFiles(nginx or find_nginx(settings))
@@ -194,7 +206,10 @@ def _add_build(files: ServerFiles, folder: Path, settings: Settings) -> None:
     if folder in earlier:
         return
     original = files.nginx.original or files.nginx
-    built, needed = Builder(original.as_target(), settings, Cache.of(settings)).build(folder, earlier, files.modules)
+    checked, key = _checked_builds.get({}), (original.path, folder, *earlier, *files.modules)
+    if key not in checked:
+        checked[key] = Builder(original.as_target(), settings, Cache.of(settings)).build(folder, earlier, files.modules)
+    built, needed = checked[key]
     if built.nginx:
         # It holds the modules of the earlier folders too.
         files.nginx = replace(nginx_at(built.nginx), original=original)

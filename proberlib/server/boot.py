@@ -61,8 +61,9 @@ def boot(spec: ServerSpec) -> OwnServer:
         if spec.confinement:
             ports = [*backends.ports(), *attendants.ports]
             context = confined_context(context, spec.confinement, copies, ports, spec.origin.root)
-        with _explained_by(copies):
-            server = _start(spec, context, supervisor, copies, port, resources)
+        with _explained_by(copies), _testing_conf(spec, context, supervisor, copies), ExitStack() as started:
+            server = _start(spec, context, supervisor, copies, port, started)
+            resources.enter_context(started.pop_all())
         server.backends = backends
         if spec.confinement:
             resources.enter_context(closing(RunawayGuard(server.master, is_ours, spec.memory_allowance)))
@@ -79,6 +80,7 @@ def boot_in(prefix: Path, port: int, spec: ServerSpec, supervisor: Supervisor, w
     with ExitStack() as resources:
         copies = configure.complete_conf(spec, prefix)
         with _explained_by(written or copies):
+            _test_conf(spec, spec.context, supervisor, copies)
             # Its conf may have only stream listeners, since its driver brings the client.
             server = _start(spec, spec.context, supervisor, copies, port, resources, Endpoint(LOOPBACK, port))
         server.resources.enter_context(resources.pop_all())
@@ -91,6 +93,20 @@ def _explained_by(copies: Copies) -> Iterator[None]:
         yield
     except ProberError as error:
         error.args = (copies.explain(str(error)),)
+        raise
+
+
+@contextmanager
+def _testing_conf(spec: ServerSpec, context: Context, supervisor: Supervisor, copies: Copies) -> Iterator[None]:
+    """A start that succeeds proves the conf, so as a rule the test runs only to say whether the conf is to blame."""
+    if spec.wrapper:
+        # valgrind would take seconds to fail.
+        _test_conf(spec, context, supervisor, copies)
+    try:
+        yield
+    except Exception:
+        if not spec.wrapper:
+            _test_conf(spec, context, supervisor, copies)
         raise
 
 
@@ -117,18 +133,7 @@ def _start(
     nginx, prefix, logs = spec.nginx, copies.prefix, copies.prefix / "logs"
     _log.debug("booting %s %s; modules: %s", nginx.flavor, nginx.version, ", ".join(map(str, spec.modules)) or "none")
     _log.debug("its conf is %s, and its port %d", prefix / CONF, port)
-    program = spec.stand_in or [str(nginx.path)]
-    command: list[object] = [*program, "-p", prefix, "-c", CONF]
-    # Before it has read the conf, nginx logs to its built-in path. The option came with 1.19.5.
-    if nginx.configured.get("error-log-path", "stderr") != "stderr" and nginx.is_at_least(1, 19, 5):
-        command += ["-e", ERROR_LOG]
-    context = replace(context, env=instruments.server_variables(context.env, spec.modules, spec.tunables))
-
-    if not spec.stand_in:
-        with (logs / "conftest").open("wb") as file:
-            output = file.fileno()
-            test = context.start(supervisor, [*command, "-t"], "config test", stdout=output, stderr=output)
-        _check_conf_test(test, logs / "conftest", spec.patience.scale)
+    command, context = _command(spec, prefix), _with_server_variables(spec, context)
     facts = configure.read_facts(spec, copies.conf, prefix, port)
     endpoint = endpoint or facts.endpoint
     if endpoint is None:
@@ -166,8 +171,29 @@ def _limit_descriptors(pid: int, limit: int) -> None:
     resource.prlimit(pid, resource.RLIMIT_NOFILE, (min(limit, hard), hard))
 
 
-def _check_conf_test(job: Job, output: Path, scale: int) -> None:
-    status = job.wait(_BOOT_SECONDS * scale)
+def _command(spec: ServerSpec, prefix: Path) -> list[object]:
+    nginx = spec.nginx
+    program = spec.stand_in or [str(nginx.path)]
+    command: list[object] = [*program, "-p", prefix, "-c", CONF]
+    # Before it has read the conf, nginx logs to its built-in path. The option came with 1.19.5.
+    if nginx.configured.get("error-log-path", "stderr") != "stderr" and nginx.is_at_least(1, 19, 5):
+        command += ["-e", ERROR_LOG]
+    return command
+
+
+def _with_server_variables(spec: ServerSpec, context: Context) -> Context:
+    return replace(context, env=instruments.server_variables(context.env, spec.modules, spec.tunables))
+
+
+def _test_conf(spec: ServerSpec, context: Context, supervisor: Supervisor, copies: Copies) -> None:
+    """Raises BootFailed unless `nginx -t` accepts it."""
+    if spec.stand_in:
+        return
+    command, context = [*_command(spec, copies.prefix), "-t"], _with_server_variables(spec, context)
+    output = copies.prefix / "logs" / "conftest"
+    with output.open("wb") as file:
+        job = context.start(supervisor, command, "config test", stdout=file.fileno(), stderr=file.fileno())
+    status = job.wait(_BOOT_SECONDS * spec.patience.scale)
     job.sweep()
     if status is None or status < 0:
         raise boot_errors.failure("nginx crashed or hung while testing the conf", read_lines(output))

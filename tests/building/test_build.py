@@ -109,7 +109,7 @@ def test_an_odd_path_a_link_crlf_and_a_bom_change_nothing(tmp_path):
     (tmp_path / "link").symlink_to(folder)
     [module] = build(tmp_path / "link").modules
     assert answer(module) == b"hello"
-    functions = symbols._symbols(str(module))[symbols._FUNCTION]
+    functions = symbols._symbols(str(module), symbols._FUNCTION)
     start = next(start for start, _, name in functions if name == "greeting_handler")
     [line] = lines_at(str(module), start)
     assert (line.file, line.source) == ("src/greeting.c", str(folder / "src" / "greeting.c"))

@@ -12,7 +12,6 @@ from proberlib.hunting.explain.leak_search import Found, LeakSearch, has_a_ledge
 from proberlib.hunting.explain.lua_names import LuaNames
 from proberlib.hunting.explain.traced_run import TracedRun
 from proberlib.hunting.measure import progress
-from proberlib.hunting.memcheck import asan_finds
 from proberlib.hunting.operations.base import Operation
 from proberlib.hunting.servers import Rig
 from proberlib.probe import procfs
@@ -56,6 +55,9 @@ def has_modules(server: Target) -> bool:
 def _explain(rig: Rig, findings: Sequence[Finding]) -> list[Sighting]:
     by_gauge = {finding.gauge: finding for finding in findings}
     if misuse := by_gauge.get(Incident.MEMORY_ERROR):
+        # It brings most of the memory pass with it, which takes long to load.
+        from proberlib.hunting.memcheck import asan_finds
+
         return asan_finds.explain(rig, misuse)
     if hang := by_gauge.get(Incident.HANG):
         return _hang(rig.operation.target, hang)
