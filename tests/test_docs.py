@@ -99,7 +99,7 @@ def test_the_helpers_in_the_readme(run_scenario):
 
 @pytest.mark.parametrize(
     ("index", "printed"),
-    [(0, "= 0 total"), (1, "clean [] {}"), pytest.param(2, "inconclusive [", marks=pytest.mark.weekly)],
+    [(0, "= 0 total"), (1, "clean [] {}"), support.weekly(2, "inconclusive [")],
 )
 def test_the_python_examples(tmp_path, index, printed):
     (tmp_path / "nginx.conf").write_text(examples("docs/python.md", "nginx")[0])
