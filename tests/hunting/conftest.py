@@ -5,7 +5,7 @@ import pytest
 
 import proberlib
 from proberlib.report import hunt_json, hunt_text
-from tests import support
+from tests import support, warm
 from tests.lanes import weekly
 
 
@@ -20,7 +20,7 @@ def hunt(tmp_path):
     """hunt(*arguments) runs the command, and gives its result with the JSON report as `.report`."""
 
     def hunt(*arguments, env=None):
-        done = support.command("proberlib", "hunt", *arguments, "--json", "report.json", env=env, cwd=tmp_path)
+        done = warm.proberlib("hunt", *arguments, "--json", "report.json", env=env, cwd=tmp_path)
         return _with_report(done, done.stdout and (tmp_path / "report.json").read_text())
 
     return hunt
