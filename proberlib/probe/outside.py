@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from proberlib.probe import gauges, procfs
+from proberlib.probe.allocators import still_windows
 from proberlib.probe.gauges import Unavailable, Value
 from proberlib.probe.generation import GenerationCounter
 from proberlib.probe.memory import Memory
@@ -70,6 +71,8 @@ class _Kept(NamedTuple):
     mark: int | None = None
     readings: Mapping[str, Reading] = {}
     memory: Memory | None = None
+    guesses: still_windows.StillWindows | None = None
+    """What the readings took on trust. They then hold only within that series."""
 
 
 class OutsideReader:
@@ -164,7 +167,7 @@ class OutsideReader:
             if None in before:
                 return None
             kept = self._kept.get((pid, detail), _Kept())
-            if kept.mark != before[at_rest.index(pid)]:
+            if kept.mark != before[at_rest.index(pid)] or kept.guesses not in (None, still_windows.guesses_at(pid)):
                 kept = _Kept()
             known = dict(kept.readings)
             look = Process(pid, detail, family=family, earlier=kept.memory)
@@ -173,7 +176,8 @@ class OutsideReader:
             if before == after:
                 if not family:
                     lasting = {section: known[section] for section in known.keys() - _RESTLESS_SECTIONS}
-                    self._remember(process, detail, _Kept(before[0], lasting, look.opened))
+                    guesses = still_windows.guesses_at(pid)
+                    self._remember(process, detail, _Kept(before[0], lasting, look.opened, guesses))
                 return process
             if None in after:
                 return None

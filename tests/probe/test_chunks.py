@@ -19,6 +19,8 @@ SIZES = [32] * 60 + [48] * 60 + [64, 112, 128, 144, 1040, 4080, 4096, 4112] * 6 
 class Heap(Memory):
     """Its blocks are full of words that could be sizes. `live` has the size of each block in use, by its header."""
 
+    pid = 0
+
     def __init__(self, chance, sizes):
         total = sum(sizes)
         filling = [0, 32, 33, 48, 49, 65, 97, 24, 4097, -15, START, 1 << 62]
@@ -66,7 +68,9 @@ def test_numpy_finds_what_a_plain_loop_finds_also_in_a_damaged_heap():
     for _ in range(300):
         heap = Heap(chance, chance.choices(SIZES, k=chance.choice([1, 2, 3, 8, 9, 64, 200])))
         for header in chance.choices(heap.headers, k=chance.choice([0, 0, 1, 3])):
-            wrong = chance.choice([0, 17, 32, 41, 64, 81, -1, -(1 << 63), (1 << 47) - 15, 1 << 47, (1 << 63) - 15])
+            wrong = chance.choice(
+                [0, 17, 1 << 18, 32, 41, 64, 81, -1, -(1 << 63), (1 << 47) - 15, 1 << 47, (1 << 63) - 15]
+            )
             heap.put(header + chance.choice([0, 8, 24]), wrong)
         words = memoryview(heap.contents)[: chance.randint(0, len(heap.contents))]
 

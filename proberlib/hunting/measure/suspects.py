@@ -18,12 +18,15 @@ from proberlib.verdict.findings import Finding, Key, Label
 _POOL_BLOCK = 16400
 
 
-def convict(label: Label, conviction: Conviction, *, reloads: bool = False, thorough: bool = False) -> list[Finding]:
+def convict(
+    label: Label, conviction: Conviction, *, reloads: bool = False, thorough: bool = False, is_reported: bool = True
+) -> list[Finding]:
     """One finding for each gauge, but for those that grew only as the effect of another.
 
     If that other leak may be excused, a second one could pass for its effect. So `thorough` leaves it to the tracer.
+    Findings that are not reported only lead to other trials, and need not say what holds the blocks.
     """
-    keys, first, last, _ = conviction
+    keys, first, last, is_provisional = conviction
     findings = []
     for key in sorted(keys, key=lambda key: (GAUGES.index(key.gauge), key.process)):
         # New workers are forked from the master, with its leak and that leak's effects.
@@ -33,7 +36,10 @@ def convict(label: Label, conviction: Conviction, *, reloads: bool = False, thor
         suspects = Suspects(key.process, {other.gauge for other in keys if other.process == key.process}, first, last)
         is_left_to_the_tracer = thorough and not WATCHED[key.gauge].is_opaque
         if is_left_to_the_tracer or not suspects.is_effect(key.gauge):
-            facts = suspects.with_their_fate(key.gauge, suspects.facts(key.gauge))
+            facts = suspects.facts(key.gauge)
+            # A provisional finding is kept only as one more sighting of a cause whose blocks were looked into before.
+            if is_reported and not is_provisional:
+                facts = suspects.with_their_fate(key.gauge, facts)
             ops = last.ops - first.ops
             findings.append(label.growth(key, suspects.gained(key.gauge), ops, in_words(facts), _contents(facts)))
     return findings

@@ -20,7 +20,7 @@ from proberlib.probe.spans import Span
 HEADER = 16
 MIN_CHUNK = 32
 # No chunk is as large as the whole address space.
-MAX_CHUNK = 1 << 47
+_MAX_CHUNK = 1 << 47
 # malloc throws in a remainder that is too small to keep: up to 16 bytes, and from memalign up to 32.
 MAX_PADDING = 32
 
@@ -36,6 +36,8 @@ class Window(NamedTuple):
     pool_blocks: list[int]
     large: list[Span]
     last: Span
+    tells_of_free: bool
+    """One of its headers says that the chunk before is free."""
 
 
 def as_words(data: bytes) -> memoryview:
@@ -47,7 +49,7 @@ def size_indexes(words: memoryview) -> list[int]:
     indexes, index, limit = [], 1, len(words)
     while index < limit:
         header = words[index]
-        if not MIN_CHUNK <= header < MAX_CHUNK or header & 8:
+        if not MIN_CHUNK <= header < _MAX_CHUNK or header & 8:
             break
         indexes.append(index)
         index += header >> 3
@@ -126,4 +128,5 @@ def summarize(start: int, words: memoryview) -> Window:
             pool_blocks.append(address + HEADER)
         elif size >= LARGE:
             large.append(Span(address, address + size))
-    return Window(dict(sizes), layout.aligned, pool_blocks, large, chunk_at(start, words, layout.last))
+    last = chunk_at(start, words, layout.last)
+    return Window(dict(sizes), layout.aligned, pool_blocks, large, last, bool(layout.after_free))

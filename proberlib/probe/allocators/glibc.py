@@ -17,7 +17,7 @@ from pathlib import Path
 from xxhash import xxh3_64_intdigest
 
 from proberlib.probe import procfs
-from proberlib.probe.allocators import chunks
+from proberlib.probe.allocators import chunks, still_windows
 from proberlib.probe.allocators.blocks import Blocks
 from proberlib.probe.allocators.chunks import HEADER, MIN_CHUNK, Window
 from proberlib.probe.gauges import UnavailableKind
@@ -118,12 +118,19 @@ def _is_live(memory: Memory, chunk: Span) -> bool:
 
 def _windows(memory: Memory, heap: Span) -> Iterator[tuple[Span, Window]]:
     """Each starts with a chunk, and goes a little beyond the next multiple of its width."""
+    still = still_windows.of(memory.pid)
     start, width, count = heap.start, _NARROW, 0
     while start < heap.end:
         require(heap.end - start >= MIN_CHUNK, _ENDS_AT_BREAK)
         boundary = start - start % width + width
         span = Span(start, start + ((min(boundary + HEADER, heap.end) - start) & ~7))
-        window = _window(memory, span)
+        window = still.left_out.get(span) if still else None
+        if window is None:
+            data = memory.read(span.start, span.size)
+            checksum = xxh3_64_intdigest(data)
+            window = _window(span.start, data, checksum)
+            if still and width == _WIDE and _is_full(memory, window, heap):
+                still.note(span, checksum, window)
         yield span, window
         start, count = window.last.end, count + 1
         # Among large chunks, a wide window would read much and find little.
@@ -131,16 +138,19 @@ def _windows(memory: Memory, heap: Span) -> Iterator[tuple[Span, Window]]:
     require(start == heap.end, _ENDS_AT_BREAK)
 
 
-def _window(memory: Memory, span: Span) -> Window:
-    data = memory.read(span.start, span.size)
-    key = (span.start, xxh3_64_intdigest(data))
+def _is_full(memory: Memory, window: Window, heap: Span) -> bool:
+    return not window.tells_of_free and window.last.end < heap.end and _is_live(memory, window.last)
+
+
+def _window(start: int, data: bytes, checksum: int) -> Window:
+    key = (start, checksum)
     if (window := _remembered.get(key)) is None:
-        if span.size > _NARROW + HEADER:
+        if len(data) > _NARROW + HEADER:
             from proberlib.probe.allocators import many_chunks
 
-            window = many_chunks.summarize(span.start, chunks.as_words(data))
+            window = many_chunks.summarize(start, chunks.as_words(data))
         else:
-            window = chunks.summarize(span.start, chunks.as_words(data))
+            window = chunks.summarize(start, chunks.as_words(data))
         if len(_remembered) >= _MAX_REMEMBERED:
             _remembered.clear()
         _remembered[key] = window

@@ -14,30 +14,42 @@ from numpy.typing import NDArray
 
 from proberlib.probe.allocators import chunks
 from proberlib.probe.allocators.blocks import ALIGNED, LARGE, SMALLEST_POOL
-from proberlib.probe.allocators.chunks import HEADER, MAX_CHUNK, MAX_PADDING, MIN_CHUNK, Window
+from proberlib.probe.allocators.chunks import HEADER, MAX_PADDING, MIN_CHUNK, Window
 from proberlib.probe.spans import Span
 
-# The bits of a size below 4 kB. A window has room for only a few larger chunks.
-_SMALL_SIZE = 0xFF0
+# The bits that may be set in the header of a chunk below 256 kB. A pointer or a piece of text has others.
+_MODEST_HEADER = 0x3FFF7
+# Sizes from here on are counted one by one. A window has room for only a few such chunks.
+_FEW_FROM = 4096
 
 
 def size_indexes(words: NDArray[np.int64]) -> NDArray[np.int64]:
     # A chunk can start at every second word. These are the slots.
     slots = words[1::2].copy()
-    possible = np.flatnonzero((slots >= MIN_CHUNK) & (slots < MAX_CHUNK) & (slots & 8 == 0))
-    if not len(possible) or possible[0] != 0:
-        return np.empty(0, np.int64)
+    possible = np.flatnonzero((slots & ~_MODEST_HEADER == 0) & (slots >= MIN_CHUNK))
+    found, end = np.empty(0, np.int64), 0
+    if len(possible) and possible[0] == 0:
+        found = _chain(possible, possible + (slots.take(possible) >> 4), len(slots))
+        end = int(found[-1] + (slots[found[-1]] >> 4))
+    # A huge chunk may follow.
+    rest = [2 * end + index for index in chunks.size_indexes(words[2 * end :].data)]
+    return np.concatenate([2 * found + 1, np.array(rest, np.int64)])
 
-    # The possible chunks are numbered. One more number stands for anything else, and leads to itself.
-    nowhere = len(possible)
-    number_at = np.full(len(slots) + 1, nowhere)
-    number_at[possible] = np.arange(nowhere)
-    links = np.append(number_at.take(possible + (slots[possible] >> 4), mode="clip"), nowhere)
+
+def _chain(starts: NDArray[np.int64], ends: NDArray[np.int64], slots: int) -> NDArray[np.int64]:
+    """Those of the starts that can be reached from the first."""
+    if np.array_equal(starts[1:], ends[:-1]):
+        return starts
+    # The starts are numbered. One more number stands for any other slot, and leads to itself.
+    nowhere = len(starts)
+    number_at = np.full(slots + 1, nowhere)
+    number_at[starts] = np.arange(nowhere)
+    links = np.append(number_at.take(ends, mode="clip"), nowhere)
     chain = np.zeros(1, np.int64)
     while chain[-1] != nowhere:
         chain = np.concatenate([chain, links.take(chain)])
         links = links.take(links)
-    return 2 * possible.take(chain[: chain.searchsorted(nowhere)]) + 1
+    return starts.take(chain[: chain.searchsorted(nowhere)])
 
 
 def summarize(start: int, view: memoryview) -> Window:
@@ -47,7 +59,8 @@ def summarize(start: int, view: memoryview) -> Window:
     headers = words.take(indexes)
     sizes = headers & ~7
     counts = _counted(sizes)
-    counts.subtract(_counted(words.take(indexes[headers & 1 == 0] - 1)))
+    after_free = indexes[headers & 1 == 0]
+    counts.subtract(Counter(words.take(after_free - 1).tolist()))
     aligned = _counted(sizes.compress(indexes & (ALIGNED // 8 - 1) == chunks.first_aligned(start)))
 
     roomy = indexes[headers > SMALLEST_POOL]
@@ -62,14 +75,14 @@ def summarize(start: int, view: memoryview) -> Window:
         (starts[is_pool] + HEADER).tolist(),
         list(map(Span, starts[is_large].tolist(), ends[is_large].tolist())),
         chunks.chunk_at(start, view, int(indexes[-1])),
+        bool(len(after_free)),
     )
 
 
 def _counted(sizes: NDArray[np.int64]) -> Counter[int]:
     """Sorting them would take longer than the whole walk."""
-    is_small = sizes & ~_SMALL_SIZE == 0
-    counts = Counter(sizes[~is_small].tolist())
-    by_step = np.bincount(sizes[is_small] >> 4)
+    counts = Counter(sizes[sizes >= _FEW_FROM].tolist())
+    by_step = np.bincount(np.minimum(sizes, _FEW_FROM) >> 4)[: _FEW_FROM >> 4]
     for step in np.flatnonzero(by_step).tolist():
         counts[step << 4] = int(by_step[step])
     return counts

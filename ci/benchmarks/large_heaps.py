@@ -1,0 +1,67 @@
+"""What a large heap, of malloc's or of Lua's, adds to the time of a hunt."""
+
+import os
+import subprocess
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from proberlib.probe import procfs
+from proberlib.waiting import pause
+from tests import support
+
+from .figure import Figure
+from .hunt import TRIALS
+
+TABLES = "init_worker_by_lua_block { TABLES = {} for i = 1, %d do TABLES[i] = { i } end }"
+
+
+class Cost(NamedTuple):
+    seconds: float
+    megabytes: int
+    """The peak of proberlib's own process."""
+
+
+def _cost(*flags: object, status: int, env: dict[str, str] | None = None) -> Cost:
+    command = [support.SCRIPTS / "proberlib", "hunt", *map(str, flags)]
+    began, peak = time.perf_counter(), 0
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, env={**os.environ, **(env or {})}) as running:
+        while running.poll() is None:
+            # The kernel's figure at the exit would be that of the largest descendant, which is nginx.
+            if kilobytes := procfs.status_field(running.pid, "VmHWM"):
+                peak = int(kilobytes.split()[0])
+            pause(0.02)
+    if running.returncode != status:
+        raise RuntimeError(f"the hunt with {flags} ended with {running.returncode}")
+    return Cost(time.perf_counter() - began, peak >> 10)
+
+
+def _beside_blocks(count: int, location: str, status: int) -> Cost:
+    flags = "--load", support.LEAKY, "--location", location, "--http", f"leaky_blocks {count};"
+    return _cost(*flags, *TRIALS, status=status)
+
+
+def _beside_tables(count: int) -> Cost:
+    modules = [flag for module in support.LUA["load"] for flag in ("--load", module)]
+    flags = "--location", "content_by_lua_block { ngx.say('ok') }", "--http", support.LUA["http"] + TABLES % count
+    return _cost(*modules, *flags, "--op", "get", status=0, env=support.LUA["env"])
+
+
+def _in_words(large: Cost, small: Cost) -> str:
+    return f"{large.seconds / small.seconds:.1f}x ({large.seconds:.1f} s against {small.seconds:.1f} s)"
+
+
+def figures() -> Iterator[Figure]:
+    rounds = [(_beside_tables(300_000), _beside_tables(0)) for _ in range(3)]
+    large, small = (sorted(costs)[1] for costs in zip(*rounds, strict=True))
+    name = "`--op get` beside 300,000 Lua tables, against none"
+    yield Figure(name, _in_words(large, small), "at most 3x", large.seconds <= 3 * small.seconds)
+
+    large, small = (_beside_blocks(count, "leak malloc size=16;", 1) for count in (5_000_000, 0))
+    name = "the trials on a leak beside 5 million live blocks, against a small heap's"
+    is_met = large.seconds <= 5 * small.seconds and large.megabytes < 200
+    yield Figure(name, f"{_in_words(large, small)}, in {large.megabytes} MB", "at most 5x, under 200 MB", is_met)
+
+    large, small = (_beside_blocks(count, "leak none;", 0) for count in (5_000_000, 0))
+    measured = f"{_in_words(large, small)}, in {large.megabytes} MB"
+    yield Figure("the same with no leak", measured, "under 200 MB", large.megabytes < 200)

@@ -1,0 +1,65 @@
+"""A series of readings may leave out what holds still in a large heap, but must end with the exact numbers."""
+
+import os
+import struct
+from contextlib import closing
+
+import pytest
+
+from proberlib.probe import cycle
+from proberlib.probe.allocators import glibc, still_windows
+from proberlib.probe.memory import Memory
+
+BLOCKS = 250_000
+
+
+@pytest.fixture
+def server(serve):
+    server = serve("leak malloc size=16;", http=f"leaky_blocks {BLOCKS};")
+    server.get()
+    return server
+
+
+def blocks_after_requests(server, count):
+    found = []
+    for _ in range(count):
+        server.get()
+        found.append(server.snapshot("heap_chunks").number("heap_chunks"))
+    return found
+
+
+def cut_an_old_block_in_two(pid):
+    """As when a module frees a block from its start, and takes two smaller ones that fill the same place."""
+    with closing(Memory(pid)) as memory:
+        blocks = enumerate(glibc.live_blocks(memory, cycle.pool_of(memory)).backwards())
+        block = next(span.start for number, (span, size) in blocks if number > BLOCKS // 8 and size == 64)
+    with open(f"/proc/{pid}/mem", "r+b", buffering=0) as file:
+        for header in block - 8, block + 24:
+            os.pwrite(file.fileno(), struct.pack("Q", 33), header)
+
+
+def test_a_leak_is_counted_exactly_while_most_of_the_heap_is_left_out(server):
+    [before], worker, left_out = blocks_after_requests(server, 1), server.snapshot("pid")["pid"], []
+
+    def series():
+        counts = blocks_after_requests(server, 5)
+        left_out.append(sum(span.size for span in still_windows.of(worker).left_out))
+        return counts
+
+    assert still_windows.left_out_during(series) == list(range(before + 1, before + 6))
+    [size] = left_out
+    assert size > 24 * BLOCKS
+
+
+def test_a_series_that_missed_a_change_is_done_again(server):
+    [before], worker, runs = blocks_after_requests(server, 1), server.snapshot("pid")["pid"], []
+
+    def series():
+        counts = [server.snapshot("heap_chunks").number("heap_chunks"), *blocks_after_requests(server, 3)]
+        if not runs:
+            cut_an_old_block_in_two(worker)
+        runs.append([count - before for count in counts + blocks_after_requests(server, 1)])
+        return runs[-1]
+
+    assert still_windows.left_out_during(series) == [5, 6, 7, 8, 9]
+    assert runs[0] == [0, 1, 2, 3, 4]
