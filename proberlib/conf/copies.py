@@ -66,19 +66,20 @@ class Copies:
         return message
 
     def _splices(self, file: File) -> Iterator[_Splice]:
-        edits = list(_edits(file))
+        rewritten = set()
         for include in _own_directives(file.directives):
             if include.name == "include" and include.span and (paths := self._redirect(include)) is not None:
                 start, _, end = include.span
-                if include.why:
-                    edits = [edit for edit in edits if not edit[0] == start < edit[1]]
+                rewritten.add(start)
                 yield _over(file, start, end + 1, " ".join(f"include {quote(path)};" for path in paths))
-        for directive in _own_directives(file.directives):
+        for directive in _own_directives(file.directives if self._padded else ()):
             # Where the words are written anew, the padding has no place among them.
             is_rewritten = directive.why and directive.script is None
             if (block := self._padded.get((file.path, directive.span))) and not is_rewritten:
                 yield block.offset, block.offset, block.padding
-        yield from edits
+        for start, end, text in _edits(file):
+            if start == end or start not in rewritten:
+                yield start, end, text
 
     def _redirect(self, include: Directive) -> Sequence[Path] | None:
         """The paths to include instead, or None if nginx will find the right files by itself."""

@@ -16,15 +16,23 @@ _CODE_THAT_CLOSES = re.compile(r"\b(444|499|408|require|dofile)\b|HTTP_CLOSE|HTT
 
 def may_close_without_reply(conf: Conf, prefix: Path, servers: Collection[Directive]) -> bool:
     """As `return 444` does, in one of these servers or else in any. Code that other code loads always may."""
+    closing = conf.remembered(_servers_that_may_close, prefix)
+    if servers:
+        return None in closing or not closing.isdisjoint(servers)
+    return bool(closing)
+
+
+def _servers_that_may_close(conf: Conf, prefix: Path) -> set[Directive | None]:
+    """None stands for a directive outside all servers."""
+    found = set()
     for directive in conf.everything():
-        is_elsewhere = any(outer.name == "server" and outer not in servers for outer in directive.outwards())
-        if directive.removed or (servers and is_elsewhere):
+        if directive.removed:
             continue
         # An argument with blanks in it may be code too, as that of `perl` is.
         code = " ".join([code_of(directive, prefix), *(word for word in directive.arguments if " " in word)])
         if _names_a_closing_status(directive) or _CODE_THAT_CLOSES.search(code):
-            return True
-    return False
+            found.add(next((outer for outer in directive.outwards() if outer.name == "server"), None))
+    return found
 
 
 def _names_a_closing_status(directive: Directive) -> bool:
@@ -40,6 +48,10 @@ def runs_lua(conf: Conf) -> bool:
 
 def declares_an_encoding(conf: Conf, prefix: Path) -> bool:
     """It then counts on files or upstreams that are compressed already, which ours are not."""
+    return conf.remembered(_mentions_an_encoding, prefix)
+
+
+def _mentions_an_encoding(conf: Conf, prefix: Path) -> bool:
     for directive in conf.everything():
         if not directive.removed and "content-encoding" in f"{directive} {code_of(directive, prefix)}".lower():
             return True

@@ -100,11 +100,14 @@ class Layout:
         self._found, self.dangling = {}, {}
 
     def included_by(self, pattern: str) -> list[Path]:
+        if pattern not in self._found:
+            self._found[pattern] = self._find(pattern)
+        return self._found[pattern]
+
+    def _find(self, pattern: str) -> list[Path]:
         if self._origin.texts:
             return self._in_texts(Path(os.path.normpath(Path(glob.escape(str(self._file.parent)), pattern))))
-        if pattern not in self._found:
-            self._found[pattern] = next(filter(None, map(self._on_disk, self._leads(pattern))), [])
-        return self._found[pattern]
+        return next(filter(None, map(self._on_disk, self._leads(pattern))), [])
 
     def has_folder_of(self, pattern: str) -> bool:
         return any(os.path.isdir(start / _before_wildcards(rest)) for start, rest in self._leads(pattern))

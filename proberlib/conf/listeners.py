@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from proberlib.conf.tree import Conf, Directive
 
@@ -10,7 +11,7 @@ LOOPBACK = "127.0.0.1"
 _ANY_ADDRESS = {"": LOOPBACK, "*": LOOPBACK, "0.0.0.0": LOOPBACK, "::": "::1"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Listener:
     """One address. Several servers may share it, and a flag that one of them gives holds for all."""
 
@@ -27,11 +28,11 @@ class Listener:
         """Where a client on this machine connects."""
         return _ANY_ADDRESS.get(self.host, self.host)
 
-    @property
+    @cached_property
     def servers(self) -> list[Directive]:
         return list(dict.fromkeys(listen.parent for listen in self.directives if listen.parent))
 
-    @property
+    @cached_property
     def default_server(self) -> Directive:
         marked = (listen.parent for listen in self.directives if {"default_server", "default"} & {*listen.arguments})
         return next(marked, None) or self.servers[0]
@@ -40,11 +41,11 @@ class Listener:
     def is_udp(self) -> bool:
         return bool(self.flags & {"quic", "udp"})
 
-    @property
+    @cached_property
     def tls(self) -> bool:
         return "ssl" in self.flags or _is_on(self.default_server, "ssl")
 
-    @property
+    @cached_property
     def http2(self) -> bool:
         """Whether any of its servers can be reached over HTTP/2."""
         # Without TLS, nginx has to choose the protocol before it knows the host.

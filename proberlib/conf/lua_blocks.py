@@ -8,14 +8,15 @@ begin with carriage returns, which are lines to Lua but not to nginx, and with b
 from __future__ import annotations
 
 import re
+from bisect import bisect_left
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
 from proberlib.conf.syntax import tokens
-from proberlib.conf.tree import Conf, Directive
+from proberlib.conf.tree import Conf, Directive, File
 
-_DIRECTIVE = re.compile(r"(\w+_by_lua)(_block)?")
+_DIRECTIVE = re.compile(r"\w+_by_lua(_block)?")
 # The module cuts off the start of a file's name, to fit it into so many characters with the tag and the line.
 _ROOM_IN_NAME = 53
 _BITS_AS_BLANKS = str.maketrans("01", " \t")
@@ -49,8 +50,13 @@ def lua_blocks(conf: Conf) -> list[LuaBlock]:
     blocks: dict[tuple[Path, int], LuaBlock] = {}
     lines_taken: Counter[object] = Counter()
     seen: Counter[object] = Counter()
+    line_ends: dict[File, list[int]] = {}
     for directive in conf.walk():
-        block = _block_of(directive)
+        if not (directive.span and _DIRECTIVE.fullmatch(directive.name)):
+            continue
+        if directive.file not in line_ends:
+            line_ends[directive.file] = [end.start() for end in re.finditer("\n", directive.file.text)]
+        block = _block_of(directive, line_ends[directive.file])
         if block is None or (directive.file.path, block.offset) in blocks:
             continue
         file_name = "nginx.conf" if directive.file is conf.file else directive.file.path.name
@@ -62,10 +68,9 @@ def lua_blocks(conf: Conf) -> list[LuaBlock]:
     return list(blocks.values())
 
 
-def _block_of(directive: Directive) -> LuaBlock | None:
-    match = _DIRECTIVE.fullmatch(directive.name)
-    if not (match and directive.span):
-        return None
+def _block_of(directive: Directive, line_ends: list[int]) -> LuaBlock | None:
+    """`line_ends` are the offsets of the line feeds in its file."""
+    assert directive.span
     text = directive.file.text
     start, mark, end = directive.span
     if directive.script is not None:
@@ -74,5 +79,5 @@ def _block_of(directive: Directive) -> LuaBlock | None:
         code, offset = strings[0].word, start + strings[0].start + 1
     else:
         return None
-    first_line = text.count("\n", 0, offset) + 1
-    return LuaBlock(directive, match[1], code, offset, first_line, first_line + text.count("\n", offset, end))
+    first_line, last_line = bisect_left(line_ends, offset) + 1, bisect_left(line_ends, end) + 1
+    return LuaBlock(directive, directive.name.removesuffix("_block"), code, offset, first_line, last_line)

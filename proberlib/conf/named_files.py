@@ -52,8 +52,8 @@ def lead_paths(conf: Conf, lead: Lead) -> None:
         else:
             words = [_led(word, lead, is_sure) for word in directive.arguments]
         directive.replace(*words, why=_WHY)
-        if directive.script and (script := _led_in_code(directive.script, lead)) != directive.script:
-            directive.script, directive.why = script, _WHY
+        if directive.script:
+            directive.replace_script(_led_in_code(directive.script, lead), why=_WHY)
 
 
 def relative_names(conf: Conf) -> set[str]:

@@ -15,8 +15,7 @@ from contextlib import suppress
 
 from proberlib.conf.listeners import LOOPBACK, Listener, split_address
 from proberlib.conf.own_servers import OwnServers
-from proberlib.conf.routes import names_of
-from proberlib.conf.targets import Mentions, is_mentioned, is_pass, protocol_of, split_target
+from proberlib.conf.targets import Mentions, Names, is_mentioned, is_pass, protocol_of, split_target
 from proberlib.conf.tree import Conf, Directive
 
 StandIn = Callable[[str], int]
@@ -93,6 +92,10 @@ class _Section:
         self._mentions = {directive: mentions.of(directive) for directive in self._passes if _varies(directive)}
         """For each pass whose host is in a variable."""
         self._users = self._find_users()
+        self._addresses = Names(own.addresses if own else ())
+        self._upstreams_by_protocol: dict[str, list[str]] = {}
+        for name in self._upstreams:
+            self._upstreams_by_protocol.setdefault(self._protocol_of_upstream(name), []).append(name)
         self._variables: dict[tuple[object, ...], str] = {}
         self._named_after_hosts: dict[str, Listener] = {}
 
@@ -103,11 +106,13 @@ class _Section:
             name = split_target(directive.first).host.lower()
             if name in users and directive not in self._mentions:
                 users[name].append(directive)
-        for name, found in users.items():
-            found += [directive for directive, texts in self._mentions.items() if is_mentioned(name, texts)]
-            if not found:
-                found += sorted(self._mentions, key=lambda directive: directive.name != "proxy_pass")
-        return users
+        names = Names(users)
+        for directive, texts in self._mentions.items():
+            for name in names.candidates_in(texts):
+                if is_mentioned(name, texts):
+                    users[name].append(directive)
+        varying = sorted(self._mentions, key=lambda directive: directive.name != "proxy_pass")
+        return {name: found or varying for name, found in users.items()}
 
     def _protocol(self, directive: Directive) -> str:
         if self._section.name == "stream":
@@ -145,10 +150,10 @@ class _Section:
         """The peer that its code chooses cannot be reached from here. The last choice counts, so we add one."""
         code = balancer.script or ""
         # The fake upstream must not pass for a server of the conf. Such a request fails, and the report shows it.
-        if self._own and any(_spells_out(address, code) for address in self._own.addresses):
+        if self._own and any(_spells_out(address, code) for address in self._addresses.candidates_in(code)):
             return
         choice = f'require("ngx.balancer").set_current_peer("{LOOPBACK}", {self._stand_in(protocol)})'
-        balancer.script, balancer.why = f" do {code} end {choice} ", _WHY
+        balancer.replace_script(f" do {code} end {choice} ", why=_WHY)
 
     def _point(self, directive: Directive) -> None:
         scheme, host, uri = split_target(directive.first)
@@ -177,7 +182,7 @@ class _Section:
     def _host_for(self, listener: Listener, written: str) -> str:
         """nginx sends a target's host as the Host. If that chooses a server, an upstream block keeps the name."""
         name = written.partition(":")[0].lower()
-        chooses = name != LOOPBACK and any(name in names_of(server) for server in listener.servers)
+        chooses = name != LOOPBACK and self._own is not None and bool(self._own.servers_named(name, listener))
         if chooses and name not in self._upstreams and name not in self._named_after_hosts:
             self._named_after_hosts[name] = listener
             upstream = self._section.add("upstream", name, why=_WHY_OWN, block=True)
@@ -193,14 +198,14 @@ class _Section:
             # Nobody can say where such a host ends, so the request keeps its own URI.
             scheme = "https://" if directive.first.startswith("https://") else "http://"
             otherwise = f"{scheme}{otherwise}$request_uri"
-        names = [name for name in self._upstreams if self._protocol_of_upstream(name) == protocol]
-        kept = [(rf"~*^({_SCHEME}{re.escape(name)}{_URI})$", "$1") for name in names]
+        names = self._upstreams_by_protocol.get(protocol, [])
         moved = list(self._lines_for_own_servers(directive))
-        if not (kept or moved):
+        if not (names or moved):
             directive.replace(otherwise, *options, why=_WHY)
             return
         key = directive.first, otherwise, *moved
         if key not in self._variables:
+            kept = [(rf"~*^({_SCHEME}{re.escape(name)}{_URI})$", "$1") for name in names]
             self._variables[key] = _add_map(self._section, directive.first, [*kept, *moved], otherwise)
         directive.replace(self._variables[key], *options, why=_WHY_OWN if moved else _WHY)
 
@@ -208,7 +213,7 @@ class _Section:
         if self._own is None:
             return
         mentions = self._mentions[directive]
-        for address in self._own.addresses:
+        for address in self._addresses.candidates_in(mentions):
             if _spells_out(address, mentions) and (listener := self._follow([directive], address)):
                 yield _line_for(address, listener)
 

@@ -19,6 +19,9 @@ from proberlib.conf.tree import Conf, Directive
 _LOOPBACK_HOSTS = ("127.0.0.1", "localhost", "[::1]", "0.0.0.0")
 _SAME_HOST = {"127.0.0.1": ["localhost"], "[::1]": ["localhost"], "localhost": ["127.0.0.1", "[::1]"]}
 
+_Graph = dict[Directive, frozenset[Directive]]
+"""For each pass that is followed, the passes that its requests may meet next."""
+
 
 class _Written(NamedTuple):
     """A listener's address before it was moved."""
@@ -35,8 +38,16 @@ class OwnServers:
         self._written = list(_written_addresses(conf))
         self._passes_in: dict[Directive, list[tuple[Directive, Directive | None]]] = {}
         """Those of a server, each with its `_location_of`."""
-        self._leads_to: dict[Directive, set[Directive]] = {}
-        """For each pass that is followed, the passes that its requests may meet next."""
+        self._leads_to: _Graph = {}
+        self._next: dict[tuple[Listener, str | None, str], frozenset[Directive]] = {}
+        """The passes that a request may meet, by its listener, its host and the start of its URI."""
+        self._named: dict[tuple[str, Listener], list[Directive]] = {}
+        self._with_patterns: dict[Listener, list[Directive]] = {}
+        for _, _, listener in self._written:
+            for server in listener.servers:
+                for name in dict.fromkeys(names_of(server)):
+                    self._named.setdefault((name, listener), []).append(server)
+            self._with_patterns[listener] = [one for one in listener.servers if any(map(_is_pattern, names_of(one)))]
         # As in the kernel, a listener on one address wins over a listener on all.
         for host, port, listener in self._written:
             self._add([host], port, listener)
@@ -61,19 +72,29 @@ class OwnServers:
         """Stream's `pass` makes no connection, so for it such a listener has every host."""
         return next((one.listener for one in self._written if one.host in ("", "[::]") and one.port == port), None)
 
+    def servers_named(self, host: str, listener: Listener) -> list[Directive]:
+        return self._named.get((host, listener), [])
+
     def follow(self, passes: Sequence[Directive], listener: Listener) -> bool:
         """Note that these passes lead to the listener, unless a request could then come back to one of them."""
-        leads_to = dict(self._leads_to)
-        for directive in passes:
-            leads_to[directive] = {*leads_to.get(directive, ()), *self._next_passes(directive, listener)}
-        if any(_comes_back(directive, leads_to) for directive in passes):
+        before = {directive: self._leads_to.get(directive, frozenset()) for directive in passes}
+        for directive, earlier in before.items():
+            way = listener, _host_sent_by(directive), _start_of_uri(directive)
+            if way not in self._next:
+                self._next[way] = frozenset(self._next_passes(*way))
+            self._leads_to[directive] = earlier | self._next[way] if earlier else self._next[way]
+        if any(_comes_back(directive, self._leads_to) for directive in passes):
+            self._leads_to.update(before)
             return False
-        self._leads_to = leads_to
         return True
 
-    def _next_passes(self, directive: Directive, listener: Listener) -> Iterator[Directive]:
-        start = _start_of_uri(directive)
-        for server in _servers_behind(listener, _host_sent_by(directive)):
+    def _servers_behind(self, listener: Listener, host: str | None) -> list[Directive]:
+        if host is None or listener.section != "http":
+            return listener.servers
+        return self.servers_named(host, listener) or [listener.default_server, *self._with_patterns[listener]]
+
+    def _next_passes(self, listener: Listener, host: str | None, start: str) -> Iterator[Directive]:
+        for server in self._servers_behind(listener, host):
             if server not in self._passes_in:
                 passes = [one for one in server.walk() if is_pass(one) or one.name == "pass"]
                 self._passes_in[server] = [(one, _location_of(one)) for one in passes]
@@ -94,13 +115,14 @@ def _written_addresses(conf: Conf) -> Iterator[_Written]:
         yield _Written(host.lower(), port, listener)
 
 
-def _comes_back(start: Directive, leads_to: dict[Directive, set[Directive]]) -> bool:
+def _comes_back(start: Directive, leads_to: _Graph) -> bool:
     met: set[Directive] = set()
     pending = [start]
     while pending:
-        for following in leads_to.get(pending.pop(), set()) - met:
-            met.add(following)
-            pending.append(following)
+        # A pass that is not followed leads no further.
+        following = (leads_to.keys() & leads_to[pending.pop()]) - met
+        met |= following
+        pending += following
     return start in met
 
 
@@ -115,15 +137,6 @@ def _host_sent_by(directive: Directive) -> str | None:
     if "$" in host or directive.context[0] == "stream":
         return None
     return host.partition(":")[0].lower()
-
-
-def _servers_behind(listener: Listener, host: str | None) -> list[Directive]:
-    if host is None or listener.section != "http":
-        return listener.servers
-    if named := [server for server in listener.servers if host in names_of(server)]:
-        return named
-    with_patterns = [server for server in listener.servers if any(map(_is_pattern, names_of(server)))]
-    return [listener.default_server, *with_patterns]
 
 
 def _is_pattern(name: str) -> bool:

@@ -40,10 +40,12 @@ class Views:
         self.real_roots: dict[Directive, str] = {}
         """What each directive said before it was pointed at a view."""
         self._tops: dict[str, Path] = {}
+        self._roots: dict[Path, str] = {}
+        """The same the other way round."""
         self._made_for: dict[SuppliedFile, Path] = {}
         """The topmost path that did not exist before the file was added."""
         # DAV changes its root, so the confinement gives that a layer or a copy of its own.
-        of_dav = hazards.dav_roots(conf)
+        of_dav = set(hazards.dav_roots(conf))
         if None not in of_dav and (only is None or "html" in only):
             conf.default("root", "html", why=_WHY)
         for directive in conf.walk("root", "alias"):
@@ -61,6 +63,7 @@ class Views:
         if root not in self._tops:
             self._tops[root] = new_folder(self._prefix) / "files"
             self._tops[root].symlink_to(self._real(root))
+            self._roots[self._tops[root]] = root
         return self._tops[root]
 
     def _real(self, root: str) -> Path:
@@ -69,9 +72,9 @@ class Views:
     def file_at(self, path: str) -> SuppliedFile | None:
         """For a path that the server has looked at. None if it lies in no view."""
         normal = Path(os.path.normpath(path))
-        for root, top in self._tops.items():
-            if normal.is_relative_to(top):
-                return SuppliedFile(root, str(normal.relative_to(top)))
+        for top in normal, *normal.parents:
+            if top in self._roots:
+                return SuppliedFile(self._roots[top], str(normal.relative_to(top)))
         return None
 
     def is_absent(self, root: str) -> bool:

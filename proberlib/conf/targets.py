@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from proberlib.conf.syntax import variables_in
@@ -20,6 +20,7 @@ _SPOKEN = {
 _HOST_END = re.compile(r"[/?]|\$\{?(?:request_uri|uri|document_uri|is_args)\b")
 # No variable has this name.
 _CODE = "{}"
+_PIECE_OF_A_NAME = re.compile(r"[\w.-]+")
 
 
 class PassTarget(NamedTuple):
@@ -97,6 +98,21 @@ class Mentions:
                     values.setdefault(other.first[1:], []).extend([*other.arguments[1:], other.script or ""])
             self._in_blocks[block] = values
         return self._in_blocks[block]
+
+
+class Names:
+    """Tells which of many names a text may mention, without searching it for each."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._by_piece: dict[str, list[tuple[int, str]]] = {}
+        for position, name in enumerate(names):
+            longest = max(_PIECE_OF_A_NAME.findall(name.rpartition(":")[0] or name), key=len, default="")
+            self._by_piece.setdefault(longest, []).append((position, name))
+
+    def candidates_in(self, text: str) -> list[str]:
+        """In their first order. A port need not be mentioned with its host."""
+        pieces = {"", *_PIECE_OF_A_NAME.findall(text)}
+        return [name for _, name in sorted(entry for piece in pieces for entry in self._by_piece.get(piece, ()))]
 
 
 def is_mentioned(word: str, mentions: str) -> bool:

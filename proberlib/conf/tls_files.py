@@ -25,7 +25,7 @@ def supply(conf: Conf) -> None:
     for directive in supplied:
         directive.replace(_attached(conf, KeyType.EC), why=_REPLACED)
     supplied.update(_add_where_there_is_none(conf))
-    if not all(_allows_ecdsa(ciphers.first) for ciphers in conf.walk("ssl_ciphers")):
+    if not all(map(_allows_ecdsa, {ciphers.first for ciphers in conf.walk("ssl_ciphers")})):
         for block in {directive.parent for directive in supplied if directive.name in _PAIR and directive.parent}:
             # nginx pairs the nth certificate of a block with its nth key.
             for name in _PAIR:

@@ -1,16 +1,24 @@
-"""A conf as one tree of directives, each with its file and line. An edit is noted on the directive that it changes."""
+"""A conf as one tree of directives, each with its file and line. An edit is noted on the directive that it changes.
+
+A conf may have ten thousand blocks, each of which asks what the blocks around it say. So a block keeps an index of the
+directives within it, which the methods that edit the tree keep up to date.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
+from typing import Any, TypeVar
 
 from proberlib.conf.syntax import quote
 
 # The lines of these blocks are data, whatever their first word.
 _TABLES = frozenset({"map", "geo", "geoip2", "types", "split_clients", "charset_map", "match"})
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -32,6 +40,29 @@ class File:
         return self.user_lines[min(line, len(self.user_lines)) - 1]
 
 
+class _Index:
+    """Directives in their order, which can be looked up by name."""
+
+    def __init__(self, directives: Iterable[Directive]) -> None:
+        self._all: list[Directive] = []
+        self._positions: dict[str, list[int]] = {}
+        for directive in directives:
+            self.append(directive)
+
+    def append(self, directive: Directive) -> None:
+        self._positions.setdefault(directive.name, []).append(len(self._all))
+        self._all.append(directive)
+
+    def named(self, names: Sequence[str]) -> list[Directive]:
+        """With no names, all."""
+        if not names:
+            return self._all
+        positions: list[int] = []
+        for name in self._positions.keys() & names:
+            positions += self._positions[name]
+        return [self._all[position] for position in sorted(positions)]
+
+
 @dataclass(eq=False)
 class Directive:
     name: str
@@ -51,6 +82,9 @@ class Directive:
     why: str | None = None
     """The reason for an edit."""
     removed: bool = False
+    _children: _Index | None = field(default=None, repr=False)
+    _descendants: _Index | None = field(default=None, repr=False)
+    _remembered: dict[Hashable, Any] | None = field(default=None, repr=False)
 
     def __str__(self) -> str:
         return " ".join(map(quote, (self.name, *self.arguments)))
@@ -63,7 +97,7 @@ class Directive:
     def first(self) -> str:
         return self.arguments[0] if self.arguments else ""
 
-    @property
+    @cached_property
     def context(self) -> tuple[str, ...]:
         """The names of the enclosing blocks, outermost first. It is empty at the main level."""
         enclosing = list(self.outwards())[1:-1]
@@ -78,16 +112,32 @@ class Directive:
 
     def children(self, *names: str, removed: bool = False) -> list[Directive]:
         """The directives directly within this block, or those with one of `names`. `removed` ones only if asked."""
-        found = (child for child in _through_includes(self.body or ()) if removed or not child.removed)
-        return [child for child in found if not names or child.name in names]
+        if self._children is None:
+            self._children = _Index(_through_includes(self.body or ()))
+        return [child for child in self._children.named(names) if removed or not child.removed]
 
     def walk(self, *names: str) -> Iterator[Directive]:
-        """Like `children`, at any depth."""
-        for child in self.children():
-            if not names or child.name in names:
-                yield child
-            if child.body and child.name not in _TABLES:
-                yield from child.walk(*names)
+        """Like `children`, at any depth. It does not see what is added or removed while it goes on."""
+        if self._descendants is None:
+            self._descendants = _Index(self._add_descendants_to([]))
+        return iter(self._descendants.named(names))
+
+    def _add_descendants_to(self, found: list[Directive]) -> list[Directive]:
+        for child in _through_includes(self.body or ()):
+            if not child.removed:
+                found.append(child)
+                if child.body and child.name not in _TABLES:
+                    child._add_descendants_to(found)
+        return found
+
+    def remembered(self, compute: Callable[..., T], *more: Hashable) -> T:
+        """`compute(self, *more)`, which is called again only after an edit within this block."""
+        if self._remembered is None:
+            self._remembered = {}
+        if (compute, more) not in self._remembered:
+            self._remembered[compute, more] = compute(self, *more)
+        result: T = self._remembered[compute, more]
+        return result
 
     def value(self, name: str) -> str | None:
         """The first argument of the last `name` directly within this block."""
@@ -95,11 +145,21 @@ class Directive:
 
     def effective(self, name: str) -> Directive | None:
         """The `name` that holds in this block: its own, or else the one that it inherits."""
-        return next((found[-1] for block in self.outwards() if (found := block.children(name))), None)
+        for block in self.outwards():
+            if found := block.children(name):
+                return found[-1]
+        return None
 
     def replace(self, *arguments: str, why: str) -> None:
         if arguments != self.arguments:
             self.arguments, self.why = arguments, why
+            for block in self.outwards():
+                block._remembered = None
+
+    def replace_script(self, script: str, *, why: str) -> None:
+        if script != self.script:
+            self.script, self.why = script, why
+            self._forget()
 
     def substitute(self, old: str, new: str, *, why: str) -> None:
         """Replace a piece of text in its words and its script."""
@@ -107,16 +167,31 @@ class Directive:
             self.name, self.why = self.name.replace(old, new), why
             self.arguments = tuple(word.replace(old, new) for word in self.arguments)
             self.script = self.script and self.script.replace(old, new)
+            if self.parent:
+                self.parent._children = None
+            self._forget()
 
     def remove(self, *, why: str) -> None:
         self.removed, self.why = True, why
+        self._forget()
 
     def add(self, name: str, *arguments: str, why: str, at_start: bool = False, block: bool = False) -> Directive:
         """A new directive within this block. With `block` it is one itself, and can be added to."""
         assert self.body is not None
         added = Directive(name, arguments, self.file, self.line, self, [] if block else None, why=why)
-        self.body.insert(0 if at_start else len(self.body), added)
+        if at_start:
+            self.body.insert(0, added)
+            self._children = None
+        else:
+            self.body.append(added)
+            if self._children is not None:
+                self._children.append(added)
+        self._forget()
         return added
+
+    def _forget(self) -> None:
+        for block in self.outwards():
+            block._descendants = block._remembered = None
 
 
 def _through_includes(directives: Sequence[Directive]) -> Iterator[Directive]:
@@ -164,7 +239,10 @@ class Conf(Directive):
         pending = self.file.directives[::-1]
         while pending:
             yield (directive := pending.pop())
-            pending += reversed([*(directive.body or ()), *(d for file in directive.included for d in file.directives)])
+            for file in reversed(directive.included):
+                pending += reversed(file.directives)
+            if directive.body:
+                pending += reversed(directive.body)
 
     def files(self) -> list[File]:
         return [self.file, *(file for directive in self.everything() for file in directive.included)]

@@ -61,10 +61,18 @@ class Doors:
             hosts = [*hosts_for(server)] if self._is_real else [None, *hosts_for(server)]
         doors = []
         for number in self._numbers.get(server, ()):
-            opening = [Door(number, name) for name in hosts if self._opens(Door(number, name), server)]
-            if opening:
-                doors.append(min(opening, key=lambda door: door in self._redirecting))
+            if door := self._best_of([Door(number, name) for name in hosts], server):
+                doors.append(door)
         return doors
+
+    def _best_of(self, doors: Sequence[Door], server: Directive) -> Door | None:
+        redirected = None
+        for door in doors:
+            if self._opens(door, server):
+                if door not in self._redirecting:
+                    return door
+                redirected = redirected or door
+        return redirected
 
     def _opens(self, door: Door, server: Directive) -> bool:
         if door not in self._behind:

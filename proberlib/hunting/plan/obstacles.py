@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from proberlib.conf import gates, targets
 from proberlib.conf.routes import Paths, pattern_of, source_of_files
@@ -22,8 +25,12 @@ _ABOUT_FILES = {
 _UDP = {"quic", "udp"}
 
 
-def places_in(conf: Conf) -> list[Directive]:
+def places_in(conf: Conf) -> Sequence[Directive]:
     """Every location, every server that has none, and every listener that speaks UDP."""
+    return conf.remembered(_find_places)
+
+
+def _find_places(conf: Conf) -> Sequence[Directive]:
     found = []
     for server in (server for section in conf.children() for server in section.children("server")):
         locations = list(server.walk("location"))
@@ -40,19 +47,30 @@ def places_in(conf: Conf) -> list[Directive]:
 
 def place_of(block: Directive, conf: Conf, port: int, number: int) -> ConfPlace:
     """`port` is what @PORT@ became, which differs from run to run."""
-    server = next(outer for outer in block.outwards() if outer.name == "server")
+    location = " ".join(block.written[1:])
+    if block.name == "listen":
+        location = " ".join(["listen", address_of(block, port), *block.written[2:]])
+    title = _server_of(block).remembered(_title, port)
+    return ConfPlace(title, location, _shortened(block.file.path, conf.file.path), block.line, number)
+
+
+def _server_of(block: Directive) -> Directive:
+    return next(outer for outer in block.outwards() if outer.name == "server")
+
+
+def _title(server: Directive, port: int) -> str:
     names = [name for directive in server.children("server_name") for name in directive.arguments if name]
     addresses = [address_of(listen, port) for listen in server.children("listen", removed=True)]
     title = [*names, *addresses, "80"][0]
     if server.context != ("http",):
-        title = f"{server.context[0]} {title}"
-    path = block.file.path.absolute()
+        return f"{server.context[0]} {title}"
+    return title
+
+
+def _shortened(path: Path, main_file: Path) -> str:
     with suppress(ValueError):
-        path = path.relative_to(conf.file.path.absolute().parent)
-    location = " ".join(block.written[1:])
-    if block.name == "listen":
-        location = " ".join(["listen", address_of(block, port), *block.written[2:]])
-    return ConfPlace(title, location, str(path), block.line, number)
+        return str(path.absolute().relative_to(main_file.absolute().parent))
+    return str(path.absolute())
 
 
 def address_of(listen: Directive, port: int) -> str:
@@ -121,14 +139,27 @@ def is_left_to_upstreams(location: Directive) -> bool:
     """Whether it is internal and nothing in its server names it, so that only X-Accel-Redirect can lead there."""
     if location.first.startswith("@") or not is_internal(location):
         return False
-    server = next(outer for outer in location.outwards() if outer.name == "server")
-    others = [one for one in server.walk() if one.span and location not in list(one.outwards())]
+    server, name = _server_of(location), pattern_of(location)[1].rstrip("/")
     # Code may name it in a file that we do not read.
-    if any(_MAKES_SUBREQUESTS.fullmatch(one.name) for one in others):
+    if server.remembered(_count_code) > _count_code(location):
         return False
-    name = pattern_of(location)[1].rstrip("/")
-    words = [word for one in others if one.name != "location" for word in one.written[1:]]
-    return not any(word.startswith(name) for word in words)
+    return _count_starting(name, server.remembered(_sorted_words)) == _count_starting(name, _sorted_words(location))
+
+
+def _count_code(block: Directive) -> int:
+    return sum(1 for one in block.walk() if one.span and _MAKES_SUBREQUESTS.fullmatch(one.name))
+
+
+def _sorted_words(block: Directive) -> list[str]:
+    """The arguments that the user wrote within it, except those of locations."""
+    return sorted(word for one in block.walk() if one.span and one.name != "location" for word in one.written[1:])
+
+
+def _count_starting(start: str, sorted_words: Sequence[str]) -> int:
+    def beginning(word: str) -> str:
+        return word[: len(start)]
+
+    return bisect_right(sorted_words, start, key=beginning) - bisect_left(sorted_words, start, key=beginning)
 
 
 def is_for_failed_upstreams(block: Directive) -> bool:
@@ -141,9 +172,17 @@ def is_only_for_failed_upstreams(block: Directive) -> bool:
 
 def is_error_page(location: Directive, status: int) -> bool:
     *_, server, http, _ = location.outwards()
-    pages = [*server.walk("error_page"), *http.children("error_page")]
-    start = pattern_of(location)[1]
-    return any(str(status) in page.arguments and page.arguments[-1].startswith(start) for page in pages)
+    own = server.remembered(_sorted_error_pages, status)
+    inherited = _pages_for(status, http.children("error_page"))
+    return any(_count_starting(pattern_of(location)[1], pages) for pages in (own, inherited))
+
+
+def _sorted_error_pages(server: Directive, status: int) -> list[str]:
+    return _pages_for(status, server.walk("error_page"))
+
+
+def _pages_for(status: int, directives: Iterable[Directive]) -> list[str]:
+    return sorted(page.arguments[-1] for page in directives if str(status) in page.arguments)
 
 
 def no_way_in(server: Directive, has_listener: bool, host: str | None) -> str:
