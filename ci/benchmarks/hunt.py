@@ -78,13 +78,18 @@ def _line_by_valgrind() -> None:
                 wait_until(lambda: Path(folder, "nginx.pid").exists() or server.poll() is not None, 60)
                 load = [support.AB, "-q", "-n", "2000", f"http://127.0.0.1:{port}/"]
                 subprocess.run(load, env=os.environ | support.WITH_LIBRARIES, stdout=subprocess.DEVNULL, check=True)
-                server.send_signal(signal.SIGQUIT)
-                server.wait(60)
+                wait_until(lambda: _has_quit(server), 60, interval=0.005)
             finally:
                 server.kill()
         said = log.read_text()
     if not any("definitely lost" in record and LINE_OF_LEAK in record for record in re.split(r"== \n", said)):
         raise RuntimeError(f"valgrind does not name {LINE_OF_LEAK}:\n{said}")
+
+
+def _has_quit(server: subprocess.Popen[bytes]) -> bool:
+    """With no master, nginx sleeps through a signal that comes just before it waits for events. So it is sent again."""
+    server.send_signal(signal.SIGQUIT)
+    return server.poll() is not None
 
 
 def _snapshot_ms(requests: int = 0, **parts: object) -> tuple[float, int]:
