@@ -24,6 +24,7 @@ _TWICE = ("get", "post", "request", "faults", "explore")
 # These vary from one operation to the next, and have done all that they do after so many. The first two begin with
 # nine plain requests.
 _ROUND = dict.fromkeys(_TWICE, 2) | {"abort": 25, "http2": 16, "websocket": 4, "keepalive": 4, "timers": 3, "hold": 2}
+_WITH_FULL_HANDSHAKES = ("get", "request", "faults")
 
 
 def operations(server: Target, steps: Sequence[Step], options: HuntOptions) -> Generator[Operation, None, None]:
@@ -38,6 +39,8 @@ def operations(server: Target, steps: Sequence[Step], options: HuntOptions) -> G
             continue
         for workload in step.workloads:
             with suppress(DoesNotApply), closing(_set_up(server, step.on(workload), options)) as operation:
+                if step.operation not in _WITH_FULL_HANDSHAKES:
+                    operation.resume_sessions()
                 yield _Once(operation, operation.step, operation.label, partial(_go_round, operation))
 
 

@@ -130,6 +130,7 @@ class Rig:
     def start_afresh(self, *, must: bool) -> bool:
         """Move to a new server or, failing that and if it `must`, to new workers. Return whether it did."""
         if not self.operation.is_users_own:
+            had_full_handshakes = self.operation.repeats_full_handshakes
             self.close()
             try:
                 self.supply.replace()
@@ -139,6 +140,8 @@ class Rig:
                     raise
                 is_fresh = must and self._reload()
             self.operation, self._is_open = self._set_up(self.supply.server), True
+            if self.operation.repeats_full_handshakes and not had_full_handshakes:
+                self.operation.resume_sessions()
             return is_fresh
         return must and self._reload()
 

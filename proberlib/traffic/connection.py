@@ -5,11 +5,10 @@ from __future__ import annotations
 import socket
 import struct
 from contextlib import suppress
-from functools import cache
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 if TYPE_CHECKING:
-    import ssl
+    from proberlib.traffic.tls import Sessions
 
 Protocol = Literal["http1", "http2", "stream"]
 DEFAULT_HOST = "prober"
@@ -30,6 +29,8 @@ class Endpoint(NamedTuple):
     """Sent as SNI, and as the Host of a request that names none."""
     is_narrow: bool = False
     """Connect as over a slow network. Otherwise our own buffer would take a large reply whole."""
+    sessions: Sessions | None = None
+    """With these, a TLS handshake resumes a session where it can."""
 
     def __str__(self) -> str:
         return f"{self.host}:{self.port}"
@@ -46,6 +47,11 @@ class Endpoint(NamedTuple):
         self, timeout: float, *, source: str | None = None, rcvbuf: int | None = None, offer_http2: bool = False
     ) -> socket.socket:
         """A connected socket, past the PROXY line and the TLS handshake if the listener wants them. Raises OSError."""
+        if self.sessions:
+            from proberlib.traffic.tls import TryAgain
+
+            with suppress(TryAgain):
+                return self.handshake(self.connect_tcp(timeout, source=source, rcvbuf=rcvbuf), offer_http2=offer_http2)
         return self.handshake(self.connect_tcp(timeout, source=source, rcvbuf=rcvbuf), offer_http2=offer_http2)
 
     def connect_tcp(self, timeout: float, *, source: str | None = None, rcvbuf: int | None = None) -> socket.socket:
@@ -77,7 +83,12 @@ class Endpoint(NamedTuple):
                 sock.sendall(f"PROXY {family} {address} {self.host} {port} {self.port}\r\n".encode())
             if not self.tls:
                 return sock
-            return _tls_context(self.curve, offer_http2).wrap_socket(sock, server_hostname=self._sni())
+            if self.sessions:
+                return self.sessions.handshake(sock, self._sni(), self.curve, offer_http2)
+            # The helpers start faster without `ssl`.
+            from proberlib.traffic.tls import full_handshake
+
+            return full_handshake(sock, self._sni(), self.curve, offer_http2)
         except BaseException:
             sock.close()
             raise
@@ -102,23 +113,6 @@ class Endpoint(NamedTuple):
         except OSError:
             return False
         return True
-
-
-@cache
-def _tls_context(curve: str | None, offer_http2: bool) -> ssl.SSLContext:
-    import ssl
-
-    # The peer is a test server with a throwaway certificate.
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname = False
-    context.verify_mode = ssl.CERT_NONE
-    # A conf's ssl_ciphers may leave only suites that Python would not offer.
-    context.set_ciphers("ALL:!aNULL:@SECLEVEL=0")
-    if curve:
-        context.set_ecdh_curve(curve)
-    if offer_http2:
-        context.set_alpn_protocols(["h2", "http/1.1"])
-    return context
 
 
 def reset(sock: socket.socket) -> None:

@@ -28,6 +28,8 @@ from proberlib.verdict.findings import Key
 _FAMILIAR_OPS = 200
 # No cache gets more than this many horizons to fill.
 _LAST_CHANCE = 4
+# A leak that does not show in one such part of the quiet stretch is a rare one.
+_PARTS_OF_QUIET = 6
 
 
 class Subject(Protocol):
@@ -94,6 +96,16 @@ class Judge:
     def ops(self) -> int:
         """The operations since the origin."""
         return self._latest.ops - self.samples[0].ops
+
+    @property
+    def quiet_ops(self) -> int:
+        """The operations up to the last checkpoint in which no gauge set a new high."""
+        flat_since = max((one.flat_since for one in self.series().values()), default=0)
+        return self.samples[-1].ops - self.samples[0].ops - flat_since
+
+    @property
+    def has_ruled_out_common_leaks(self) -> bool:
+        return self.quiet_ops * _PARTS_OF_QUIET >= self._schedule.quiet
 
     def series(self) -> dict[Key, Series]:
         """One for each gauge that every sample holds."""

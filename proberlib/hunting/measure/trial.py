@@ -69,6 +69,7 @@ class Trial:
         self._judge: Judge | None = None
         self._replaces_workers = False
         self._is_thorough = False
+        self._quiet_full_handshakes = 0
         self._tallies = [_Tally(0, Counter(), 0)]
 
     def run(self) -> Observation:
@@ -109,6 +110,7 @@ class Trial:
                 raise _Stop(doubt=self._undecided("after"))
 
     def sample_after(self, more_ops: int, previous: Sample, *, patient: bool) -> Sample:
+        self._resume_sessions_if_quiet()
         self._advance(more_ops)
         sample = self._sampler.take(self._ops, previous, self._operation.latency, patient=patient)
         self._stop_at_logged_incidents()
@@ -116,6 +118,15 @@ class Trial:
         if not self._replaces_workers and (found := self._unlogged_incident(previous.snapshot, sample.snapshot)):
             raise _Stop(found)
         return sample
+
+    def _resume_sessions_if_quiet(self) -> None:
+        """Full TLS handshakes are slow, so they go on only while they could be what makes a gauge grow.
+
+        Thus a leak shows in them at its true rate, and a cache that they fill is full before they end.
+        """
+        if self._judge and self._operation.repeats_full_handshakes and self._judge.has_ruled_out_common_leaks:
+            self._quiet_full_handshakes = self._judge.quiet_ops
+            self._operation.resume_sessions()
 
     def _stop_at_logged_incidents(self) -> None:
         if not self._operation.provokes_incidents and (found := self._log.poll()):
@@ -204,8 +215,10 @@ class Trial:
         # With no event in N tries, the rate is below 3/N at 95% confidence. Each worker counts by itself.
         one_in = max(1, int(telling_ops) // max(3, workers))
         watched = tuple(name for name in WATCHED if name not in self._sampler.not_measured)
-        quiet = Quiet(quiet_ops, [Claim(watched, operation.label.unit, one_in)], settled, is_shortened)
-        return self._observation([], doubted, quiet)
+        claims = [Claim(watched, operation.label.unit, one_in)]
+        if self._quiet_full_handshakes:
+            claims.append(Claim(watched, "full TLS handshake", max(1, self._quiet_full_handshakes // max(3, workers))))
+        return self._observation([], doubted, Quiet(quiet_ops, claims, settled, is_shortened))
 
     def _began_to_log_errors(self, before_quiet: _Tally) -> bool:
         """Whether most operations of the quiet stretch logged an error, though the first ones logged fewer."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -62,8 +62,12 @@ class Inspection:
         for tour in self._tours:
             tour.stop()
 
-    def take_new(self, steps: Sequence[Step]) -> None:
-        """Those that have been added since the last call."""
+    def close(self) -> None:
+        for tour in self._tours:
+            tour.close()
+
+    def take_new(self, steps: Sequence[Step], *, keeps_servers: bool = False) -> None:
+        """Those that have been added since the last call. A server that is kept for more holds its ports."""
         new = steps[self._steps_taken :]
         self._steps_taken += len(new)
         for tour, spec in self._tours.items():
@@ -72,6 +76,8 @@ class Inspection:
                     _go_round(tour, spec_for(ServerKind.PLAIN, spec, flags), [one for one in new if one.flags == flags])
                 except ProberError as error:
                     tour.give_up(f"under {tour.diary.checker.name}, {error}")
+            if not keeps_servers:
+                tour.close()
 
     def look_again(self, steps: Sequence[Step], collapses: Sequence[Collapse]) -> None:
         """A buffer may overflow only once a table has grown. Of two tools, the last sees nginx's own code too."""
@@ -90,7 +96,7 @@ class Inspection:
                 own = [step for step in alike if (step.server, step.flags) == server]
                 # Earlier trials on the same server may have had their part in it.
                 repeats = 3 * finding.ops + self._options.ops
-                with suppress(ProberError):
+                with suppress(ProberError), closing(tour):
                     tour.take(spec_for(server[0], spec, server[1]), own, partial(_is_of, finding), repeats)
 
 

@@ -67,9 +67,9 @@ class MemoryPass(Pass):
         try:
             if self._is_wanted() and self._has_only_leased_ports():
                 inspection = self._inspect(has_time=True)
-                inspection.take_new(steps)
+                inspection.take_new(steps, keeps_servers=True)
                 while not self._trials_over.wait(_POLL_SECONDS):
-                    inspection.take_new(steps)
+                    inspection.take_new(steps, keeps_servers=True)
         except Exception as error:
             self._failure = error
         finally:
@@ -79,6 +79,7 @@ class MemoryPass(Pass):
     def _inspect(self, *, has_time: bool) -> Inspection:
         chosen = choose_tools(self.spec, self.options, has_time=has_time)
         self._inspection = Inspection(chosen, self.options, self._resources.enter_context(Supervisor()))
+        self._resources.callback(self._inspection.close)
         if self._is_closed:
             raise Stopped
         return self._inspection

@@ -23,6 +23,7 @@ from proberlib.hunting.memcheck.tools import Tool, Valgrind
 from proberlib.hunting.operations.base import Operation
 from proberlib.hunting.options import HuntOptions
 from proberlib.hunting.plan.step import Step
+from proberlib.server.boot import OwnServer
 from proberlib.server.spec import ServerSpec
 from proberlib.text import one_line
 from proberlib.verdict.findings import Label, joined
@@ -74,7 +75,15 @@ class Tour:
         self._tool = tool
         self._options = options
         self._checked: CheckedServer | None = None
+        self._kept: tuple[ServerSpec, OwnServer] | None = None
+        """What `_checked` runs, if that has come through a whole `take` unharmed. A boot takes valgrind a second."""
         self._is_stopped = False
+
+    def close(self) -> None:
+        """End the server that is kept for the next `take`. The tour may go on."""
+        checked, self._checked, self._kept = self._checked, None, None
+        if checked:
+            checked.close()
 
     def stop(self) -> None:
         """For another thread. `take` then raises Stopped."""
@@ -108,12 +117,14 @@ class Tour:
 
         is_finished = False
         while not (is_finished or all(map(self._is_given_up, steps))):
-            with closing(CheckedServer(self._copy, self._tool)) as self._checked:
-                try:
-                    is_finished = self._take_on(self._checked, spec, steps, is_due, repeats)
-                except NeedsOrigins:
-                    self._tool = Valgrind(knows_origins=True)
-                    done.clear()
+            try:
+                is_finished = self._take_on_one_server(spec, steps, is_due, repeats)
+            except NeedsOrigins:
+                self._tool = Valgrind(knows_origins=True)
+                done.clear()
+            finally:
+                if not self._kept:
+                    self.close()
         self.diary.seconds += time.monotonic() - began
 
     def _is_given_up(self, step: Step) -> bool:
@@ -122,15 +133,34 @@ class Tour:
             return bool(given_up)
         return all(workload.name in given_up for workload in step.workloads)
 
-    def _take_on(
-        self,
-        checked: CheckedServer,
-        spec: ServerSpec,
-        steps: Sequence[Step],
-        is_due: Callable[[Operation], bool],
-        repeats: int,
+    def _take_on_one_server(
+        self, spec: ServerSpec, steps: Sequence[Step], is_due: Callable[[Operation], bool], repeats: int
     ) -> bool:
         """False if there may be more to do on a new server."""
+        kept, self._kept, misuses_before = self._kept, None, len(self.diary.misuses)
+        server: OwnServer | None
+        if self._checked and kept and kept[0] == spec:
+            checked, server = self._checked, kept[1]
+        else:
+            self.close()
+            checked = self._checked = CheckedServer(self._copy, self._tool)
+            server = self._start(checked, spec)
+        if server is None:
+            return True
+
+        with closing(Courier(server)) as courier, closing(once.operations(server, steps, self._options)) as operations:
+            for operation in operations:
+                self._require_running()
+                if is_due(operation) and (wreck := self._send(checked, courier, operation, repeats)):
+                    self._require_running()
+                    self._note_wreck(operation.label, wreck)
+                    return False
+        if len(self.diary.misuses) == misuses_before:
+            self._kept = spec, server
+        return True
+
+    def _start(self, checked: CheckedServer, spec: ServerSpec) -> OwnServer | None:
+        """None if it goes wrong as it starts. Raises ProberError."""
         self._require_running()
         try:
             server = checked.start(spec)
@@ -141,21 +171,13 @@ class Tour:
             if not any(misuse.halt.kind == "memory" for misuse in misuses):
                 raise ProberError(joined(str(error), checked.last_words())) from None
             self._give_up_at_the_start(misuses)
-            return True
+            return None
         misuses = checked.take_misuses()
         if any(misuse.is_fatal for misuse in misuses):
             self._give_up_at_the_start(misuses)
-            return True
+            return None
         self.diary.misuses += [(_AT_START, misuse) for misuse in misuses]
-
-        with closing(Courier(server)) as courier, closing(once.operations(server, steps, self._options)) as operations:
-            for operation in operations:
-                self._require_running()
-                if is_due(operation) and (wreck := self._send(checked, courier, operation, repeats)):
-                    self._require_running()
-                    self._note_wreck(operation.label, wreck)
-                    return False
-        return True
+        return server
 
     def _require_running(self) -> None:
         if self._is_stopped:

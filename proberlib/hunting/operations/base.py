@@ -85,6 +85,14 @@ class Operation(ABC):
         """The error statuses that count as served."""
         return {*self.options.expect_status, *self.step.workload.expected, *self.expected}
 
+    def resume_sessions(self) -> None:  # noqa: B027
+        """From now on, its TLS handshakes are as short as the server allows."""
+
+    @property
+    def repeats_full_handshakes(self) -> bool:
+        """Whether each operation makes a full TLS handshake at present."""
+        return False
+
     def watchers(self) -> Sequence[Watcher]:
         """What must be under the tracer for `perform` to do its work."""
         return ()

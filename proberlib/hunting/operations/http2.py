@@ -23,6 +23,7 @@ class Http2(RequestOperation):
 
     unit = "stream"
     provokes_errors = True
+    connects_each_time = False
     ways = ("streams", "resets", "malformed")
 
     def __init__(self, target: Target, step: Step, options: HuntOptions) -> None:

@@ -23,6 +23,8 @@ _MESSAGES_TO_OUTLAST = 4
 class KeepAlive(RequestOperation):
     """On a stream listener, this is messages on one session."""
 
+    connects_each_time = False
+
     def __init__(self, target: Target, step: Step, options: HuntOptions) -> None:
         super().__init__(target, step, options)
         self._clients: list[Client | None] = [None] * len(self.endpoint.protocols)
@@ -65,7 +67,7 @@ class KeepAlive(RequestOperation):
                 new.prepare_to_last()
             if client := self._clients[slot]:
                 sending[slot] = client, request
-        self.exchange(list(sending.values()), keep_alive=True)
+        self.exchange(list(sending.values()), keep_alive=True, may_close=True)
         closed = [slot for slot, (client, _) in sending.items() if not client.is_reusable]
         for slot in closed:
             sending[slot][0].close()

@@ -67,6 +67,14 @@ class Mix(Operation):
             self.statuses.update(part.statuses)
         return 1
 
+    def resume_sessions(self) -> None:
+        for part in self._parts:
+            part.resume_sessions()
+
+    @property
+    def repeats_full_handshakes(self) -> bool:
+        return any(part.repeats_full_handshakes for part in self._running)
+
     def schedule(self, workers: int) -> Schedule:
         # The parts to which the operation does not apply leave their share to the others.
         share = max(1, len(self.step.workloads) // max(EFFORT, len(self._running)))

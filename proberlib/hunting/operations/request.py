@@ -8,13 +8,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cached_property
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 from proberlib.errors import GaugeUnavailable
 from proberlib.hunting.measure.progress import Hung, at_work, hung, patiently
 from proberlib.hunting.measure.replies import ReplyJudge
 from proberlib.hunting.measure.stuck import WaitingClient
 from proberlib.hunting.operations.base import DoesNotApply, Operation
+from proberlib.hunting.operations.handshakes import handshakes_with
 from proberlib.hunting.operations.statuses import refusal
 from proberlib.hunting.options import HuntOptions
 from proberlib.hunting.plan.step import Step
@@ -27,7 +28,7 @@ from proberlib.server.target import Target
 from proberlib.traffic.client import Client, unless_broken
 from proberlib.traffic.connection import Protocol
 from proberlib.traffic.dial import open_client
-from proberlib.traffic.request import NO_STATUS, Request
+from proberlib.traffic.request import NO_STATUS, NUMBER, Request
 from proberlib.verdict.coverage import Landing
 from proberlib.verdict.doubts import Doubt, DoubtKind
 from proberlib.verdict.observations import Settled
@@ -38,6 +39,7 @@ SLOW_SECONDS = 0.004
 _WIDE = 16
 _BRIEF_SECONDS = 0.05
 _TIMED = 9
+_REQUESTS_PER_HANDSHAKE = 8
 # Room left for each request in flight, so that we never exhaust the server ourselves. A proxied one holds three.
 _HELD_PER_REQUEST = 6
 # One count for all trials: they share a server, whose caches remember the keys of the earlier ones.
@@ -53,17 +55,21 @@ class RequestOperation(Operation):
     If the listener takes two protocols, the connections use them in turn.
     """
 
+    connects_each_time: ClassVar[bool] = True
+    """Whether one operation is one exchange, on a new connection."""
+
     def __init__(self, target: Target, step: Step, options: HuntOptions) -> None:
         super().__init__(target, step, options)
         self.timeout = target.timeout
         """The silence, from workers at rest, after which a client gives up."""
-        self.endpoint = step.workload.endpoint_on(target).with_quick_handshakes(target.timeout)
+        workers = target.snapshot(["connections.free", "fds"]).workers
+        self.workers = [worker.pid for worker in workers]
+        self._handshakes = handshakes_with(target, step.workload.endpoint_on(target), self.workers)
+        self.endpoint = self._handshakes.full
         self.requests = self.build()
         self._protocols = itertools.cycle(self.endpoint.protocols)
         self._timings: list[float] = []
         self._statuses_by_request: list[Counter[int]] = [Counter() for _ in self.requests]
-        workers = target.snapshot(["connections.free", "fds"]).workers
-        self.workers = [worker.pid for worker in workers]
         self.room = min((_room(worker) for worker in workers), default=0)
         """How many more descriptors and connections each worker can take."""
         self.most_at_once = max(1, min(_WIDE, self.room // _HELD_PER_REQUEST))
@@ -91,6 +97,13 @@ class RequestOperation(Operation):
                 if refused := refusal(statuses, self.meant_statuses):
                     doubts.append(Doubt(DoubtKind.REFUSED, f"{request.method} {request.path}: {refused}"))
         return doubts
+
+    def resume_sessions(self) -> None:
+        self.endpoint = self._handshakes.resumed
+
+    @property
+    def repeats_full_handshakes(self) -> bool:
+        return self.connects_each_time and self.endpoint.tls and self.endpoint.sessions is None
 
     @property
     def is_timed(self) -> bool:
@@ -126,8 +139,11 @@ class RequestOperation(Operation):
                     sending.append((opened.enter_context(closing(client)), request))
             yield sending
 
-    def exchange(self, sending: Sending, *, keep_alive: bool = False) -> None:
-        """Send all, then read each reply and count its status."""
+    def exchange(self, sending: Sending, *, keep_alive: bool = False, may_close: bool = False) -> None:
+        """Send all, then read each reply and count its status.
+
+        nginx `may_close` a connection that it has kept, just as the next request is on its way.
+        """
         began = time.monotonic()
         for client, request in sending:
             client.send(request, keep_alive=keep_alive)
@@ -144,8 +160,7 @@ class RequestOperation(Operation):
                     cure = f"give a message that gets an answer with --body; {cure}"
                 raise TimeoutError(f"{error}; {cure}") from None
             self.statuses[client.status] += 1
-            # nginx may close a connection that it has kept just as the next request is on its way.
-            if self.replies and not self.provokes_errors and (client.response.raw or not keep_alive):
+            if self.replies and not self.provokes_errors and (client.response.raw or not may_close):
                 self.replies.check(client, self.step.workload.places)
         if not self.is_timed:
             # The median, since a busy machine makes any single request look slow.
@@ -197,7 +212,31 @@ def _room(worker: ProcessSnapshot) -> int:
     return 0
 
 
-class Get(RequestOperation):
+class _OnePath(RequestOperation):
+    """Even a resumed TLS handshake takes several times as long as a request, so several requests then share one."""
+
+    def __init__(self, target: Target, step: Step, options: HuntOptions) -> None:
+        super().__init__(target, step, options)
+        self._may_share = self.endpoint.protocol != "stream" and NUMBER not in (self.requests[0].host or "")
+
+    def perform(self, count: int) -> int:
+        if not (self._may_share and self.endpoint.sessions):
+            return super().perform(count)
+        width = min(count, self.width)
+        turns = min(count // width, _REQUESTS_PER_HANDSHAKE)
+        with self.connected([*self.requests] * width) as connections:
+            for turn in range(1, turns + 1):
+                sending = [(client, fresh(request)) for client, request in connections]
+                self.exchange(sending, keep_alive=turn < turns, may_close=turn > 1)
+                if not all(client.response.raw for client, _ in sending):
+                    # Only on a new connection can we tell whether that is a fault.
+                    self._may_share = False
+                if not (sending and self._may_share and all(client.is_reusable for client, _ in sending)):
+                    break
+        return turn * width
+
+
+class Get(_OnePath):
     def build(self) -> Sequence[Request]:
         workload = self.step.path_workload
         base = workload.base
@@ -206,7 +245,7 @@ class Get(RequestOperation):
         return [compressed(base.for_path(workload.path))]
 
 
-class Post(RequestOperation):
+class Post(_OnePath):
     def __init__(self, target: Target, step: Step, options: HuntOptions) -> None:
         super().__init__(target, step, options)
         self._log = LogCursor(target.log_path(target.master()))

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 
 from proberlib.conf import intentions, touched, varied
+from proberlib.hunting.operations.handshakes import handshakes_with
 from proberlib.hunting.operations.request import compressed, fresh
 from proberlib.hunting.variety import pages
 from proberlib.hunting.variety.clients import Errand
 from proberlib.hunting.variety.pages import ServedPage
 from proberlib.hunting.variety.plan import ShapedWorkload
+from proberlib.hunting.variety.request_shapes import PLAIN
 from proberlib.hunting.variety.shape import DATE, ETAG, Manner, Shape
 from proberlib.server import hunted
 from proberlib.server.boot import OwnServer
@@ -25,13 +27,13 @@ _ANY_REPLY_WILL_DO = (Manner.READS_SLOWLY, Manner.STOPS_READING, Manner.LEAVES_I
 
 
 class Errands:
-    def __init__(self, server: OwnServer) -> None:
+    def __init__(self, server: OwnServer, workers: Sequence[int]) -> None:
         self._server = server
+        self._workers = workers
         self._backends = [backend for name, backend in server.backends.running.items() if name != "echo"]
         self._has_web_upstream = any(name in WEB_PROTOCOLS for name in server.backends.running)
         self._routes = varied.routes_in(server.conf)
         self._why_not_changing = hunted.why_nothing_may_change(server)
-        self._quick: dict[Endpoint, Endpoint] = {}
         self.plain_replies: dict[str, Response] = {}
         """By the name of the place. The operation puts each here before it sends any other shape there."""
         self._files: dict[ServedPage, str] = {}
@@ -86,9 +88,11 @@ class Errands:
         others = self._server.endpoints[-1:] if self._routes else ()
         for endpoint in (own, *others):
             if wanted in endpoint.protocols:
-                if endpoint not in self._quick:
-                    self._quick[endpoint] = endpoint.with_quick_handshakes(self._server.timeout)
-                return self._quick[endpoint].preferring(wanted)
+                handshakes = handshakes_with(self._server, endpoint, self._workers)
+                # One shape is enough to show what only a full TLS handshake does.
+                if part.shape is PLAIN:
+                    return handshakes.full.preferring(wanted)
+                return handshakes.resumed.preferring(wanted)
         return None
 
     @contextmanager

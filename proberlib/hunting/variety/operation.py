@@ -42,6 +42,7 @@ _LONG = (Manner.TAKES_LONG_REPLY, Manner.SENDS_LONG_UPLOAD)
 class Variety(RequestOperation):
     mixes_itself = True
     provokes_errors = True
+    connects_each_time = False
 
     def __init__(self, target: Target, step: Step, options: HuntOptions) -> None:
         if not isinstance(target, OwnServer):
@@ -49,7 +50,7 @@ class Variety(RequestOperation):
         super().__init__(target, step, options)
         self._server = target
         self._visitor = Visitor(self, target)
-        self._errands = Errands(target)
+        self._errands = Errands(target, self.workers)
         self._parts: dict[int, ShapedWorkload] = {}
         """Those that are sent, by their numbers in the step."""
         self._left_out: defaultdict[str, list[ShapedWorkload]] = defaultdict(list)
