@@ -12,6 +12,7 @@ from proberlib.hunting.explore.operation import Explore
 from proberlib.hunting.operations.base import DoesNotApply, Operation
 from proberlib.hunting.operations.catalogue import OPERATIONS
 from proberlib.hunting.operations.replay import traffic_for
+from proberlib.hunting.operations.request import TIMED_IN_A_MIX
 from proberlib.hunting.options import HuntOptions
 from proberlib.hunting.plan.step import Step
 from proberlib.hunting.variety import plan
@@ -24,6 +25,7 @@ _TWICE = ("get", "post", "request", "faults", "explore")
 # These vary from one operation to the next, and have done all that they do after so many. The first two begin with
 # nine plain requests.
 _ROUND = dict.fromkeys(_TWICE, 2) | {"abort": 25, "http2": 16, "websocket": 4, "keepalive": 4, "timers": 3, "hold": 2}
+_ROUND_OF_A_PART = _ROUND | {"abort": TIMED_IN_A_MIX + 16, "http2": TIMED_IN_A_MIX + 7}
 _WITH_FULL_HANDSHAKES = ("get", "request", "faults")
 
 
@@ -37,8 +39,8 @@ def operations(server: Target, steps: Sequence[Step], options: HuntOptions) -> G
         if step.operation in _TOURS:
             yield from _shapes(server, step, options)
             continue
-        for workload in step.workloads:
-            with suppress(DoesNotApply), closing(_set_up(server, step.on(workload), options)) as operation:
+        for part in step.parts():
+            with suppress(DoesNotApply), closing(_set_up(server, part, options)) as operation:
                 if step.operation not in _WITH_FULL_HANDSHAKES:
                     operation.resume_sessions()
                 yield _Once(operation, operation.step, operation.label, partial(_go_round, operation))
@@ -53,8 +55,9 @@ def _set_up(server: Target, step: Step, options: HuntOptions) -> Operation:
 
 
 def _go_round(operation: Operation) -> None:
-    done = 0
-    while done < _ROUND.get(operation.step.operation, 1):
+    step, done = operation.step, 0
+    rounds = _ROUND_OF_A_PART if step.is_part else _ROUND
+    while done < rounds.get(step.operation, 1):
         done += operation.perform(1)
 
 

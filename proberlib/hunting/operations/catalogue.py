@@ -5,13 +5,15 @@ from __future__ import annotations
 import importlib
 from collections.abc import Collection, Sequence
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from proberlib.errors import UsageError
-from proberlib.hunting.operations.base import Operation
-from proberlib.hunting.passes import Pass
 from proberlib.hunting.plan.step import Step
 from proberlib.hunting.plan.workload import PathWorkload, Seen, Workload
+
+if TYPE_CHECKING:
+    from proberlib.hunting.operations.base import Operation
+    from proberlib.hunting.passes import Pass
 
 ALL = "all"
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from proberlib.hunting.operations.base import DoesNotApply, Operation
 from proberlib.hunting.operations.catalogue import OPERATIONS
-from proberlib.hunting.operations.request import RequestOperation
+from proberlib.hunting.operations.request import TIMED_IN_A_MIX
 from proberlib.hunting.options import HuntOptions
 from proberlib.hunting.plan.step import Step
 from proberlib.hunting.schedule import Schedule
@@ -35,8 +35,8 @@ class Mix(Operation):
         self._running: list[Operation] = []
         self._reason = DoesNotApply("the mix has no part")
         with ExitStack() as opened:
-            for workload in step.workloads:
-                self._open(step.on(workload), opened)
+            for part in step.parts():
+                self._open(part, opened)
             self._opened = opened.pop_all()
         self._parts = list(self._running)
         self.provokes_errors = any(part.provokes_errors for part in self._parts)
@@ -47,9 +47,6 @@ class Mix(Operation):
         except DoesNotApply as reason:
             self._reason = reason
             return
-        if isinstance(part, RequestOperation):
-            # The slots are shared with all the other parts.
-            part.most_at_once = 1
         self._running.append(part)
 
     def perform(self, count: int) -> int:
@@ -79,7 +76,8 @@ class Mix(Operation):
         # The parts to which the operation does not apply leave their share to the others.
         share = max(1, len(self.step.workloads) // max(EFFORT, len(self._running)))
         usual = Schedule.for_requests(self.options.ops * share, self.options.settle * share, workers)
-        return replace(usual, first_checkpoints=tuple(sorted({*FIRST_ROUNDS, usual.quiet})))
+        # The warm-up ends with the first operation after the plain requests that time it.
+        return replace(usual, warmup=TIMED_IN_A_MIX + 1, first_checkpoints=tuple(sorted({*FIRST_ROUNDS, usual.quiet})))
 
     @property
     def label(self) -> Label:

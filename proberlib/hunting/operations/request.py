@@ -39,6 +39,8 @@ SLOW_SECONDS = 0.004
 _WIDE = 16
 _BRIEF_SECONDS = 0.05
 _TIMED = 9
+# A part of a mix never chooses how many requests go at a time, so it need not know its latency so well.
+TIMED_IN_A_MIX = 3
 _REQUESTS_PER_HANDSHAKE = 8
 # Room left for each request in flight, so that we never exhaust the server ourselves. A proxied one holds three.
 _HELD_PER_REQUEST = 6
@@ -62,17 +64,21 @@ class RequestOperation(Operation):
         super().__init__(target, step, options)
         self.timeout = target.timeout
         """The silence, from workers at rest, after which a client gives up."""
-        workers = target.snapshot(["connections.free", "fds"]).workers
-        self.workers = [worker.pid for worker in workers]
+        self.room = 0
+        """How many more descriptors and connections each worker can take. The parts of a mix have none to spare."""
+        if step.is_part:
+            self.workers = target.workers()
+        else:
+            workers = target.snapshot(["connections.free", "fds"]).workers
+            self.workers = [worker.pid for worker in workers]
+            self.room = min((_room(worker) for worker in workers), default=0)
+        self.most_at_once = max(1, min(_WIDE, self.room // _HELD_PER_REQUEST))
         self._handshakes = handshakes_with(target, step.workload.endpoint_on(target), self.workers)
         self.endpoint = self._handshakes.full
         self.requests = self.build()
         self._protocols = itertools.cycle(self.endpoint.protocols)
         self._timings: list[float] = []
         self._statuses_by_request: list[Counter[int]] = [Counter() for _ in self.requests]
-        self.room = min((_room(worker) for worker in workers), default=0)
-        """How many more descriptors and connections each worker can take."""
-        self.most_at_once = max(1, min(_WIDE, self.room // _HELD_PER_REQUEST))
 
     def build(self) -> Sequence[Request]:
         workload = self.step.workload
@@ -107,7 +113,7 @@ class RequestOperation(Operation):
 
     @property
     def is_timed(self) -> bool:
-        return len(self._timings) == _TIMED
+        return len(self._timings) == (TIMED_IN_A_MIX if self.step.is_part else _TIMED)
 
     @property
     def width(self) -> int:
