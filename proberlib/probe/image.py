@@ -6,7 +6,7 @@ import struct
 from itertools import pairwise
 
 from proberlib.probe import symbols
-from proberlib.probe.elf import open_elf
+from proberlib.probe.elf import BadElf, open_elf
 
 _RELOCATION = struct.Struct("QIIq")
 _SYMBOL = struct.Struct("IBBHQQ")
@@ -24,7 +24,10 @@ class Image:
         self.sections = {name: range(one.address, one.address + one.size) for name, one in elf.sections.items()}
         self.imports: dict[int, str] = {}
         """For each word that the loader fills with the address of another object's symbol, that symbol's name."""
-        self._relocate()
+        try:
+            self._relocate()
+        except (LookupError, ValueError, OverflowError, struct.error):
+            raise BadElf("its relocations are damaged") from None
 
     def _relocate(self) -> None:
         table, names = list(_SYMBOL.iter_unpack(self.section(".dynsym"))), self.section(".dynstr")
@@ -41,7 +44,7 @@ class Image:
     def section(self, name: str) -> bytes:
         """Empty if there is none of that name."""
         span = self.sections.get(name, range(0))
-        return self.read(span.start, len(span))
+        return self.read(span.start, span.stop - span.start)
 
     def read(self, address: int, size: int) -> bytes:
         """It is cut short where the file has no more."""
@@ -56,7 +59,7 @@ class Image:
     def function_starts(self) -> list[int]:
         """In order, also in a stripped file. After its head, the index of .eh_frame has two offsets for each."""
         index = self.section(".eh_frame_hdr")
-        if not index.startswith(_USUAL_INDEX):
+        if not index.startswith(_USUAL_INDEX) or len(index) % 4:
             return []
         return [self.sections[".eh_frame_hdr"].start + offset for offset in memoryview(index)[12:].cast("i")[::2]]
 

@@ -16,7 +16,7 @@ from proberlib.trace.dwarf_entries import SECTIONS, DebugInfo
 
 DEBUG_ROOT = Path("/usr/lib/debug")
 # What is raised for a file that cannot be read, and for DWARF that is damaged or newer than we know.
-BAD_DWARF = (OSError, LookupError, ValueError, RecursionError)
+BAD_DWARF = (OSError, LookupError, ValueError, OverflowError, RecursionError)
 
 
 def _build_id(elf: Elf) -> bytes:
