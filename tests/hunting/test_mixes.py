@@ -26,9 +26,9 @@ def locations(count, seen=Seen.SERVED):
 class Hunt:
     """`observe(numbers, label, options)` stands for a trial on the locations with those numbers."""
 
-    def __init__(self, observe, count=100):
+    def __init__(self, observe, count=100, **options):
         self.observe, self.trials, self.parts = observe, [], tuple(locations(count))
-        options = HuntOptions()
+        options = HuntOptions(**options)
         self.splitter = mixes.Splitter(options, lambda step: self.attempt(step, options), self.attempt)
 
     def attempt(self, step, options):
@@ -133,7 +133,7 @@ def test_a_location_that_is_planned_alone_keeps_its_full_trial_and_makes_no_othe
 
 
 def test_a_mix_is_never_convicted_before_its_first_rounds_are_over():
-    hunt = Hunt(leaks_in(), 200)
+    hunt = Hunt(leaks_in(), settle=1000)
     hunt.take()
     assert hunt.trials[0][1].settle == FIRST_ROUNDS[-1]
 

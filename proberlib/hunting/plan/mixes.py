@@ -17,6 +17,10 @@ from proberlib.verdict.doubts import DoubtKind
 from proberlib.verdict.observations import NotRun, Observation
 
 WIDEST = 100
+# Each trial reads the whole server, which grows with the conf, so a very large conf gets wider mixes instead of more.
+# These operations can have them, since they hold nothing open between rounds.
+_MOST_MIXES = 10
+_HOLD_NOTHING = ("get", "post", "abort")
 # A bug that every location has is not worth a trial for each.
 _MOST_NAMED = 5
 # Once anything has grown in a mix, each location gets one in this many of the operations of a full trial.
@@ -35,7 +39,7 @@ Taken = Observation | NotRun
 
 
 def plan(named: Collection[str], workloads: Sequence[Workload], width: int = WIDEST) -> list[Step]:
-    """Like `catalogue.steps_for`, with one step for up to `width` derived workloads where the operation allows it."""
+    """Like `catalogue.steps_for`, with one step for many derived workloads where the operation allows it."""
     steps = []
     if not named:
         steps += [Step("hold", (workload,)) for workload in workloads if workload.seen is Seen.HELD]
@@ -52,9 +56,22 @@ def plan(named: Collection[str], workloads: Sequence[Workload], width: int = WID
     mixed = []
     for step, parts in mixable.items():
         groups = math.ceil(len(parts) / width)
-        for number in range(groups):
-            mixed += _steps(step, parts[number * len(parts) // groups : (number + 1) * len(parts) // groups])
+        if step.operation in _HOLD_NOTHING and len(parts) > _MOST_MIXES * WIDEST:
+            groups = _MOST_MIXES
+        mixed += _in_groups(step.on(*parts), groups)
     return [*mixed, *steps]
+
+
+def _in_groups(step: Step, groups: int) -> list[Step]:
+    parts, steps = step.workloads, []
+    for number in range(groups):
+        steps += _steps(step, parts[number * len(parts) // groups : (number + 1) * len(parts) // groups])
+    return steps
+
+
+def _narrower(step: Step) -> list[Step]:
+    """Its halves or, of a very wide mix, those of the usual width."""
+    return _in_groups(step, max(2, math.ceil(len(step.workloads) / WIDEST)))
 
 
 def _steps(step: Step, parts: Sequence[Workload]) -> list[Step]:
@@ -83,7 +100,7 @@ class Splitter:
         if not step.is_mix:
             yield self._alone(step)
             return
-        rounds = math.ceil(EFFORT * self._options.ops / len(step.workloads))
+        rounds = math.ceil(EFFORT * self._options.ops / min(len(step.workloads), WIDEST))
         apart = [part for part in step.workloads if part in self._guilty][:_MOST_NAMED]
         others = [part for part in step.workloads if part not in apart]
         for each in (*map(step.on, apart), *_steps(step, others)):
@@ -98,8 +115,11 @@ class Splitter:
             yield taken
             return
 
-        settle = max(FIRST_ROUNDS[-1], self._options.settle // len(step.workloads))
-        options = replace(self._options, ops=rounds, settle=settle)
+        # In a very wide mix, each location gets as many rounds and as much time as in one of the usual width.
+        usual_width = min(len(step.workloads), WIDEST)
+        settle = max(FIRST_ROUNDS[-1], self._options.settle // usual_width)
+        seconds = self._options.max_seconds * len(step.workloads) / usual_width
+        options = replace(self._options, ops=rounds, settle=settle, max_seconds=seconds)
         whole = self._attempt(step, replace(options, no_trace=True))
         if isinstance(whole, NotRun):
             yield whole
@@ -113,8 +133,8 @@ class Splitter:
 
     def _split(self, step: Step, whole: Observation, options: HuntOptions) -> Iterator[Taken]:
         if self._named[_trouble(whole)] < _MOST_NAMED:
-            middle, seen = len(step.workloads) // 2, []
-            for each in (*_steps(step, step.workloads[:middle]), *_steps(step, step.workloads[middle:])):
+            seen = []
+            for each in _narrower(step):
                 for taken in self._take(each, options.ops):
                     yield taken
                     if isinstance(taken, Observation):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -156,10 +157,7 @@ def _sorted_words(block: Directive) -> list[str]:
 
 
 def _count_starting(start: str, sorted_words: Sequence[str]) -> int:
-    def beginning(word: str) -> str:
-        return word[: len(start)]
-
-    return bisect_right(sorted_words, start, key=beginning) - bisect_left(sorted_words, start, key=beginning)
+    return bisect_right(sorted_words, start + chr(sys.maxunicode)) - bisect_left(sorted_words, start)
 
 
 def is_for_failed_upstreams(block: Directive) -> bool:

@@ -96,9 +96,13 @@ class Supplier:
             paths = [want.path + _IN_FOLDER, want.path + (index.first if index else "index.html")]
         for file in filter(None, map(views.file_at, paths)):
             # A path that the user has mistyped must not turn into a page of ours. One from a report may.
-            guards_a_pass = any(map(is_pass, want.block.children()))
+            guards_a_pass = want.block.remembered(_has_a_pass)
             if aim or guards_a_pass or MADE_UP in want.path.rpartition("/")[2] or views.is_absent(file.root):
                 yield file
+
+
+def _has_a_pass(block: Directive) -> bool:
+    return any(map(is_pass, block.children()))
 
 
 def _skips_code(before: Visit, after: Visit, *, is_given: bool) -> bool:
