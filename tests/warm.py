@@ -19,6 +19,9 @@ from concurrent.futures import ThreadPoolExecutor
 _IMPORTS = (
     *(f"proberlib.cli.{name}" for name in ("main", "earlier_reports", "preconditions", "run", "hunt", "doctor")),
     *("sh", "tenacity"),
+    # A hunt loads these only once it needs them.
+    *("proberlib.cli.hunt_run", "proberlib.trace.code_reader", "proberlib.trace.line_wires"),
+    *("proberlib.hunting.explain.explain", "proberlib.hunting.detectors.patrol", "proberlib.accounting.growth"),
 )
 _LONGEST_MESSAGE = 1 << 17
 
@@ -82,6 +85,8 @@ def _fork_for_each_order(caller):
 
 
 def _serve():
+    # As in `main`, numpy must start no threads.
+    os.putenv("OPENBLAS_NUM_THREADS", "1")
     for name in _IMPORTS:
         importlib.import_module(name)
     # A collection in a fork would copy every page that holds what was imported.
