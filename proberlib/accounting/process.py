@@ -83,7 +83,7 @@ class _Accountant:
         heap: list[Span] = []
         try:
             heap = luajit.heap_spans(self._memory)
-            held = lua_holders.holders(self._memory, show_contents=self._show_contents)
+            held = lua_holders.holders(self._memory, heap, show_contents=self._show_contents)
         except Unreadable as error:
             self._remarks.append(f"Lua's objects were not read: {error}.")
             self._parts.append(MemoryPart(PartKind.LUA, "Lua's heap", self._take(heap)))

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import NamedTuple
 
 from proberlib.accounting.pages import Numbers, as_words
+from proberlib.probe import ngx_pool
 from proberlib.probe.cycle import Cycle
 from proberlib.probe.memory import Memory, Unreadable, require
-from proberlib.probe.readers import connections, cycle_pool
+from proberlib.probe.readers import connections
 from proberlib.probe.spans import Span
 
-_POOL_HEADER, _POOL_LARGE = 80, 56
 # In ngx_connection_t, in words. The pool follows the log, and the listener comes before both.
 _DESCRIPTOR, _CONNECTION_POOL = 3, 11
 _NO_DESCRIPTOR = 0xFFFFFFFF
@@ -24,27 +25,22 @@ _SLOTS_AT_A_TIME = 4096
 class PoolMemory(NamedTuple):
     blocks: list[Span]
     large: list[int]
-    """The addresses of the allocations that were too large for its blocks. Only the allocator knows their sizes."""
 
 
 def pool_at(memory: Memory, address: int) -> PoolMemory | None:
     """None for anything else, and for a pool that a busy worker has destroyed since."""
     try:
-        filled = cycle_pool.used(memory, address)
-        size = memory.word(address + 8) - address
-        links = memory.chain(memory.word(address + _POOL_LARGE), 2, next_index=0)
-        large = [allocation for _, (_, allocation) in links if allocation]
-        starts = [block for block, _ in memory.chain(address, 3, next_index=2)]
+        blocks = [block.whole for block in ngx_pool.blocks(memory, address)]
+        return PoolMemory(blocks, ngx_pool.large_allocations(memory, address))
     except Unreadable:
         return None
-    if len(starts) != len(filled):
-        return None
-    return PoolMemory([Span(start, start + size) for start in starts], large)
 
 
 def filled_parts(memory: Memory, cycle: Cycle) -> list[Span]:
     """Of the cycle pool's blocks, the oldest first. OpenResty's no-pool patch leaves it none."""
-    return [] if cycle.no_pool else cycle_pool.used(memory, cycle.pool)
+    if cycle.no_pool:
+        return []
+    return [block.filled for block in ngx_pool.blocks(memory, cycle.pool)]
 
 
 class Clients(NamedTuple):
@@ -74,7 +70,7 @@ def clients_of(memory: Memory, cycle: Cycle) -> Clients:
             found.connection_pools.append(pool)
         # A request is the first thing in its own pool. A connection to an upstream leads to the same request.
         if memory.read_up_to(slot[0], 4) == b"HTTP" and memory.read_up_to(slot[0] + 8, 8) == as_bytes(address):
-            pool = pool_at(memory, slot[0] - _POOL_HEADER)
+            pool = pool_at(memory, slot[0] - ngx_pool.HEADER)
             if pool:
                 found.request_pools.append(pool)
     return found
@@ -102,7 +98,9 @@ class LoadedModule(NamedTuple):
     place_in_family: int
 
 
-def modules_of(memory: Memory, cycle: Cycle) -> list[LoadedModule]:
+# Several steps of one account ask for them.
+@lru_cache(maxsize=1)
+def modules_of(memory: Memory, cycle: Cycle) -> Sequence[LoadedModule]:
     require(cycle.module_count <= _MAX_MODULES, "a plausible number of modules")
     modules = []
     for address in memory.words(cycle.modules, cycle.module_count):
@@ -116,7 +114,7 @@ def modules_of(memory: Memory, cycle: Cycle) -> list[LoadedModule]:
 _FAMILIES = {"ngx_http_module": (b"HTTP", 3), "ngx_stream_module": (b"STRM", 2), "ngx_mail_module": (b"MAIL", 2)}
 
 
-def confs_of(memory: Memory, cycle: Cycle, modules: list[LoadedModule], pool: list[Numbers]) -> dict[int, str]:
+def confs_of(memory: Memory, cycle: Cycle, modules: Sequence[LoadedModule], pool: list[Numbers]) -> dict[int, str]:
     """By its address, the module of each conf struct. `pool` has the words of the cycle pool.
 
     Every server and location has a context, with an array of confs for each level. All contexts of a family begin

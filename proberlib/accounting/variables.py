@@ -6,6 +6,7 @@ import os
 import re
 import struct
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from proberlib.probe import symbols
@@ -28,7 +29,9 @@ def file_name(path: str) -> str:
     return os.path.basename(path).removesuffix(" (deleted)")
 
 
-def static_variables(memory: Memory) -> list[Variables]:
+# Several steps of one account ask for them.
+@lru_cache(maxsize=1)
+def static_variables(memory: Memory) -> Sequence[Variables]:
     """Each file's own headers tell their end. The kernel may have joined their mapping with the next one."""
     found = []
     for path in {mapping.path for mapping in memory.mappings if mapping.permissions == "rw-p"}:

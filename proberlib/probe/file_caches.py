@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from proberlib.probe import cycle
+from proberlib.probe import cycle, ngx_pool
 from proberlib.probe.memory import Memory, Unreadable, require
 
 # An ngx_open_file_cache_t: its tree's root and sentinel, then the sentinel itself, a queue, and the two counts.
@@ -20,7 +20,6 @@ _SENTINEL_OFFSET = 24
 # An ngx_cached_open_file_t: its node's key and two children, its name, and its descriptor.
 _FILE = struct.Struct("QQQ32xQ16xi")
 _FILE_CHUNK = 160
-_FIRST_CLEANUP_OFFSET = 64
 _LONGEST_NAME = 4096
 
 
@@ -57,8 +56,7 @@ def cleanups(memory: Memory) -> Iterator[tuple[int, int]]:
     """The handler and the data of each cleanup in the cycle pool. None in a build without pools."""
     located = cycle.locate(memory)
     if not located.no_pool:
-        for _, (handler, data, _) in memory.chain(memory.word(located.pool + _FIRST_CLEANUP_OFFSET), 3, next_index=2):
-            yield handler, data
+        yield from ngx_pool.cleanups(memory, located.pool)
 
 
 def find(memory: Memory) -> list[int]:

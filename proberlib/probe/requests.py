@@ -9,13 +9,12 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, suppress
 from typing import NamedTuple
 
+from proberlib.probe import ngx_pool
 from proberlib.probe.memory import Memory, Unreadable
 from proberlib.probe.readers import heap
 from proberlib.probe.readers.timers import EVENT_TIMER_NODE, timer_nodes
 from proberlib.probe.sections import Process
 
-# In ngx_pool_t: its size, and the words that hold the end of a block, the next block and its cleanups.
-_POOL_BYTES, _END, _NEXT_BLOCK, _CLEANUP = 80, 1, 2, 8
 # In ngx_http_request_t, in words.
 _CONNECTION, _READ_HANDLER = 1, 6
 # This many words take in all of it, in any build. Its list of cleanups comes near the end.
@@ -51,24 +50,23 @@ def open_requests(pid: int, is_module_code: Callable[[int], bool]) -> list[OpenR
 
 
 def _begins_with_a_request(memory: Memory, block: int) -> bool:
-    return memory.read(block + _POOL_BYTES, 4) == b"HTTP"
+    return memory.read(block + ngx_pool.HEADER, 4) == b"HTTP"
 
 
 def data_of_cleanups(memory: Memory, block: int) -> list[int]:
     """If that heap block begins a request's pool: what each of its cleanups would be given. Raises Unreadable."""
     if not _begins_with_a_request(memory, block):
         return []
-    cleanups = memory.chain(memory.word(block + 8 * _CLEANUP), 3, next_index=2)
-    return [data for _, (handler, data, _) in cleanups if handler and data]
+    return [data for handler, data in ngx_pool.cleanups(memory, block) if handler and data]
 
 
 class _Request:
     def __init__(self, memory: Memory, pool: int) -> None:
         self._memory = memory
-        self._pool = memory.words(pool, _POOL_BYTES // 8)
-        self._words = memory.words(pool + _POOL_BYTES, ALL_WORDS)
+        self._first_cleanup = ngx_pool.first_cleanup(memory, pool)
+        self._words = memory.words(pool + ngx_pool.HEADER, ALL_WORDS)
         _, self._read_event, self._write_event, self._descriptor = memory.words(self._words[_CONNECTION], 4)
-        self._blocks = [range(start, words[_END]) for start, words in memory.chain(pool, 3, _NEXT_BLOCK)]
+        self._blocks = [range(*block.whole) for block in ngx_pool.unchecked_blocks(memory, pool)]
 
     def has_client(self) -> bool:
         """Modules make up requests for their own background work, on a connection with no descriptor."""
@@ -88,7 +86,7 @@ class _Request:
         """The functions that are called when its client leaves, or when it is freed."""
         yield self._words[_READ_HANDLER]
         # The request's own list of cleanups has no fixed place, but each entry begins with its handler.
-        for first in (self._pool[_CLEANUP], *filter(self._holds, self._words)):
+        for first in (self._first_cleanup, *filter(self._holds, self._words)):
             with suppress(Unreadable):
                 for _, (handler, _, following) in self._memory.chain(first, 3, next_index=2):
                     yield handler

@@ -44,7 +44,7 @@ def memory_of(server, kind=Memory):
 
 def account(server, show_contents=False):
     with memory_of(server) as memory:
-        found = holders(memory, show_contents=show_contents)
+        found = holders(memory, luajit.heap_spans(memory), show_contents=show_contents)
     assert (sum(part.bytes for part in found.parts), found.torn) == (found.live_bytes, 0)
     return found
 
@@ -262,7 +262,7 @@ def test_a_damaged_object_of_a_resting_worker_stops_a_gauge_but_not_an_account(s
     address = int(server.get().body.split()[1], 16)
     with memory_of(server, Damaged) as memory:
         memory.addresses = [address]
-        found = holders(memory, show_contents=False)
+        found = holders(memory, luajit.heap_spans(memory), show_contents=False)
         with pytest.raises(UnknownLayout):
             lua_census.take(memory, luajit.heap_spans(memory))
     assert (large_parts(found), found.torn) == ({"_G.T": (2, 2000)}, 1)
@@ -277,11 +277,11 @@ def test_a_type_of_which_no_object_passes_is_an_unknown_layout(serve, monkeypatc
 
 def test_a_census_leaves_no_copy_of_the_heap_behind(serve):
     with memory_of(with_lua(serve, "T = fill(10000)")) as memory:
-        holders(memory, show_contents=False)
+        holders(memory, luajit.heap_spans(memory), show_contents=False)
         gc.disable()
         tracemalloc.start()
         try:
-            holders(memory, show_contents=False)
+            holders(memory, luajit.heap_spans(memory), show_contents=False)
             left, peak = tracemalloc.get_traced_memory()
         finally:
             tracemalloc.stop()

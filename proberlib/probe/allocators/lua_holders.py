@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from proberlib.probe.allocators import luajit
 from proberlib.probe.memory import Memory
+from proberlib.probe.spans import Span
 
 STRING_INDEX = "(LuaJIT's index of all strings)"
 OTHERS = "(other Lua objects)"
@@ -33,9 +33,9 @@ class LuaHolders(NamedTuple):
     """The number of objects that changed while they were read. They are left out, with all that only they hold."""
 
 
-def holders(memory: Memory, *, show_contents: bool) -> LuaHolders:
-    """Raises Unreadable for a Lua that we do not know."""
-    if not (spans := luajit.heap_spans(memory)):
+def holders(memory: Memory, spans: list[Span], *, show_contents: bool) -> LuaHolders:
+    """`spans` is the heap, as `luajit.heap_spans` gives it. Raises Unreadable for a Lua that we do not know."""
+    if not spans:
         return LuaHolders([], 0, 0)
     from proberlib.probe.allocators import lua_census, lua_paths
 

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from proberlib.probe import ngx_pool
 from proberlib.probe.cycle import Cycle
 from proberlib.probe.evidence import EvidenceKind, counted, handler_in_words
-from proberlib.probe.memory import PAGE_SIZE, Memory, printable_runs, require
+from proberlib.probe.memory import Memory, printable_runs, require
 from proberlib.probe.sections import Process, Reading
 from proberlib.probe.snapshot import Item
 from proberlib.probe.spans import Span
 
-_FIRST_HEADER = 80
-_LATER_HEADER = 32
 _LINK = 16
 KINDS = {
     "cleanup": EvidenceKind(lambda item, n: f"{counted(n, 'cleanup handler')}: {handler_in_words(item.note)}"),
@@ -47,27 +46,12 @@ def read(process: Process) -> Reading:
     return Reading(values, items)
 
 
-def used(memory: Memory, pool: int) -> list[Span]:
-    """The filled part of each block of any pool."""
-    _, end, _, _, largest_small, current = memory.words(pool, 6)
-    size = end - pool
-    require(largest_small == min(size - _FIRST_HEADER, PAGE_SIZE - 1), "the pool's max to follow from its size")
-    parts = {}
-    for block, (last, end, _) in memory.chain(pool, 3, next_index=2):
-        start = block + (_FIRST_HEADER if block == pool else _LATER_HEADER)
-        require(end - block == size and start <= last <= end, "pool blocks of one size, filled within bounds")
-        parts[block] = Span(start, last)
-    require(current in parts, "the pool's current block to be one of its blocks")
-    return list(parts.values())
-
-
 def _stock(memory: Memory, located: Cycle) -> _Pool:
-    parts = used(memory, located.pool)
-    first_large, first_cleanup = memory.words(located.pool + 56, 2)
-    large = [allocation for _, (_, allocation) in memory.chain(first_large, 2, next_index=0) if allocation]
+    parts = [block.filled for block in ngx_pool.blocks(memory, located.pool)]
+    large = ngx_pool.large_allocations(memory, located.pool)
     # With NGX_DEBUG_PALLOC everything goes to the large list, the cycle too.
     require(located.address in (parts[0].start, *large), "ngx_cycle to be its pool's first allocation")
-    return _Pool(parts, len(parts), large, first_cleanup)
+    return _Pool(parts, len(parts), large, ngx_pool.first_cleanup(memory, located.pool))
 
 
 def _without_blocks(memory: Memory, located: Cycle) -> _Pool:

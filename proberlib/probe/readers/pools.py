@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from contextlib import suppress
 
+from proberlib.probe import ngx_pool
 from proberlib.probe.evidence import Change, EvidenceKind, counted
 from proberlib.probe.memory import Unreadable
-from proberlib.probe.readers import cycle_pool, heap
+from proberlib.probe.readers import heap
 from proberlib.probe.sections import Process, Reading
 from proberlib.probe.snapshot import Item
 
@@ -18,7 +19,8 @@ def read(process: Process) -> Reading:
         # Only the first block of a pool passes the checks.
         with suppress(Unreadable):
             if address != process.cycle.pool:
-                used[Item("pool", hex(address))] = sum(part.size for part in cycle_pool.used(process.memory, address))
+                blocks = ngx_pool.blocks(process.memory, address)
+                used[Item("pool", hex(address))] = sum(block.filled.size for block in blocks)
     return Reading({"pool_bytes": sum(used.values())}, used)
 
 
