@@ -99,9 +99,17 @@ def anonymous_kb(pid: int) -> int:
     return int(_field(text, b"RssAnon")) + int(_field(text, b"VmSwap"))
 
 
+def _state(pid: int) -> bytes:
+    """As `status(pid).state`, in a third of the time. A hunt asks several times for each request."""
+    state = read(pid, "stat").rpartition(b")")[2][1:2]
+    if state in b"ZX":
+        raise Gone(pid)
+    return state
+
+
 def is_alive(pid: int) -> bool:
     try:
-        status(pid)
+        _state(pid)
     except Gone:
         return False
     return True
@@ -123,7 +131,7 @@ def rest_mark(pid: int) -> int | None:
 
 
 def are_at_rest(pids: Iterable[int]) -> bool:
-    return all(rest_mark(pid) is not None for pid in pids)
+    return all(_state(pid) == b"S" and is_in_event_wait(pid) for pid in pids)
 
 
 def is_in_event_wait(pid: int) -> bool:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from proberlib.probe import ngx_pool
+from proberlib.probe import cycle, ngx_pool
 from proberlib.probe.cycle import Cycle
 from proberlib.probe.evidence import EvidenceKind, counted, handler_in_words
-from proberlib.probe.memory import Memory, printable_runs, require
+from proberlib.probe.memory import Memory, Unreadable, printable_runs, require
 from proberlib.probe.sections import Process, Reading
 from proberlib.probe.snapshot import Item
 from proberlib.probe.spans import Span
@@ -28,7 +28,7 @@ class _Pool(NamedTuple):
 
 def read(process: Process) -> Reading:
     memory, located = process.memory, process.cycle
-    pool = _without_blocks(memory, located) if located.no_pool else _stock(memory, located)
+    pool = _without_blocks(memory, located) if located.no_pool else _stock(process)
     handlers = [handler for _, (handler, _, _) in memory.chain(pool.first_cleanup, 3, next_index=2)]
 
     items = []
@@ -46,8 +46,21 @@ def read(process: Process) -> Reading:
     return Reading(values, items)
 
 
-def _stock(memory: Memory, located: Cycle) -> _Pool:
-    parts = [block.filled for block in ngx_pool.blocks(memory, located.pool)]
+def _blocks(memory: Memory) -> list[ngx_pool.PoolBlock]:
+    return ngx_pool.blocks(memory, cycle.pool_of(memory))
+
+
+def block_addresses(process: Process) -> set[int]:
+    """A large conf has thousands. If they cannot be listed, this has only the first."""
+    try:
+        return {block.whole.start for block in process.once(_blocks)}
+    except Unreadable:
+        return {cycle.pool_of(process.memory)}
+
+
+def _stock(process: Process) -> _Pool:
+    memory, located = process.memory, process.cycle
+    parts = [block.filled for block in process.once(_blocks)]
     large = ngx_pool.large_allocations(memory, located.pool)
     # With NGX_DEBUG_PALLOC everything goes to the large list, the cycle too.
     require(located.address in (parts[0].start, *large), "ngx_cycle to be its pool's first allocation")

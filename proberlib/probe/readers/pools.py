@@ -8,17 +8,18 @@ from contextlib import suppress
 from proberlib.probe import ngx_pool
 from proberlib.probe.evidence import Change, EvidenceKind, counted
 from proberlib.probe.memory import Unreadable
-from proberlib.probe.readers import heap
+from proberlib.probe.readers import cycle_pool, heap
 from proberlib.probe.sections import Process, Reading
 from proberlib.probe.snapshot import Item
 
 
 def read(process: Process) -> Reading:
     used: dict[Item, int] = {}
+    of_the_cycle = cycle_pool.block_addresses(process)
     for address in heap.live_blocks(process).pool_blocks:
         # Only the first block of a pool passes the checks.
         with suppress(Unreadable):
-            if address != process.cycle.pool:
+            if address not in of_the_cycle:
                 blocks = ngx_pool.blocks(process.memory, address)
                 used[Item("pool", hex(address))] = sum(block.filled.size for block in blocks)
     return Reading({"pool_bytes": sum(used.values())}, used)
