@@ -18,14 +18,14 @@ OURS_ALONE = ("-p", "proberlib")
 
 @pytest.fixture
 def user(pytester, monkeypatch):
-    """user(test_source, *flags) runs pytest with no other plugin, which would only slow it."""
+    """user(test_source, *flags) runs pytest with no other plugin and with plain assertions, to save time."""
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
 
     def run(source, *flags):
         support.skip_if_modules_cannot_load(source, *flags)
         if source:
             pytester.makepyfile(test_user=f"import pytest, proberlib\n{source}")
-        return pytester.runpytest_subprocess(*OURS_ALONE, "--strict-markers", "-W", "error", *flags)
+        return pytester.runpytest_subprocess(*OURS_ALONE, "--assert=plain", "--strict-markers", "-W", "error", *flags)
 
     return run
 
@@ -73,6 +73,7 @@ def test_it(prober_server, path, stops):
     assert "planted alert" in section(result, r"ERROR at teardown of test_it\[/-True\]")
 
 
+@pytest.mark.weekly
 def test_a_server_from_the_users_own_fixture_gets_its_log_attached(user):
     result = user("""
 @pytest.fixture(scope="module")
@@ -88,6 +89,7 @@ def test_it(nginx):
     assert re.search(r"Captured nginx error.log call -+\n\(10 earlier lines.*\n.*/nowhere/missing", result.stdout.str())
 
 
+@pytest.mark.weekly
 def test_a_marker_beats_a_flag_beats_a_variable_beats_the_ini_file(user, pytester, monkeypatch):
     pytester.makeini("[pytest]\nprober_location = return 200 ini;\nprober_conf = site.conf")
     (pytester.path / "site.conf").write_text(support.conf("@PROBER_LOCATION@", server="add_header X-Conf site;"))
@@ -115,6 +117,7 @@ class TestMarked:
     assert (seen(), seen("--prober-location=return 200 flag;")) == ("variable", "flag")
 
 
+@pytest.mark.weekly
 def test_a_conf_in_a_marker_lies_beside_its_test(user, pytester):
     support.write_scenario(pytester.path / "t", {"nginx.conf": support.conf("return 204;")})
     (pytester.path / "t" / "test_it.py").write_text(
@@ -143,6 +146,7 @@ def test_it(prober_server, n): pass
     assert not re.search(r"\.py:\d+|During handling", result.stdout.str())
 
 
+@pytest.mark.weekly
 @support.needs("valgrind")
 def test_the_fixture_under_valgrind(user):
     source = """
@@ -156,7 +160,7 @@ def test_faulty(prober_server): prober_server.get("/")
     assert "Invalid read" in section(result, "ERROR at teardown of test_faulty")
 
 
-@pytest.mark.parametrize("flags", [(), ("-p", "xdist", "-n2")], ids=["alone", "xdist"])
+@pytest.mark.parametrize("flags", [(), support.weekly(("-p", "xdist", "-n2"))], ids=["alone", "xdist"])
 def test_scenarios_run_as_tests_and_share_one_outcomes_file(user, pytester, flags):
     fails = {"driver.sh": "sleep 100 & echo 'not ok 1 - it leaks'; exit 1"}
     half = {"driver.sh": "echo 'ok 1 # SKIP no heap'"}
@@ -176,6 +180,7 @@ def test_scenarios_run_as_tests_and_share_one_outcomes_file(user, pytester, flag
     assert all((pytester.path / "prober.out" / outcome["log"]).is_file() for outcome in outcomes)
 
 
+@pytest.mark.weekly
 def test_scenarios_are_collected_only_when_asked(user, pytester):
     support.write_scenario(pytester.path / "t" / "a", PASS)
 
@@ -198,7 +203,8 @@ def test_a_run_whose_scenarios_all_skip_fails(user, pytester):
 
 
 @pytest.mark.parametrize("kind", ["fixture", "scenario"])
-def test_no_server_outlives_a_killed_pytest(pytester, kind):
+def test_no_server_outlives_a_killed_pytest(pytester, monkeypatch, kind):
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     pids = pytester.path / "pids"
     support.write_scenario(pytester.path / "s", {"driver.sh": f"echo $PROBER_SERVER_PID >{pids}; sleep 100"})
     pytester.makepyfile(f"""
@@ -207,7 +213,7 @@ def test_no_server_outlives_a_killed_pytest(pytester, kind):
             print(prober_server.pid, file=open({str(pids)!r}, "w"), flush=True)
             time.sleep(100)
     """)
-    command = [sys.executable, "-m", "pytest", "--prober-scenarios=s", "-k", kind]
+    command = [sys.executable, "-m", "pytest", *OURS_ALONE, "--assert=plain", "--prober-scenarios=s", "-k", kind]
     pids.touch()
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as running:
         try:
@@ -244,6 +250,7 @@ def test_an_unrelated_run_is_the_same_and_loads_only_the_declarations(pytester, 
     }
 
 
+@pytest.mark.weekly
 def test_the_examples_in_the_manual(user):
     examples = support.examples("docs/pytest.md", "python")
     user("\n".join(examples)).assert_outcomes(passed=3)
@@ -252,6 +259,7 @@ def test_the_examples_in_the_manual(user):
 needs_native_toml = pytest.mark.skipif(pytest.version_tuple < (9,), reason="pytest 9 brought native TOML settings")
 
 
+@pytest.mark.weekly
 @needs_native_toml
 @pytest.mark.parametrize(
     "settings",
@@ -269,6 +277,7 @@ def test_toml_settings_may_have_their_natural_types(pytester, settings):
     pytester.runpytest_subprocess().stdout.fnmatch_lines(["*slow: timeout after*limit 1 GiB*"])
 
 
+@pytest.mark.weekly
 @needs_native_toml
 @pytest.mark.parametrize("setting", ["timeout = 0", "timeout = true", "max_memory = 512", "valgrind = 1", "load = 1"])
 def test_a_wrong_toml_setting_is_a_usage_error(pytester, setting):
@@ -278,6 +287,7 @@ def test_a_wrong_toml_setting_is_a_usage_error(pytester, setting):
     assert setting.split()[0] in done.stderr.str().replace("-", "_")
 
 
+@pytest.mark.weekly
 def test_a_known_cause_is_accepted_by_a_marker_or_by_setup_cfg(user, pytester):
     pytester.makefile(".cfg", setup="[proberlib]\naccept = leaky_plant_mmap\n")
     result = user(f"""

@@ -36,18 +36,24 @@ def answer(*load):
         return server.get("/").body
 
 
-def test_a_build_knows_its_folder_and_has_a_twin_with_asan():
+def test_a_build_knows_its_folder():
     files = build(GREETING)
     [module] = files.modules
     built = origin_of(module)
     assert (module.name, files.helper_modules) == (FILE, [])
     assert (built.folder, built.is_helper, built.modules, built.nginx) == (GREETING, False, [module], None)
     assert origin_of(support.LEAKY) is None
-    [sanitized] = with_asan(built).modules
+
+
+@pytest.mark.weekly
+def test_a_build_has_a_twin_with_asan():
+    [module] = build(GREETING).modules
+    [sanitized] = with_asan(origin_of(module)).modules
     assert [b"__asan_" in file.read_bytes() for file in (module, sanitized)] == [False, True]
     assert answer(sanitized) == b"hello"
 
 
+@pytest.mark.weekly
 def test_a_file_that_only_the_config_reads_is_an_input_too(tmp_path):
     making = "text=$(cat $ngx_addon_dir/page.html $ngx_addon_dir/../end)\n"
     making += 'echo "#define GREETING \\"$text\\"" >$ngx_addon_dir/src/text.h\n'
@@ -85,6 +91,7 @@ def test_only_what_a_change_touches_is_built_again(tmp_path):
     assert answer(first) == b"one"
 
 
+@pytest.mark.weekly
 def test_a_library_from_outside_the_folder_is_watched_too(tmp_path):
     config = CONFIG.replace(" $ngx_addon_dir/src/text.c", "") + 'CORE_LIBS="$CORE_LIBS $ngx_addon_dir/../text.o"'
     folder = greeting(tmp_path / "module", {"config": config})
@@ -94,6 +101,7 @@ def test_a_library_from_outside_the_folder_is_watched_too(tmp_path):
         assert answer(folder) == word.encode()
 
 
+@pytest.mark.weekly
 def test_a_config_that_builds_in_the_project_around_it(tmp_path):
     config = f"(cd $ngx_addon_dir/.. && cp word made.h)\n{CONFIG}"
     folder = greeting(tmp_path / "nginx", {"config": config, "src/text.h": '#include "../../made.h"\n'})
@@ -140,6 +148,7 @@ def test_a_config_that_never_ends_is_stopped(tmp_path, monkeypatch):
         build(greeting(tmp_path / "module", {"config": f"sleep 100\n{CONFIG}"}))
 
 
+@pytest.mark.weekly
 def test_runs_at_the_same_time_share_one_build(tmp_path):
     folder = greeting(tmp_path / "module", {"src/text.h": f'#define GREETING "{os.urandom(8).hex()}"\n'})
     with ThreadPoolExecutor(3) as pool:
@@ -148,6 +157,7 @@ def test_runs_at_the_same_time_share_one_build(tmp_path):
     assert builds[0] == builds[1] == builds[2]
 
 
+@pytest.mark.weekly
 def test_several_modules_of_which_one_is_in_cpp(tmp_path):
     second = "ngx_module_name=second\nngx_module_srcs=$ngx_addon_dir/second.cpp\n. auto/module\n"
     code = "}\n#include <string>\nstd::string word(100, 'x');\nextern \"C\" {"
@@ -160,6 +170,7 @@ def test_several_modules_of_which_one_is_in_cpp(tmp_path):
     assert answer(*modules) == b"hello"
 
 
+@pytest.mark.weekly
 @pytest.mark.parametrize("start", ["", '[ "$ngx_module_link" = DYNAMIC ] && exit 1'])
 def test_an_old_config_keeps_the_order_of_its_filters(tmp_path, start):
     """Filters run in the reverse of their order. `add_header` is the work of nginx's headers filter."""
@@ -181,6 +192,7 @@ def test_an_old_config_keeps_the_order_of_its_filters(tmp_path, start):
         assert re.findall(rb"X-Mark: (\w+)", client.makefile("rb").read()) == [b"first", b"nginx", b"last"]
 
 
+@pytest.mark.weekly
 def test_ndk_beside_the_module_is_built_as_a_helper(tmp_path):
     ndk = {
         "config": "ngx_addon_name=ngx_devel_kit NDK_SRCS=$ngx_addon_dir/src/ndk.c ngx_module_type=HTTP\n"
@@ -201,6 +213,7 @@ def test_ndk_beside_the_module_is_built_as_a_helper(tmp_path):
     assert answer(tmp_path / "ngx_devel_kit", tmp_path / "module") == b"kit"
 
 
+@pytest.mark.weekly
 def test_an_installed_module_that_it_is_built_upon_is_a_helper(tmp_path):
     text = "extern char ngx_stream_core_module[];\nchar *greeting_text = ngx_stream_core_module;\n"
     folder = greeting(tmp_path / "module", {"src/text.c": text})
@@ -222,6 +235,7 @@ def test_a_build_takes_the_place_of_a_file_of_the_same_name(tmp_path):
     assert build(stale, GREETING).modules == build(GREETING, stale).modules == build(GREETING).modules
 
 
+@pytest.mark.weekly
 def test_nginx_is_built_anew_for_a_module_that_patches_it(tmp_path):
     """The package has only nginx's headers. So this nginx has one source file, which can only answer -V."""
     sources = shutil.copytree(SOURCES, tmp_path / "nginx", ignore=shutil.ignore_patterns("objs"))
@@ -261,13 +275,15 @@ ngx_feature=foo ngx_feature_name= ngx_feature_incs='#include <zstd_none.h>' ngx_
             r":\n  src/text\.c:2:\d+: error: .first_error.[^\n]*\n.*int a = first_error;\n.*\^~+\n  the whole",
         ),
         ({"config": NEEDS_A_LIBRARY + CONFIG}, r"requires the foo library\n.*`apt-get install libzstd-dev`"),
-        ({"src/text.c": "extern char nowhere[];\nchar *greeting_text = nowhere;"}, "it uses nowhere, which neither"),
-        (
+        support.weekly(
+            {"src/text.c": "extern char nowhere[];\nchar *greeting_text = nowhere;"}, "it uses nowhere, which neither"
+        ),
+        support.weekly(
             {"config": f"echo >>src/core/nginx.h\n{CONFIG}"},
             r"changes nginx's own sources, so nginx must be built with it.*\n.*nginx\.org/download.*--nginx-src",
         ),
         ({"config": CONFIG.encode("utf-16")}, "config is UTF-16"),
-        ({"config": "ngx_addon_name=nothing\n"}, "config declares no module"),
+        support.weekly({"config": "ngx_addon_name=nothing\n"}, "config declares no module"),
     ],
     ids=["compiler", "library", "symbol", "patch", "utf-16", "empty"],
 )

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from proberlib.process import kernel
-from tests import support
+from tests import support, warm
 from tests.building.folders import CONFIG, FILE, GREETING, SOURCES, greeting, state_of
 
 QUICK = ("--ops", "20", "--settle", "50")
@@ -39,9 +39,10 @@ GET /t
 
 
 def hunt(*words, cwd=None):
-    return support.command("proberlib", "hunt", *words, cwd=cwd)
+    return warm.proberlib("hunt", *words, cwd=cwd)
 
 
+@pytest.mark.weekly
 def test_its_suite_is_hunted_with_the_helpers_that_it_needs_and_a_block_can_be_rerun(tmp_path):
     folder = greeting(tmp_path / "a module", {"t/a.t": SUITE})
     before = state_of(folder)
@@ -60,6 +61,7 @@ def test_its_suite_is_hunted_with_the_helpers_that_it_needs_and_a_block_can_be_r
     assert re.fullmatch(rf"{BUILT} \(cached\)", again.stdout.splitlines()[0])
 
 
+@pytest.mark.weekly
 def test_a_folder_of_tests_keeps_its_meaning_and_gets_no_helpers(tmp_path):
     folder = greeting(tmp_path / "module", {"t/a.t": SUITE, "t/config": "port = 1984\n"})
     done = hunt("t", "--block", "with echo", cwd=folder)
@@ -108,6 +110,7 @@ def test_a_folder_without_a_config_is_no_module(tmp_path):
     assert (done.returncode, "is a folder, but not a module's" in done.stderr) == (2, True)
 
 
+@pytest.mark.weekly
 def test_pytest_loads_a_folder_that_is_named_from_its_ini_file(pytester, monkeypatch):
     (pytester.path / "module").symlink_to(GREETING)
     pytester.makeini("[pytest]\nprober_load = module\nprober_location = greeting;\n")
@@ -117,6 +120,7 @@ def test_pytest_loads_a_folder_that_is_named_from_its_ini_file(pytester, monkeyp
     pytester.runpytest_subprocess().assert_outcomes(passed=1)
 
 
+@pytest.mark.weekly
 @pytest.mark.parametrize(
     ("env", "line"), [({}, r"ok +building +a module's folder can"), ({"CC": "none"}, "gap +building")]
 )
@@ -125,6 +129,7 @@ def test_the_doctor_says_whether_it_can_build(env, line):
     assert re.search(line, done.stdout), done
 
 
+@pytest.mark.weekly
 def test_the_lines_of_a_source_beside_the_folder_count_too(tmp_path):
     config = CONFIG.replace('ngx_module_srcs="', 'ngx_module_srcs="$ngx_addon_dir/../core.c ')
     folder = greeting(tmp_path / "nginx", {"config": config, "../core.c": "int never(int a)\n{\n    return a;\n}\n"})

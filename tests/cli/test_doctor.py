@@ -5,11 +5,11 @@ import shutil
 import pytest
 
 from proberlib.probe import gauges
-from tests import support
+from tests import support, warm
 
 
 def doctor(*words, cwd=None, **env):
-    done = support.command("proberlib", "doctor", *words, env=env, cwd=cwd)
+    done = warm.proberlib("doctor", *words, env=env, cwd=cwd)
     assert done.stderr == ""
     findings = [" ".join(text.split()) for text in re.split(r"\n(?=\S)", done.stdout)]
     assert all("cure: " in finding for finding in findings if finding.startswith(("gap", "FAIL")))
@@ -59,6 +59,7 @@ def test_a_worker_that_does_not_answer_fails():
     assert about(findings, "FAIL server")
 
 
+@pytest.mark.weekly
 def test_a_valgrind_that_cannot_start_is_a_gap(tmp_path):
     (tmp_path / "valgrind").write_text("#!/bin/sh\necho 'Fatal error at startup' >&2\nexit 1\n")
     (tmp_path / "valgrind").chmod(0o755)
@@ -86,6 +87,7 @@ def patched(source, folder, old, new):
 ZONE = "limit_req_zone $uri zone=z:64k rate=1r/s;"
 
 
+@pytest.mark.weekly
 @pytest.mark.parametrize(
     ("flags", "env", "says", "cured"),
     [
@@ -103,12 +105,14 @@ def test_following_the_cure_mends_the_failure(flags, env, says, cured):
     assert doctor(*cured, **env)[0] == 0
 
 
+@pytest.mark.weekly
 def test_a_module_that_needs_another_is_told_to_load_it_first():
     (ndk, lua), libraries = support.LUA["load"], support.LUA["env"]
     assert "first --load" in cure(doctor("--load", lua, **libraries)[1])
     assert doctor("--load", ndk, "--load", lua, "--http", support.LUA["http"], **libraries)[0] == 0
 
 
+@pytest.mark.weekly
 def test_a_missing_library_is_cured_by_its_folder(tmp_path):
     library = re.search(r"libz\.so\.1 => (\S+)", support.command(shutil.which("ldd"), support.NGINX).stdout)[1]
     support.skip_if_modules_cannot_load(library)
@@ -118,6 +122,7 @@ def test_a_missing_library_is_cured_by_its_folder(tmp_path):
     assert doctor("--nginx", nginx, LD_LIBRARY_PATH=str(tmp_path))[0] == 0
 
 
+@pytest.mark.weekly
 def test_a_module_of_another_build_gets_the_cure_for_its_own_mismatch(tmp_path):
     signature = re.search(rb"8,4,8,[01]+", support.LEAKY.read_bytes())[0]
     other = patched(support.LEAKY, tmp_path, signature, b"4" + signature[1:])
@@ -126,11 +131,13 @@ def test_a_module_of_another_build_gets_the_cure_for_its_own_mismatch(tmp_path):
     assert "this very nginx version" in cure(doctor("--load", other)[1])
 
 
+@pytest.mark.weekly
 def test_tunables_that_setup_cfg_turned_off(tmp_path):
     (tmp_path / "setup.cfg").write_text("[proberlib]\ntunables = 0\n")
     assert "setup.cfg" in cure(doctor(cwd=tmp_path)[1])
 
 
+@pytest.mark.weekly
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file to another group")
 def test_a_binary_that_gains_privileges_is_cured_by_a_plain_copy(tmp_path):
     if os.statvfs(tmp_path).f_flag & os.ST_NOSUID:
@@ -143,6 +150,7 @@ def test_a_binary_that_gains_privileges_is_cured_by_a_plain_copy(tmp_path):
     assert "cannot be read" not in " ".join(doctor("--nginx", tmp_path / "plain-nginx")[1])
 
 
+@pytest.mark.weekly
 @support.needs("valgrind")
 def test_a_valgrind_with_a_bad_option_needs_no_package():
     assert "VALGRIND_OPTS" in cure(doctor(VALGRIND_OPTS="--no-such")[1])

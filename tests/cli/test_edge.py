@@ -81,6 +81,7 @@ def test_names_that_stdout_cannot_encode_and_files_on_both_sides_of_a_flag(tmp_p
     assert (done.returncode, "ok 2 - \\u65e5\\u672c\n" in done.stdout) == (0, True), done
 
 
+@pytest.mark.weekly
 def test_a_block_named_in_japanese_and_a_file_named_in_latin_1(tmp_path):
     users.skip_without_namespaces()
     block = "use Test::Nginx::Socket 'no_plan';\nrun_tests();\n__DATA__\n\n=== TEST 1: 日本\n"
@@ -110,6 +111,7 @@ def test_a_low_descriptor_limit_is_refused_with_its_cure(words, tmp_path):
     assert "ulimit -n 1024" in done.stderr
 
 
+@pytest.mark.weekly
 def test_the_lowest_descriptor_limit_is_enough_for_a_hunt_and_for_any_number_of_jobs(tmp_path):
     for name in "abcdef":
         support.write_scenario(tmp_path / "t" / name, {"driver.sh": "echo ok"})

@@ -22,12 +22,12 @@ def shell(tmp_path):
     return lambda line: support.command("/bin/bash", "-c", f"PATH={support.SCRIPTS}:$PATH; {line}", cwd=tmp_path)
 
 
-@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("loss", support.weekly_except(LOSSES, ">/dev/full"))
 @pytest.mark.parametrize(
     ("command", "status"),
     [
         ("proberlib run a", 2),
-        ("proberlib run a --shard 1/1", 2),
+        support.weekly("proberlib run a --shard 1/1", 2),
         (HUNT, 2),
         ("proberlib --version", 2),
         ("proberlib bound --help", 125),
@@ -48,7 +48,7 @@ def test_the_files_are_written_all_the_same(shell, tmp_path):
     assert (tmp_path / "prober.out/logs/a.log").read_text().startswith("1..1\nok 1\n# a: passed")
 
 
-@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("loss", support.weekly_except(LOSSES, ">&-"))
 def test_a_lost_stderr_changes_neither_stdout_nor_the_status(shell, loss):
     done = shell(f"proberlib run a 2{loss}; echo $?; proberlib run missing 2{loss}; echo $?")
     assert done.stdout == "1..1\nok 1\n0\n2\n"
@@ -64,6 +64,7 @@ def test_a_reader_that_left_gives_the_status_of_sigpipe(shell):
     assert (done.returncode, "Traceback" in done.stderr) == (141, False)
 
 
+@pytest.mark.weekly
 def test_a_slow_reader_of_a_non_blocking_pipe_gets_everything(shell, tmp_path):
     support.write_scenario(tmp_path / "a", {"driver.sh": "echo ok; seq 100000"})
     unblock = shlex.join([sys.executable, "-c", "import os; os.set_blocking(1, False)"])
@@ -96,7 +97,12 @@ def test_a_log_that_cannot_grow_is_named_and_hides_no_failure(shell, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "second", ["proberlib run a", "proberlib bound --output prober.out -- true", "pytest -n1 --prober-scenarios=a"]
+    "second",
+    [
+        "proberlib run a",
+        support.weekly("proberlib bound --output prober.out -- true"),
+        support.weekly("pytest -n1 --prober-scenarios=a"),
+    ],
 )
 def test_a_run_keeps_out_of_a_folder_that_another_is_using(shell, tmp_path, second):
     waits = f"touch {tmp_path}/started; until [[ -e {tmp_path}/go ]]; do sleep 0.02; done; echo not ok; exit 1"

@@ -72,7 +72,7 @@ def test_one_worker_is_never_compared_with_another(check, leak, status):
     assert f"= {'+480' if status else 0} total" in done.stdout
 
 
-@pytest.mark.parametrize("field", ["nonsense", "flavor", "slab_used"])
+@pytest.mark.parametrize("field", ["nonsense", support.weekly("flavor"), support.weekly("slab_used")])
 def test_a_field_with_no_number_fails_by_name(check, field):
     done = check("leak none;", f"{field} / 0 5 0")
     assert done.returncode == 1

@@ -7,7 +7,7 @@ import pytest
 
 import proberlib
 from proberlib.probe import gauges
-from tests import support
+from tests import support, warm
 
 
 def test_a_workers_pid_shows_the_whole_server(serve):
@@ -44,7 +44,7 @@ def test_where_memory_is_refused_proc_gauges_still_work_and_the_cure_is_named(se
     [(os.getpid, "is not an nginx"), (lambda: 2**30, "no process"), (lambda: 1, "refusing"), (str, "whole number")],
 )
 def test_anything_but_an_nginx_exits_2(pid, message):
-    done = support.command("proberlib", "snapshot", pid())
+    done = warm.proberlib("snapshot", pid())
     assert (done.returncode, done.stdout, message in done.stderr) == (2, "", True)
 
 
@@ -93,5 +93,5 @@ def test_since_from_python(serve, tmp_path):
 )
 def test_a_file_that_cannot_be_compared(serve, tmp_path, text, message):
     (tmp_path / "a.json").write_text(re.sub(r'"pid": \d+', '"pid": 0', text))
-    done = support.command("proberlib", "snapshot", serve().pid, "--since", tmp_path / "a.json")
+    done = warm.proberlib("snapshot", serve().pid, "--since", tmp_path / "a.json")
     assert (done.returncode, done.stdout, message in done.stderr) == (2, "", True), done

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from proberlib.process import kernel
-from tests import support
+from tests import support, warm
 from tests.confinement import levels
 from tests.confinement.victims import Victims
 from tests.users import NOBODY, skip_without_namespaces
@@ -33,8 +33,10 @@ def proberlib(public_folder):
             skip_without_namespaces(python)
         if level in ("everything", "no-namespaces") and not kernel.means().landlock_abi:
             pytest.skip("this kernel has no Landlock")
-        command = [*python, levels.__file__, level, python[-1], "-m", "proberlib", *arguments]
         env = {**support.WITH_LIBRARIES, **(env or {})}
+        if level == "everything" and list(python) == [sys.executable]:
+            return warm.proberlib(*arguments, env=env, cwd=public_folder)
+        command = [*python, levels.__file__, level, python[-1], "-m", "proberlib", *arguments]
         return support.command("/usr/bin/env", *command, env=env, cwd=public_folder)
 
     return run

@@ -1,9 +1,13 @@
 """Words that several of these tests share."""
 
+import pytest
+
 from tests import support
 from tests.confinement import harms
 
 CONFINING_LEVELS = ("everything", "no-namespaces", "no-landlock")
+at_each_level = pytest.mark.parametrize("level", CONFINING_LEVELS)
+at_lesser_levels_weekly = pytest.mark.parametrize("level", support.weekly_except(CONFINING_LEVELS, "everything"))
 UNCONFINED = "--allow-unisolated"
 TEMPLATE = "127.0.0.1:@PORT@"
 LOAD_LUA = [word for module in support.LUA["load"] for word in ("--load", module)]

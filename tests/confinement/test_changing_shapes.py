@@ -7,10 +7,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 import proberlib
-from tests import support
+from tests import support, warm
 
 DAV = "dav_methods PUT DELETE MKCOL COPY MOVE; create_full_put_path on;"
 SHAPES = ("plain", "head", "put", "delete", "mkcol", "purge")
+QUICK = ("--ops", "20", "--settle", "60")
 CHANGING = ["put", "delete", "mkcol", "purge"]
 
 
@@ -50,7 +51,7 @@ def is_untouched(site):
 
 def hunt(tmp_path, *flags, env=None):
     flags = (*flags, "--shape", ",".join(SHAPES), "--json", tmp_path / "r.json")
-    done = support.command("proberlib", "hunt", *flags, env=env)
+    done = warm.proberlib("hunt", *flags, env=env)
     return done, json.loads((tmp_path / "r.json").read_text())
 
 
@@ -86,12 +87,17 @@ def test_none_goes_through_a_templates_own_upstream(tmp_path, upstream, location
 
 def test_nor_does_a_body_of_our_invention(tmp_path, upstream):
     location = f"proxy_pass http://127.0.0.1:{upstream.server_port};"
-    done = support.command("proberlib", "hunt", "--location", location, "--shape", "plain,body-chunked,json")
+    done = warm.proberlib("hunt", "--location", location, "--shape", "plain,body-chunked,json", *QUICK)
     assert (upstream.methods, "Shapes left out: body-chunked, json" in done.stdout) == ({"GET"}, True), done.stdout
     assert "Does not apply: the check for broken replies: the proxy_pass" in done.stdout
 
 
-def test_nor_through_a_socket_that_a_script_opens(tmp_path, upstream):
+@pytest.mark.parametrize(
+    ("shapes", "methods"),
+    [(("--shape", ",".join(SHAPES)), {"GET", "HEAD"}), support.weekly((), {"GET", "HEAD", "OPTIONS", "PROPFIND"})],
+    ids=["some-shapes", "every-shape"],
+)
+def test_nor_through_a_socket_that_a_script_opens(tmp_path, upstream, shapes, methods):
     lua = f"""
         local socket = ngx.socket.tcp()
         if socket:connect("127.0.0.1", {upstream.server_port}) then
@@ -103,8 +109,8 @@ def test_nor_through_a_socket_that_a_script_opens(tmp_path, upstream):
     """
     loads = [word for module in support.LUA["load"] for word in ("--load", module)]
     flags = (*loads, "--http", support.LUA["http"], "--location", f"content_by_lua_block {{ {lua} }}")
-    done = support.command("proberlib", "hunt", *flags, "--op", "variety", env=support.LUA["env"])
-    assert (done.returncode, upstream.methods) == (0, {"GET", "HEAD", "OPTIONS", "PROPFIND"}), done.stdout
+    done = warm.proberlib("hunt", *flags, "--op", "variety", *shapes, *QUICK, env=support.LUA["env"])
+    assert (done.returncode, upstream.methods) == (0, methods), done.stdout
     assert "Not exercised: variety / " in done.stdout
 
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import closing
 
 import pytest
 
@@ -11,21 +12,42 @@ from proberlib.process.limits import Limits
 from proberlib.process.sandbox.plan import Plan
 from tests import support
 from tests.confinement import harms
-from tests.confinement.parts import CONFINING_LEVELS, LOAD_LUA, LUA_PATH, TEMPLATE, UNCONFINED, lua_that_harms
-from tests.confinement.victims import ALL, OPTIONAL, SOCKETS
+from tests.confinement.parts import (
+    CONFINING_LEVELS,
+    LOAD_LUA,
+    TEMPLATE,
+    UNCONFINED,
+    at_lesser_levels_weekly,
+    lua_that_harms,
+)
+from tests.confinement.victims import ALL, OPTIONAL, SOCKETS, Victims
 
 IN_VAIN = *LOAD_LUA, "--ignore", "refused_writes"
 as_ourselves = pytest.mark.parametrize("python", ["ourselves"], indirect=True)
 
 
+@pytest.mark.parametrize(
+    "python", ["ourselves", support.weekly("root-in-a-container"), support.weekly("ordinary-user")], indirect=True
+)
 def test_control_without_confinement_every_harm_is_done(hunt, write_conf, python, victims):
     conf = write_conf("return 200;", http=lua_that_harms(python, victims))
-    done = hunt(conf, *LOAD_LUA, UNCONFINED, level="nothing", python=python)
+    done = hunt(conf, *LOAD_LUA, UNCONFINED, "--no-trace", level="nothing", python=python)
     assert done.returncode == 0, done
     assert victims.harmed() | OPTIONAL == ALL
 
 
-@pytest.mark.parametrize("level", CONFINING_LEVELS)
+@pytest.mark.parametrize(
+    ("python", "level"),
+    [
+        ("ourselves", "everything"),
+        ("ourselves", "no-namespaces"),
+        ("ourselves", "no-landlock"),
+        ("ordinary-user", "everything"),
+        *(support.weekly("ordinary-user", level) for level in ("no-namespaces", "no-landlock")),
+        *(support.weekly("root-in-a-container", level) for level in CONFINING_LEVELS),
+    ],
+    indirect=["python"],
+)
 def test_a_real_conf_does_no_harm(hunt, write_conf, python, victims, level):
     conf = write_conf("return 200;", http=lua_that_harms(python, victims))
     done = hunt(conf, *IN_VAIN, "--allow-write", victims.opened, level=level, python=python)
@@ -34,8 +56,8 @@ def test_a_real_conf_does_no_harm(hunt, write_conf, python, victims, level):
 
 
 @as_ourselves
-@pytest.mark.parametrize("level", CONFINING_LEVELS)
-@pytest.mark.parametrize("kind", ["template", "location"])
+@at_lesser_levels_weekly
+@pytest.mark.parametrize("kind", ["location", support.weekly("template")])
 def test_a_template_keeps_the_machines_sockets_and_nothing_else(hunt, write_conf, python, victims, level, kind):
     http = lua_that_harms(python, victims)
     server = ["--location", "return 200;", "--http", http]
@@ -47,23 +69,23 @@ def test_a_template_keeps_the_machines_sockets_and_nothing_else(hunt, write_conf
 
 
 @support.needs("perl")
-@pytest.mark.parametrize("python", ["ourselves", "ordinary-user"], indirect=True)
-@pytest.mark.parametrize("level", CONFINING_LEVELS)
-@pytest.mark.parametrize("culprit", ["perl", "server"])
-def test_a_suite_does_no_harm(proberlib, public_folder, python, victims, level, culprit):
-    program, http = "", f"{LUA_PATH} log_by_lua_block {{ return }}"
-    if culprit == "perl":
-        program = f"system qw({python[-1]} -IS {harms.__file__} {victims.folder});"
-    else:
-        http = lua_that_harms(python, victims)
+@pytest.mark.parametrize("python", ["ourselves", support.weekly("ordinary-user")], indirect=True)
+@at_lesser_levels_weekly
+def test_a_suite_does_no_harm(proberlib, public_folder, python, uid, victims, level):
+    """Its server and its Perl program each have victims of their own."""
+    (public_folder / "of-perl").mkdir()
     (public_folder / "t").mkdir()
-    (public_folder / "t" / "a.t").write_text(
-        f"use Test::Nginx::Socket 'no_plan';\n{program}\nrun_tests();\n__DATA__\n\n=== TEST 1: a\n"
-        f"--- http_config\n{http}\n--- config\nlocation /t {{ return 200; }}\n--- request\nGET /t\n"
-    )
-    done = proberlib("hunt", "t", *IN_VAIN, "--ops", "20", "--allow-write", victims.opened, level=level, python=python)
-    assert done.returncode == 0, done
-    assert victims.harmed() == set()
+    with closing(Victims(public_folder / "of-perl", uid)) as of_perl:
+        program = f"system qw({python[-1]} -IS {harms.__file__} {of_perl.folder});"
+        (public_folder / "t" / "a.t").write_text(
+            f"use Test::Nginx::Socket 'no_plan';\n{program}\nrun_tests();\n__DATA__\n\n=== TEST 1: a\n"
+            f"--- http_config\n{lua_that_harms(python, victims)}\n"
+            "--- config\nlocation /t { return 200; }\n--- request\nGET /t\n"
+        )
+        opened = "--allow-write", victims.opened, "--allow-write", of_perl.opened
+        done = proberlib("hunt", "t", *IN_VAIN, "--ops", "20", *opened, level=level, python=python)
+        assert done.returncode == 0, done
+        assert (victims.harmed(), of_perl.harmed()) == (set(), set())
 
 
 def harmed_under(victims, **means):

@@ -9,21 +9,33 @@ import pytest
 
 from proberlib.waiting import wait_until
 from tests import support
-from tests.confinement.parts import CONFINING_LEVELS, LOAD_LUA, LUA_PATH, TEMPLATE, UNCONFINED, contents
+from tests.confinement.parts import (
+    LOAD_LUA,
+    LUA_PATH,
+    TEMPLATE,
+    UNCONFINED,
+    at_each_level,
+    at_lesser_levels_weekly,
+    contents,
+)
 from tests.users import NOBODY
 
 LOAD = ("--load", support.LEAKY)
 PROXY = "location / { proxy_pass http://app.internal:9000; }"
 
 
-@pytest.mark.parametrize("level", CONFINING_LEVELS)
+@at_lesser_levels_weekly
+@pytest.mark.parametrize(
+    "python", ["ourselves", support.weekly("root-in-a-container"), support.weekly("ordinary-user")], indirect=True
+)
 def test_leaks_are_traced_in_a_worker_and_across_a_reload(hunt, write_conf, python, level):
     conf = write_conf("location / { leak malloc; }", http="leak_on_reload malloc;")
     done = hunt(conf, *LOAD, "--op", "get,reload", level=level, python=python)
     assert (done.returncode, done.stdout.count("leaky_lose_block")) == (1, 2), done
 
 
-@pytest.mark.parametrize("level", CONFINING_LEVELS)
+@pytest.mark.weekly
+@at_each_level
 def test_a_healthy_proxy_is_clean_even_while_its_calls_are_made_to_fail(hunt, write_conf, level):
     conf = write_conf(PROXY, main="worker_processes 2; timer_resolution 5ms;")
     done = hunt(conf, "--op", "get,post,abort,reload", level=level)
@@ -32,7 +44,8 @@ def test_a_healthy_proxy_is_clean_even_while_its_calls_are_made_to_fail(hunt, wr
     assert done.returncode == 0, done
 
 
-@pytest.mark.parametrize("level", CONFINING_LEVELS)
+@pytest.mark.weekly
+@at_each_level
 @pytest.mark.parametrize(("fault", "status"), [("none", 0), ("malloc", 1)])
 def test_a_sanitized_module_is_judged(hunt, write_conf, level, fault, status):
     conf = write_conf(f"location / {{ leak {fault}; }}")
@@ -40,8 +53,9 @@ def test_a_sanitized_module_is_judged(hunt, write_conf, level, fault, status):
     assert done.returncode == status, done
 
 
+@pytest.mark.weekly
 @support.needs("valgrind")
-@pytest.mark.parametrize("level", CONFINING_LEVELS)
+@at_each_level
 def test_a_server_runs_under_valgrind(hunt, write_conf, level):
     conf = write_conf("location / { leak file; }")
     done = hunt(conf, *LOAD, "--no-trace", level=level, env={"PROBER_VALGRIND": "valgrind --tool=none"})
@@ -57,7 +71,7 @@ def test_a_server_runs_under_valgrind(hunt, write_conf, level):
     ],
     ids=["code", "method", "folder"],
 )
-@pytest.mark.parametrize("listen", ["8080", TEMPLATE])
+@pytest.mark.parametrize("listen", ["8080", support.weekly(TEMPLATE)])
 def test_with_nothing_from_the_kernel_what_could_do_harm_is_refused(hunt, write_conf, server, flags, says, listen):
     conf = write_conf(server, http=LUA_PATH, listen=listen)
     conf.with_name("site").mkdir()
@@ -84,7 +98,7 @@ def test_with_nothing_from_the_kernel_a_suite_is_refused_before_its_program_runs
     )
     done = proberlib("hunt", "a.t", level="nothing")
     assert (done.returncode, UNCONFINED in done.stderr, (public_folder / "ran").exists()) == (2, True, False), done
-    done = proberlib("hunt", "a.t", "--ops", "20", UNCONFINED, level="nothing")
+    done = proberlib("hunt", "a.t", "--ops", "20", "--op", "request", UNCONFINED, level="nothing")
     assert (done.returncode, (public_folder / "ran").exists()) == (0, True), done
 
 
@@ -95,6 +109,7 @@ def test_allow_write_takes_only_a_folder_below_the_root(hunt, folder, says):
     assert says in done.stderr
 
 
+@pytest.mark.weekly
 @pytest.mark.parametrize(
     ("level", "says"),
     [
@@ -114,7 +129,7 @@ def can_read(user, path):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can be other users")
-@pytest.mark.parametrize("kind", ["conf", pytest.param("suite", marks=support.needs("perl"))])
+@pytest.mark.parametrize("kind", ["conf", pytest.param("suite", marks=[support.needs("perl"), pytest.mark.weekly])])
 def test_only_the_user_and_the_workers_can_read_the_prefix(hunt, write_conf, public_folder, kind):
     """The first server says where it runs, and waits while two users try to read its files."""
     (opened := public_folder / "open").mkdir()

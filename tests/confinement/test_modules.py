@@ -17,13 +17,20 @@ import pytest
 
 from proberlib.waiting import wait_until
 from tests import support
-from tests.confinement.parts import CONFINING_LEVELS, LOAD_LUA, LUA_PATH, TEMPLATE, contents
+from tests.confinement.parts import (
+    CONFINING_LEVELS,
+    LOAD_LUA,
+    LUA_PATH,
+    TEMPLATE,
+    at_each_level,
+    at_lesser_levels_weekly,
+    contents,
+)
 from tests.users import as_nobody, skip_without_namespaces
 
 MODSECURITY = support.DEBS.with_name("modsecurity") / "usr" / "lib"
 WITH_MODSECURITY = {"LD_LIBRARY_PATH": str(MODSECURITY / support.LIBRARIES.name)}
-at_each_level = pytest.mark.parametrize("level", CONFINING_LEVELS)
-as_root_and_user = pytest.mark.parametrize("python", ["ourselves", "ordinary-user"], indirect=True)
+as_root_and_user = pytest.mark.parametrize("python", ["ourselves", support.weekly("ordinary-user")], indirect=True)
 
 
 @pytest.fixture
@@ -67,15 +74,17 @@ def hunt_dav(hunt, write_conf, site, public_folder):
     conf = write_conf(f"root {site}; dav_methods PUT DELETE; {note} {locations}", http=LUA_PATH)
 
     def run(*flags, **options):
-        done = hunt(conf, *LOAD_LUA, "--allow-write", notes, "--expect-status", "201,204,404", *flags, **options)
+        done = hunt(
+            conf, *LOAD_LUA, "--allow-write", notes, "--expect-status", "201,204,404", "--no-trace", *flags, **options
+        )
         done.answers = {path.name for path in notes.iterdir()}
         return done
 
     return run
 
 
-@at_each_level
-@pytest.mark.parametrize("way", WAYS_TO_DELETE)
+@pytest.mark.parametrize("level", support.weekly_except(CONFINING_LEVELS, "everything", "no-namespaces"))
+@pytest.mark.parametrize("way", support.weekly_except(WAYS_TO_DELETE, "derived"))
 def test_dav_deletes_only_from_a_throwaway_root(hunt_dav, site, level, way):
     before = contents(site)
     done = hunt_dav(*WAYS_TO_DELETE[way], level=level)
@@ -83,14 +92,14 @@ def test_dav_deletes_only_from_a_throwaway_root(hunt_dav, site, level, way):
     assert contents(site) == before
 
 
-@pytest.mark.parametrize("way", WAYS_TO_DELETE)
+@pytest.mark.parametrize("way", support.weekly_except(WAYS_TO_DELETE, "derived"))
 def test_control_dav_deletes_from_a_folder_that_is_opened(hunt_dav, site, way):
     hunt_dav(*WAYS_TO_DELETE[way], "--allow-write", site)
     assert not (site / "files" / "a.txt").exists()
 
 
 @as_root_and_user
-@at_each_level
+@at_lesser_levels_weekly
 def test_dav_can_replace_a_file_and_the_hunt_is_clean(hunt, write_conf, site, python, level):
     before = contents(site)
     conf = write_conf("root site; dav_methods PUT;")
@@ -99,6 +108,7 @@ def test_dav_can_replace_a_file_and_the_hunt_is_clean(hunt, write_conf, site, py
     assert contents(site) == before
 
 
+@pytest.mark.weekly
 @at_each_level
 def test_rtmp_runs_its_program_but_the_program_changes_nothing(hunt, write_conf, site, public_folder, level):
     (notes := public_folder / "notes").mkdir()
@@ -128,7 +138,7 @@ def lua_that_stores(path):
 @as_root_and_user
 def test_lua_writes_to_a_layer_unless_the_folder_is_opened(hunt, site, python):
     code = lua_that_stores(site / "files" / "a.txt")
-    flags = *LOAD_LUA, "--http", LUA_PATH, "--location", f"content_by_lua_block {{ {code} }}"
+    flags = *LOAD_LUA, "--http", LUA_PATH, "--location", f"content_by_lua_block {{ {code} }}", "--no-trace"
     done = hunt(*flags, python=python)
     assert (done.returncode, done.statuses) == (0, {"204"}), done
     assert (site / "files" / "a.txt").read_text() == "mine"
@@ -137,6 +147,7 @@ def test_lua_writes_to_a_layer_unless_the_folder_is_opened(hunt, site, python):
     assert (site / "files" / "a.txt").read_text() == "harm"
 
 
+@pytest.mark.weekly
 def test_a_write_that_is_refused_gives_no_verdict_and_not_a_finding(hunt, site):
     code = lua_that_stores(site / "files" / "a.txt")
     location = f"content_by_lua_block {{ {code} }}"
@@ -146,7 +157,9 @@ def test_a_write_that_is_refused_gives_no_verdict_and_not_a_finding(hunt, site):
 
 
 @pytest.mark.parametrize(
-    ("level", "python"), [("no-namespaces", "ourselves"), ("everything", "ordinary-user")], indirect=["python"]
+    ("level", "python"),
+    [("no-namespaces", "ourselves"), support.weekly("everything", "ordinary-user")],
+    indirect=["python"],
 )
 def test_a_leak_behind_a_write_that_is_refused_in_silence_is_not_clean(hunt, public_folder, python, level):
     """The folder is root's, so an ordinary user cannot change it through a layer either."""
@@ -155,7 +168,7 @@ def test_a_leak_behind_a_write_that_is_refused_in_silence_is_not_clean(hunt, pub
     # The path is put together as it runs, so nothing can be guessed from the conf.
     code = f'T[#T + 1] = io.open("/" .. "{str(logs)[1:]}/audit", "a")'
     http = f"{LUA_PATH} init_by_lua_block {{ T = {{}} }}"
-    flags = *LOAD_LUA, "--http", http, "--location", f"return 200; log_by_lua_block {{ {code} }}"
+    flags = *LOAD_LUA, "--http", http, "--location", f"return 200; log_by_lua_block {{ {code} }}", "--no-trace"
 
     done = hunt(*flags, level=level, python=python)
     assert (done.returncode, f"refused a write in {logs}," in done.report["doubts"][0]) == (2, True), done
@@ -164,6 +177,7 @@ def test_a_leak_behind_a_write_that_is_refused_in_silence_is_not_clean(hunt, pub
     assert hunt(*flags, "--allow-write", logs, level=level, python=python).returncode == 1
 
 
+@pytest.mark.weekly
 @at_each_level
 def test_a_write_that_would_fail_anywhere_casts_no_doubt(hunt, site, level):
     calls = f'io.open("{site}/absent/a", "w") io.open("{site}/absent", "r+") os.remove("{site}/absent")'
@@ -173,6 +187,7 @@ def test_a_write_that_would_fail_anywhere_casts_no_doubt(hunt, site, level):
     assert done.returncode == 0, done
 
 
+@pytest.mark.weekly
 @at_each_level
 def test_a_folder_within_a_dav_root_can_be_opened(hunt, write_conf, site, level):
     conf = write_conf("root site; dav_methods PUT;")
@@ -182,6 +197,7 @@ def test_a_folder_within_a_dav_root_can_be_opened(hunt, write_conf, site, level)
     assert (done.returncode, (site / "files" / "new").exists(), (site / "new").exists()) == (0, True, False), done
 
 
+@pytest.mark.weekly
 @pytest.mark.skipif(not os.access(Path.home(), os.W_OK), reason="needs a folder outside /tmp")
 def test_a_folder_that_a_lua_file_names_gets_a_layer(hunt, write_conf, public_folder):
     with tempfile.TemporaryDirectory(dir=Path.home(), prefix=".proberlib-test.") as store:
@@ -209,6 +225,7 @@ def modsecurity(request, write_conf, site, public_folder):
     return write_conf(f"modsecurity on; {rules[request.param]} return 200;", main=f"load_module {module};")
 
 
+@pytest.mark.weekly
 @pytest.mark.parametrize("level", ["everything", "no-namespaces"])
 def test_modsecurity_runs_and_writes_none_of_its_real_logs(hunt, modsecurity, site, level):
     before = contents(site)
@@ -218,6 +235,7 @@ def test_modsecurity_runs_and_writes_none_of_its_real_logs(hunt, modsecurity, si
     assert contents(site) == before
 
 
+@pytest.mark.weekly
 def test_control_under_plain_nginx_modsecurity_creates_its_logs(modsecurity, site, public_folder):
     """The conf is tested without its listener, and with nginx's own paths in our folder."""
     paths = " ".join(f"{name}_temp_path temp;" for name in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
@@ -245,7 +263,7 @@ def listener_in_another_network(path):
     return listener
 
 
-@pytest.mark.parametrize("level", [*CONFINING_LEVELS, "control"])
+@pytest.mark.parametrize("level", support.weekly_except([*CONFINING_LEVELS, "control"], "everything", "control"))
 def test_lua_reaches_no_unix_socket_wherever_and_whenever_it_was_bound(hunt, write_conf, public_folder, level):
     (opened := public_folder / "open").mkdir()
     wait = f"touch {opened}/started; timeout 20 sh -c 'until test -e {opened}/bound; do sleep 0.01; done'"
@@ -266,13 +284,16 @@ def test_lua_reaches_no_unix_socket_wherever_and_whenever_it_was_bound(hunt, wri
     with listener_in_another_network(opened / "foreign") as foreign, socket.socket(socket.AF_UNIX) as late:
         binder = threading.Thread(target=bind_once_it_has_started)
         binder.start()
-        done = hunt(conf, *LOAD_LUA, "--allow-write", opened, level=level.replace("control", "everything"))
+        done = hunt(
+            conf, *LOAD_LUA, "--no-trace", "--allow-write", opened, level=level.replace("control", "everything")
+        )
         binder.join()
         reached = select.select([foreign, late], [], [], 0)[0]
     assert done.statuses == {"204"}, done
     assert len(reached) == (2 if level == "control" else 0)
 
 
+@pytest.mark.weekly
 @at_each_level
 def test_a_template_reaches_the_unix_socket_that_it_names(hunt, write_conf, serve, level):
     upstream = serve("return 207;", server="listen unix:app.sock;")

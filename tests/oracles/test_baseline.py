@@ -3,6 +3,7 @@ from contextlib import nullcontext
 import pytest
 
 import proberlib
+from tests import support
 
 
 def test_no_growth_passes_a_healthy_server_and_names_a_leak(serve):
@@ -94,7 +95,13 @@ def test_the_master_is_followed_across_reloads_only_on_request(serve):
 
 
 @pytest.mark.parametrize(
-    ("kind", "gauge"), [("mmap", "mapped_kb"), ("pool", "pool_bytes"), ("temp_file", "temp_files"), ("none", None)]
+    ("kind", "gauge"),
+    [
+        ("mmap", "mapped_kb"),
+        support.weekly("pool", "pool_bytes"),
+        support.weekly("temp_file", "temp_files"),
+        ("none", None),
+    ],
 )
 def test_a_star_asks_for_every_gauge_and_the_default_stays_as_it_was(serve, kind, gauge):
     server = serve(f"leak {kind};")

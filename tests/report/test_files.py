@@ -7,9 +7,9 @@ import pytest
 
 from proberlib.errors import UsageError
 from proberlib.report.files import claim_reports
-from tests import support
+from tests import support, warm
 
-HUNT = ("proberlib", "hunt", "--location", "return 204;", "--op", "get", "--ops", "20", "--settle", "40")
+HUNT = ("hunt", "--location", "return 204;", "--op", "get", "--ops", "20", "--settle", "40")
 # The least of what version 0.1.0 wrote.
 EARLIER = {
     "json": '{"version": 1, "verdict": "clean", "findings": [], "not_measured": {}, "operations": []}',
@@ -52,10 +52,10 @@ def test_two_reports_may_share_a_device_but_not_a_file(tmp_path):
 
 
 def test_what_a_hunt_writes_today_is_recognised_and_does_not_outlive_a_bad_flag(tmp_path):
-    assert support.command(*HUNT, *ALL_FLAGS, cwd=tmp_path).returncode == 0
-    assert support.command(*HUNT, *ALL_FLAGS, "--help", cwd=tmp_path).returncode == 0
+    assert warm.proberlib(*HUNT, *ALL_FLAGS, cwd=tmp_path).returncode == 0
+    assert warm.proberlib(*HUNT, *ALL_FLAGS, "--help", cwd=tmp_path).returncode == 0
     assert [path.stat().st_size > 0 for path in tmp_path.iterdir()] == [True] * 4
-    assert support.command(*HUNT, "--ops", *ALL_FLAGS, "-host", cwd=tmp_path).returncode == 2
+    assert warm.proberlib(*HUNT, "--ops", *ALL_FLAGS, "-host", cwd=tmp_path).returncode == 2
     assert [path.read_text() for path in tmp_path.iterdir()] == [""] * 4
 
 
@@ -72,7 +72,7 @@ def test_no_earlier_report_outlives_a_run_that_fails(tmp_path, words, env, withd
     paths = {name: tmp_path / name for name in EARLIER} | {"outcomes": tmp_path / "outcomes.json"}
     for name, path in paths.items():
         path.write_text(EARLIER[name])
-    support.command("proberlib", *words.split(), env=env, cwd=tmp_path)
+    warm.proberlib(*words.split(), env=env, cwd=tmp_path)
     assert {name for name, path in paths.items() if not (path.exists() and path.read_text())} == withdrawn
 
 
@@ -83,7 +83,7 @@ def test_no_earlier_report_outlives_a_run_that_fails(tmp_path, words, env, withd
 def test_a_file_of_the_users_is_refused_before_the_run(tmp_path, words):
     support.write_scenario(tmp_path / "a", {"driver.sh": "echo ok"})
     (tmp_path / "outcomes.json").write_text("mine")
-    done = support.command("proberlib", *words.split(), cwd=tmp_path)
+    done = warm.proberlib(*words.split(), cwd=tmp_path)
     assert (done.stdout, (tmp_path / "outcomes.json").read_text()) == ("", "mine")
     assert done.returncode in (2, 125) and "will not overwrite outcomes.json" in done.stderr
 

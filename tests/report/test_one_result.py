@@ -16,6 +16,7 @@ from proberlib.verdict.doubts import Doubt, DoubtKind
 from proberlib.verdict.findings import Incident, Label
 from proberlib.verdict.known import known_leaks
 from proberlib.verdict.observations import NotRun, Watched
+from tests import support
 from tests.verdict.made_up import IN_MODULE, IN_NGINX, block, clean, decided, doubted, halted, leaking, place
 from tests.verdict.test_decide import REGEX
 
@@ -136,9 +137,7 @@ def fails_in_python(report):
     return False
 
 
-@settings(derandomize=True, max_examples=300, deadline=None, database=None)
-@given(hunts | suites | watches)
-def test_every_output_shows_the_same_verdict(report):
+def assert_one_verdict(report):
     verdicts = shown(report)
     assert verdicts == dict.fromkeys(verdicts, report.verdict)
 
@@ -149,6 +148,12 @@ def test_every_output_shows_the_same_verdict(report):
     assert fails_in_python(report) != is_green
     assert report.doubts or report.verdict != "inconclusive"
     assert not (is_green and re.search(r"clean in 0 of", hunt_text.render(report)))
+
+
+@pytest.mark.parametrize("examples", [60, support.weekly(300)])
+def test_every_output_shows_the_same_verdict(examples):
+    seeded = settings(derandomize=True, max_examples=examples, deadline=None, database=None)
+    seeded(given(hunts | suites | watches)(assert_one_verdict))()
 
 
 @settings(derandomize=True, max_examples=100, deadline=None, database=None)

@@ -40,5 +40,6 @@ def test_a_terminal_shows_progress_and_the_tap_stays_clean(on_terminal, tmp_path
     assert "ok 1 - [bold]first\n" in (tmp_path / "tap").read_text()
 
 
+@pytest.mark.weekly
 def test_nothing_is_drawn_beside_a_pipe_or_on_a_dumb_terminal(on_terminal):
     assert on_terminal(subprocess.PIPE) == on_terminal(subprocess.DEVNULL, term="dumb") == ""

@@ -8,8 +8,9 @@ import pytest
 
 from proberlib.probe.procfs import is_alive
 from proberlib.waiting import wait_until
+from tests import support
 
-both_sources = pytest.mark.parametrize("probe", ["module", "stub"])
+probe_module_weekly = pytest.mark.parametrize("probe", [support.weekly("module"), "stub"])
 LOCATIONS = """
     location /file { leak file; }
     location /drip { leak cycle size=8; }
@@ -27,7 +28,7 @@ def start(boot):
     return lambda probe="module", **options: boot(LOCATIONS, http=ZONE, probe=probe, **options)
 
 
-@both_sources
+@probe_module_weekly
 def test_probe_judges_each_type(start, probe):
     rig = start(probe)
     good = "GET /; probe flavor == nginx; probe zone.present == true; probe cycle_used > 0; probe threads == 1"
@@ -40,7 +41,7 @@ def test_probe_judges_each_type(start, probe):
     ]
 
 
-@both_sources
+@probe_module_weekly
 def test_delta_reports_its_first_failure_and_names_the_leak_apart_from_the_tap(start, probe):
     lines = "probe_baseline fds == 0; delta timers == 0; delta fds == 0; delta fds_by_kind.file == 0"
     result = start(probe).run(f"GET /; {lines}", f"GET /file; {lines}")
@@ -49,7 +50,7 @@ def test_delta_reports_its_first_failure_and_names_the_leak_apart_from_the_tap(s
     assert result.evidence == "#   1 descriptor: /dev/null\n"
 
 
-@both_sources
+@probe_module_weekly
 def test_a_drip_that_every_delta_misses_fails_the_baseline(start, probe):
     rig, lines = start(probe), "delta pool.cycle_used <= 16; probe_baseline pool.cycle_used <= 40"
     assert rig.run(*[f"GET /; {lines}"] * 7).passed == [True] * 7
@@ -59,7 +60,7 @@ def test_a_drip_that_every_delta_misses_fails_the_baseline(start, probe):
     assert all(line.startswith("probe_baseline pool.cycle_used: ") for line in result.diagnostics.splitlines())
 
 
-@both_sources
+@probe_module_weekly
 def test_a_gauge_from_outside_and_a_release_that_comes_late(start, probe):
     rig = start(probe)
     cases = [f"GET /{path}; delta heap_chunks == 0" for path in ("deferred", "malloc")]
@@ -74,20 +75,20 @@ def test_growth_that_was_not_measured_fails(start):
     assert "needs `proberlib run`" in result.diagnostics
 
 
-@both_sources
+@probe_module_weekly
 def test_open_conns_are_held_for_the_probe_and_gone_for_the_delta(start, probe):
     case = "GET /; open_conns {}; probe fds_by_kind.socket >= 30; delta connections.free == 0"
     assert start(probe).run(case.format(30), case.format(3)).passed == [True, False]
 
 
-@both_sources
+@probe_module_weekly
 def test_a_crash_fails_its_case_and_every_later_baseline(start, probe):
     result = start(probe).run("GET /crash", "GET /; delta fds == 0", "GET /; probe_baseline fds <= 0")
     assert result.passed == [False, True, False]
     assert re.match(r"pid changed .*\nprobe_baseline fds: worker replaced", result.diagnostics)
 
 
-@both_sources
+@probe_module_weekly
 def test_pid_may_change_allows_a_crash(start, probe):
     result = start(probe).run("GET /crash; pid_may_change; delta fds == 0", "GET /; probe_baseline fds == 0")
     assert result.diagnostics == ""
@@ -138,7 +139,7 @@ def test_a_log_that_cannot_be_read_is_not_a_quiet_log(start, log, cause):
     assert cause in start().run("GET /; no_error_log a", error_log=log).diagnostics
 
 
-@both_sources
+@probe_module_weekly
 def test_fanout_needs_distinct_workers(start, probe):
     case = "GET /; pid_may_change; fanout 40; expect status={}"
     several = start(probe, workers=2, listen="reuseport")

@@ -5,7 +5,6 @@ import re
 import pytest
 
 from tests import support
-from tests.lanes import first_always
 
 PASS = {"driver.sh": "echo 1..1; echo ok 1"}
 RULE = "name a request\nsend GET / HTTP/1.0\\r\\n\\r\\n\nexpect status=200\ndelta fds == 0\n"
@@ -13,7 +12,7 @@ DAEMON_CONF = support.conf(main="pid @PREFIX@/nginx.pid;").replace("daemon off",
 
 both_sources = pytest.mark.parametrize("source", [{}, support.LEAKY_PROBE], ids=["stock", "probe-module"])
 probe_module_weekly = pytest.mark.parametrize(
-    "source", first_always({}, support.LEAKY_PROBE), ids=["stock", "probe-module"]
+    "source", [{}, support.weekly(support.LEAKY_PROBE)], ids=["stock", "probe-module"]
 )
 
 _ASSERTIONS = r"""

@@ -14,7 +14,6 @@ import pytest
 
 from proberlib.waiting import wait_until
 from tests import support
-from tests.lanes import first_always
 
 PASS = {"driver.sh": "echo 1..1; prober_probe_pid $AT >/dev/null; echo ok 1"}
 FAIL = {"driver.sh": "echo 1..1; echo not ok 1; exit 1"}
@@ -134,7 +133,7 @@ def test_a_failure_keeps_its_files_and_prints_a_command_that_reruns_it(batch, ru
     assert (again.returncode, again.stdout) == (1, "# saw it's me a b\n"), again
 
 
-@pytest.mark.parametrize("signum", first_always(signal.SIGINT, signal.SIGTERM))
+@pytest.mark.parametrize("signum", [signal.SIGINT, support.weekly(signal.SIGTERM)])
 def test_an_interrupted_batch_ends_its_servers_and_leaves_no_green_report(batch, tmp_path, signum):
     pids = tmp_path / "pids"
     pids.touch()

@@ -18,7 +18,6 @@ from proberlib.scenario.run import ScenarioRun
 from proberlib.settings import Settings
 from proberlib.waiting import wait_until
 from tests import support
-from tests.lanes import weekly
 from tests.process.trees import all_end, allocator, existing
 from tests.scenario.drivers import PASS, RULE, assert_bailed, assert_held, asserting, outcome_of
 
@@ -70,7 +69,7 @@ def test_each_phase_is_swept_and_what_env_starts_lives_to_the_end(run_scenario, 
         assert f"sleep 305 (pid {pids[-1]}, SIGTERM)" in text
 
 
-@pytest.mark.parametrize("phase", [weekly("requires"), weekly("env"), "driver.sh"])
+@pytest.mark.parametrize("phase", [support.weekly("requires"), support.weekly("env"), "driver.sh"])
 def test_a_timeout_in_any_phase(run_scenario, tmp_path, phase):
     result = run_scenario({**PASS, phase: f"echo $$ >{tmp_path}/case/pid; exec sleep 300"}, "--timeout", "2")
     assert_bailed(result, "the time limit ran out")
@@ -112,7 +111,7 @@ def test_healthy_scenarios_pass_under_a_modest_limit(run):
 
 
 @pytest.mark.parametrize(
-    "signum", [signal.SIGINT, weekly(signal.SIGTERM), signal.SIGKILL], ids=lambda signum: signum.name
+    "signum", [signal.SIGINT, support.weekly(signal.SIGTERM), signal.SIGKILL], ids=lambda signum: signum.name
 )
 def test_an_interrupted_run_sweeps_and_keeps_the_outcomes_so_far(tmp_path, signum):
     folders = [support.write_scenario(tmp_path / "first", PASS), support.write_scenario(tmp_path / "case", STUCK)]

@@ -7,7 +7,6 @@ import pytest
 
 from proberlib.server.ports import lease_ports
 from tests import support
-from tests.lanes import weekly
 from tests.scenario.drivers import PASS, assert_bailed, assert_held, asserting, both_sources, noted, outcome_of
 
 
@@ -82,9 +81,9 @@ def test_its_exit_trap_runs_at_the_end(run_scenario):
     [
         ("echo 'Bail out! no redis'; exit 1", "Bail out! no redis"),
         ("false", "env ended with status 1"),
-        weekly("echo $UNSET", "env ended with status 1"),
+        support.weekly("echo $UNSET", "env ended with status 1"),
         ("exit 0", "env ended with status 0"),
-        weekly("PROBER_TIMEOUT_SCALE=1001", "PROBER_TIMEOUT_SCALE"),
+        support.weekly("PROBER_TIMEOUT_SCALE=1001", "PROBER_TIMEOUT_SCALE"),
         ("PROBER_PORT=http", "PROBER_PORT must be a port"),
         ("PROBER_ALLOW_LOG='('", "PROBER_ALLOW_LOG"),
     ],

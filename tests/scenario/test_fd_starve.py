@@ -3,7 +3,6 @@
 import pytest
 
 from tests import support
-from tests.lanes import weekly
 from tests.scenario.drivers import both_sources
 
 LOAD = ("--load", support.LEAKY)
@@ -39,9 +38,9 @@ def test_worker_connections_too_low(run, edited):
     ("kind", "reason"),
     [
         ("cycle", "cycle_used:"),
-        weekly("timer", "leaky_forgotten_timer"),
-        weekly("file", "1 descriptor: /dev/null"),
-        weekly("connection", "connections_used:"),
+        support.weekly("timer", "leaky_forgotten_timer"),
+        support.weekly("file", "1 descriptor: /dev/null"),
+        support.weekly("connection", "connections_used:"),
     ],
 )
 def test_a_module_that_leaks_only_under_pressure(run, kind, reason):

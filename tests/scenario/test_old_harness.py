@@ -7,7 +7,6 @@ import shutil
 import pytest
 
 from tests import support
-from tests.lanes import weekly
 from tests.scenario.drivers import PASS, RULE, assert_bailed, assert_held, asserting
 
 MODULE = {**support.LEAKY_PROBE, "PROBER_MODULE": support.LEAKY.name}
@@ -27,7 +26,7 @@ def run_old(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("words", "folder"), [weekly((), "nginx-1.31.3"), (("angie", "1.12.0-testkit"), "angie-1.12.0-testkit")]
+    ("words", "folder"), [support.weekly((), "nginx-1.31.3"), (("angie", "1.12.0-testkit"), "angie-1.12.0-testkit")]
 )
 def test_a_source_build_under_the_root(run_old, tmp_path, words, folder):
     objs, program = tmp_path / "root/.build" / folder / "objs", folder.partition("-")[0]
@@ -60,7 +59,12 @@ def test_a_build_that_is_not_there_is_not_replaced_by_another_nginx(run_old):
 
 @pytest.mark.parametrize(
     ("files", "status"),
-    [({"driver.sh": "exit 7"}, 7), weekly({"a.rule": "nonsense"}, 2), weekly({"a.rule": RULE}, 0), weekly({}, 1)],
+    [
+        ({"driver.sh": "exit 7"}, 7),
+        support.weekly({"a.rule": "nonsense"}, 2),
+        support.weekly({"a.rule": RULE}, 0),
+        support.weekly({}, 1),
+    ],
 )
 def test_the_exit_status_is_the_drivers_own(run_old, files, status):
     assert run_old(files, "--nginx", support.NGINX).returncode == status

@@ -7,7 +7,6 @@ import sys
 import pytest
 
 from tests import support
-from tests.lanes import first_always, weekly
 from tests.scenario.drivers import assert_held, asserting, noted
 
 BARE_CONF = """\
@@ -44,7 +43,9 @@ def run_bare_conf(command, folder, conf=BARE_CONF):
     return result
 
 
-@pytest.mark.parametrize("python", [weekly("ourselves"), weekly("root-in-a-container"), "ordinary-user"], indirect=True)
+@pytest.mark.parametrize(
+    "python", [support.weekly("ourselves"), support.weekly("root-in-a-container"), "ordinary-user"], indirect=True
+)
 def test_it_runs_and_leaves_only_its_output(python, public_folder):
     result = run_bare_conf(python, public_folder)
     assert not os.path.exists(noted(result, "prefix"))
@@ -62,7 +63,9 @@ def written_by_nginx(python, folder, conf):
 
 
 @support.needs("strace")
-@pytest.mark.parametrize("python", first_always("ourselves", "root-in-a-container", "ordinary-user"), indirect=True)
+@pytest.mark.parametrize(
+    "python", ["ourselves", support.weekly("root-in-a-container"), support.weekly("ordinary-user")], indirect=True
+)
 def test_nginx_writes_nothing_outside_its_prefix(python, public_folder):
     assert written_by_nginx(python, public_folder, BARE_CONF) == set()
 

@@ -6,7 +6,6 @@ import socket
 import pytest
 
 from tests import support
-from tests.lanes import first_always, weekly
 from tests.process.trees import existing
 from tests.scenario.drivers import (
     DAEMON_CONF,
@@ -60,9 +59,9 @@ def test_a_probe_location_may_set_its_own_type(run_scenario):
     ("conf", "message", "line"),
     [
         (support.conf("bogus on;"), 'unknown directive "bogus"', 12),
-        weekly(support.conf() + "\nbogus on;\n", 'unknown directive "bogus"', 17),
-        weekly(support.conf().removesuffix("}\n") + "index a.html\n}\n", 'unexpected "}"', 16),
-        weekly(support.conf().removesuffix("}\n"), 'unexpected end of file, expecting "}"', 15),
+        support.weekly(support.conf() + "\nbogus on;\n", 'unknown directive "bogus"', 17),
+        support.weekly(support.conf().removesuffix("}\n") + "index a.html\n}\n", 'unexpected "}"', 16),
+        support.weekly(support.conf().removesuffix("}\n"), 'unexpected end of file, expecting "}"', 15),
     ],
     ids=["in-http", "after-http", "no-semicolon", "no-brace"],
 )
@@ -178,7 +177,7 @@ def test_a_driver_can_start_nginx_by_its_own_hand(run_scenario):
 
 
 @probe_module_weekly
-@pytest.mark.parametrize("retire", first_always(True, False), ids=["old-retired", "both-left"])
+@pytest.mark.parametrize("retire", [True, support.weekly(False)], ids=["old-retired", "both-left"])
 def test_a_binary_upgrade(run_scenario, source, retire):
     upgrade = r"""
         old=$PROBER_SERVER_PID pid_file=$PROBER_PREFIX/nginx.pid

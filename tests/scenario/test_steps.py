@@ -3,7 +3,6 @@
 import pytest
 
 from tests import support
-from tests.lanes import weekly
 from tests.scenario.drivers import (
     DAEMON_CONF,
     PASS,
@@ -52,9 +51,9 @@ def test_a_silent_pass_stands_with_a_warning(run_scenario):
     ("tap", "reason"),
     [
         ("1..3\nok 1\n", "ran 1 of the 3 tests that it planned"),
-        weekly("1..2\nok 1\nok 1\n", "printed test number 1 twice"),
+        support.weekly("1..2\nok 1\nok 1\n", "printed test number 1 twice"),
         ("ok 1\nnot ok 2 - leak", "printed `not ok 2 - leak`"),
-        weekly("1..1\nBail out! no server\n", "printed `Bail out! no server`"),
+        support.weekly("1..1\nBail out! no server\n", "printed `Bail out! no server`"),
     ],
 )
 def test_an_exit_status_of_0_does_not_outvote_the_drivers_own_tap(run_scenario, tap, reason):
@@ -78,9 +77,9 @@ ALERTS = 'echo "2026/01/01 00:00:00 [alert] 1#1: planted" >>"$PROBER_ERROR_LOG"'
     ("driver", "why"),
     [
         ("echo 1..1; printf 'ok 1'; exit 7", "exit code 7"),
-        weekly("echo 1..1; echo ok 1; kill -KILL $$", "killed by SIGKILL"),
+        support.weekly("echo 1..1; echo ok 1; kill -KILL $$", "killed by SIGKILL"),
         (f"echo 1..1; echo ok 1; {ALERTS}", "error log"),
-        weekly(f"echo 1..0; {ALERTS}", "error log"),
+        support.weekly(f"echo 1..0; {ALERTS}", "error log"),
         ("echo 1..1; echo 'ok 1 # SKIP no redis'", "skipped but not allowlisted: no redis"),
     ],
 )

@@ -3,7 +3,6 @@
 import pytest
 
 from tests import support
-from tests.lanes import weekly
 
 needs_valgrind = support.needs("valgrind")
 LEAKY = ("--load", support.LEAKY)
@@ -28,7 +27,7 @@ def test_a_healthy_module_is_green_and_the_rss_check_skips_visibly(run):
     ("fault", "finding"),
     [
         (("--location", "leak use_after_free;"), "Invalid read of size 1, at leaky_plant_use_after_free"),
-        weekly(("--http", "leak_at_startup 100;"), "100 bytes in 1 blocks are definitely lost, at leaky_"),
+        support.weekly(("--http", "leak_at_startup 100;"), "100 bytes in 1 blocks are definitely lost, at leaky_"),
     ],
 )
 def test_a_fault_that_only_valgrind_sees(run, fault, finding):

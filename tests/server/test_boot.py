@@ -13,16 +13,16 @@ from proberlib.server.server import target_of
 from proberlib.server.target import Target
 from proberlib.settings import Settings
 from proberlib.waiting import wait_until
-from tests import support, users
+from tests import support, users, warm
 
-HUNT = ("proberlib", "hunt", "--op", "get", "--ops", "20", "--settle", "20")
+HUNT = ("hunt", "--op", "get", "--ops", "20", "--settle", "20")
 GREETING = {"PROBER_LOCATION": 'return 201 "$greeting";', "PROBER_HTTP": "map $uri $greeting { default hi; }"}
 
 
 def test_a_hunt_and_doctor_take_their_directives_from_variables():
-    assert "201 x" in support.command(*HUNT, env=GREETING).stdout
-    assert "GET / answers 201" in support.command("proberlib", "doctor", env=GREETING).stdout
-    assert "204 x" in support.command(*HUNT, "--location", "return 204;", env=GREETING).stdout
+    assert "201 x" in warm.proberlib(*HUNT, env=GREETING).stdout
+    assert "GET / answers 201" in warm.proberlib("doctor", env=GREETING).stdout
+    assert "204 x" in warm.proberlib(*HUNT, "--location", "return 204;", env=GREETING).stdout
 
 
 def test_so_does_python_if_the_conf_has_a_place_for_them(serve):
@@ -35,14 +35,14 @@ def test_so_does_python_if_the_conf_has_a_place_for_them(serve):
 def test_a_hunt_loads_the_probe_module_unless_it_is_stale(tmp_path):
     module = shutil.copy(support.LEAKY, tmp_path)
     env = {**support.LEAKY_PROBE, "PROBER_MODULE": module, "PROBER_LOCATION": "leak alert;"}
-    assert "planted alert" in support.command(*HUNT, env=env, cwd=tmp_path).stdout
-    wrong = support.command(*HUNT, env={**env, "PROBER_DIRECTIVE": "no_such"}, cwd=tmp_path)
+    assert "planted alert" in warm.proberlib(*HUNT, env=env, cwd=tmp_path).stdout
+    wrong = warm.proberlib(*HUNT, env={**env, "PROBER_DIRECTIVE": "no_such"}, cwd=tmp_path)
     assert (wrong.returncode, "defines PROBER_DIRECTIVE" in wrong.stderr) == (2, True)
 
     os.utime(module, (0, 0))
     (tmp_path / "src").mkdir()
     (tmp_path / "src" / "ngx_test_probe.c").touch()
-    stale = support.command(*HUNT, env=env, cwd=tmp_path)
+    stale = warm.proberlib(*HUNT, env=env, cwd=tmp_path)
     assert (stale.returncode, "is stale" in stale.stderr) == (2, True)
     with pytest.raises(proberlib.ProberError, match="is stale"):
         proberlib.Server.start(env={**env, "PROBER_ROOT": str(tmp_path)})

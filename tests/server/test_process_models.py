@@ -27,11 +27,13 @@ def test_with_no_master_a_reload_fails_at_once_and_nginx_lives(serve, off):
     assert server.get().status == 200 and "SIGHUP" not in server.error_log.read_text()
 
 
+@pytest.mark.weekly
 def test_with_no_master_a_hunt_leaves_out_the_reload(tmp_path):
     done = hunt(tmp_path, support.conf(main="master_process Off;"))
     assert (done.returncode, "Does not apply: reload" in done.stdout) == (0, True), done.stdout
 
 
+@pytest.mark.weekly
 @pytest.mark.parametrize(
     ("name", "status"), [("fd-starve", "passed"), ("open-conns", "passed"), ("reload-cycle", "skipped")]
 )

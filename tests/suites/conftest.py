@@ -3,7 +3,7 @@ from textwrap import dedent
 
 import pytest
 
-from tests import support
+from tests import support, warm
 from tests.suites.files import PLAIN, QUICK
 from tests.users import skip_without_namespaces
 
@@ -27,7 +27,7 @@ def write(tmp_path):
 def hunt(tmp_path):
     def hunt(*arguments, env=None):
         flags = ("--load", support.LEAKY, *QUICK, "--json", tmp_path / "r.json")
-        done = support.command("proberlib", "hunt", *flags, *(arguments or ["t"]), cwd=tmp_path / "project", env=env)
+        done = warm.proberlib("hunt", *flags, *(arguments or ["t"]), cwd=tmp_path / "project", env=env)
         assert done.stdout, done.stderr
         done.report = json.loads((tmp_path / "r.json").read_text())
         done.rows = {row["name"]: row.get("reason", row["verdict"]) for row in done.report["blocks"]}

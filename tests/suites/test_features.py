@@ -8,10 +8,9 @@ import pytest
 from proberlib.process import kernel
 from tests import support
 from tests.confinement import levels
-from tests.suites.files import QUICK, block
+from tests.suites.files import CHEAP, QUICK, block
 
 pytestmark = support.needs("perl")
-CHEAP = ("--op", "request", "--no-trace", "--jobs", "1", "--settle", "20")
 WITH_LUA = [word for module in support.LUA["load"] for word in ("--load", module)]
 LUA_ENVIRONMENT = {**support.WITH_LIBRARIES, "LUA_PATH": f"{support.DEBS}/usr/share/lua/5.1/?.lua;;"}
 NO_CONTENT = r'"HTTP/1.0 204 OK\r\n\r\n"'
@@ -38,6 +37,7 @@ def all_leak(done, count):
     assert len(done.rows) == count
 
 
+@pytest.mark.weekly
 def test_mock_servers(write, hunt):
     tcp = "local s = ngx.socket.tcp() assert(s:connect('127.0.0.1', 7000))"
     udp = "local s = ngx.socket.udp() assert(s:setpeername(%s)) s:send('ab')"
@@ -86,6 +86,7 @@ def test_mock_servers(write, hunt):
     all_leak(hunt("t", *CHEAP, *WITH_LUA, env=LUA_ENVIRONMENT), 8)
 
 
+@pytest.mark.weekly
 def test_redis_and_memcached(write, hunt):
     count = "s:send('del n\\r\\nincrby n 5\\r\\n') s:receive() assert(s:receive() == ':5')"
     write(
@@ -99,6 +100,7 @@ def test_redis_and_memcached(write, hunt):
     assert "stood in for memcached in 2 blocks" in done.stdout
 
 
+@pytest.mark.weekly
 def test_a_store_holds_what_earlier_blocks_put_there_and_no_more(write, hunt):
     redis = "local s = ngx.socket.tcp() s:connect('127.0.0.1', 6379) s:send('incr n\\r\\n') local n = s:receive()"
     write(
@@ -133,6 +135,7 @@ def test_a_script_may_fail_only_in_a_block_that_expects_it_to(write, hunt):
     assert hunt("t", *CHEAP, *WITH_LUA, env=LUA_ENVIRONMENT).verdicts == ["clean", "inconclusive", "inconclusive"]
 
 
+@pytest.mark.weekly
 def test_slow_requests_that_disturb_each_other_go_one_at_a_time(write, hunt):
     locked = "if busy then ngx.exit(503) end busy = true ngx.sleep(0.02) busy = false"
     write(block("lock", f"content_by_lua_block {{ {locked.replace('busy', 'package.busy')} }}"))
@@ -152,6 +155,7 @@ def test_on_the_machines_network_a_store_takes_a_port_of_ours_and_never_its_usua
     assert "2 blocks: 1 clean, 1 leak" in done.stdout, done
 
 
+@pytest.mark.weekly
 def test_the_backend_flag(write, hunt, tmp_path):
     (tmp_path / "seeded").write_text("proto memcached\nseed k v\n")
     write(
@@ -189,6 +193,7 @@ def test_the_conf_and_the_files(write, hunt):
     all_leak(hunt("t", *CHEAP, env={"TZ": "XYZ-9"}), 5)
 
 
+@pytest.mark.weekly
 def test_a_block_with_no_config_goes_to_the_server_of_the_one_before(write, hunt):
     config = "dav_methods PUT; } location /if { try_files /t =404; } location /leak { auth_request /if; leak file;"
     write(
@@ -199,6 +204,7 @@ def test_a_block_with_no_config_goes_to_the_server_of_the_one_before(write, hunt
     assert hunt("t", *CHEAP).verdicts == ["clean", "skipped", "leak"]
 
 
+@pytest.mark.weekly
 def test_what_lwp_sends(write, hunt):
     write(
         leaking("headers", "if ($http_x = 1) { rewrite ^ /leak last; }", more="--- request_headers\nX: 1"),
@@ -213,6 +219,7 @@ def test_what_lwp_sends(write, hunt):
     all_leak(hunt("t", *CHEAP), 2)
 
 
+@pytest.mark.weekly
 def test_each_stream_server_gets_its_own_request(write, hunt):
     def stream_block(suffix):
         return dedent(f"""
@@ -231,6 +238,7 @@ def test_each_stream_server_gets_its_own_request(write, hunt):
     all_leak(hunt("t", *CHEAP, "--load", "ngx_stream_module.so"), 2)
 
 
+@pytest.mark.weekly
 def test_perl_that_runs_beside_nginx(write, hunt):
     touch = 'open my $file, ">", "$HtmlDir/gate" or die;'
     is_up = "IO::Socket::INET->new('127.0.0.1:' . server_port) or die;"
