@@ -1,6 +1,7 @@
 """The walk of glibc's heap, on made-up heaps whose blocks are known."""
 
 import random
+import sys
 from array import array
 from collections import Counter
 
@@ -83,10 +84,10 @@ def test_numpy_finds_what_a_plain_loop_finds_also_in_a_damaged_heap():
 
 @pytest.fixture
 def large_heap():
-    """It is read in narrow windows, then in wide ones, and in a narrow one again after each huge chunk."""
+    """It is read in narrow windows, in wide ones, and with numpy. A narrow one follows each huge chunk."""
     chance = random.Random(2)
-    sizes = chance.choices(SIZES, k=20_000)
-    sizes[15_000] = sizes[15_001] = sizes[17_000] = 300_000
+    sizes = [*chance.choices(SIZES, k=10_000), *[32] * 30_000, *chance.choices(SIZES, k=5_000)]
+    sizes[-3000] = sizes[-3001] = sizes[-2000] = 300_000
     return Heap(chance, sizes)
 
 
@@ -110,4 +111,12 @@ def test_a_change_deep_in_a_large_heap_shows_in_the_next_reading(large_heap):
 
     large_heap.put(header + 40, 41)
     with pytest.raises(UnknownLayout, match="multiples of 16"):
+        glibc.live_blocks(large_heap, START)
+
+
+def test_only_a_heap_of_many_blocks_needs_numpy(large_heap, monkeypatch):
+    monkeypatch.setattr(glibc, "_remembered", {})
+    monkeypatch.setattr(many_chunks, "summarize", lambda *_: sys.exit("numpy"))
+    assert glibc.live_blocks(Heap(random.Random(3), [16400] * 500), START).sizes.keys() == {16400}
+    with pytest.raises(SystemExit, match="numpy"):
         glibc.live_blocks(large_heap, START)

@@ -1,7 +1,7 @@
 """Walks glibc's heap by its chunk headers.
 
-The heap is read in windows, and a window whose bytes have not changed is not walked again. All of it is read each time,
-since only some kernels tell which pages were written, and only to a reader who changes the state of the process.
+The heap is read in windows, and a window whose bytes have not changed is not walked again. It must still be read, since
+only some kernels tell which pages were written, and only to a reader who changes the state of the process.
 """
 
 from __future__ import annotations
@@ -31,8 +31,10 @@ _VARIABLE = b"GLIBC_TUNABLES="
 # So many chunks in a row do not look right by chance.
 _CONVINCING = 16
 _NARROW, _WIDE = 64 << 10, 256 << 10
-# After so many narrow windows, a heap is large enough to be worth importing numpy, and is read in wide ones.
+# Narrow windows are quick to walk again, and wide ones are quick to read. A heap starts with so many narrow ones.
 _MOST_NARROW = 64
+# After so many blocks, a heap is worth importing numpy for.
+_MANY_BLOCKS = 30_000
 _MAX_REMEMBERED = 16384
 _ENDS_AT_BREAK = "the last heap chunk to end at the break"
 
@@ -119,7 +121,8 @@ def _is_live(memory: Memory, chunk: Span) -> bool:
 def _windows(memory: Memory, heap: Span) -> Iterator[tuple[Span, Window]]:
     """Each starts with a chunk, and goes a little beyond the next multiple of its width."""
     still = still_windows.of(memory.pid)
-    start, width, count = heap.start, _NARROW, 0
+    start, width = heap.start, _NARROW
+    windows = blocks = 0
     while start < heap.end:
         require(heap.end - start >= MIN_CHUNK, _ENDS_AT_BREAK)
         boundary = start - start % width + width
@@ -128,13 +131,15 @@ def _windows(memory: Memory, heap: Span) -> Iterator[tuple[Span, Window]]:
         if window is None:
             data = memory.read(span.start, span.size)
             checksum = xxh3_64_intdigest(data)
-            window = _window(span.start, data, checksum)
+            window = _window(span.start, data, checksum, with_numpy=width == _WIDE and blocks >= _MANY_BLOCKS)
             if still and width == _WIDE and _is_full(memory, window, heap):
                 still.note(span, checksum, window)
         yield span, window
-        start, count = window.last.end, count + 1
+        start = window.last.end
+        windows += 1
+        blocks += sum(window.sizes.values())
         # Among large chunks, a wide window would read much and find little.
-        width = _WIDE if count >= _MOST_NARROW and window.last.size < _NARROW else _NARROW
+        width = _WIDE if windows >= _MOST_NARROW and window.last.size < _NARROW else _NARROW
     require(start == heap.end, _ENDS_AT_BREAK)
 
 
@@ -142,10 +147,10 @@ def _is_full(memory: Memory, window: Window, heap: Span) -> bool:
     return not window.tells_of_free and window.last.end < heap.end and _is_live(memory, window.last)
 
 
-def _window(start: int, data: bytes, checksum: int) -> Window:
+def _window(start: int, data: bytes, checksum: int, *, with_numpy: bool) -> Window:
     key = (start, checksum)
     if (window := _remembered.get(key)) is None:
-        if len(data) > _NARROW + HEADER:
+        if with_numpy:
             from proberlib.probe.allocators import many_chunks
 
             window = many_chunks.summarize(start, chunks.as_words(data))
