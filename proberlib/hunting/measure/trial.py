@@ -190,7 +190,11 @@ class Trial:
 
     def _convict(self, conviction: Conviction) -> list[Finding]:
         return suspects.convict(
-            self._operation.label, conviction, reloads=self._replaces_workers, thorough=self._is_thorough
+            self._operation.label,
+            conviction,
+            reloads=self._replaces_workers,
+            thorough=self._is_thorough,
+            is_reported=not self._operation.only_seeks_suspects,
         )
 
     def growth_so_far(self) -> list[Finding]:

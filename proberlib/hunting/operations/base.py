@@ -138,6 +138,11 @@ class Operation(ABC):
         """The parts of its work that did not apply."""
         return ()
 
+    @property
+    def only_seeks_suspects(self) -> bool:
+        """If so, its findings are never reported. They lead to trials of the suspects."""
+        return False
+
     def suspects(self, findings: Sequence[Finding]) -> Sequence[Sequence[int]] | None:
         """See `Observation.suspects`. None if the findings are to be traced as they are. Their server still runs."""
         return None

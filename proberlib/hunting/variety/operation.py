@@ -25,6 +25,7 @@ from proberlib.hunting.variety.plan import ShapedWorkload
 from proberlib.hunting.variety.request_shapes import PLAIN
 from proberlib.hunting.variety.shape import Manner, Shape
 from proberlib.probe import procfs
+from proberlib.probe.allocators import still_windows
 from proberlib.probe.snapshot import NoSnapshot
 from proberlib.server.boot import OwnServer
 from proberlib.server.target import Target
@@ -214,8 +215,12 @@ class Variety(RequestOperation):
             found.append(NotRun("the check for broken replies", None, reason))
         return found
 
+    @property
+    def only_seeks_suspects(self) -> bool:
+        return self.step.is_mix and self.step.seeks_suspects
+
     def suspects(self, findings: Sequence[Finding]) -> Sequence[Sequence[int]] | None:
-        if not (self.step.is_mix and self.step.seeks_suspects):
+        if not self.only_seeks_suspects:
             return None
         if not self._is_between_tours:
             # A worker may also die a moment after the shape that harmed it.
@@ -225,7 +230,9 @@ class Variety(RequestOperation):
             return ()
         sampler = Sampler(self.target, (), "numbers", only=[name for name in GAUGES if name in growing])
         try:
-            return suspects.that_grow(list(self._parts), self._send_if_still_there, lambda: sampler.look(0))
+            return still_windows.left_out_during(
+                lambda: suspects.that_grow(list(self._parts), self._send_if_still_there, lambda: sampler.look(0))
+            )
         except (OSError, NoSnapshot, Misbehaved):
             return ()
 
