@@ -18,8 +18,8 @@ from proberlib.hunting.passes import Pass
 from proberlib.hunting.plan import mixes
 from proberlib.hunting.plan.discovery import Discovered
 from proberlib.hunting.plan.step import ServerKind, Step
+from proberlib.hunting.variety import caches, suspects
 from proberlib.hunting.variety import plan as variety
-from proberlib.hunting.variety import suspects
 from proberlib.server import hunted, instruments
 from proberlib.server.backends import keep_upstreams_in_use
 from proberlib.server.spec import ServerSpec
@@ -124,6 +124,7 @@ class Campaign:
 
     def _take_shapes(self, step: Step) -> Iterator[Observation | NotRun]:
         ground = self._ground
+        ground.options = replace(ground.options, has_caches=caches.are_shown_by(ground.observations))
         spoiled = suspects.spoiled_places(ground.observations)
         parts = variety.parts_of(step)
         for place in dict.fromkeys(part.name for part in parts):

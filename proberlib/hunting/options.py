@@ -20,7 +20,7 @@ NOT_GAUGES = (SCRIPT_ERRORS, REFUSED_WRITES, MISSING_FILES, Incident.MISSING_LOC
 
 @dataclass(frozen=True)
 class HuntOptions:
-    """Each field but the last two is the flag of the same name."""
+    """Each field up to `shape` is the flag of the same name."""
 
     ops: int = QUIET_OPS
     settle: int = SETTLE_OPS
@@ -39,6 +39,8 @@ class HuntOptions:
     """The user asked for `memcheck` with that tool, even where ASan is at hand."""
     is_sample: bool = False
     """This block is one of the few of a suite that also get what takes too long for all."""
+    has_caches: bool = False
+    """Earlier trials have shown that plain requests fill some."""
     tried_call_sites: TriedCallSites | None = None
     command: str = ""
     """What runs this hunt again, once operations are added. Empty for a hunt from Python."""

@@ -83,7 +83,7 @@ class Judge:
             if not (suspects := self.conviction()):
                 continue
             if self.ops < self._schedule.horizon:
-                if self.ops >= _FAMILIAR_OPS and suspects.keys <= self._familiar:
+                if self.ops >= _FAMILIAR_OPS and self._are_familiar(suspects.keys):
                     return suspects._replace(is_provisional=True)
             elif not (self._thorough and self._are_others_in_doubt(suspects.keys)):
                 if not self._patient and self._was_freed_by_a_timer(subject, suspects.keys):
@@ -153,6 +153,14 @@ class Judge:
             return None
         flat_since = max((one.flat_since for one in series), default=0)
         return Acquittal(min(flat_since, self.ops - self._schedule.quiet))
+
+    def _are_familiar(self, suspects: frozenset[Key]) -> bool:
+        """A gauge that grows as the effect of another is no finding, so it can be familiar only through that one."""
+        familiar = suspects & self._familiar
+        for key in suspects - familiar:
+            if familiar.isdisjoint(Key(key.process, cause) for cause in WATCHED[key.gauge].effect_of):
+                return False
+        return True
 
     def _are_others_in_doubt(self, suspects: frozenset[Key]) -> bool:
         others = [series for key, series in self.series().items() if key not in suspects]

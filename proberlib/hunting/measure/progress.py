@@ -72,7 +72,7 @@ def at_work(workers: Collection[int]) -> list[int]:
     found = []
     for pid in workers:
         with suppress(procfs.Gone):
-            if procfs.rest_mark(pid) is None:
+            if not procfs.are_at_rest([pid]):
                 found.append(pid)
     return found
 

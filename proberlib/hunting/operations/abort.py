@@ -44,5 +44,5 @@ class Abort(RequestOperation):
             for (client, _), leave in zip(sending, leaves, strict=False):
                 leave(client)
         # A handler that overlooks the abort runs on. Outpacing it would exhaust the slots through our own fault.
-        wait_until(lambda: self.open_descriptors() <= open_before, 2 * self.latency + 0.002, interval=0.0005)
+        wait_until(lambda: self.open_descriptors() <= open_before, 2 * self.latency + 0.002, interval=0.0001)
         return count

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
 import time
 from collections import Counter, defaultdict
@@ -17,7 +18,7 @@ from proberlib.hunting.operations.request import RequestOperation
 from proberlib.hunting.options import HuntOptions
 from proberlib.hunting.plan.step import ServerKind, Step
 from proberlib.hunting.schedule import Schedule
-from proberlib.hunting.variety import long_exchanges, plan, suspects
+from proberlib.hunting.variety import caches, long_exchanges, plan, suspects
 from proberlib.hunting.variety.clients import MeantToWait, Visitor
 from proberlib.hunting.variety.errands import Errands
 from proberlib.hunting.variety.long_exchanges import LongExchange
@@ -37,6 +38,8 @@ from proberlib.verdict.wording import few
 
 _KEPT_WAITING = "clients are kept waiting there, which --op hold is for"
 _TIMED_TOURS = 3
+# Filling the caches may take this share of --max-seconds.
+_SHARE_FOR_CACHES = 4
 _LONG = (Manner.TAKES_LONG_REPLY, Manner.SENDS_LONG_UPLOAD)
 
 
@@ -85,6 +88,8 @@ class Variety(RequestOperation):
     def perform(self, count: int) -> int:
         if self.step.is_mix or self._tours or plan.parts_of(self.step)[0].shape.manner in _LONG:
             self._tour_seconds = self._tour()
+            if self._tours == 1 and self.step.is_mix and self.options.has_caches:
+                self._fill_caches()
             return 1
         # The schedule depends on this time. It is the median, since the first request is never a usual one.
         self._tour_seconds = statistics.median(self._tour() for _ in range(_TIMED_TOURS))
@@ -102,6 +107,19 @@ class Variety(RequestOperation):
         self._require_parts()
         self._tours, self._is_between_tours = self._tours + 1, True
         return time.monotonic() - began
+
+    def _fill_caches(self) -> None:
+        """Only after the first tour, so that each shape also meets the caches while they have room."""
+        options = self.options
+        places = itertools.cycle({part.name: part for part in self._parts.values()}.values())
+        sampler = Sampler(self.target, options.ignore, "numbers", self.watches)
+        seconds = options.max_seconds * self.target.scale / _SHARE_FOR_CACHES
+
+        def send() -> None:
+            with self._errands.prepared(next(places), PLAIN) as errand, self._visitor.connected(errand) as client:
+                self.exchange([(client, errand.request)])
+
+        caches.fill(send, lambda: sampler.look(0), len(self.workers), options.settle, seconds)
 
     def _living_workers(self) -> list[int]:
         if all(map(procfs.is_alive, self.workers)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import shlex
 from collections import defaultdict
@@ -129,7 +130,8 @@ def schedule_for(step: Step, parts: int, options: HuntOptions, workers: int, tou
         share = _SHARE_IF_HEAVY if parts_of(step)[0].shape.is_heavy else _SHARE_OF_TIME
         most = max(_FEWEST_OPS, int(options.max_seconds / share / max(tour_seconds, 1e-6)))
         horizon, quiet = min(usual.horizon, most), min(usual.quiet, most // 2)
-        checkpoints = tuple(sorted({*usual.first_checkpoints, quiet, horizon}))
+        early = itertools.takewhile(lambda checkpoint: checkpoint < horizon, usual.checkpoints())
+        checkpoints = tuple(sorted({*usual.first_checkpoints, *early, quiet, horizon}))
         return replace(
             usual, first_checkpoints=checkpoints, quiet=quiet, horizon=horizon, is_shortened=quiet < usual.quiet
         )
