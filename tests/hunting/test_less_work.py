@@ -34,6 +34,6 @@ def test_a_cache_that_get_has_shown_is_filled_before_the_shapes_are_judged(hunt_
 
 @pytest.mark.weekly
 def test_to_fill_a_cache_hides_no_shape_that_leaks(hunt_leak):
-    location = "leak malloc first=500; leak malloc on=abort;"
-    done = hunt_leak(location, "--op", "get,variety", "--no-trace")
+    location = "leak malloc first=150; leak malloc on=abort;"
+    done = hunt_leak(location, "--op", "get,variety", "--no-trace", "--ops", "100", "--settle", "200")
     assert {(one["operation"], one["gauge"]) for one in done.report["findings"]} == {("variety", "heap_chunks")}
