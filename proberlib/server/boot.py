@@ -265,7 +265,9 @@ class OwnServer(Target):
             if not (launched and (pids := wait_until(lambda: self._pids_on_file([""]), _STOP_SECONDS * self.scale))):
                 raise self._boot_failure("nginx did not go into the background", log)
             self._first_master = pids[0]
-        if not wait_until(lambda: self._is_ready(log), seconds):
+        # A start under valgrind takes seconds, during which other threads of ours have work to do.
+        interval = 0.02 if self.spec.wrapper or self.spec.stand_in else 0.002
+        if not wait_until(lambda: self._is_ready(log), seconds, interval):
             raise self._boot_failure(f"nginx was not ready after {seconds} s", log)
         with suppress(ProberError):
             if self.reader.snapshot(["config_generation"]).workers:
