@@ -111,6 +111,7 @@ def test_a_config_that_builds_in_the_project_around_it(tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["nginx", "word"]
 
 
+@pytest.mark.weekly
 def test_an_odd_path_a_link_crlf_and_a_bom_change_nothing(tmp_path):
     config = codecs.BOM_UTF8 + CONFIG.replace("\n", "\r\n").encode()
     folder = greeting(tmp_path / """it's a "$folder" é""", {"config": config})

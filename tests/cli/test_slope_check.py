@@ -29,6 +29,9 @@ def check(request, serve, run_scenario):
     return check
 
 
+under_the_runner_weekly = pytest.mark.parametrize("check", ["alone", support.weekly("under-the-runner")], indirect=True)
+
+
 def test_flat_passes_with_one_line(check):
     done = check("leak none;")
     assert done.returncode == 0
@@ -47,18 +50,21 @@ def test_a_crash_that_resets_the_counters_fails(check):
     assert "# slope: worker replaced" in done.stdout
 
 
+@under_the_runner_weekly
 def test_a_stimulus_that_times_out_fails(check):
     done = check("leak none delay=5000;", env={"PROBER_PROBE_TIMEOUT": "0.5"})
     assert done.returncode == 1
     assert "stimulus GET / failed during the warm-up: timed out" in done.stdout
 
 
+@under_the_runner_weekly
 def test_error_statuses_keep_the_verdict_and_add_a_line(check):
     done = check("return 404;")
     assert done.returncode == 0
     assert "404 x60" in done.stdout.splitlines()[1]
 
 
+@under_the_runner_weekly
 def test_a_falling_field_keeps_the_verdict_and_names_the_rising_one(check):
     done = check("leak connection;", "free / 10 60 0")
     assert done.returncode == 0

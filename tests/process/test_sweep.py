@@ -29,14 +29,18 @@ def test_what_a_normal_exit_leaves_is_ended_and_named(case, tmp_path):
     assert supervisor.close().reaped == reaped
 
 
-@pytest.mark.parametrize("case", LEFTOVERS)
-def test_a_timeout_uses_the_same_sweep(case, tmp_path):
-    with Supervisor(Limits(timeout=0.5, grace=0.1)) as supervisor:
-        job = supervisor.start(bash(f"{LEFTOVERS[case][0]}; exec sleep 60"), phase="driver", cwd=tmp_path)
-        assert job.wait() < 0
+def test_a_timeout_uses_the_same_sweep(tmp_path):
+    """One run holds every case, so that they can share a time limit that is long enough to start in."""
+    with Supervisor(Limits(timeout=3, grace=0.1)) as supervisor:
+        jobs = {}
+        for case, (script, _) in LEFTOVERS.items():
+            (tmp_path / case).mkdir()
+            jobs[case] = supervisor.start(bash(f"{script}; exec sleep 60"), phase="driver", cwd=tmp_path / case)
+        for case, job in jobs.items():
+            assert job.wait() < 0, case
+            # No one has called sweep() or close().
+            assert all_end(recorded(tmp_path / case)), case
         assert supervisor.ended_early == "timeout"
-        # No one has called sweep() or close().
-        assert all_end(recorded(tmp_path))
     assert supervisor.close().timed_out
 
 

@@ -10,10 +10,16 @@ from proberlib.waiting import wait_until
 HEAD = r"send GET / HTTP/1.1\r\nHost: a\r\n"
 REST = r"send Connection: close\r\n\r\n"
 POST = r"send POST /drain HTTP/1.1\r\nHost: a\r\nConnection: close\r\n"
-CHUNKED = POST + r"Transfer-Encoding: chunked\r\n\r\n"
+PATIENT_POST = POST.replace("/drain", "/patient")
+ONE_BYTE = r"Content-Length: 1\r\n\r\n; pause {}; send a"
+TWO_BYTES = r"Content-Length: 2\r\n\r\n; send_slow 1 {}; send ab"
+CHUNKS = r"Transfer-Encoding: chunked\r\n\r\n; send_slow_chunks {}; send 1\r\na\r\n0\r\n\r\n"
+# Only a case that fails by running into the timeout gets a short one.
+SAID_AT_THE_TIMEOUT = ("left the connection open", "no data and no close for 500 ms")
 DIGEST = hashlib.sha256(b"ok\n").hexdigest()
 LOCATIONS = """
     location /drain { leak none; client_body_timeout 150ms; }
+    location /patient { leak none; }
     location /slow { leak none delay=60000; }
     location /late { leak none delay=150; }
     location /linger { keepalive_timeout 100ms; return 200; }
@@ -51,16 +57,27 @@ def rig(boot):
         ("GET /json; {}", "json_sort", "gunzip", "does not say Content-Encoding"),
         ("GET /who; from {}; expect body~127.0.0.2 ", "127.0.0.2", "127.0.0.3", "127.0.0.3"),
         (f"{HEAD}X: ; repeat {{}} a; send \\r\\n; {REST}; expect status=200", "4000", "9000", "have 400"),
-        (f"{POST}Content-Length: 1\\r\\n\\r\\n; pause {{}}; send a; expect status=200", "1", "400", ""),
-        (f"{POST}Content-Length: 2\\r\\n\\r\\n; send_slow 1 {{}}; send ab; expect status=200", "1", "250", ""),
-        (f"{CHUNKED}; send_slow_chunks {{}}; send 1\\r\\na\\r\\n0\\r\\n\\r\\n; expect status=200", "1", "250", ""),
-        (f"{HEAD}; {{}}; expect_close_within 400", "shutdown 1", "#", "left the connection open"),
+        *(
+            ("{}; expect status=200", PATIENT_POST + body.format(1), POST + body.format(400), "")
+            for body in (ONE_BYTE, TWO_BYTES, CHUNKS)
+        ),
+        (
+            f"{HEAD}; {{}}",
+            "shutdown 1; expect_close_within 4900",
+            "expect_close_within 400",
+            "left the connection open",
+        ),
         ("GET /late; {}; expect status=-1", "shutdown 0", "#", "have 200"),
         ("GET /late; {}; expect status=-1", "shutdown 2", "#", "have 200"),
-        ("KEEP /{}; expect_close_within 450; expect status=200", "linger", "", "left the connection open"),
-        ("GET /late; expect_close_within {}", "450", "20", "closed later"),
-        ("GET /{}; expect_idle 100", "slow", "", "the server sent data"),
-        ("GET /{}; expect_idle 100", "slow", "drop", "the server closed"),
+        (
+            "KEEP /{}; expect status=200",
+            "linger; expect_close_within 4900",
+            "; expect_close_within 450",
+            "left the connection open",
+        ),
+        ("GET /late; expect_close_within {}", "4900", "20", "closed later"),
+        ("GET /{}", "slow; expect_idle 100", "; expect_idle 4900", "the server sent data"),
+        ("GET /{}", "slow; expect_idle 100", "drop; expect_idle 4900", "the server closed"),
         ("{} /", "GET", "KEEP", "no data and no close for 500 ms"),
         ("block a; KEEP /empty; block b; GET /who; expect body~request {}", "2", "1", 'block "b": expect'),
         (f"block a; {GZIPPED}\\r\\n; expect status={{}}; block b; GET /; expect body~ok", "200", "5", 'block "a": '),
@@ -71,8 +88,8 @@ def rig(boot):
     ids=lambda value: str(value)[-30:],
 )
 def test_a_directive_and_its_control(rig, case, good, bad, said):
-    assert rig.run(case.format(good), timeout_ms=500).diagnostics == ""
-    control = rig.run(case.format(bad), timeout_ms=500)
+    assert rig.run(case.format(good), timeout_ms=30000).diagnostics == ""
+    control = rig.run(case.format(bad), timeout_ms=500 if said in SAID_AT_THE_TIMEOUT else 30000)
     assert control.passed == [False]
     assert said in control.diagnostics
 

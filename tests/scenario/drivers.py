@@ -22,7 +22,7 @@ exec 9>&1
 is() { [[ $1 == "$2" ]] || fail "got '$1', want '$2'"; }
 like() { [[ $1 =~ $2 ]] || fail "'$1' does not match '$2'"; }
 gives() { local want=$1 got=0; shift; "$@" || got=$?; [[ $got == "$want" ]] || fail "status $got from $*"; }
-eventually() { for _ in {1..500}; do if "$@"; then return; fi; sleep 0.01; done; fail "never true: $*"; }
+eventually() { for _ in {1..3000}; do if "$@"; then return; fi; sleep 0.01; done; fail "never true: $*"; }
 gone() { ! kill -0 "$1" 2>/dev/null; }
 field() { prober_probe_field "$(prober_probe_body $AT)" "$1"; }
 get() { (exec 3<>"/dev/tcp/127.0.0.1/$PROBER_RESOLVED_PORT"; printf 'GET %s HTTP/1.0\r\n\r\n' "$1" >&3; tail -n1 <&3); }

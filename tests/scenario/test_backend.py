@@ -29,6 +29,7 @@ def test_nginx_reaches_it_and_it_sees_one_connection_of_ours(run_scenario):
     assert not is_taken(int(noted(result, "port"))) and outcome_of(result)["reaped"] == []
 
 
+@pytest.mark.weekly
 def test_a_driver_can_start_and_stop_one(run_scenario):
     driver = """
         prober_backend_start absent

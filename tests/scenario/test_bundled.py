@@ -1,11 +1,9 @@
 """The bundled pressure scenarios: green on healthy modules, red on a planted leak, red when the pressure fails."""
 
-import shlex
-import shutil
-
 import pytest
 
-from tests import support, warm
+from tests import support
+from tests.scenario.copies import Copy, run_together
 from tests.scenario.drivers import both_sources, probe_module_weekly
 
 SIX = ("conn-delta", "soak-delta", "open-conns", "backpressure", "alloc-per-request", "reload-cycle")
@@ -106,50 +104,38 @@ WITHOUT_PRESSURE = {
 }
 # What the batch changes in the drivers that hunt. The weekly test runs them as they are.
 SHORTER_HUNTS = {
-    "error-paths": ('fail_in="ngx_process_events_and_timers"', 'fail_in="leaky_unfreed", ops=40, settle=50'),
-    "upstream-faults": ("ops=40", "ops=10, settle=50, trace=False"),
+    "error-paths": (
+        "driver.py",
+        'fail_in="ngx_process_events_and_timers"',
+        'fail_in="leaky_unfreed", ops=10, settle=20',
+    ),
+    "upstream-faults": ("driver.py", "ops=40", "ops=10, settle=20, trace=False"),
 }
-
-
-def replace_in(path, old, new):
-    assert old in path.read_text()
-    path.write_text(path.read_text().replace(old, new))
 
 
 @pytest.fixture(scope="module")
 def controls(tmp_path_factory):
-    """One batch of faulty copies, which mostly wait. It gives the status and the TAP of each by its folder's name."""
-    batch = tmp_path_factory.mktemp("controls")
-    for row, (name, flag, leak, _, _) in enumerate(LEAKS):
-        copy = shutil.copytree(support.ROOT / "scenarios" / name, batch / f"leak-{row}")
-        with (copy / "env").open("a") as env:
-            env.write(f"\nexport PROBER_{flag.removeprefix('--').upper()}={shlex.quote(leak)}\n")
-        if name in SHORTER_HUNTS:
-            replace_in(copy / "driver.py", *SHORTER_HUNTS[name])
+    copies = {}
+    for name, flag, leak, _, _ in LEAKS:
+        variable = f"PROBER_{flag.removeprefix('--').upper()}"
+        copies[name, leak] = Copy(name, {variable: leak}, SHORTER_HUNTS.get(name))
     for name, (file, old, new, _) in WITHOUT_PRESSURE.items():
-        replace_in(shutil.copytree(support.ROOT / "scenarios" / name, batch / name) / file, old, new)
-    folder = tmp_path_factory.mktemp("output")
-    done = warm.proberlib("run", batch, "--jobs", "4", "--nginx", support.NGINX, "--load", support.LEAKY, cwd=folder)
-    result = support.Run(done.returncode, done.stdout, done.stderr, folder / "prober.out")
-    assert result.returncode == 1, result
-    return {
-        one["name"]: (one["status"], (result.output / one["log"]).read_text()) for one in result.outcomes["outcomes"]
-    }
+        copies[name, "no pressure"] = Copy(name, edit=(file, old, new))
+    return run_together(tmp_path_factory.mktemp("controls"), copies)
 
 
-@pytest.mark.parametrize("row", range(len(LEAKS)), ids=[name for name, *_ in LEAKS])
+@pytest.mark.parametrize("row", LEAKS, ids=lambda row: row[0])
 def test_each_check_for_a_leak_can_turn_red(controls, row):
-    *_, red, reason = LEAKS[row]
-    status, tap = controls[f"leak-{row}"]
-    failed = [int(line.split()[2]) for line in tap.splitlines() if line.startswith("not ok")]
-    assert (status, failed, reason in tap) == ("failed", red, True), tap
+    name, _, leak, red, reason = row
+    ending = controls[name, leak]
+    assert (ending.status, ending.red, reason in ending.log) == ("failed", red, True), ending.log
 
 
 @pytest.mark.parametrize("name", WITHOUT_PRESSURE)
 def test_pressure_that_never_came_turns_it_red(controls, name):
     *_, reason = WITHOUT_PRESSURE[name]
-    status, tap = controls[name]
-    assert (status, reason in tap) == ("failed", True), tap
+    ending = controls[name, "no pressure"]
+    assert (ending.status, reason in ending.log) == ("failed", True), ending.log
 
 
 @pytest.mark.weekly

@@ -3,9 +3,18 @@
 import pytest
 
 from tests import support
+from tests.scenario.copies import Copy, run_together
 from tests.scenario.drivers import both_sources
 
-LOAD = ("--load", support.LEAKY)
+UNDER_PRESSURE = ("deaf", "crash", "alert", "cycle", "timer", "file", "connection")
+SLOPES = {"none": [], "cycle size=1": [1, 3], "malloc size=8k": [2, 3]}
+
+
+@pytest.fixture(scope="module")
+def planted(tmp_path_factory):
+    copies = {kind: Copy("fd-starve", {"PROBER_LOCATION": f"leak {kind} on=pressure;"}) for kind in UNDER_PRESSURE}
+    copies |= {leak: Copy("rss-slope", {"PROBER_LOCATION": f"leak {leak};"}) for leak in SLOPES}
+    return run_together(tmp_path_factory.mktemp("planted"), copies)
 
 
 @both_sources
@@ -38,42 +47,44 @@ def test_worker_connections_too_low(run, edited):
     ("kind", "reason"),
     [
         ("cycle", "cycle_used:"),
-        support.weekly("timer", "leaky_forgotten_timer"),
-        support.weekly("file", "1 descriptor: /dev/null"),
-        support.weekly("connection", "connections_used:"),
+        ("timer", "leaky_forgotten_timer"),
+        ("file", "1 descriptor: /dev/null"),
+        ("connection", "connections_used:"),
     ],
 )
-def test_a_module_that_leaks_only_under_pressure(run, kind, reason):
-    done = run("fd-starve", *LOAD, "--location", f"leak {kind} on=pressure;")
-    assert (done.returncode, done.red) == (1, [6]), done
-    assert reason in done.stdout
+def test_a_module_that_leaks_only_under_pressure(planted, kind, reason):
+    ending = planted[kind]
+    assert (ending.status, ending.red) == ("failed", [6]), ending.log
+    assert reason in ending.log
 
 
-def test_a_worker_that_never_recovers(run):
-    done = run("fd-starve", *LOAD, "--location", "leak deaf on=pressure;")
-    assert (done.returncode, done.red) == (1, [5]), done
-    assert "the worker did not recover" in done.stdout
+def test_a_worker_that_never_recovers(planted):
+    ending = planted["deaf"]
+    assert (ending.status, ending.red) == ("failed", [5]), ending.log
+    assert "the worker did not recover" in ending.log
 
 
-def test_a_worker_that_crashes_under_pressure(run):
-    done = run("fd-starve", *LOAD, "--location", "leak crash on=pressure;")
-    assert (done.returncode, done.red) == (1, [4, 5, 6]), done
-    assert "worker replaced" in done.stdout
+def test_a_worker_that_crashes_under_pressure(planted):
+    ending = planted["crash"]
+    assert (ending.status, ending.red) == ("failed", [4, 5, 6]), ending.log
+    assert "worker replaced" in ending.log
 
 
-def test_only_the_emfile_line_is_excused(run):
-    done = run("fd-starve", *LOAD, "--location", "leak alert on=pressure;")
-    assert (done.returncode, done.red) == (1, []), done
-    assert "planted alert" in done.stdout.partition("the error log has alert")[2]
+def test_only_the_emfile_line_is_excused(planted):
+    ending = planted["alert"]
+    assert (ending.status, ending.red) == ("failed", []), ending.log
+    assert "planted alert" in ending.log.partition("the error log has alert")[2]
 
 
-@pytest.mark.parametrize(("leak", "red"), [("none", []), ("cycle size=1", [1, 3]), ("malloc size=8k", [2, 3])])
-def test_rss_slope(run, leak, red):
-    done = run("rss-slope", *LOAD, "--location", f"leak {leak};")
-    assert (done.returncode, done.red) == (int(bool(red)), red), done
+@pytest.mark.parametrize(("leak", "red"), SLOPES.items())
+def test_rss_slope(planted, leak, red):
+    ending = planted[leak]
+    assert (ending.status, ending.red) == ("failed" if red else "passed", red), ending.log
 
 
+@pytest.mark.weekly
 def test_rss_is_skipped_visibly_when_sanitized_and_the_pool_still_checked(run):
-    done = run("rss-slope", *LOAD, "--location", "leak cycle; leak malloc size=8k;", env={"PROBER_SANITIZED": "1"})
+    leaks = ("--load", support.LEAKY, "--location", "leak cycle; leak malloc size=8k;")
+    done = run("rss-slope", *leaks, env={"PROBER_SANITIZED": "1"})
     assert done.red == [1, 3]
     assert "ok 2 - private dirty memory grows by at most 4 kB a request # SKIP" in done.stdout

@@ -1,5 +1,7 @@
 """The functions of lib.sh, on stock nginx and with a module's own probe."""
 
+import pytest
+
 from tests import support
 from tests.scenario.drivers import assert_held, asserting, both_sources, probe_module_weekly
 
@@ -131,6 +133,7 @@ def test_the_slope_check(run_scenario, source):
     assert_held(run_scenario(files, "--load", support.LEAKY, env=source))
 
 
+@pytest.mark.weekly
 def test_servers_that_do_not_answer_well(run_scenario):
     driver = r"""
         at() { echo "127.0.0.1 $((PROBER_RESOLVED_PORT + $1))"; }

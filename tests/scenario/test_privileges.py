@@ -43,9 +43,7 @@ def run_bare_conf(command, folder, conf=BARE_CONF):
     return result
 
 
-@pytest.mark.parametrize(
-    "python", [support.weekly("ourselves"), support.weekly("root-in-a-container"), "ordinary-user"], indirect=True
-)
+@pytest.mark.weekly
 def test_it_runs_and_leaves_only_its_output(python, public_folder):
     result = run_bare_conf(python, public_folder)
     assert not os.path.exists(noted(result, "prefix"))

@@ -161,6 +161,7 @@ def test_a_driver_can_replace_the_server(run_scenario, source):
     assert not existing([noted(result, "master")])
 
 
+@pytest.mark.weekly
 def test_a_driver_can_start_nginx_by_its_own_hand(run_scenario):
     driver = """
         kill "$PROBER_SERVER_PID"
@@ -176,8 +177,9 @@ def test_a_driver_can_start_nginx_by_its_own_hand(run_scenario):
     assert_held(run_scenario({"driver.sh": asserting(driver)}))
 
 
-@probe_module_weekly
-@pytest.mark.parametrize("retire", [True, support.weekly(False)], ids=["old-retired", "both-left"])
+@pytest.mark.weekly
+@both_sources
+@pytest.mark.parametrize("retire", [True, False], ids=["old-retired", "both-left"])
 def test_a_binary_upgrade(run_scenario, source, retire):
     upgrade = r"""
         old=$PROBER_SERVER_PID pid_file=$PROBER_PREFIX/nginx.pid

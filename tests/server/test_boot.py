@@ -19,6 +19,7 @@ HUNT = ("hunt", "--op", "get", "--ops", "20", "--settle", "20")
 GREETING = {"PROBER_LOCATION": 'return 201 "$greeting";', "PROBER_HTTP": "map $uri $greeting { default hi; }"}
 
 
+@pytest.mark.weekly
 def test_a_hunt_and_doctor_take_their_directives_from_variables():
     assert "201 x" in warm.proberlib(*HUNT, env=GREETING).stdout
     assert "GET / answers 201" in warm.proberlib("doctor", env=GREETING).stdout
@@ -54,6 +55,7 @@ def test_only_a_server_that_we_booted_is_our_own(serve):
     assert not isinstance(Target.at(server.host, server.port, Settings({})), OwnServer)
 
 
+@pytest.mark.weekly
 def test_verbose_shows_the_steps_on_stderr_alone(run):
     quiet, verbose = run("conn-delta"), run("-v", "conn-delta")
     assert quiet.stdout == verbose.stdout and "booting" not in quiet.stderr
