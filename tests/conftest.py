@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import pytest
 
 import proberlib
-from tests import support
+from tests import support, warm
 
 pytest_plugins = ["pytester", "tests.users"]
 
@@ -57,7 +57,7 @@ def run(tmp_path):
     """run(*arguments) is `proberlib run`, in a scratch folder."""
 
     def run(*arguments, env=None):
-        done = support.command("proberlib", "run", *arguments, env=env, cwd=tmp_path)
+        done = warm.proberlib("run", *arguments, env=env, cwd=tmp_path)
         return support.Run(done.returncode, done.stdout, done.stderr, tmp_path / "prober.out")
 
     return run

@@ -20,6 +20,7 @@ GROUPS = (
     "many",
     "watch",
     "memory",
+    "large_heaps",
     "steady_scenarios",
     "steady_hunts",
 )
