@@ -92,11 +92,12 @@ def figures() -> Iterator[Figure]:
         configs[PLANTED] = "leak malloc size=16;"
         _suite(folder / "plain", configs)
         reports = []
-        took = seconds(lambda: reports.append(hunt("t", status=1, cwd=folder / "plain")))
+        # What valgrind adds to each block is a figure of the group `memcheck`.
+        took = seconds(lambda: reports.append(hunt("t", "--op", "request", status=1, cwd=folder / "plain")))
         verdicts = [row["verdict"] for row in reports[0]["blocks"]]
         is_right = verdicts == ["leak" if number == PLANTED else "clean" for number in range(BLOCKS)]
         is_right &= [cause["stack"][0]["function"] for cause in reports[0]["causes"]] == ["leaky_lose_block"]
-        name = f"{BLOCKS} blocks, with one planted leak found and named"
+        name = f"`--op request` on {BLOCKS} blocks, with one planted leak found and named"
         yield Figure(name, f"{took:.0f} s" if is_right else "wrong", "within 60 s", is_right and took <= 60)
 
         _suite(folder / "sleepy", ["leak none delay=500;"] * FILES)

@@ -62,6 +62,8 @@ class Step(NamedTuple):
     def label(self, unit: str = "operation") -> Label:
         if self.is_of_server:
             return Label(self.operation, None, self.way, unit)
-        name = f"{len(self.workloads)} locations" if self.is_mix else self.workload.name
+        # A mix of shapes has many workloads for each location.
+        count = len({(workload.name, workload.listener) for workload in self.workloads})
+        name = f"{count} locations" if count > 1 else self.workload.name
         places = dict.fromkeys(place for workload in self.workloads for place in workload.places)
         return Label(self.operation, name or None, self.way, unit, tuple(places))
