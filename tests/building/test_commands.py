@@ -9,6 +9,7 @@ import pytest
 from proberlib.process import kernel
 from tests import support, warm
 from tests.building.folders import CONFIG, FILE, GREETING, SOURCES, greeting, state_of
+from tests.suites.files import PLAIN, block
 
 QUICK = ("--ops", "20", "--settle", "50")
 BUILT = rf"built {FILE} for nginx [\d.]+"
@@ -42,6 +43,13 @@ def hunt(*words, cwd=None):
     return warm.proberlib("hunt", *words, cwd=cwd)
 
 
+def test_its_suite_is_hunted_and_a_leak_is_shown_in_its_source(tmp_path):
+    suite = f"{PLAIN}\n__DATA__\n\n{block('leaks', 'greeting; greeting_leak on;')}"
+    done = hunt(".", *QUICK, "--op", "request", cwd=greeting(tmp_path / "module", {"t/a.t": suite}))
+    assert (done.returncode, "1 block: 0 clean, 1 leak" in done.stdout) == (1, True), done
+    assert re.search(r"greeting_handler +src/greeting\.c:19\n", done.stdout), done
+
+
 @pytest.mark.weekly
 def test_its_suite_is_hunted_with_the_helpers_that_it_needs_and_a_block_can_be_rerun(tmp_path):
     folder = greeting(tmp_path / "a module", {"t/a.t": SUITE})
@@ -51,7 +59,7 @@ def test_its_suite_is_hunted_with_the_helpers_that_it_needs_and_a_block_can_be_r
     assert re.search(r"greeting_handler +src/greeting\.c:19\n", done.stdout), done
     assert "not installed (libnginx-mod-http-memc" in " ".join(done.stdout.split())
     report = json.loads((tmp_path / "r.json").read_text())
-    assert [block["verdict"] for block in report["blocks"]] == ["clean", "leak", "skipped"]
+    assert [row["verdict"] for row in report["blocks"]] == ["clean", "leak", "skipped"]
     assert [code["object"] for code in report["code"]] == [FILE]
     assert state_of(folder) == before
 
