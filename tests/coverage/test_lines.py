@@ -49,7 +49,6 @@ def test_every_report_says_what_ran_from_the_conf_to_the_exit(hunt_gates, tmp_pa
     assert "#include &lt;ngx_core.h&gt;" in page
 
 
-@pytest.mark.weekly
 @support.needs("gcov")
 def test_the_count_agrees_with_gcov(hunt_gates, tmp_path):
     """Each process writes gcov's counts as it exits, to a folder that the server must be allowed to change."""
@@ -108,7 +107,6 @@ def test_the_children_that_a_worker_leaks_take_no_descriptors_of_ours():
     assert (done.returncode, done.stderr, "\ncode that ran: " in done.stdout) == (1, "", True), done.stdout
 
 
-@pytest.mark.weekly
 def test_a_stripped_module_is_counted_by_its_functions(hunt_gates):
     done = hunt_gates(*BRIEF, flags=("-O0", "-s"))
     [code] = done.report["code"]
@@ -135,7 +133,6 @@ def test_min_coverage_withholds_the_verdict(hunt_gates, tmp_path):
     assert "where --min-coverage asks for 90%" in done.report["doubts"][0]
 
 
-@pytest.mark.weekly
 def test_without_tracing_the_share_is_unknown(hunt_gates):
     done = hunt_gates(*BRIEF, "--no-trace")
     assert done.returncode == 0

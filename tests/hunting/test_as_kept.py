@@ -143,14 +143,12 @@ def test_tls_with_no_certificate_and_only_rsa_suites_is_spoken_at_both_ends(hunt
 @pytest.mark.parametrize(
     ("text", "advice"),
     [
-        weekly(
-            "server { listen 80; http2 on; }", r"http2 needs nginx 1\.25\.1 or later, and this is nginx 1\.22.*--nginx"
-        ),
-        weekly("server { listen 80; brotli on; }", "not installed: get Debian's libnginx-mod-http-brotli-filter"),
+        ("server { listen 80; http2 on; }", r"http2 needs nginx 1\.25\.1 or later, and this is nginx 1\.22.*--nginx"),
+        ("server { listen 80; brotli on; }", "not installed: get Debian's libnginx-mod-http-brotli-filter"),
         ("server {\nserver_name {{ domain }}; }", "site is a Jinja or Mustache template: line 2"),
-        weekly("server { listen <%= @port %>; }", "site is an ERB or EJS template: line 1"),
-        weekly("\x7fELF\0", "a module goes after --load"),
-        weekly("nginx: [emerg] oh\nnginx: configuration file /etc/nginx/nginx.conf test failed\n", "holds no conf"),
+        ("server { listen <%= @port %>; }", "site is an ERB or EJS template: line 1"),
+        ("\x7fELF\0", "a module goes after --load"),
+        ("nginx: [emerg] oh\nnginx: configuration file /etc/nginx/nginx.conf test failed\n", "holds no conf"),
     ],
 )
 def test_what_cannot_boot_is_explained(hunt, tmp_path, text, advice):

@@ -40,7 +40,6 @@ def test_a_lua_leak_is_named_by_its_file_and_line(serve, tmp_path, leak):
     assert ("more entries in _G.T" in "".join(report.in_words())) == ("next" not in leak)
 
 
-@pytest.mark.weekly
 def test_a_rare_lua_leak_has_its_line_and_cannot_be_accepted(hunt):
     code = "content_by_lua_block { N = N + 1 if N % 150 == 0 then T[#T + 1] = {} end }"
     load = [word for module in support.LUA["load"] for word in ("--load", module)]

@@ -66,12 +66,12 @@ def test_a_call_that_only_one_shape_reaches_is_found_with_that_shape(hunt_manner
     ("words", "expected"),
     [
         ("no_lock", ["SLAB", "SLAB FREE"]),
-        weekly("unlocks_early", ["UNLOCKS EARLY"]),
-        weekly("read_lock", ["SLAB", "SLAB FREE"]),
-        weekly("zone_lock other_zone_lock", ["SLAB", "SLAB FREE"]),
+        ("unlocks_early", ["UNLOCKS EARLY"]),
+        ("read_lock", ["SLAB", "SLAB FREE"]),
+        ("zone_lock other_zone_lock", ["SLAB", "SLAB FREE"]),
         ("zone_lock", []),
-        weekly("own_rwlock", []),
-        weekly("own_spinlock", []),
+        ("own_rwlock", []),
+        ("own_spinlock", []),
     ],
 )
 def test_a_zone_must_always_have_the_same_lock(hunt_manners, words, expected):
@@ -108,8 +108,7 @@ def test_each_can_be_accepted_or_switched_off(hunt_manners, flags, status, kinds
     assert (done.returncode, {cause["kind"] for cause in done.report["causes"]}) == (status, kinds), done.stdout
 
 
-@pytest.mark.weekly
-@pytest.mark.parametrize("main", ["", "master_process off;"])
+@pytest.mark.parametrize("main", ["", weekly("master_process off;")])
 def test_a_module_that_the_conf_loads_is_watched(hunt, tmp_path, main):
     main += f"load_module {modules.compiled('manners', '-O2', '-w')};"
     (tmp_path / "a.conf").write_text(support.conf("manners usleep;", main=main))

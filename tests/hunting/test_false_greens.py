@@ -67,7 +67,6 @@ def test_lua_that_never_ran_leaves_no_verdict_and_is_quoted(hunt_location, http,
     assert ignoring.returncode == 0
 
 
-@pytest.mark.weekly
 def test_a_log_that_is_set_to_crit_does_not_hide_that_lua_never_ran(hunt):
     location = "return 200; error_log logs/error.log crit; log_by_lua_block { m.count() }"
     flags = *LUA, "--http", LUA_PATH, "--location", location, *QUICK
@@ -118,12 +117,11 @@ def test_growth_that_stops_as_errors_begin_leaves_no_verdict(hunt_location):
     assert (done.returncode, "running_timers are not enough" in " ".join(done.stdout.split())) == (2, True), done.stdout
 
 
-@pytest.mark.weekly
 def test_a_log_adds_to_the_requests_that_are_derived(hunt, tmp_path):
     conf = support.conf("leak none;", server="location /hidden { leak file; } location /logged { leak none; }")
     (tmp_path / "nginx.conf").write_text(conf)
     (tmp_path / "access.log").write_text('::1 - - [x] "GET /logged/1 HTTP/1.1" 200 2\n')
-    done = hunt("nginx.conf", "--load", support.LEAKY, "--from-log", "access.log", *QUICK)
+    done = hunt("nginx.conf", "--load", support.LEAKY, "--from-log", "access.log", *QUICK, "--no-trace")
     assert (done.returncode, {finding["path"] for finding in done.report["findings"]}) == (1, {"/hidden"}), done.stdout
     assert "/logged/1" in {trial["path"] for trial in done.report["operations"]}
 

@@ -8,6 +8,7 @@ import proberlib
 from tests import support
 from tests.hunting.test_real_leaks import require_known_version
 from tests.lanes import weekly
+from tests.modules import compiled
 from tests.trace.conftest import line_of
 
 ZONE = "leaky_zone z 1m;"
@@ -54,6 +55,13 @@ def test_each_mishandling_is_one_cause_with_both_stacks(serve, plant, kind, fail
     assert not list(server.prefix.rglob("core*"))
 
 
+def test_a_client_that_gets_no_answer_after_a_failure_is_a_finding_though_nothing_leaks(serve):
+    server = serve("mute;", load=[compiled("mute", "-O2")], env={"PROBER_PROBE_TIMEOUT": "2"})
+    report = proberlib.hunt(server, "faults", fail_in="mute_handler", check=False)
+    assert [finding.gauge for finding in report.findings] == ["unanswered"], report.in_words()
+    assert [(cause.kind, cause.failed[0].function) for cause in report.causes] == [("hang", "mute_handler")]
+
+
 @pytest.mark.weekly
 def test_it_goes_on_after_a_crash_and_the_command_replays_one_site(hunt_leak, tmp_path):
     done = hunt_leak("leak unchecked; leak unclosed;", "--op", "faults")
@@ -73,9 +81,8 @@ def test_the_loading_of_the_conf_is_swept_too(hunt_location, plant, kind):
     assert [(finding["way"], finding["process"]) for finding in done.report["findings"]] == [("reload", "master")]
 
 
-@pytest.mark.weekly
 def test_a_leak_that_needs_no_failure_is_not_blamed_on_one_and_hides_none(hunt_leak):
-    done = hunt_leak("leak inlined; leak unfreed;", "--op", "faults")
+    done = hunt_leak("leak inlined; leak unfreed;", "--op", "faults", "--fail-in", "leaky_unfreed")
     assert [functions(cause["failed"])[0] for cause in done.report["causes"]] == ["leaky_unfreed"], done.stdout
     assert "heap_chunks grew even when nothing failed" in done.stdout
 
@@ -87,7 +94,6 @@ def test_no_site_at_all_is_inconclusive(hunt, tmp_path, flags):
     assert (done.returncode, "--fail-in" in done.stdout) == (2, True), done.stdout
 
 
-@pytest.mark.weekly
 def test_fail_in_needs_the_operation(hunt):
     done = hunt("--location", support.OK, "--fail-in", "nginx")
     assert (done.returncode, "need --op faults" in done.stderr) == (2, True)

@@ -221,7 +221,6 @@ def test_a_tool_that_does_not_start_is_never_green(misuse, without_valgrind, tmp
     assert (done.returncode, "did not start under valgrind" in done.report["doubts"][0]) == (2, True), done.stdout
 
 
-@pytest.mark.weekly
 def test_valgrind_is_refused_for_a_module_with_asan(misuse):
     done = misuse("none", "--op", "get", "--ops", "20", "--valgrind", tool="ASan")
     assert (done.returncode, "built with ASan" in done.report["doubts"][0]) == (2, True), done.stdout

@@ -95,13 +95,21 @@ def test_a_stream_that_the_server_may_refuse_is_no_broken_reply(hunt, tmp_path, 
     assert done.gauges == [], done.stdout
 
 
-@pytest.mark.weekly
 def test_a_444_in_another_server_excuses_nothing(hunt, tmp_path):
     own = "server { listen 80; server_name a.test; location / { add_header A 444; leak none; leaky_filter BUG; } }"
     conf = f"events {{}} http {{ server {{ listen 80 default_server; return 444; }} {own} }}"
     for bug, gauges in ("silent", {"broken_replies"}), ("none", set()):
         (tmp_path / "a.conf").write_text(conf.replace("BUG", bug))
-        done = hunt("a.conf", "--load", support.LEAKY, "--shape", "plain,head,http-1.0-no-host,no-host")
+        done = hunt(
+            "a.conf",
+            "--load",
+            support.LEAKY,
+            "--shape",
+            "plain,head,http-1.0-no-host,no-host",
+            "--no-trace",
+            "--ops",
+            "40",
+        )
         assert set(done.gauges) == gauges, done.stdout
 
 

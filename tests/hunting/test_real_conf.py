@@ -75,10 +75,9 @@ def test_a_conf_in_which_nothing_is_served_is_inconclusive(hunt_http):
     assert (done.returncode, "no location was exercised" in done.stdout) == (2, True), done.stdout
 
 
-@pytest.mark.weekly
 def test_a_name_that_is_only_redirected_does_not_hide_the_locations(hunt_http):
     canonical = "server_name a.example www.a.example; if ($host = a.example) { return 301 //www.a.example; }"
-    done = hunt_http(f"server {{ listen 80; {canonical} location /api/ {{ leak malloc; }} }}", *LOAD)
+    done = hunt_http(f"server {{ listen 80; {canonical} location /api/ {{ leak malloc; }} }}", *LOAD, "--no-trace")
     assert done.gauges == ["heap_chunks"], done.stdout
 
 

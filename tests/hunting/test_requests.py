@@ -6,7 +6,6 @@ import pytest
 
 import proberlib
 from tests import support
-from tests.lanes import weekly
 
 QUICK = ("--ops", "20", "--settle", "30", "--no-trace")
 SEEN = "$request_method $request_uri $host $http_x_key $request_body"
@@ -79,13 +78,13 @@ def test_one_request_of_a_sequence_that_is_always_refused_leaves_doubt(hunt, tmp
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        weekly(["--header", "no colon"], "wants 'NAME: VALUE'"),
-        weekly(["--header", "a b: 1"], "not a header's name"),
+        (["--header", "no colon"], "wants 'NAME: VALUE'"),
+        (["--header", "a b: 1"], "not a header's name"),
         (["--header", "A: 1\r\nB: 2"], "holds a line break"),
-        weekly(["--method", ""], "is not a method"),
-        weekly(["--host", "http://a/"], "is not a host name"),
-        weekly(["--body", "@missing"], "cannot read missing"),
-        weekly(["--request", ","], "commas between them"),
+        (["--method", ""], "is not a method"),
+        (["--host", "http://a/"], "is not a host name"),
+        (["--body", "@missing"], "cannot read missing"),
+        (["--request", ","], "commas between them"),
     ],
 )
 def test_a_flag_that_cannot_be_sent_is_refused(hunt, flags, message):

@@ -72,7 +72,6 @@ def test_the_users_files_are_served_beside_ours_and_their_folder_is_not_written(
     assert sorted(path.name for path in public_folder.rglob("*")) == ["mine.txt", "sub"]
 
 
-@pytest.mark.weekly
 def test_a_given_path_gets_its_script_but_a_mistyped_one_gets_no_page(hunt_server, public_folder):
     server = rf"root {public_folder}; location / {{ }} location ~ \.php$ {{ try_files $uri =404; {PHP} }}"
     assert hunt_server(server, "--path", "/shop/cart.php").returncode == 0
@@ -80,7 +79,6 @@ def test_a_given_path_gets_its_script_but_a_mistyped_one_gets_no_page(hunt_serve
     assert (done.returncode, "it only ever answered 404" in done.stdout) == (2, True), done.stdout
 
 
-@pytest.mark.weekly
 def test_a_file_of_ours_hides_no_fallback_and_an_expected_404_hides_no_handler(hunt_server):
     done = hunt_server(
         """

@@ -26,7 +26,6 @@ def test_a_default_hunt_of_a_healthy_module_runs_its_timer_beside_the_other_oper
     assert ran >= {"get", "post", "keepalive", "abort", "timers", "reload", "variety", "explore"}
 
 
-@pytest.mark.weekly
 def test_without_a_pending_timer_it_does_not_apply(hunt):
     done = hunt("--location", support.OK, "--op", "timers")
     assert (done.returncode, done.report["operations"]) == (2, [])

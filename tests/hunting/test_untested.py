@@ -86,7 +86,6 @@ def test_a_gauge_that_was_not_read_fails_a_hunt_from_python(serve):
     assert proberlib.hunt(server, ops=50, ignore=list(unread)).verdict == "clean"
 
 
-@pytest.mark.weekly
 def test_keepalive_does_not_apply_where_nginx_keeps_none_alive(hunt):
     done = hunt("--location", "keepalive_timeout 0; return 200;", "--op", "get,keepalive", *QUICK)
     assert (done.returncode, verdicts(done)) == (0, {"get": "clean"})

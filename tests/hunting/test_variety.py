@@ -81,9 +81,11 @@ def test_the_healthy_twin_is_clean_and_gets_every_shape(hunt_leak, content):
     assert "Settled" not in done.stdout
 
 
-@pytest.mark.weekly
-def test_a_default_hunt_finds_a_leak_in_one_shape_and_its_replay_sends_only_that(hunt, tmp_path):
-    done = hunt("--load", support.LEAKY, *when("$http_range", "bytes=-5", "malloc"))
+@pytest.mark.parametrize(
+    "scope", first_always(("--shape", "plain,head,range-suffix", "--ops", "40", "--settle", "100"), ())
+)
+def test_a_leak_in_one_shape_is_found_and_its_replay_sends_only_that(hunt, scope):
+    done = hunt("--load", support.LEAKY, *when("$http_range", "bytes=-5", "malloc"), *scope)
     (cause,) = done.report["causes"]
     assert (done.returncode, shapes_in(done.report), cause["kind"]) == (1, {"range-suffix"}, "leak"), done.stdout
     assert "(variety range-suffix)" in done.stdout and f"replay: {cause['replay']}" in done.stdout
@@ -138,7 +140,7 @@ def test_a_file_that_the_conf_names_is_touched_only_as_a_copy(hunt_leak, tmp_pat
 @pytest.mark.weekly
 def test_a_module_that_looks_at_its_file_once_an_hour_does_so_in_the_hunt(hunt_leak, tmp_path):
     (watched := tmp_path / "countries.db").write_text("data")
-    flags = "--shape", "files-touched", "--workers", "1", "--no-trace"
+    flags = "--shape", "files-touched", "--workers", "1", "--settle", "100", "--no-trace"
     done = hunt_leak(f"leaky_watch {watched}; leaky_refresh 1h;", *flags)
     assert (done.returncode, done.gauges) == (1, ["heap_chunks"]), done.stdout
 
@@ -177,9 +179,8 @@ def test_the_locations_within_location_are_visited(hunt_leak):
     assert [(place["location"], place["file"]) for place in cause["locations"]] == [("/status", "--location")]
 
 
-@pytest.mark.weekly
 def test_a_path_of_the_users_does_not_cost_a_filter_its_replies(hunt_leak):
-    done = hunt_leak("leaky_filter short;", "--path", "/index.html", "--shape", "plain,reply-megabytes")
+    done = hunt_leak("leaky_filter short;", "--path", "/index.html", "--shape", "plain,reply-megabytes", "--no-trace")
     assert (done.returncode, done.gauges) == (1, ["broken_replies"]), done.stdout
 
 
@@ -197,10 +198,16 @@ def test_where_the_plain_request_never_ends_no_shape_is_sent(hunt_leak):
     assert "Does not apply: variety /: the plain request goes wrong there." in done.stdout
 
 
-@pytest.mark.weekly
-def test_a_cache_that_fills_does_not_hide_a_shape_that_leaks_blocks_of_the_same_size(hunt):
+@pytest.mark.parametrize(
+    ("cache", "scope"),
+    [
+        (50, ("--shape", "plain,head,query,range-suffix", "--ops", "100", "--settle", "200")),
+        weekly(500, ("--op", "variety")),
+    ],
+)
+def test_a_cache_that_fills_does_not_hide_a_shape_that_leaks_blocks_of_the_same_size(hunt, cache, scope):
     *flags, location = when("$http_range", "bytes=-5", "malloc")
-    done = hunt("--load", support.LEAKY, *flags, f"{location} leak malloc first=500;", "--op", "variety", "--no-trace")
+    done = hunt("--load", support.LEAKY, *flags, f"{location} leak malloc first={cache};", *scope, "--no-trace")
     assert done.returncode == 1, done.stdout
 
 
@@ -220,9 +227,9 @@ def test_a_loop_that_takes_memory_is_stopped_early_and_still_gets_its_line(hunt_
     ("flags", "message"),
     [
         (("--shape", "rnage"), "no shape 'rnage'; there are range"),
-        weekly(("--shape", "head", "--op", "get"), "--shape needs --op variety"),
-        weekly(("--shape", ","), "--shape names no shape"),
-        weekly(("--workers", "0"), "--workers"),
+        (("--shape", "head", "--op", "get"), "--shape needs --op variety"),
+        (("--shape", ","), "--shape names no shape"),
+        (("--workers", "0"), "--workers"),
     ],
 )
 def test_bad_flags_are_refused(hunt, flags, message):

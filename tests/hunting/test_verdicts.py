@@ -148,24 +148,21 @@ def test_running_out_of_time_is_no_verdict(hunt_location):
     assert "when the time ran out" in done.stdout
 
 
-@pytest.mark.weekly
-def test_contents_appear_only_on_request(hunt_leak, tmp_path):
-    arguments = (
-        "leak malloc; leak request after=1500;",
-        "--op",
-        "get",
-        "--path",
-        "/?token=hunter2",
-        "--html",
-        "r.html",
-    )
+@pytest.mark.parametrize(
+    ("kind", "lead", "content"),
+    [("malloc", "the blocks hold", r"secret-\d+"), weekly("cycle", "cycle pool", r"tenant=\d+")],
+)
+def test_contents_appear_only_on_request(hunt_leak, tmp_path, kind, lead, content):
+    arguments = f"leak {kind};", *BRIEFLY, "--html", "r.html"
     hidden = hunt_leak(*arguments)
-    assert not re.search(r"secret-\d", hidden.stdout + (tmp_path / "r.html").read_text() + str(hidden.report))
-    assert "hunter2" not in str([finding["evidence"] for finding in hidden.report["findings"]])
-    assert re.search(
-        r'the blocks hold: "secret-\d+"', hunt_leak("leak malloc;", "--op", "get", "--show-contents").stdout
-    )
-    assert re.search(r'cycle pool: "tenant=\d+"', hunt_leak("leak cycle;", "--op", "get", "--show-contents").stdout)
+    assert not re.search(content, hidden.stdout + (tmp_path / "r.html").read_text() + str(hidden.report))
+    assert re.search(f'{lead}: "{content}"', hunt_leak(*arguments, "--show-contents").stdout)
+
+
+def test_the_evidence_of_a_leaked_request_lacks_the_values_of_its_query(hunt_location):
+    done = hunt_location("leak request;", path="/?token=hunter2", ops=40, settle=100, trace=False)
+    evidence = str([finding["evidence"] for finding in done.report["findings"]])
+    assert ('"GET /' in evidence, "hunter2" in evidence) == (True, False), evidence
 
 
 @pytest.mark.parametrize(
@@ -201,12 +198,11 @@ def test_a_leak_is_found_over_tls(hunt, tmp_path, tls):
     assert (done.gauges, done.report["operations"][0]["statuses"].keys()) == (["timers"], {"200"})
 
 
-@pytest.mark.weekly
-@pytest.mark.parametrize(("kind", "gauges"), [("none", []), ("slab", ["shm_bytes"])])
+@pytest.mark.parametrize(("kind", "gauges"), [weekly("none", []), ("slab", ["shm_bytes"])])
 def test_the_tls_session_cache_is_no_leak_and_hides_none(hunt, tmp_path, tls, kind, gauges):
     http = "ssl_session_cache shared:sessions:4m; ssl_session_tickets off; leaky_zone z 4m;"
     (tmp_path / "a.conf").write_text(support.conf(f"leak {kind};", http=http, **tls))
-    done = hunt("a.conf", "--load", support.LEAKY, "--op", "get")
+    done = hunt("a.conf", "--load", support.LEAKY, *BRIEFLY, "--no-trace")
     assert (done.gauges, list(done.report["not_measured"])) == (gauges, ["zones.sessions"])
     for finding in done.report["findings"]:
         assert finding["per_op"] == 32
@@ -214,10 +210,9 @@ def test_the_tls_session_cache_is_no_leak_and_hides_none(hunt, tmp_path, tls, ki
         assert 'zone "sessions", which is nginx\'s own cache' in "\n".join(finding["evidence"])
 
 
-@pytest.mark.weekly
 def test_a_request_file_is_an_operation_of_its_own(hunt_leak, tmp_path):
     (tmp_path / "upload.http").write_text("POST /up HTTP/1.1\nHost: x\n\nname=value\n")
-    done = hunt_leak("leak timer on=post;", "--request", "upload.http", "--op", "get")
+    done = hunt_leak("leak timer on=post;", "--request", "upload.http", *BRIEFLY, "--no-trace")
     assert [(t["operation"], t["path"], t["verdict"]) for t in done.report["operations"]] == [
         ("get", "/up", "clean"),
         ("request", "upload.http", "leak"),
@@ -239,15 +234,15 @@ def test_a_conf_needs_only_a_listener_and_keeps_its_relative_files(hunt, tmp_pat
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        weekly([], "nothing to hunt in"),
-        weekly(["missing.conf"], "cannot read missing.conf"),
+        ([], "nothing to hunt in"),
+        (["missing.conf"], "cannot read missing.conf"),
         (["--location", "bogus on;"], 'unknown directive "bogus"'),
-        weekly(["--location", "return 200;", "--op", "gte"], "no operation 'gte'"),
-        weekly(["--location", "return 200;", "--path", "/a b"], "write a blank as %20"),
-        weekly(["--location", "return 200;", "--ops", "0"], "--ops must be at least 1"),
-        weekly(["--location", "return 200;", "--ignore", "rss"], "no gauge rss"),
-        weekly(["--location", "return 200;", "--html", "."], "cannot write a report"),
-        weekly(["--load", "missing.module"], "no module missing.module"),
+        (["--location", "return 200;", "--op", "gte"], "no operation 'gte'"),
+        (["--location", "return 200;", "--path", "/a b"], "write a blank as %20"),
+        (["--location", "return 200;", "--ops", "0"], "--ops must be at least 1"),
+        (["--location", "return 200;", "--ignore", "rss"], "no gauge rss"),
+        (["--location", "return 200;", "--html", "."], "cannot write a report"),
+        (["--load", "missing.module"], "no module missing.module"),
     ],
 )
 def test_bad_input_is_no_verdict(hunt, arguments, message):
