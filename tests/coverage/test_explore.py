@@ -7,8 +7,8 @@ import pytest
 
 from tests import support
 from tests.coverage.gates import line_of
-from tests.lanes import weekly
 from tests.modules import compiled
+from tests.support import weekly
 
 
 @pytest.fixture

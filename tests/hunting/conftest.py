@@ -6,7 +6,7 @@ import pytest
 import proberlib
 from proberlib.report import hunt_json, hunt_text
 from tests import support, warm
-from tests.lanes import weekly
+from tests.support import weekly
 
 
 def _with_report(done, text):

@@ -3,7 +3,7 @@
 import pytest
 
 import proberlib
-from tests.lanes import weekly
+from tests.support import weekly
 
 QUICK = {"ops": 200, "settle": 500}
 FLAGS = ("--op", "get", "--ops", "200", "--settle", "500")

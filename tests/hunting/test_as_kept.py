@@ -8,7 +8,7 @@ import pytest
 
 from tests import support
 from tests.conf.confs import write_files
-from tests.lanes import weekly
+from tests.support import weekly
 
 QUICK = ("--op", "get", "--ops", "20", "--settle", "60")
 UNTRACED = (*QUICK, "--no-trace", "--load", support.LEAKY)

@@ -6,7 +6,7 @@ from proberlib.hunting.measure.judge import Conviction
 from proberlib.hunting.measure.sampler import Sample
 from proberlib.hunting.measure.suspects import convict
 from proberlib.verdict.findings import Key, Label
-from tests.lanes import weekly
+from tests.support import weekly
 
 
 def test_a_familiar_bug_is_not_hunted_at_length_again_and_a_new_one_beside_it_is(hunt_leak):

@@ -8,8 +8,8 @@ from proberlib.hunting.detectors import imports
 from proberlib.hunting.detectors.blocking import is_numeric
 from proberlib.hunting.detectors.locks import SlabCall, unguarded
 from tests import modules, support
-from tests.lanes import weekly
 from tests.modules.marks import blamed_marks
+from tests.support import weekly
 from tests.trace.test_obstacles import OBSTACLES
 
 MODULE = "ngx_http_manners_module.so"

@@ -9,7 +9,7 @@ import pytest
 
 from tests import support
 from tests.hunting.test_real_leaks import LUA, LUA_ENV, LUA_PATH
-from tests.lanes import weekly
+from tests.support import weekly
 
 # A hunt has a verdict only if its requests run the module.
 ANY_LUA = "log_by_lua_block { return }"

@@ -7,8 +7,8 @@ import pytest
 import proberlib
 from tests import support
 from tests.hunting.test_real_leaks import require_known_version
-from tests.lanes import weekly
 from tests.modules import compiled
+from tests.support import weekly
 from tests.trace.conftest import line_of
 
 ZONE = "leaky_zone z 1m;"

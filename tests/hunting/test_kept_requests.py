@@ -5,8 +5,8 @@ import pytest
 from proberlib.trace.references import CountChange, never_undone
 from tests import modules
 from tests.hunting.test_variety import PASS
-from tests.lanes import weekly
 from tests.modules.marks import blamed_marks
+from tests.support import weekly
 
 MODULE = "ngx_http_keeper_module.so"
 

@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 from tests import support
-from tests.lanes import weekly
 from tests.modules import FOLDER, compiled
+from tests.support import weekly
 
 OWNER = "ngx_http_misuse_module.so"
 SOURCE = (FOLDER / "misuse" / "misuse.c").read_text().splitlines()

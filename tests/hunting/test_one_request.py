@@ -7,7 +7,7 @@ from proberlib.verdict.causes import Excuses, Sighting, group
 from tests import support
 from tests.hunting.cases import MODULE
 from tests.hunting.test_variety import PASS, shapes_in
-from tests.lanes import weekly
+from tests.support import weekly
 
 WAITING = ("--path", "/?wait")
 

@@ -6,7 +6,7 @@ import proberlib
 from proberlib.upstream.fake import Backend
 from proberlib.upstream.script import plain_script
 from tests import support
-from tests.lanes import weekly
+from tests.support import weekly
 
 QUICK = {"ops": 30, "settle": 40, "trace": False, "check": False}
 STREAM = support.MODULES / "ngx_stream_module.so"

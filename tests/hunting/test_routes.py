@@ -6,7 +6,7 @@ from proberlib.conf.syntax import quote
 from proberlib.server.binary import nginx_at
 from tests import support
 from tests.conf.test_examples import FORMS
-from tests.lanes import weekly
+from tests.support import weekly
 
 QUICK = ("--ops", "20", "--settle", "60", "--no-trace")
 LOAD = ("--load", support.LEAKY)

@@ -5,7 +5,7 @@ import pytest
 import proberlib
 from tests import support
 from tests.hunting.test_real_leaks import LUA, LUA_ENV, LUA_PATH
-from tests.lanes import weekly
+from tests.support import weekly
 
 FORMATS = ("html", "junit", "sarif")
 FILES = [word for name in FORMATS for word in (f"--{name}", f"r.{name}")]

@@ -1,7 +1,6 @@
 import pytest
 
 from tests.hunting.cases import HEALTHY, LEAKS, MODULE, conf_for, is_found
-from tests.lanes import weekly
 
 # A leak on each gauge but the arena's. Those of threads, large pool blocks and Lua are not in this table.
 EACH_GAUGE = [
@@ -15,8 +14,8 @@ def runs(cases, *with_four_workers, kept):
     pairs = [*((name, 1) for name in cases), *((name, 4) for name in with_four_workers)]
     rows = []
     for name, workers in pairs:
-        row = pytest.param if (name, workers) == kept else weekly
-        rows.append(row(cases[name], workers, id=f"{name}-{workers}"))
+        marks = [] if (name, workers) == kept else [pytest.mark.weekly]
+        rows.append(pytest.param(cases[name], workers, id=f"{name}-{workers}", marks=marks))
     return pytest.mark.parametrize(("case", "workers"), rows)
 
 

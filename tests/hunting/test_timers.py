@@ -2,7 +2,7 @@ import pytest
 
 import proberlib
 from tests import support
-from tests.lanes import weekly
+from tests.support import weekly
 
 QUICK = ("--ops", "100", "--settle", "200")
 

@@ -3,7 +3,7 @@
 import pytest
 
 import proberlib
-from tests.lanes import weekly
+from tests.support import weekly
 
 QUICK = ("--ops", "100", "--settle", "200")
 RATE = "limit_req_zone $binary_remote_addr zone=rate:1m rate=1r/m;"

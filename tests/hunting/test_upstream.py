@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.lanes import weekly
+from tests.support import weekly
 
 QUICK = ("--op", "upstream", "--ops", "12", "--settle", "40")
 AT = "127.0.0.1:@BACKEND_PORT@"

@@ -8,7 +8,7 @@ import pytest
 from tests import support
 from tests.hunting.cases import MODULE
 from tests.hunting.test_real_leaks import LUA, LUA_ENV, LUA_PATH
-from tests.lanes import first_always, weekly
+from tests.support import weekly, weekly_except
 
 PASS = "proxy_pass http://127.0.0.1:@BACKEND_PORT@;"
 # The first shape that a cause names is enough here, and a leak needs no long proof.
@@ -41,7 +41,7 @@ def shapes_in(report):
     return {finding["way"] for finding in report["findings"]}
 
 
-@pytest.mark.parametrize("family", first_always(*TRIGGERS))
+@pytest.mark.parametrize("family", weekly_except(TRIGGERS, "method"))
 def test_a_crash_is_pinned_on_the_shapes_that_set_it_off(hunt, family):
     variables, value, shapes = TRIGGERS[family]
     *flags, location = when(variables, value, "null")
@@ -82,7 +82,7 @@ def test_the_healthy_twin_is_clean_and_gets_every_shape(hunt_leak, content):
 
 
 @pytest.mark.parametrize(
-    "scope", first_always(("--shape", "plain,head,range-suffix", "--ops", "40", "--settle", "100"), ())
+    "scope", [("--shape", "plain,head,range-suffix", "--ops", "40", "--settle", "100"), weekly(())]
 )
 def test_a_leak_in_one_shape_is_found_and_its_replay_sends_only_that(hunt, scope):
     done = hunt("--load", support.LEAKY, *when("$http_range", "bytes=-5", "malloc"), *scope)

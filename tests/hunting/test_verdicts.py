@@ -3,7 +3,7 @@ import re
 import pytest
 
 from tests import support
-from tests.lanes import weekly
+from tests.support import weekly
 
 BRIEFLY = ("--op", "get", "--ops", "40", "--settle", "100")
 

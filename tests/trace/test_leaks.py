@@ -4,7 +4,7 @@ import pytest
 
 import proberlib
 from tests import support
-from tests.lanes import weekly
+from tests.support import weekly
 from tests.trace.conftest import line_of, only_cause
 
 KINDS = {

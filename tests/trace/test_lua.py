@@ -7,7 +7,7 @@ import pytest
 
 import proberlib
 from tests import support
-from tests.lanes import weekly
+from tests.support import weekly
 
 LOAD = [word for module in support.LUA["load"] for word in ("--load", module)]
 FFI = "ffi = require 'ffi' C = ffi.C ffi.cdef 'void *malloc(size_t); size_t strlen(const char *);'"
