@@ -10,7 +10,7 @@ from functools import partial
 
 from proberlib.hunting.explore.operation import Explore
 from proberlib.hunting.operations.base import DoesNotApply, Operation
-from proberlib.hunting.operations.catalogue import OPERATIONS
+from proberlib.hunting.operations.catalogue import OPERATIONS, PLAIN_OPERATIONS
 from proberlib.hunting.operations.replay import traffic_for
 from proberlib.hunting.operations.request import TIMED_IN_A_MIX
 from proberlib.hunting.options import HuntOptions
@@ -26,7 +26,7 @@ _TWICE = ("get", "post", "request", "faults", "explore")
 # nine plain requests.
 _ROUND = dict.fromkeys(_TWICE, 2) | {"abort": 25, "http2": 16, "websocket": 4, "keepalive": 4, "timers": 3, "hold": 2}
 _ROUND_OF_A_PART = _ROUND | {"abort": TIMED_IN_A_MIX + 16, "http2": TIMED_IN_A_MIX + 7}
-_WITH_FULL_HANDSHAKES = ("get", "request", "faults")
+_WITH_FULL_HANDSHAKES = (*PLAIN_OPERATIONS, "faults")
 
 
 def operations(server: Target, steps: Sequence[Step], options: HuntOptions) -> Generator[Operation, None, None]:

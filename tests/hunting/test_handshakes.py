@@ -10,6 +10,7 @@ from proberlib.traffic.dial import ask
 from proberlib.traffic.request import Request
 from tests import support
 from tests.modules import compiled
+from tests.modules.marks import blamed_marks
 
 weekly = pytest.mark.weekly
 BOTH = "ssl_protocols TLSv1.2 TLSv1.3;"
@@ -53,6 +54,14 @@ def test_the_tracer_makes_the_kind_of_handshake_that_leaks(serve_tls, kind):
     with serve_tls(f"handshake {kind};", load=[compiled("handshake", "-O2")]) as server:
         [cause] = proberlib.hunt(server, "get", ops=80, settle=200, check=False).causes
     assert "handshake_handler" in [frame.function for frame in cause.stack]
+
+
+@weekly
+def test_a_call_that_a_module_makes_within_a_handshake_is_made_to_fail(hunt, tmp_path, tls):
+    server = tls["server"].replace("cert.pem", "cert.pem$handshake_variable")
+    (tmp_path / "a.conf").write_text(support.conf("return 200;", listen="ssl", server=server))
+    done = hunt("a.conf", "--load", compiled("handshake", "-O2"), "--op", "faults")
+    assert "UNCHECKED" in blamed_marks(done.report, "handshake"), done.stdout
 
 
 @weekly

@@ -10,6 +10,7 @@ from proberlib.building.built import origin_of
 from proberlib.conf.flags import Flag
 from proberlib.errors import ProberError
 from proberlib.hunting.detectors import imports
+from proberlib.hunting.operations.catalogue import PLAIN_OPERATIONS
 from proberlib.hunting.passes import Pass
 from proberlib.hunting.plan.step import ServerKind, Step
 from proberlib.hunting.servers import spec_for
@@ -82,7 +83,7 @@ def _modules_in(server: OwnServer) -> list[str]:
 
 def _worth_sending(steps: Sequence[Step], earlier: Sequence[Observation]) -> Iterator[Step]:
     """A reload runs nothing in the event loop. Where the plain request never ends, any other would be as slow."""
-    plain = [seen for seen in earlier if seen.label.operation in ("get", "request")]
+    plain = [seen for seen in earlier if seen.label.operation in PLAIN_OPERATIONS]
     stalled = {one.path for seen in plain for one in seen.findings if one.kind in _MAKE_CLIENTS_WAIT}
     for step in steps:
         workloads = [workload for workload in step.workloads if workload.name not in stalled]

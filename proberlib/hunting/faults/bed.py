@@ -10,6 +10,7 @@ from proberlib.errors import ProberError
 from proberlib.hunting.explain.traced_run import TracedRun
 from proberlib.hunting.faults.damage import Damaged
 from proberlib.hunting.faults.failing import Failing
+from proberlib.hunting.faults.unwatched_tls import UnwatchedTls
 from proberlib.hunting.servers import ServerSupply, signal_each
 from proberlib.probe import procfs
 from proberlib.trace.tracee import Watcher
@@ -28,6 +29,7 @@ class Bed:
     def __init__(self, supply: ServerSupply, failing: Failing) -> None:
         self._supply = supply
         self.failing = failing
+        self.unwatched_tls = UnwatchedTls()
         self.is_harmed = False
         """Whether the processes must be renewed before the next call site is tried."""
 
@@ -37,7 +39,11 @@ class Bed:
 
     @contextmanager
     def traced(self, *others: Watcher) -> Iterator[None]:
-        with TracedRun(self.failing, others):
+        options, watchers = self.failing.options, list(others)
+        # With these flags, a call site need not have a module on its stack.
+        if not (options.fail_in or options.fail_at):
+            watchers.append(self.unwatched_tls)
+        with TracedRun(self.failing, watchers):
             try:
                 yield
             except Damaged as damage:

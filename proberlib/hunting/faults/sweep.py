@@ -151,6 +151,7 @@ class FaultSweep:
         with self._bed.traced(finder):
             self._count_the_unanswered()
             on_first_request, finder.sites = finder.sites, {}
+            self._bed.unwatched_tls.learn_from(on_first_request.values())
             began = time.monotonic()
             for _ in range(max(1, failing.rounds - 1)):
                 failing.perform(1)

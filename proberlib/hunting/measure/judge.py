@@ -28,8 +28,6 @@ from proberlib.verdict.findings import Key
 _FAMILIAR_OPS = 200
 # No cache gets more than this many horizons to fill.
 _LAST_CHANCE = 4
-# A leak that does not show in one such part of the quiet stretch is a rare one.
-_PARTS_OF_QUIET = 6
 
 
 class Subject(Protocol):
@@ -104,8 +102,9 @@ class Judge:
         return self.samples[-1].ops - self.samples[0].ops - flat_since
 
     @property
-    def has_ruled_out_common_leaks(self) -> bool:
-        return self.quiet_ops * _PARTS_OF_QUIET >= self._schedule.quiet
+    def quiet_share(self) -> float:
+        """How much that is of what an acquittal needs."""
+        return self.quiet_ops / self._schedule.quiet
 
     def series(self) -> dict[Key, Series]:
         """One for each gauge that every sample holds."""

@@ -19,6 +19,7 @@ from proberlib.hunting.measure.log_watch import LogWatch
 from proberlib.hunting.measure.sampler import Sample, Sampler
 from proberlib.hunting.operations import statuses
 from proberlib.hunting.operations.base import DoesNotApply, Misbehaved, Operation
+from proberlib.hunting.operations.catalogue import PLAIN_OPERATIONS
 from proberlib.hunting.options import SCRIPT_ERRORS
 from proberlib.probe import procfs
 from proberlib.probe.gauges import WATCHED
@@ -32,6 +33,8 @@ from proberlib.verdict.observations import Claim, Observation, Quiet, Settled, T
 _OPS_AMID_CRASHES = 60
 # Workers that wake less often than once in this many operations are not what the operation talks to.
 _OPS_PER_AWAKENING = 50
+# The shares of the quiet stretch that have full TLS handshakes. The plain request speaks for the handshake itself.
+_FULL_HANDSHAKES_OF_PLAIN_REQUESTS, _FULL_HANDSHAKES_OF_OTHERS = 1 / 6, 1 / 24
 
 
 class _Stop(Exception):
@@ -124,9 +127,15 @@ class Trial:
 
         Thus a leak shows in them at its true rate, and a cache that they fill is full before they end.
         """
-        if self._judge and self._operation.repeats_full_handshakes and self._judge.has_ruled_out_common_leaks:
-            self._quiet_full_handshakes = self._judge.quiet_ops
-            self._operation.resume_sessions()
+        operation, judge = self._operation, self._judge
+        if not (judge and operation.repeats_full_handshakes):
+            return
+        if operation.step.operation not in PLAIN_OPERATIONS:
+            if judge.quiet_share >= _FULL_HANDSHAKES_OF_OTHERS:
+                operation.resume_sessions()
+        elif judge.quiet_share >= _FULL_HANDSHAKES_OF_PLAIN_REQUESTS:
+            self._quiet_full_handshakes = judge.quiet_ops
+            operation.resume_sessions()
 
     def _stop_at_logged_incidents(self) -> None:
         if not self._operation.provokes_incidents and (found := self._log.poll()):

@@ -9,8 +9,9 @@ from dataclasses import replace
 from proberlib.hunting.memcheck import crashes
 from proberlib.hunting.memcheck.blame import Misuse
 from proberlib.hunting.memcheck.crashes import Collapse, Seen
-from proberlib.hunting.memcheck.tour import PLAIN_OPERATIONS, Diary
+from proberlib.hunting.memcheck.tour import Diary
 from proberlib.hunting.operations import statuses
+from proberlib.hunting.operations.catalogue import PLAIN_OPERATIONS
 from proberlib.hunting.options import HuntOptions
 from proberlib.text import one_line
 from proberlib.verdict.causes import Sighting, blamed, identity

@@ -21,6 +21,7 @@ from proberlib.hunting.memcheck.courier import Courier
 from proberlib.hunting.memcheck.private_copy import PrivateCopy
 from proberlib.hunting.memcheck.tools import Tool, Valgrind
 from proberlib.hunting.operations.base import Operation
+from proberlib.hunting.operations.catalogue import PLAIN_OPERATIONS
 from proberlib.hunting.options import HuntOptions
 from proberlib.hunting.plan.step import Step
 from proberlib.server.boot import OwnServer
@@ -29,7 +30,6 @@ from proberlib.text import one_line
 from proberlib.verdict.findings import Label, joined
 from proberlib.verdict.observations import Checker
 
-PLAIN_OPERATIONS = ("get", "request")
 _MOST_WRECKS_OF_A_PLACE, _MOST_WRECKS = 3, 12
 _REPEATING_SECONDS = 10
 _UNKNOWN_INSTRUCTION = "nginx died of SIGILL; valgrind knows no AVX-512, so build without -march=native"

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from proberlib.hunting.passes import Pass
 
 ALL = "all"
+PLAIN_OPERATIONS = ("get", "request")
+"""Those that send the workload as it is."""
 
 
 class RunsOn(Enum):

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from proberlib.hunting.measure.sampler import Sample
+from proberlib.hunting.operations.catalogue import PLAIN_OPERATIONS
 from proberlib.verdict.observations import Observation
 
 # Growth that ends sooner than this is over within a first tour. It is also how many each worker gets between two looks.
@@ -18,7 +19,7 @@ _FEW_REQUESTS = 50
 
 def are_shown_by(observations: Sequence[Observation]) -> bool:
     """Where a plain request leaks, the growth would never end."""
-    plain = [seen for seen in observations if seen.label.operation in ("get", "request")]
+    plain = [seen for seen in observations if seen.label.operation in PLAIN_OPERATIONS]
     if any(seen.findings for seen in plain):
         return False
     return any(settled.by_ops >= _FEW_REQUESTS for seen in plain for settled in seen.quiet.settled)

@@ -22,6 +22,26 @@ handshake_handler(ngx_http_request_t *r)
     return ngx_http_send_response(r, NGX_HTTP_OK, NULL, &text);
 }
 
+/* For `ssl_certificate`, which nginx works out within the handshake. It is empty. */
+static ngx_int_t
+handshake_variable(ngx_http_request_t *r, ngx_http_variable_value_t *value, uintptr_t data)
+{
+    u_char *volatile  text = ngx_pnalloc(r->pool, 1);
+
+    *text = 0;  /* UNCHECKED */
+    *value = (ngx_http_variable_value_t) { .valid = 1, .data = text };
+    return NGX_OK;
+}
+
+static ngx_int_t
+handshake_add_variable(ngx_conf_t *cf)
+{
+    ngx_str_t  name = ngx_string("handshake_variable");
+
+    ngx_http_add_variable(cf, &name, 0)->get_handler = handshake_variable;
+    return NGX_OK;
+}
+
 static char *
 handshake_set(ngx_conf_t *cf, ngx_command_t *cmd, void *conf)
 {
@@ -41,7 +61,7 @@ static ngx_command_t  handshake_commands[] = {
     ngx_null_command
 };
 
-static ngx_http_module_t  handshake_context;
+static ngx_http_module_t  handshake_context = { .preconfiguration = handshake_add_variable };
 
 ngx_module_t  ngx_http_handshake_module = {
     NGX_MODULE_V1, &handshake_context, handshake_commands, NGX_HTTP_MODULE,
