@@ -20,7 +20,7 @@ from proberlib.trace import dwarf_forms as forms
 from proberlib.trace.dwarf_cursor import DwarfCursor
 from proberlib.trace.dwarf_forms import Forms, Stored
 
-SECTIONS = ("info", "abbrev", "str", "line", "line_str", "str_offsets", "addr", "ranges", "rnglists")
+SECTIONS = ("info", "abbrev", "str", "line", "line_str", "str_offsets", "addr", "ranges", "rnglists", "aranges")
 _ADDRESS_SIZE = 8
 # The kinds of unit in DWARF 5 whose header goes on, with its further bytes: an id, and for a type also an offset.
 _TYPE_UNITS, _SPLIT_UNITS, _ID_SIZE = (2, 6), (4, 5), 8
@@ -67,11 +67,19 @@ class DebugInfo:
     def __init__(self, sections: Mapping[str, bytes], supplement: DebugInfo | None = None) -> None:
         self.sections = sections
         self.supplement = supplement
-        self.units: list[DwarfUnit] = []
-        start = 0
-        while start < len(sections["info"]):
-            self.units.append(DwarfUnit(self, start))
-            start = self.units[-1].end
+        self._units_by_start: dict[int, DwarfUnit] = {}
+
+    @cached_property
+    def units(self) -> list[DwarfUnit]:
+        """All of them, which fails if any one cannot be read."""
+        found, start = [], 0
+        while start < len(self.sections["info"]):
+            found.append(self.unit_at(start))
+            start = found[-1].end
+        return found
+
+    def unit_at(self, start: int) -> DwarfUnit:
+        return self._units_by_start.setdefault(start, DwarfUnit(self, start))
 
     def entry_at(self, offset: int) -> DwarfEntry:
         unit = self.units[bisect_right(self.units, offset, key=lambda unit: unit.start) - 1]
@@ -295,7 +303,10 @@ class DwarfEntry:
         info = self.unit.info
         if value.form in forms.REFERENCES_IN_SUPPLEMENT:
             return info.supplement.entry_at(value.number) if info.supplement else None
-        return info.entry_at(_offset_of(value, self.unit))
+        offset = _offset_of(value, self.unit)
+        if self.unit.start <= offset < self.unit.end:
+            return DwarfEntry(self.unit, offset)
+        return info.entry_at(offset)
 
     @cached_property
     def ranges(self) -> list[range]:

@@ -11,6 +11,7 @@ from proberlib.probe import symbols
 from proberlib.probe.elf import open_elf
 from proberlib.trace.dwarf import BAD_DWARF, dwarf_of
 from proberlib.trace.dwarf_entries import Attribute, DwarfEntry, DwarfUnit, Tag
+from proberlib.trace.dwarf_index import UnitIndex
 from proberlib.trace.dwarf_line_table import line_table_of
 
 _WITH_CODE = frozenset({Tag.FUNCTION, Tag.INLINED_FUNCTION, Tag.LEXICAL_BLOCK})
@@ -39,14 +40,24 @@ class _Dwarf:
     def __init__(self, path: str) -> None:
         with open_elf(path) as elf:
             self._first = elf.first_address
-        self._units = [_Unit(unit) for unit in dwarf_of(path).units]
+        self._info = dwarf_of(path)
+        self._index = UnitIndex(self._info.sections["aranges"])
+        self._units: dict[DwarfUnit, _Unit] = {}
 
     def lines_at(self, offset: int) -> list[Line]:
         address = offset + self._first
-        for unit in self._units:
-            if unit.covers(address):
-                return unit.lines_at(address)
-        return []
+        unit = self._unit_with(address)
+        if unit is None:
+            return []
+        if unit not in self._units:
+            self._units[unit] = _Unit(unit)
+        return self._units[unit].lines_at(address)
+
+    def _unit_with(self, address: int) -> DwarfUnit | None:
+        if (start := self._index.unit_start(address)) is not None:
+            return self._info.unit_at(start)
+        # clang writes no index.
+        return next((unit for unit in self._info.units if unit.top.covers(address)), None)
 
 
 _dwarf = symbols.cached_per_build(_Dwarf)
@@ -79,9 +90,6 @@ class _Unit:
 
     def __init__(self, unit: DwarfUnit) -> None:
         self._unit = unit
-
-    def covers(self, address: int) -> bool:
-        return self._unit.top.covers(address)
 
     @cached_property
     def _functions(self) -> list[DwarfEntry]:

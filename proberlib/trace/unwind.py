@@ -78,7 +78,7 @@ class _Walk:
         return value
 
     def to_caller(self, row: FrameRow) -> None:
-        """Raises LookupError where the stack cannot be followed."""
+        """Raises LookupError or ValueError where the stack cannot be followed."""
         if row.frame.expression:
             frame = self._evaluate(row.frame.expression)
         else:
@@ -103,7 +103,7 @@ def unwind(objects: Objects, registers: Sequence[int], stack: bytes, lua: Lua | 
     walk = _Walk(registers, stack)
     places: list[Place] = []
     is_return = False
-    with suppress(LookupError):
+    with suppress(LookupError, ValueError):
         while len(places) < _MAX_FRAMES:
             address = walk.registers[cpu.DWARF_PC]
             if is_return:

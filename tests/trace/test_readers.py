@@ -3,6 +3,7 @@
 import random
 import subprocess
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 from elftools.dwarf.callframe import FDE
@@ -11,7 +12,8 @@ from elftools.elf.elffile import ELFFile
 from proberlib.probe import symbols
 from proberlib.probe.directives import directives_of
 from proberlib.probe.elf import BadElf, open_elf
-from proberlib.trace.call_frames import CallFrames, SavedIn
+from proberlib.trace import unwind
+from proberlib.trace.call_frames import CallFrames, FrameRow, FrameRule, SavedIn
 from proberlib.trace.code_reader import read_code_map
 from proberlib.trace.dwarf import dwarf_of
 from proberlib.trace.dwarf_cursor import DwarfCursor
@@ -93,12 +95,43 @@ def test_each_format_gives_the_same_functions_and_lines(tmp_path, module, flags)
     assert summary(built(tmp_path, flags)) == summary(module)
 
 
+def lines_of(path, function):
+    offset = symbols.exported(str(path), (function,))[function]
+    return [(line.function, line.file, line.line) for line in lines_at(str(path), offset)]
+
+
+@pytest.mark.parametrize("flags", ["-gdwarf-2 -gstrict-dwarf", "-gdwarf64"])
+def test_a_unit_in_several_sections_has_lines(tmp_path, flags):
+    assert lines_of(built(tmp_path, "-ffunction-sections", *flags.split()), "realigned") == [("realigned", "a.c", 9)]
+
+
+def test_a_unit_that_cannot_be_read_costs_only_its_own_lines(tmp_path):
+    (tmp_path / "first.c").write_text("void first(void) {}\n")
+    path = built(tmp_path, "first.c")
+    assert lines_of(path, "first") == [("first", "first.c", 1)]
+    with open_elf(str(path)) as elf:
+        version_at = elf.sections[".debug_info"].offset + 4
+    contents = bytearray(path.read_bytes())
+    contents[version_at] = 99
+    (newer := tmp_path / "newer.so").write_bytes(contents)
+    assert lines_of(newer, "first") == []
+    assert lines_of(newer, "realigned") == [("realigned", "a.c", 9)]
+
+
 @pytest.mark.parametrize("contents", [b"", b"\x7fELF\x01\x01" + bytes(99), b"#!/bin/sh\n" * 20])
 def test_a_file_of_another_kind_exports_nothing(tmp_path, contents):
     (path := tmp_path / "other").write_bytes(contents)
     assert symbols.exported(str(path), ("outer",)) == {}
     with pytest.raises(BadElf), open_elf(str(path)):
         pass
+
+
+def test_a_damaged_expression_ends_the_stack(monkeypatch):
+    endless = FrameRow(FrameRule(0, 0, expression=b"\x77" + b"\x80" * 30), {})
+    monkeypatch.setattr(unwind, "_row_at", lambda place: endless)
+    holder = SimpleNamespace(start=0)
+    objects = SimpleNamespace(at=lambda address: holder)
+    assert unwind.unwind(objects, [8] * 17, b"") == (unwind.Place(holder, 8),)
 
 
 def test_damage_anywhere_is_no_internal_error(tmp_path, module):
