@@ -13,6 +13,7 @@ GROUPS = (
     "confinement",
     "rules",
     "hunt",
+    "tls",
     "code",
     "memcheck",
     "detectors",
