@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from proberlib.probe.gauges import WATCHED
 from proberlib.trace.stack import Frame, Halt, Leak, Stack, calling_script, owner
-from proberlib.verdict.findings import ConfPlace, Finding, Kind
+from proberlib.verdict.findings import BlockFate, ConfPlace, Finding, Kind
 from proberlib.verdict.known import KnownLeak
 
 # nginx reaches a handler through these. What lies beyond them tells only how the event arrived.
@@ -21,6 +21,8 @@ _DISPATCHERS = re.compile(
     r"ngx_(\w+_core_\w*phases?|conf_parse|event_expire_timers|process_events_and_timers|event_process_posted"
     r"|http_read_client_request_body|http_finalize_request|http_output_filter|http_send_header|destroy_pool)"
 )
+# A header, and the rounding up to a chunk's size.
+_MOST_ADDED_BY_MALLOC = 32
 _MAX_FRAMES_IN_NGINX = 6
 
 
@@ -45,6 +47,15 @@ class Sighting(NamedTuple):
     failure: Failure = Failure()
     is_amid_modules: bool = False
     """A module was loaded, so a stack of nginx's frames alone does not show whose bug it is."""
+    is_one_of_several: bool = False
+    """The same trial leaked at other stacks too, so not all of its findings' evidence need be of this one."""
+
+    def is_source_of(self, fate: BlockFate) -> bool:
+        if not self.is_one_of_several:
+            return True
+        if not isinstance(self.what, Leak) or self.what.resource != "heap block" or not self.what.taken:
+            return False
+        return 0 <= fate.size - (self.what.size or 0) / self.what.taken <= _MOST_ADDED_BY_MALLOC
 
     @property
     def kind(self) -> Kind:

@@ -101,6 +101,14 @@ def joined(*parts: str | None) -> str:
     return " ".join(filter(None, parts))
 
 
+class BlockFate(NamedTuple):
+    """Whether the commonest of the new heap blocks are lost, or what holds them."""
+
+    size: int
+    """Of one block, with malloc's header."""
+    words: str
+
+
 @dataclass(frozen=True)
 class Finding:
     operation: str
@@ -119,7 +127,8 @@ class Finding:
     locations: Sequence[ConfPlace] = ()
     """Those that the operation's requests passed."""
     contents: Sequence[str] = ()
-    """The part of the evidence that a stack does not tell: what holds the memory, or text from it."""
+    """The part of the evidence that a stack does not tell: the Lua tables that hold the memory, or text from it."""
+    fate: BlockFate | None = None
     replay: str = ""
     """For a shape of `variety`: the command that sends only that."""
     per_second: float | None = None

@@ -82,6 +82,8 @@ def _remarks(cause: Cause) -> list[str]:
         first_of_gauge.setdefault(finding.gauge, finding)
     remarks: list[str] = []
     for finding in first_of_gauge.values():
+        if finding.fate and any(sighting.is_source_of(finding.fate) for sighting in cause.sightings):
+            remarks.append(finding.fate.words)
         remarks += finding.contents
         # After a failed call, and of a single request, the headline has said all that the incident would.
         tells_more = cause.kind in (Kind.CRASH, Kind.HANG, Kind.LEAK) or finding.kind is not cause.kind

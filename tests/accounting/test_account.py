@@ -14,7 +14,7 @@ from proberlib.accounting import account, scan
 from proberlib.probe import procfs
 from proberlib.probe.memory import Memory
 from proberlib.waiting import wait_until
-from tests import support
+from tests import support, warm
 from tests.accounting.hoards import (
     HOARDS,
     MODULE,
@@ -289,7 +289,7 @@ def test_a_server_in_a_container_is_read_from_the_host(tmp_path):
 )
 def test_a_hunt_tells_lost_from_held(tmp_path, path, fate):
     flags = ["--load", hoarder(), "--location", "hoarder;", "--op", "get", "--path", path, "--ops", "300"]
-    done = support.command("proberlib", "hunt", *flags, cwd=tmp_path)
+    done = warm.proberlib("hunt", *flags, cwd=tmp_path)
     assert (done.returncode, f"the new blocks are {fate}\n" in done.stdout) == (1, True), done.stdout
 
 
@@ -308,3 +308,11 @@ def test_bad_input(tmp_path, content, message):
     (tmp_path / "given").write_bytes(support.NGINX.read_bytes() if content is None else content)
     done = support.command("proberlib", "memory", "given", cwd=tmp_path)
     assert (done.returncode, done.stdout, message in done.stderr) == (2, "", True), done
+
+
+def test_the_fate_of_blocks_is_told_only_of_the_leak_that_took_them(tmp_path):
+    flags = ["--load", support.LEAKY, "--location", "leak malloc size=64; leak cycle;"]
+    done = warm.proberlib("hunt", *flags, "--op", "get", cwd=tmp_path)
+    causes = done.stdout.split("leak in ")[1:]
+    told = [cause for cause in causes if "the new blocks of 80 bytes are lost" in cause]
+    assert (len(causes) > 1, ["leaky_lose_block" in cause for cause in told]) == (True, [True]), done.stdout

@@ -98,7 +98,7 @@ def _leaks(rig: Rig, findings: Sequence[Finding]) -> list[Sighting]:
     left = [finding for finding in leaks if not any(one.moves(finding) for one in found)]
     if left and rig.start_afresh(must=has_run_out):
         found += LeakSearch(rig.operation, left, happened).run()
-    return [one.sighting(findings) for one in found]
+    return [one.sighting(findings)._replace(is_one_of_several=len(found) > 1) for one in found]
 
 
 def _crash(rig: Rig, finding: Finding) -> list[Sighting]:

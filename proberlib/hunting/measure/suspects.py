@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from proberlib.hunting.measure.sampler import GAUGES, Sample
 from proberlib.probe.evidence import Leftover, in_words, left_behind
 from proberlib.probe.gauges import WATCHED
 from proberlib.probe.snapshot import Item
-from proberlib.verdict.findings import Finding, Key, Label
+from proberlib.verdict.findings import BlockFate, Finding, Key, Label
 
 # The cycle pool grows by blocks of this size, which it takes from the heap. Other pools' are seldom larger.
 _POOL_BLOCK = 16400
@@ -41,12 +42,21 @@ def convict(
             if is_reported and not is_provisional:
                 facts = suspects.with_their_fate(key.gauge, facts)
             ops = last.ops - first.ops
-            findings.append(label.growth(key, suspects.gained(key.gauge), ops, in_words(facts), _contents(facts)))
+            finding = label.growth(key, suspects.gained(key.gauge), ops, in_words(facts), _contents(facts))
+            findings.append(replace(finding, fate=_fate(facts)))
     return findings
 
 
 def _contents(facts: Sequence[Leftover]) -> list[str]:
-    return in_words(fact for fact in facts if fact.item.kind.endswith((" text", "lua table", "heap fate")))
+    return in_words(fact for fact in facts if fact.item.kind.endswith((" text", "lua table")))
+
+
+def _fate(facts: Sequence[Leftover]) -> BlockFate | None:
+    lines = in_words(fact for fact in facts if fact.item.kind == "heap fate")
+    if not lines:
+        return None
+    commonest = next(fact for fact in facts if fact.item.kind == "heap")
+    return BlockFate(int(commonest.item.label), lines[0])
 
 
 class Suspects(NamedTuple):
