@@ -28,7 +28,6 @@ COMMANDS = {
 _ERROR_STATUS = {"bound": 125, "doctor": 1}
 _BOOT_SERVERS = ("run", "hunt")
 _VERBOSE = ("-v", "--verbose")
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 class _Parser(argparse.ArgumentParser):
@@ -100,8 +99,6 @@ def _run(name: str, words: Sequence[str]) -> int:
 
 
 def main() -> int:
-    # Nearly all that a command makes lives to its end, so at Python's usual pace the collector only wastes time.
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     # numpy would start a spinning thread for each core. The programs that we run get `os.environ`, which lacks this.
     os.putenv("OPENBLAS_NUM_THREADS", "1")
     status = _dispatch(sys.argv[1:])
