@@ -29,7 +29,8 @@ class ResponseParser:
         self._start = 0
         self._searched = 0
         self._body_left = 0
-        self._step: Callable[[], bool] = self._head
+        # A bound method would make a cycle, and keep the response in memory until the next collection.
+        self._step: Callable[[ResponseParser], bool] = ResponseParser._head
 
     def feed(self, data: bytes) -> None:
         self.received += len(data)
@@ -38,7 +39,7 @@ class ResponseParser:
             return
         self._unparsed += data
         try:
-            while not self.complete and self._step():
+            while not self.complete and self._step(self):
                 pass
         except BadFraming as error:
             self.unframed = str(error)
@@ -95,9 +96,9 @@ class ResponseParser:
         if is_interim or head.status in (204, 304) or self._method == "HEAD":
             self.complete = True
         elif head.is_chunked:
-            self._step = self._size_line
+            self._step = ResponseParser._size_line
         else:
-            self._body_left, self._step = _content_length(head), self._counted_body
+            self._body_left, self._step = _content_length(head), ResponseParser._counted_body
         return True
 
     def _counted_body(self) -> bool:
@@ -108,7 +109,7 @@ class ResponseParser:
         if (line := self._take_through(b"\n")) is None:
             return False
         self._body_left = chunk_size(line)
-        self._step = self._chunk_data if self._body_left else self._trailer
+        self._step = ResponseParser._chunk_data if self._body_left else ResponseParser._trailer
         return True
 
     def _chunk_data(self) -> bool:
@@ -117,7 +118,7 @@ class ResponseParser:
         if not self._unparsed.startswith(b"\r\n"):
             raise BadFraming("no CRLF follows a chunk")
         del self._unparsed[:2]
-        self._step = self._size_line
+        self._step = ResponseParser._size_line
         return True
 
     def _trailer(self) -> bool:

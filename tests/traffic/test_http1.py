@@ -1,4 +1,5 @@
 import socket
+import weakref
 
 import pytest
 from hypothesis import given, settings
@@ -112,3 +113,11 @@ def test_a_response_with_no_certain_end_is_an_os_error(pair, sent, cause):
 def test_silence_is_a_timeout(pair):
     with pytest.raises(TimeoutError):
         read_response(pair[0], 0.01)
+
+
+def test_a_dropped_parser_frees_its_response_at_once():
+    parser = ResponseParser()
+    parser.feed(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok")
+    dropped = weakref.ref(parser)
+    del parser
+    assert dropped() is None
