@@ -146,7 +146,7 @@ def test_only_the_user_and_the_workers_can_read_the_prefix(hunt, write_conf, pub
         hunting = pool.submit(hunt, source, *LOAD_LUA, "--allow-write", opened)
         assert wait_until((opened / "places").exists, 60), hunting.result()
         prefix, stage = (opened / "places").read_text().split()
-        files = [f"{prefix}/logs/error.log", f"{prefix}/html/index.html"]
+        files = [f"{prefix}/logs/server.err", f"{prefix}/html/index.html"]
         if kind == "suite":
             files.append(f"{stage}/a.t")
         readers = {(user, can_read(user, file)) for user in (pwd.getpwnam("daemon").pw_uid, NOBODY) for file in files}
