@@ -22,10 +22,10 @@ PAGES = [
 
 
 def shape(text):
-    """Without what differs between runs: numbers, and the width of columns."""
-    return [
-        " ".join(re.sub(r"0x\w+|\[\w{6}\]|(?<=--fail-at )\w+|\d+", "N", line).split()) for line in text.splitlines()
-    ]
+    """Without what differs between runs: numbers, the width of columns, and a slow run's lines of progress."""
+    text = re.sub(r"(?m)^# \d+ of \d+ done after .*\n", "", text)
+    text = re.sub(r"0x\w+|\[\w{6}\]|(?<=--fail-at )\w+|\d+", "N", text)
+    return [" ".join(line.split()) for line in text.splitlines()]
 
 
 def console_example(page):
