@@ -9,6 +9,7 @@ from proberlib.conf.flags import Flag
 from proberlib.errors import ProberError
 from proberlib.hunting import built_in
 from proberlib.hunting.examine import Notify, take_step
+from proberlib.hunting.operations.catalogue import PLAIN_OPERATIONS
 from proberlib.hunting.options import SCRIPT_ERRORS, HuntOptions
 from proberlib.hunting.plan.step import ServerKind, Step
 from proberlib.hunting.servers import ServerSupply, spec_for
@@ -111,6 +112,7 @@ class Ground:
         server = self._supply.server
         if not self.changes and isinstance(server, OwnServer) and server.spec.is_real_conf:
             self.changes = server.conf.changes()
+        options = replace(options, are_plain_requests_clean=self._are_plain_requests_clean())
         taken = take_step(self._supply, step, options, familiar, so_far)
         if isinstance(taken, Observation) and _has_marked_the_server(taken):
             return self._retire_server(taken)
@@ -118,6 +120,10 @@ class Ground:
 
     def close(self) -> None:
         self._supply.close()
+
+    def _are_plain_requests_clean(self) -> bool:
+        plain = [seen for seen in self.observations if seen.label.operation in PLAIN_OPERATIONS]
+        return any(seen.quiet.claims for seen in plain) and not any(seen.findings for seen in plain)
 
     def _retire_server(self, last: Observation) -> Observation:
         self._supply.retire()

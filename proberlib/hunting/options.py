@@ -41,6 +41,8 @@ class HuntOptions:
     """This block is one of the few of a suite that also get what takes too long for all."""
     has_caches: bool = False
     """Earlier trials have shown that plain requests fill some."""
+    are_plain_requests_clean: bool = False
+    """Earlier trials have acquitted them, and with them the full TLS handshake."""
     tried_call_sites: TriedCallSites | None = None
     command: str = ""
     """What runs this hunt again, once operations are added. Empty for a hunt from Python."""

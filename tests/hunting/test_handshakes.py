@@ -1,4 +1,4 @@
-"""Over TLS a trial begins with full handshakes, and resumes sessions once those have shown no growth."""
+"""Over TLS plain requests make full handshakes. Once they are clean, the other trials go over to resumed sessions."""
 
 import pytest
 
@@ -31,29 +31,50 @@ def serve_tls(tmp_path):
     return serve_tls
 
 
+@pytest.fixture
+def hunt_tls(hunt, tmp_path, tls):
+    """hunt_tls(location, operations, *flags) gives the report of a hunt with the handshake module."""
+
+    def hunt_tls(location, operations, *flags, http=BOTH):
+        (tmp_path / "a.conf").write_text(support.conf(location, http=http, listen="ssl", server=tls["server"]))
+        named = [word for operation in operations for word in ("--op", operation)]
+        return hunt("a.conf", "--load", compiled("handshake", "-O2"), *named, *flags).report
+
+    return hunt_tls
+
+
+def test_only_a_trial_after_the_plain_one_resumes_sessions(hunt_tls):
+    report = hunt_tls("handshake resumed;", ["get", "post"], "--ops", "40", "--settle", "100", "--no-trace")
+    assert [(one["operation"], one["gauge"]) for one in report["findings"]] == [("post", "heap_chunks")]
+
+
+@weekly
 @pytest.mark.parametrize(
     ("kind", "operation", "http"),
     [
-        ("full", "get", BOTH),
-        ("resumed", "get", BOTH),
-        pytest.param("full", "abort", BOTH, marks=weekly),
-        pytest.param("resumed", "abort", BOTH, marks=weekly),
-        pytest.param("resumed", "post", ONLY_1_3, marks=weekly),
-        pytest.param("resumed", "get", BOTH + BY_ID, marks=weekly),
+        ("full", "post", BOTH),
+        ("resumed", "abort", BOTH),
+        ("resumed", "post", ONLY_1_3),
+        ("resumed", "post", BOTH + BY_ID),
     ],
 )
-def test_a_leak_in_only_one_kind_of_handshake_is_found(serve_tls, kind, operation, http):
-    with serve_tls(f"handshake {kind};", http, load=[compiled("handshake", "-O2")]) as server:
+def test_a_leak_in_only_one_kind_of_handshake_is_found_and_traced(hunt_tls, kind, operation, http):
+    report = hunt_tls(f"handshake {kind};", ["get", operation], "--ops", "80", "--settle", "200", http=http)
+    assert "LEAK" in blamed_marks(report, "handshake")
+
+
+@pytest.mark.parametrize("operation", ["get", pytest.param("post", marks=weekly)])
+def test_a_leak_as_rare_as_the_verdict_rules_out_is_found_in_full_handshakes(serve_tls, operation):
+    with serve_tls("handshake full; handshake_one_in 26;", load=[compiled("handshake", "-O2")]) as server:
         report = proberlib.hunt(server, operation, ops=80, settle=200, check=False, trace=False)
     assert [finding.gauge for finding in report.findings] == ["heap_chunks"]
 
 
 @weekly
-@pytest.mark.parametrize("kind", ["full", "resumed"])
-def test_the_tracer_makes_the_kind_of_handshake_that_leaks(serve_tls, kind):
-    with serve_tls(f"handshake {kind};", load=[compiled("handshake", "-O2")]) as server:
-        [cause] = proberlib.hunt(server, "get", ops=80, settle=200, check=False).causes
-    assert "handshake_handler" in [frame.function for frame in cause.stack]
+def test_a_leak_on_one_resumed_connection_in_100_is_found_at_its_true_rate(hunt_tls):
+    report = hunt_tls("handshake resumed; handshake_one_in 100;", ["get", "post"], "--no-trace")
+    [finding] = report["findings"]
+    assert finding["per_op"] == pytest.approx(0.01, rel=0.2)
 
 
 @weekly
@@ -68,7 +89,7 @@ def test_a_call_that_a_module_makes_within_a_handshake_is_made_to_fail(hunt, tmp
 def test_a_cache_that_full_handshakes_fill_is_no_leak(serve_tls):
     with serve_tls("handshake full 40;", load=[compiled("handshake", "-O2")]) as server:
         report = proberlib.hunt(server, "get", ops=200, settle=200)
-    assert {claim.unit: claim.one_in for claim in report.claims} == {"request": 150, "full TLS handshake": 50}
+    assert {claim.unit: claim.one_in for claim in report.claims} == {"request": 150}
 
 
 @pytest.mark.parametrize(

@@ -96,15 +96,10 @@ class Judge:
         return self._latest.ops - self.samples[0].ops
 
     @property
-    def quiet_ops(self) -> int:
-        """The operations up to the last checkpoint in which no gauge set a new high."""
-        flat_since = max((one.flat_since for one in self.series().values()), default=0)
-        return self.samples[-1].ops - self.samples[0].ops - flat_since
-
-    @property
     def quiet_share(self) -> float:
-        """How much that is of what an acquittal needs."""
-        return self.quiet_ops / self._schedule.quiet
+        """The operations since any gauge set a new high, as a share of those that an acquittal needs."""
+        flat_since = max((one.flat_since for one in self.series().values()), default=0)
+        return (self.samples[-1].ops - self.samples[0].ops - flat_since) / self._schedule.quiet
 
     def series(self) -> dict[Key, Series]:
         """One for each gauge that every sample holds."""

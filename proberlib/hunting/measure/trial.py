@@ -33,8 +33,8 @@ from proberlib.verdict.observations import Claim, Observation, Quiet, Settled, T
 _OPS_AMID_CRASHES = 60
 # Workers that wake less often than once in this many operations are not what the operation talks to.
 _OPS_PER_AWAKENING = 50
-# The shares of the quiet stretch that have full TLS handshakes. The plain request speaks for the handshake itself.
-_FULL_HANDSHAKES_OF_PLAIN_REQUESTS, _FULL_HANDSHAKES_OF_OTHERS = 1 / 6, 1 / 24
+# The share of the quiet stretch that has full TLS handshakes, once a plain request has spoken for the handshake itself.
+_SHARE_OF_FULL_HANDSHAKES = 1 / 24
 
 
 class _Stop(Exception):
@@ -72,7 +72,6 @@ class Trial:
         self._judge: Judge | None = None
         self._replaces_workers = False
         self._is_thorough = False
-        self._quiet_full_handshakes = 0
         self._tallies = [_Tally(0, Counter(), 0)]
 
     def run(self) -> Observation:
@@ -125,16 +124,13 @@ class Trial:
     def _resume_sessions_if_quiet(self) -> None:
         """Full TLS handshakes are slow, so they go on only while they could be what makes a gauge grow.
 
-        Thus a leak shows in them at its true rate, and a cache that they fill is full before they end.
+        Thus a leak shows in them at its true rate, and a cache that they fill is full before they end. A rare leak in
+        them needs a whole trial, which is that of the plain request.
         """
         operation, judge = self._operation, self._judge
-        if not (judge and operation.repeats_full_handshakes):
+        if operation.step.operation in PLAIN_OPERATIONS or not operation.options.are_plain_requests_clean:
             return
-        if operation.step.operation not in PLAIN_OPERATIONS:
-            if judge.quiet_share >= _FULL_HANDSHAKES_OF_OTHERS:
-                operation.resume_sessions()
-        elif judge.quiet_share >= _FULL_HANDSHAKES_OF_PLAIN_REQUESTS:
-            self._quiet_full_handshakes = judge.quiet_ops
+        if judge and operation.repeats_full_handshakes and judge.quiet_share >= _SHARE_OF_FULL_HANDSHAKES:
             operation.resume_sessions()
 
     def _stop_at_logged_incidents(self) -> None:
@@ -229,8 +225,6 @@ class Trial:
         one_in = max(1, int(telling_ops) // max(3, workers))
         watched = tuple(name for name in WATCHED if name not in self._sampler.not_measured)
         claims = [Claim(watched, operation.label.unit, one_in)]
-        if self._quiet_full_handshakes:
-            claims.append(Claim(watched, "full TLS handshake", max(1, self._quiet_full_handshakes // max(3, workers))))
         return self._observation([], doubted, Quiet(quiet_ops, claims, settled, is_shortened))
 
     def _began_to_log_errors(self, before_quiet: _Tally) -> bool:

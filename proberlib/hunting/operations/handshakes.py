@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from proberlib.conf.hazards import code_of
 from proberlib.server.boot import OwnServer
 from proberlib.server.target import Target
 from proberlib.traffic.connection import Endpoint
@@ -53,4 +54,7 @@ def _treats_versions_alike(target: Target) -> bool:
     if not isinstance(target, OwnServer):
         return False
     others = (directive for directive in target.conf.walk() if not directive.name.endswith(_ONLY_PASS_IT_ON))
-    return not any(_OF_THE_VERSION.search(word) for directive in others for word in directive.arguments)
+    for directive in others:
+        if any(map(_OF_THE_VERSION.search, [*directive.arguments, code_of(directive, target.folder)])):
+            return False
+    return True

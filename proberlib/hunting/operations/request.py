@@ -28,7 +28,7 @@ from proberlib.server.target import Target
 from proberlib.traffic.client import Client, unless_broken
 from proberlib.traffic.connection import Protocol
 from proberlib.traffic.dial import open_client
-from proberlib.traffic.request import NO_STATUS, NUMBER, Request
+from proberlib.traffic.request import NO_STATUS, Request
 from proberlib.verdict.coverage import Landing
 from proberlib.verdict.doubts import Doubt, DoubtKind
 from proberlib.verdict.observations import Settled
@@ -41,7 +41,6 @@ _BRIEF_SECONDS = 0.05
 _TIMED = 9
 # A part of a mix never chooses how many requests go at a time, so it need not know its latency so well.
 TIMED_IN_A_MIX = 3
-_REQUESTS_PER_HANDSHAKE = 8
 # Room left for each request in flight, so that we never exhaust the server ourselves. A proxied one holds three.
 _HELD_PER_REQUEST = 6
 # One count for all trials: they share a server, whose caches remember the keys of the earlier ones.
@@ -218,31 +217,7 @@ def _room(worker: ProcessSnapshot) -> int:
     return 0
 
 
-class _OnePath(RequestOperation):
-    """Even a resumed TLS handshake takes several times as long as a request, so several requests then share one."""
-
-    def __init__(self, target: Target, step: Step, options: HuntOptions) -> None:
-        super().__init__(target, step, options)
-        self._may_share = self.endpoint.protocol != "stream" and NUMBER not in (self.requests[0].host or "")
-
-    def perform(self, count: int) -> int:
-        if not (self._may_share and self.endpoint.sessions):
-            return super().perform(count)
-        width = min(count, self.width)
-        turns = min(count // width, _REQUESTS_PER_HANDSHAKE)
-        with self.connected([*self.requests] * width) as connections:
-            for turn in range(1, turns + 1):
-                sending = [(client, fresh(request)) for client, request in connections]
-                self.exchange(sending, keep_alive=turn < turns, may_close=turn > 1)
-                if not all(client.response.raw for client, _ in sending):
-                    # Only on a new connection can we tell whether that is a fault.
-                    self._may_share = False
-                if not (sending and self._may_share and all(client.is_reusable for client, _ in sending)):
-                    break
-        return turn * width
-
-
-class Get(_OnePath):
+class Get(RequestOperation):
     def build(self) -> Sequence[Request]:
         workload = self.step.path_workload
         base = workload.base
@@ -251,7 +226,7 @@ class Get(_OnePath):
         return [compressed(base.for_path(workload.path))]
 
 
-class Post(_OnePath):
+class Post(RequestOperation):
     def __init__(self, target: Target, step: Step, options: HuntOptions) -> None:
         super().__init__(target, step, options)
         self._log = LogCursor(target.log_path(target.master()))

@@ -1,10 +1,14 @@
-/* `handshake full|resumed [MOST];` takes a block for each such TLS handshake. With MOST it is a cache, and no leak. */
+/*
+ * `handshake full|resumed [MOST];` takes a block for each such TLS handshake. With MOST it is a cache, and no leak.
+ * `handshake_one_in N;` takes it only for every Nth of them.
+ */
 
 #include <ngx_config.h>
 #include <ngx_core.h>
 #include <ngx_http.h>
 
 static ngx_flag_t  is_for_resumed;
+static ngx_int_t   one_in = 1, seen;
 static ngx_int_t   most = NGX_MAX_INT_T_VALUE;
 void *volatile     handshake_latest;
 
@@ -14,8 +18,9 @@ handshake_handler(ngx_http_request_t *r)
     ngx_http_complex_value_t    text = { ngx_string("ok") };
     ngx_str_t                   name = ngx_string("ssl_session_reused");
     ngx_http_variable_value_t  *reused = ngx_http_get_variable(r, &name, ngx_hash_key(name.data, name.len));
+    ngx_flag_t                  is_meant = (reused->data[0] == 'r') == is_for_resumed;
 
-    if (r->connection->requests == 1 && (reused->data[0] == 'r') == is_for_resumed && most > 0) {
+    if (r->connection->requests == 1 && is_meant && ++seen % one_in == 0 && most > 0) {
         most--;
         handshake_latest = malloc(40);  /* LEAK */
     }
@@ -56,8 +61,18 @@ handshake_set(ngx_conf_t *cf, ngx_command_t *cmd, void *conf)
     return NGX_CONF_OK;
 }
 
+static char *
+handshake_set_one_in(ngx_conf_t *cf, ngx_command_t *cmd, void *conf)
+{
+    ngx_str_t  *words = cf->args->elts;
+
+    one_in = ngx_atoi(words[1].data, words[1].len);
+    return NGX_CONF_OK;
+}
+
 static ngx_command_t  handshake_commands[] = {
     { ngx_string("handshake"), NGX_HTTP_LOC_CONF | NGX_CONF_TAKE12, handshake_set, 0, 0, NULL },
+    { ngx_string("handshake_one_in"), NGX_HTTP_LOC_CONF | NGX_CONF_TAKE1, handshake_set_one_in, 0, 0, NULL },
     ngx_null_command
 };
 
