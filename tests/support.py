@@ -88,7 +88,7 @@ http {{
 def command(*argv, env=None, cwd=None, timeout=150, **options):
     """Run one of our console scripts, or any program given by its path."""
     skip_if_modules_cannot_load(*argv, *(env or {}).values())
-    return subprocess.run(
+    done = subprocess.run(
         [str(word) for word in (SCRIPTS / argv[0], *argv[1:])],
         env={**os.environ, **(env or {})},
         cwd=cwd,
@@ -98,6 +98,13 @@ def command(*argv, env=None, cwd=None, timeout=150, **options):
         errors="replace",
         **options,
     )
+    done.stderr = without_progress(done.stderr)
+    return done
+
+
+def without_progress(stderr):
+    """Whether a run is long enough to print such lines depends on the machine."""
+    return re.sub(r"(?m)^# \d+ of \d+ done after .*\n", "", stderr)
 
 
 def tls_parts(folder):

@@ -23,7 +23,7 @@ PAGES = [
 
 def shape(text):
     """Without what differs between runs: numbers, the width of columns, and a slow run's lines of progress."""
-    text = re.sub(r"(?m)^# \d+ of \d+ done after .*\n", "", text)
+    text = support.without_progress(text)
     text = re.sub(r"0x\w+|\[\w{6}\]|(?<=--fail-at )\w+|\d+", "N", text)
     return [" ".join(line.split()) for line in text.splitlines()]
 

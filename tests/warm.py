@@ -48,7 +48,7 @@ def proberlib(*arguments, env=None, cwd=None):
             raise
         finally:
             status = int(forker.recv(_LONGEST_MESSAGE))
-    return subprocess.CompletedProcess(argv, status, stdout, stderr)
+    return subprocess.CompletedProcess(argv, status, stdout, support.without_progress(stderr))
 
 
 def _read_to_the_end(descriptor):

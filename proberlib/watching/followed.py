@@ -75,7 +75,7 @@ class Followed:
         self._now = now
         self.histories.note_look(now.seconds)
         slow: list[TimedJob] = []
-        with ExitStack() as cleanup:
+        with procfs.noticing_exit(self.pid), ExitStack() as cleanup:
             with suppress(PermissionError):
                 memory = self.reader.memory = cleanup.enter_context(closing(Memory(self.pid)))
                 cleanup.callback(setattr, self.reader, "memory", None)
@@ -200,7 +200,7 @@ class Followed:
         evidence = [f"{name} of process {self.pid} stays at {lowest}, of at most {limit}"]
 
         def list_what_is_held() -> None:
-            with suppress(procfs.Gone):
+            with suppress(procfs.Gone), procfs.noticing_exit(self.pid):
                 now = readings.read(self.pid, [name], "inventory")
                 evidence.extend(in_words(without_those_in_flight(left_behind([], [now], [name]))))
 

@@ -106,7 +106,7 @@ class GaugeGroup:
     def _name(self) -> None:
         # A review may replace `growing` while this job runs.
         growing = self.growing
-        with suppress(procfs.Gone):
+        with suppress(procfs.Gone), procfs.noticing_exit(self._reader.pid):
             for name in growing:
                 gauge = gauge_of(name)
                 facts = self.suspects(name, growing).facts(gauge) if gauge in WATCHED else []
@@ -117,7 +117,7 @@ class GaugeGroup:
     def _find_fate(self) -> None:
         growing = self.growing
         if _BLOCKS in growing:
-            with suppress(procfs.Gone):
+            with suppress(procfs.Gone), procfs.noticing_exit(self._reader.pid):
                 self.facts[_BLOCKS] = self.suspects(_BLOCKS, growing).with_their_fate(_BLOCKS, self.facts[_BLOCKS])
         self.next_step = None
 

@@ -108,14 +108,15 @@ class ProcessReader:
 
     def look(self, names: Sequence[str], detail: Detail) -> Look:
         """`names` is one group of `read_together`. Raises procfs.Gone."""
-        if self.memory:
-            return self._look(names, detail, self.memory)
-        try:
-            memory = Memory(self.pid)
-        except PermissionError:
-            return self._look(names, detail, None)
-        with closing(memory):
-            return self._look(names, detail, memory)
+        with procfs.noticing_exit(self.pid):
+            if self.memory:
+                return self._look(names, detail, self.memory)
+            try:
+                memory = Memory(self.pid)
+            except PermissionError:
+                return self._look(names, detail, None)
+            with closing(memory):
+                return self._look(names, detail, memory)
 
     def _look(self, names: Sequence[str], detail: Detail, memory: Memory | None) -> Look:
         try:

@@ -102,7 +102,11 @@ class WatchedServer:
 
     def _count_requests(self) -> None:
         for worker in self.family.workers[:1]:
-            with suppress(procfs.Gone, PermissionError, Unreadable), closing(Memory(worker)) as memory:
+            with (
+                suppress(procfs.Gone, PermissionError, Unreadable),
+                procfs.noticing_exit(worker),
+                closing(Memory(worker)) as memory,
+            ):
                 served = activity.served(memory)
                 self._first_served = served if self._first_served is None else self._first_served
                 self._served = max(self._served, served - self._first_served)

@@ -18,10 +18,11 @@ from types import SimpleNamespace
 import pytest
 
 from proberlib.cli import watch as command
-from proberlib.probe import procfs
+from proberlib.probe import procfs, tls_sessions
 from proberlib.probe.memory import Memory
 from proberlib.waiting import wait_until
 from proberlib.watching import watch
+from proberlib.watching.readings import ProcessReader
 from tests import support
 from tests.watching.cases import DEADLINE, HEALTHY, Case, InSteps, busy, found, repeating, start, states, watch_until
 
@@ -184,6 +185,20 @@ def test_workers_that_die_all_the_time_do_not_end_the_watch(tmp_path):
     with start(case, tmp_path) as server, busy(server, case):
         report = watch_until(server, has_seen_many)
     assert (report.outcome, has_seen_many(report)) == ("crash", True)
+
+
+def test_a_worker_that_dies_within_a_reading_is_only_gone(tmp_path, monkeypatch):
+    def killing_first(memory):
+        path, _ = memory.executable
+        os.kill(memory.pid, signal.SIGKILL)
+        assert wait_until(lambda: not os.path.exists(path), DEADLINE)
+        os.stat(path)
+
+    with start(HEALTHY["static"], tmp_path) as server:
+        monkeypatch.setattr(tls_sessions, "find", killing_first)
+        reader = ProcessReader(server.snapshot("pid").workers[0].pid, is_master=False)
+        with pytest.raises(procfs.Gone):
+            reader.look(["heap_chunks"], "numbers")
 
 
 @pytest.mark.parametrize(
