@@ -6,6 +6,7 @@ import signal
 from contextlib import ExitStack
 
 import pytest
+from hypothesis.internal.conjecture import providers
 
 import proberlib
 from tests import support, warm
@@ -14,6 +15,9 @@ pytest_plugins = ["pytester", "tests.users"]
 
 # A shell starts a background job with Ctrl-C ignored, and the commands that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Hypothesis mixes in the literals of whichever of our modules are imported. A seeded test would then get other examples
+# depending on the tests that ran before it. It has no setting for this.
+providers.is_local_module_file = lambda path: False
 
 
 def pytest_collection_finish():

@@ -104,8 +104,13 @@ class Links:
 
 
 def claim(owners: Owners, nodes: Numbers, claimants: Owners | int) -> Numbers:
-    """Give each of the nodes that has no owner yet to the first who claims it. Returns those nodes."""
+    """Give each of the nodes that has no owner yet to the first who claims it.
+
+    Returns those nodes in the order of their claims, so that a search still visits the nearer ones first.
+    """
     unowned = np.flatnonzero(owners[nodes] == 0)
-    claimed, firsts = np.unique(nodes[unowned], return_index=True)
-    owners[claimed] = np.broadcast_to(claimants, nodes.shape)[unowned[firsts]]
+    _, firsts = np.unique(nodes[unowned], return_index=True)
+    winning = unowned[np.sort(firsts)]
+    claimed: Numbers = nodes[winning]
+    owners[claimed] = np.broadcast_to(claimants, nodes.shape)[winning]
     return claimed

@@ -6,7 +6,7 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from proberlib.accounting import cycle_pieces, graph
@@ -36,6 +36,7 @@ def distances_from(seed, edges, barriers):
 
 @SEEDED
 @given(st.integers(0, 2**32), st.integers(0, 600), st.lists(nodes, min_size=1, max_size=90, unique=True))
+@example(seed=1_359_350_666, count=545, owned=[1, 0])
 def test_each_node_goes_to_a_nearest_seed_and_no_path_crosses_an_owned_node(seed, count, owned):
     edges = sorted(np.random.default_rng(seed).integers(0, NODES, (count, 2)).tolist())
     links, owners = graph.Links(NODES, count), np.zeros(NODES, np.uint16)
