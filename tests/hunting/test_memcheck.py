@@ -160,8 +160,8 @@ def test_what_we_build_is_checked_both_ways(hunt, tmp_path):
 
 @pytest.mark.weekly
 @WITH_VALGRIND
-@pytest.mark.parametrize("tool", ["valgrind", "ASan"])
-def test_it_is_a_default_for_each_block_of_a_suite(hunt, tmp_path, tool):
+@pytest.mark.parametrize(("tool", "flags"), [("valgrind", []), ("ASan", []), ("ASan", ["--op", "all"])])
+def test_it_is_a_default_for_each_block_of_a_suite(hunt, tmp_path, tool, flags):
     blocks = [
         f"=== TEST {name}\n--- config\nlocation /t {{ misuse {name}; }}\n--- request\nGET /t\n"
         for name in ("none", "overflow")
@@ -171,7 +171,7 @@ def test_it_is_a_default_for_each_block_of_a_suite(hunt, tmp_path, tool):
         "use Test::Nginx::Socket 'no_plan';\nrun_tests();\n__DATA__\n" + "\n".join(blocks)
     )
     module = FOLDER / "misuse" if tool == "ASan" else module_for(tool)
-    done = hunt("t", "--load", module, env={"XDG_CACHE_HOME": str(tmp_path / "cache")})
+    done = hunt("t", "--load", module, *flags, env={"XDG_CACHE_HOME": str(tmp_path / "cache")})
     assert [block["verdict"] for block in done.report["blocks"]] == ["clean", "leak"], done.stdout
     assert tools_of(done.report) == (["ASan", "valgrind"] if tool == "ASan" else [tool]) * 2
 

@@ -98,7 +98,7 @@ class MemoryPass(Pass):
         try:
             if self._failure:
                 raise self._failure
-            has_time = bool(collapses) or self.options.is_sample or outcome.is_asked_for(self.options)
+            has_time = bool(collapses) or self.options.is_sample or self._is_named()
             inspection = self._inspection or self._inspect(has_time=has_time)
             inspection.take_new(steps)
             has_run = any(diary.has_run for diary in inspection.diaries)
@@ -125,7 +125,10 @@ class MemoryPass(Pass):
             self._resources.close()
 
     def _is_wanted(self) -> bool:
-        return outcome.is_asked_for(self.options) or ALL in self.options.named or self._has_users_module
+        return self._is_named() or self._has_users_module
+
+    def _is_named(self) -> bool:
+        return outcome.is_asked_for(self.options) or ALL in self.options.named
 
     @cached_property
     def _has_users_module(self) -> bool:

@@ -67,7 +67,7 @@ class Upstream(RequestOperation):
         super().__init__(target, step, options)
         self._backends = list(target.backends.running.values()) if isinstance(target, OwnServer) else []
         if not self._backends:
-            raise DoesNotApply("the conf passes nothing to @BACKEND_PORT@")
+            raise DoesNotApply("the conf passes nothing to the fake upstream, which a template names as @BACKEND_PORT@")
         self._timers = self._open_timers()
         self._attempts: list[_Attempt] = []
         self._exits = itertools.cycle((Client.close, Client.reset, Client.close))
