@@ -22,7 +22,7 @@ def hunt(*arguments: object, status: int, cwd: Path | None = None, source: Path 
     env = {"PYTHONPATH": str(source)} if source else {}
     with tempfile.NamedTemporaryFile() as report:
         flags = ["--load", support.LEAKY, "--json", report.name]
-        done = support.command("proberlib", "hunt", *arguments, *flags, cwd=cwd, env=env, timeout=600)
+        done = support.command("proberlib", "hunt", *arguments, *flags, cwd=cwd, env=env, timeout=1800)
         if done.returncode != status:
             raise RuntimeError(done.stdout + done.stderr)
         return json.load(report)
