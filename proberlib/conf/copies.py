@@ -72,11 +72,12 @@ class Copies:
                 start, _, end = include.span
                 rewritten.add(start)
                 yield _over(file, start, end + 1, " ".join(f"include {quote(path)};" for path in paths))
-        for directive in _own_directives(file.directives if self._padded else ()):
-            # Where the words are written anew, the padding has no place among them.
-            is_rewritten = directive.why and directive.script is None
-            if (block := self._padded.get((file.path, directive.span))) and not is_rewritten:
-                yield block.offset, block.offset, block.padding
+        if self._padded:
+            for directive in _own_directives(file.directives):
+                # Where the words are written anew, the padding has no place among them.
+                is_rewritten = directive.why and directive.script is None
+                if (block := self._padded.get((file.path, directive.span))) and not is_rewritten:
+                    yield block.offset, block.offset, block.padding
         for start, end, text in _edits(file):
             if start == end or start not in rewritten:
                 yield start, end, text

@@ -10,6 +10,8 @@ from proberlib.probe.spans import Span
 
 # A pool's first allocation lies this far into it.
 HEADER = 80
+# The offset of `max`, which follows the four words that describe the first block.
+MAX = 32
 _LATER_HEADER = 32
 _FIRST_LARGE, _FIRST_CLEANUP = 56, 64
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from operator import attrgetter
 
-from proberlib.probe import procfs
+from proberlib.probe import ngx_pool, procfs
 from proberlib.probe.memory import PAGE_SIZE
 from proberlib.probe.symbols import function_at
 from proberlib.trace.ledger import Ledger, Taking
@@ -17,8 +17,7 @@ from proberlib.trace.objects import Object
 from proberlib.trace.tracee import OnReturn, Thread, Tracee
 
 HEAP_BLOCK, POOL_ALLOCATION = "heap block", "pool allocation"
-# The offset of `max` in ngx_pool_t, and the sizes of ngx_pool_large_t and ngx_pool_cleanup_t.
-_POOL_MAX = 32
+# The sizes of ngx_pool_large_t and ngx_pool_cleanup_t.
 _LARGE_LINK, _CLEANUP = 16, 24
 
 
@@ -104,7 +103,7 @@ class Pools(Ledger):
         memory = thread.process.memory
         if _counts_for_itself(thread.process.objects.nginx, thread.registers.return_address(memory)):
             return None
-        if size <= memory.word(pool + _POOL_MAX):
+        if size <= memory.word(pool + ngx_pool.MAX):
             self._enter(self.taking(thread, POOL_ALLOCATION, pool, {"used": _rounded(size, alignment)}, size), object())
             return None
         # Only a large allocation can be given back by itself, so only its address is needed.

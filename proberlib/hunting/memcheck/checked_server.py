@@ -19,7 +19,7 @@ from proberlib.hunting.memcheck.naming import Namer
 from proberlib.hunting.memcheck.pool_patch import UnknownBuild
 from proberlib.hunting.memcheck.private_copy import PrivateCopy
 from proberlib.hunting.memcheck.tools import Tool
-from proberlib.probe import cycle, procfs
+from proberlib.probe import cycle, ngx_pool, procfs
 from proberlib.probe.memory import Memory, Unreadable
 from proberlib.server.boot import OwnServer, boot, is_ours
 from proberlib.server.error_log import read_lines
@@ -27,8 +27,6 @@ from proberlib.server.spec import ServerSpec
 from proberlib.trace.stack import Untraceable
 from proberlib.trace.tracer import Tracer
 
-# In an ngx_pool_t, `max` follows the four words that describe its first block.
-_POOL_MAX = 32
 _log = logging.getLogger(__name__)
 
 
@@ -57,7 +55,7 @@ class CheckedServer:
             if not self._tool.is_in(server.master()):
                 raise ProberError(f"nginx did not start under {self._tool.checker.name}")
             with closing(Memory(server.master())) as memory:
-                if memory.word(cycle.pool_of(memory) + _POOL_MAX) != 0:
+                if memory.word(cycle.pool_of(memory) + ngx_pool.MAX) != 0:
                     raise UnknownBuild("whose pools are made in a way that we do not know")
         except (Unreadable, PermissionError, procfs.Gone) as error:
             raise ProberError(f"the copy of nginx cannot be read: {error}") from None

@@ -67,7 +67,7 @@ class KeepAlive(RequestOperation):
                 new.prepare_to_last()
             if client := self._clients[slot]:
                 sending[slot] = client, request
-        self.exchange(list(sending.values()), keep_alive=True, may_close=True)
+        self.exchange(list(sending.values()), keep_alive=True)
         closed = [slot for slot, (client, _) in sending.items() if not client.is_reusable]
         for slot in closed:
             sending[slot][0].close()

@@ -144,11 +144,8 @@ class RequestOperation(Operation):
                     sending.append((opened.enter_context(closing(client)), request))
             yield sending
 
-    def exchange(self, sending: Sending, *, keep_alive: bool = False, may_close: bool = False) -> None:
-        """Send all, then read each reply and count its status.
-
-        nginx `may_close` a connection that it has kept, just as the next request is on its way.
-        """
+    def exchange(self, sending: Sending, *, keep_alive: bool = False) -> None:
+        """Send all, then read each reply and count its status."""
         began = time.monotonic()
         for client, request in sending:
             client.send(request, keep_alive=keep_alive)
@@ -165,7 +162,8 @@ class RequestOperation(Operation):
                     cure = f"give a message that gets an answer with --body; {cure}"
                 raise TimeoutError(f"{error}; {cure}") from None
             self.statuses[client.status] += 1
-            if self.replies and not self.provokes_errors and (client.response.raw or not may_close):
+            # nginx may close a connection that it has kept just as the next request is on its way.
+            if self.replies and not self.provokes_errors and (client.response.raw or not keep_alive):
                 self.replies.check(client, self.step.workload.places)
         if not self.is_timed:
             # The median, since a busy machine makes any single request look slow.

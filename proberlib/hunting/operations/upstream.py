@@ -202,7 +202,7 @@ class Upstream(RequestOperation):
         finally:
             self._is_misbehaving = False
 
-    def exchange(self, sending: Sending, *, keep_alive: bool = False, may_close: bool = False) -> None:
+    def exchange(self, sending: Sending, *, keep_alive: bool = False) -> None:
         if not self._is_misbehaving:
             super().exchange(sending)
             return
