@@ -62,6 +62,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--workers", metavar="N", help="the number of workers (the conf's own; with --location 1, and 2 for variety)")
     add(
+        "--jobs",
+        "-j",
+        metavar="N",
+        help="hunt this many blocks of a suite at a time (the cores), or shares of a very large conf (up to 4 cores)",
+    )
+    add(
         "--backend",
         metavar="http|memcached|redis|echo|FILE",
         help="the protocol or the script of the fake upstream on @BACKEND_PORT@ (what the conf speaks to it)",

@@ -73,6 +73,7 @@ def _options(args: argparse.Namespace, settings: Settings, default_ops: int) -> 
         fail_in=args.fail_in,
         fail_at=args.fail_at,
         shape=[shape.name for shape in shapes.choose(_items(args.shape))] if args.shape else (),
+        jobs=settings.jobs,
         named=_operations(args),
         uses_valgrind=args.insists_on_valgrind,
         command=hunt_command(again),
@@ -153,7 +154,7 @@ def _run_campaign(
     named = options.named
     missing_code = MissingCode()
     if spec.is_real_conf:
-        spec = replace(spec, attend=missing_code.attend)
+        spec = replace(spec, missing_code=missing_code)
     discovered = discover(spec, asked.given, asked.root, options.expect_status)
     spec = code.counting(spec, options)
     campaign = Campaign(spec, discovered, named, options)
@@ -174,7 +175,7 @@ def _run_campaign(
         return decide(replace(seen, code=code.counted(spec), remarks=said, gaps=missing), policy)
 
     try:
-        with Progress(len(campaign.steps)) as progress:
+        with Progress(campaign.step_count) as progress:
             campaign.run(
                 lambda name: progress.started(without_query_values(name)),
                 lambda name: progress.finished(without_query_values(name)),

@@ -25,7 +25,7 @@ from proberlib.verdict.doubts import Doubt, DoubtKind
 from proberlib.verdict.observations import BlockRun, Run
 from proberlib.verdict.report import Report
 
-_OWN_FLAGS: tuple[str, ...] = ("block", "jobs", "shard", "min_blocks", "timeout")
+_OWN_FLAGS: tuple[str, ...] = ("block", "shard", "min_blocks", "timeout")
 # A block brings its own conf and requests.
 _NOT_FOR_BLOCKS = ("location", "http", "path", "host", "header", "method", "body", "request", "from_log", "show_diff")
 _MOST_SAMPLES = 3
@@ -35,7 +35,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("tests", metavar="TESTS", nargs="*", help="Test::Nginx files: a folder, FILE.t or FILE.t:LINE")
     add = parser.add_argument_group("Test::Nginx files").add_argument
     add("--block", metavar="PATTERN", action="append", help="only blocks with this in their name (a glob); repeatable")
-    add("--jobs", "-j", metavar="N", help="hunt this many blocks at a time, besides those that sleep (the cores)")
     add("--shard", metavar="I/N", help="hunt the Ith of N shares of the blocks, counting from 1")
     add("--timeout", metavar="SECONDS", help="give up on a block after this (ten times --max-seconds)")
     add("--min-blocks", metavar="PERCENT", help=f"the share of the blocks that must reach a verdict ({MIN_BLOCKS})")

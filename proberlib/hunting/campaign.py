@@ -8,19 +8,22 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 
 from proberlib.conf.tree import Conf
+from proberlib.hunting import shares
 from proberlib.hunting.built_in import name_of_module_in
 from proberlib.hunting.detectors.detector_pass import DetectorPass
 from proberlib.hunting.ground import Ground
+from proberlib.hunting.itinerary import Itinerary
 from proberlib.hunting.operations import catalogue
 from proberlib.hunting.operations.catalogue import OPERATIONS, RunsOn
 from proberlib.hunting.options import HuntOptions, TriedCallSites
 from proberlib.hunting.passes import Pass
 from proberlib.hunting.plan import mixes
 from proberlib.hunting.plan.discovery import Discovered
-from proberlib.hunting.plan.step import ServerKind, Step
+from proberlib.hunting.plan.step import Step
 from proberlib.hunting.variety import caches, suspects
 from proberlib.hunting.variety import plan as variety
-from proberlib.server import hunted, instruments
+from proberlib.probe.evidence import counted
+from proberlib.server import instruments
 from proberlib.server.backends import keep_upstreams_in_use
 from proberlib.server.spec import ServerSpec
 from proberlib.verdict.causes import Excuses, Sighting
@@ -70,36 +73,48 @@ class Campaign:
         self._workloads = discovered.workloads
         options = replace(options, tried_call_sites=options.tried_call_sites or TriedCallSites())
         spec = with_edits_for(named, discovered.fit(spec))
-        self._ground = ground = Ground(spec, options, excuses_for(spec, options.accept), earlier)
+        self._excuses = excuses_for(spec, options.accept)
+        self._ground = ground = Ground(spec, options, self._excuses, earlier)
         is_sought = any(OPERATIONS[name].runs_on is not RunsOn.SERVER for name in chosen if name != "request")
         self._locations = replace(discovered.locations, is_sought=is_sought)
         self._is_done = False
 
-        self.steps, left_out = _plan(named, discovered, ground)
-        planned = {*chosen, *(step.operation for step in self.steps)}
+        self._itinerary = itinerary = Itinerary(spec, discovered, named, options)
+        self.steps = itinerary.steps
+        self.step_count = len(self.steps) + sum(map(len, itinerary.shares))
+        planned = {*chosen, *itinerary.operations}
         ground.not_run += [NotRun(name) for name in OPERATIONS if not named and name not in planned]
-        ground.not_run += left_out
+        ground.not_run += itinerary.left_out
         passes = [name for name in chosen if OPERATIONS[name].runs_on is RunsOn.STEPS]
         if not named and spec.is_minimal and not (spec.modules or name_of_module_in(spec.nginx.path)):
             # There is no module to look at, so what reads a module's code is not even loaded.
             ground.not_run += map(NotRun, passes)
             passes = []
         self._passes = [OPERATIONS[name].load_pass() for name in passes]
-        self._toured = list(self.steps)
+        self._toured = list(itinerary.for_passes.kept)
         """What the passes go over."""
-        if self._passes and not set(chosen) - {"request", "memcheck"} and "request" not in named:
-            # With no other operation, a pass goes over all that a default hunt would.
-            self._toured = _plan((), discovered, ground)[0]
 
     def run(self, started: Callable[[str], object] = str, finished: Callable[[str], object] = str) -> None:
         ground = self._ground
         with ExitStack() as opened:
+            # They get a copy of the spec, so no pass may be changing its line counter yet.
+            under_way = [
+                opened.enter_context(closing(shares.Share(steps, ground.spec, ground.options, self._excuses)))
+                for steps in self._itinerary.shares
+            ]
             kinds: list[type[Pass]] = [DetectorPass, *self._passes]
             passes = [opened.enter_context(closing(kind(ground.spec, ground.options))) for kind in kinds]
             for one in passes:
                 one.begin(self._toured)
             with closing(ground):
+                try:
+                    shares.await_all(under_way, started, finished)
+                finally:
+                    for share in under_way:
+                        ground.adopt(share.observations, share.not_run, share.changes)
                 self._run_trials(started, finished)
+                guilty = {finding.path for seen in ground.observations for finding in seen.findings}
+                self._toured += self._itinerary.for_passes.spared_at(guilty)
                 self._explore()
                 ground.retire_last_server()
             for one in passes:
@@ -157,19 +172,17 @@ class Campaign:
             ground.not_run,
             locations=self._locations,
             changes=ground.changes,
+            remarks=self._remarks(),
             is_partial=not self._is_done,
         )
 
-
-def _plan(named: Collection[str], discovered: Discovered, ground: Ground) -> tuple[list[Step], list[NotRun]]:
-    """The steps, and the shapes that they leave out."""
-    steps = mixes.plan(named, discovered.workloads, discovered.width)
-    if discovered.passes_to_itself:
-        # Only the fake upstream can misbehave, so it takes the place of each server that another one passes to.
-        unchained = [step._replace(server=ServerKind.UNCHAINED) for step in steps if step.operation == "upstream"]
-        steps = [*(step for step in steps if step.operation != "upstream"), *unchained]
-    if "variety" not in catalogue.choose(named):
-        return steps, []
-    can_seal = not hunted.why_unfit_for_changes(hunted.for_changing_shapes(ground.spec))
-    shaped, left_out = variety.steps_for(discovered.workloads, ground.options.shape, can_seal=can_seal)
-    return [*steps, *shaped], left_out
+    def _remarks(self) -> list[str]:
+        spared = {part for step in self._itinerary.for_passes.spared for part in step.workloads}
+        counter = self._ground.spec.line_counter
+        # With no module, the passes have nothing to look at.
+        if not (spared and counter and counter.counts):
+            return []
+        return [
+            f"At {counted(len(spared), 'location')}, memcheck and the detectors left out most operations, which went to"
+            " others with the same directives. To send them everywhere, name them with --op."
+        ]

@@ -83,6 +83,14 @@ class Ground:
         elif taken not in self.not_run:
             self.not_run.append(taken)
 
+    def adopt(self, observations: Sequence[Observation], not_run: Sequence[NotRun], changes: Mapping[str, int]) -> None:
+        """What the ground of another process has recorded."""
+        self.observations += observations
+        self._sightings += [sighting for seen in observations for sighting in seen.sightings]
+        for left_out in not_run:
+            self.record(left_out)
+        self.changes = self.changes or changes
+
     def _note_unfinished(self, observation: Observation) -> None:
         self.unfinished = observation
 

@@ -20,7 +20,7 @@ NOT_GAUGES = (SCRIPT_ERRORS, REFUSED_WRITES, MISSING_FILES, Incident.MISSING_LOC
 
 @dataclass(frozen=True)
 class HuntOptions:
-    """Each field up to `shape` is the flag of the same name."""
+    """Each field up to `jobs` is the flag of the same name."""
 
     ops: int = QUIET_OPS
     settle: int = SETTLE_OPS
@@ -33,6 +33,7 @@ class HuntOptions:
     fail_in: Collection[str] = ()
     fail_at: str | None = None
     shape: Collection[str] = ()
+    jobs: int | None = None
     named: Collection[str] = ()
     """The operations that the user asked for by name. One of these that cannot run leaves the hunt with no verdict."""
     uses_valgrind: bool = False

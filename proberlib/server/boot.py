@@ -56,6 +56,8 @@ def boot(spec: ServerSpec) -> OwnServer:
         attendants = Attendants((), lambda: None)
         if spec.attend:
             attendants = resources.enter_context(spec.attend(prefix, supervisor, backends))
+        if spec.missing_code:
+            resources.callback(spec.missing_code.read_log_in, prefix)
         copies = configure.write_conf(spec, prefix, port, ports_from(port, resources), backends)
         context = spec.context
         if spec.confinement:

@@ -70,6 +70,12 @@ def for_changing_shapes(spec: ServerSpec) -> ServerSpec:
     return replace(for_variety(spec), confinement=confinement, has_files_to_touch=True)
 
 
+def can_have_company(spec: ServerSpec) -> bool:
+    """Two servers of one conf must not share a port that was given, or a folder that they really change."""
+    confinement = spec.confinement
+    return not spec.port and confinement is not None and confinement.guards_files and not confinement.opened
+
+
 def why_unfit_for_changes(spec: ServerSpec) -> str | None:
     """Why such a server may not be sent a request of our own that could change something, by its confinement."""
     confinement = spec.confinement

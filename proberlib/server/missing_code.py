@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from proberlib.conf.additions import ERROR_LOG
-from proberlib.server.spec import Attendants
 
 _NOT_FOUND = re.compile(rb": module '([\w./-]{1,200})' not found:\n")
 # Each location's first request shows it, and those come early.
@@ -24,9 +22,10 @@ class MissingCode:
     def gaps(self) -> list[str]:
         return [f"the Lua module {name}" for name in sorted(self._names)[:_MOST_NAMED]]
 
-    @contextmanager
-    def attend(self, prefix: Path, *_: object) -> Iterator[Attendants]:
-        """For `ServerSpec.attend`."""
-        yield Attendants((), lambda: None)
+    def add(self, other: MissingCode) -> None:
+        self._names |= other._names
+
+    def read_log_in(self, prefix: Path) -> None:
+        """Call it once the server has ended."""
         with suppress(OSError), (prefix / ERROR_LOG).open("rb") as log:
             self._names.update([name.decode() for name in _NOT_FOUND.findall(log.read(_MOST_BYTES))])

@@ -21,6 +21,7 @@ from proberlib.process.supervisor import Job, Supervisor
 from proberlib.server import instruments
 from proberlib.server.backends import Backends
 from proberlib.server.binary import Nginx, file_holds, find_server_files
+from proberlib.server.missing_code import MissingCode
 from proberlib.server.target import Patience
 from proberlib.settings import Settings
 from proberlib.upstream.script import Script, script_named
@@ -93,6 +94,8 @@ class ServerSpec:
     """For such a server: see `RunawayGuard`."""
     line_counter: LineCounter | None = None
     """If there is one, it learns which of the modules' lines run, from the loading of the conf until the exit."""
+    missing_code: MissingCode | None = None
+    """If there is one, it learns which Lua modules were not found."""
 
     # Its conf. With neither a file nor a text, `location` and `http` fill a minimal one.
     conf_file: Path | None = None

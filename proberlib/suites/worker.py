@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import logging
-import os
-import socket
-import sys
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 from proberlib.errors import ProberError
 from proberlib.probe import procfs
-from proberlib.process.supervisor import Supervisor
+from proberlib.process.assistant import Assistant
 from proberlib.server.ports import lease_ports
 from proberlib.suites.hunter import Brief, Hunter
 from proberlib.suites.outline import Heading
@@ -23,13 +20,12 @@ from proberlib.verdict.observations import BlockRun
 
 # Test::Nginx's own, which some suites spell out.
 _USUAL_PORT = 1984
-_START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
 # A worker that computes for less than this share of so many seconds is waiting for its block.
 _IDLE_SHARE, _IDLE_SECONDS = 0.25, 0.3
 
 
 class Worker:
-    """The caller's side. Its supervisor holds it to the memory limit, and deletes all that it wrote."""
+    """The caller's side."""
 
     def __init__(self, brief: Brief) -> None:
         self.heading: Heading | None = None
@@ -39,28 +35,14 @@ class Worker:
         self._line_counter = brief.spec.line_counter
         self._began = time.monotonic()
         self._is_waiting = False
-        with ExitStack() as resources:
-            self._supervisor = resources.enter_context(Supervisor(replace(brief.limits, timeout=None)))
-            folder = self._supervisor.make_folder("prober")
-            ours, theirs = socket.socketpair()
-            self.connection = resources.enter_context(Connection(ours.detach()))
-            with theirs:
-                job = self._supervisor.start(
-                    [sys.executable, "-c", _START, str(theirs.fileno()), *sys.path],
-                    phase="worker",
-                    env={**brief.spec.context.env, "TMPDIR": str(folder)},
-                    cwd=brief.spec.context.cwd,
-                    stderr=2,
-                    pass_fds=[theirs.fileno()],
-                )
-            self._pid = job.pid
-            self._computed = (self._began, dict[int, float]())
-            self._send((brief, folder, logging.getLogger("proberlib").level))
-            self._resources = resources.pop_all()
+        self._computed = (self._began, dict[int, float]())
+        context = brief.spec.context
+        self._assistant = Assistant(_serve, replace(brief.limits, timeout=None), brief, context.env, context.cwd)
+        self.connection = self._assistant.connection
 
     def has_private_network(self) -> bool:
         """Ask before the first block. It waits for the process to start."""
-        self._send(None)
+        self._assistant.send(None)
         try:
             answer: bool = self.connection.recv()
         except (EOFError, OSError):
@@ -69,13 +51,8 @@ class Worker:
 
     def give(self, heading: Heading) -> None:
         self.heading, self._began, self._is_waiting = heading, time.monotonic(), False
-        self._computed = (self._began, _runnable_seconds(self._pid))
-        self._send(heading)
-
-    def _send(self, message: object) -> None:
-        # A worker that is gone shows in the next `result`.
-        with suppress(ConnectionError):
-            self.connection.send(message)
+        self._computed = (self._began, _runnable_seconds(self._assistant.pid))
+        self._assistant.send(heading)
 
     def result(self) -> BlockRun | None:
         """None while the block in hand is under way."""
@@ -85,7 +62,7 @@ class Worker:
             try:
                 answer: tuple[BlockRun, Tally] = self.connection.recv()
             except (EOFError, OSError):
-                is_memory = self._supervisor.ended_early == "memory"
+                is_memory = self._assistant.supervisor.ended_early == "memory"
                 doubt = "it went over the memory limit (--max-memory)" if is_memory else "its hunt was killed"
             else:
                 hunted, tally = answer
@@ -104,7 +81,7 @@ class Worker:
         """Whether its block sleeps, and so leaves the processor to others."""
         (since, before), now = self._computed, time.monotonic()
         if now - since >= _IDLE_SECONDS:
-            self._computed = (now, after := _runnable_seconds(self._pid))
+            self._computed = (now, after := _runnable_seconds(self._assistant.pid))
             # The time of a process that has ended is lost, but a tree that changes is at work.
             is_same = after.keys() == before.keys()
             self._is_waiting = is_same and sum(after.values()) - sum(before.values()) < _IDLE_SHARE * (now - since)
@@ -112,7 +89,7 @@ class Worker:
 
     def close(self) -> None:
         self.is_alive = False
-        self._resources.close()
+        self._assistant.close()
 
 
 def _runnable_seconds(root: int) -> dict[int, float]:
@@ -126,14 +103,10 @@ def _runnable_seconds(root: int) -> dict[int, float]:
     return seconds
 
 
-def serve(descriptor: int) -> None:
+def _serve(caller: Connection, folder: Path, brief: Brief) -> None:
     """The worker's side. It ends when the caller hangs up."""
-    os.set_inheritable(descriptor, False)
-    with Connection(descriptor) as caller, ExitStack() as resources, suppress(EOFError, ConnectionError):
-        brief, folder, log_level = caller.recv()
+    with ExitStack() as resources:
         confinement = replace(brief.confinement, own=[folder]).sealed()
-        logging.basicConfig(format="# %(process)d %(module)s: %(message)s")
-        logging.getLogger("proberlib").setLevel(log_level)
         port = _USUAL_PORT if confinement.has_private_network else resources.enter_context(lease_ports())
         hunter = Hunter(brief, folder, port, confinement)
         while True:

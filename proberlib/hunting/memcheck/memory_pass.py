@@ -25,6 +25,7 @@ from proberlib.hunting.options import HuntOptions
 from proberlib.hunting.passes import Pass
 from proberlib.hunting.plan.step import Step
 from proberlib.process.supervisor import Supervisor
+from proberlib.server import hunted
 from proberlib.server.boot import boot
 from proberlib.server.spec import ServerSpec
 from proberlib.verdict.observations import NotRun, Observation
@@ -56,9 +57,7 @@ class MemoryPass(Pass):
         self._is_closed = False
 
     def begin(self, steps: Sequence[Step]) -> None:
-        confinement = self.spec.confinement
-        # Two servers must not share a port, or a folder that they really change.
-        if not self.spec.port and confinement and confinement.guards_files and not confinement.opened:
+        if hunted.can_have_company(self.spec):
             self._thread = threading.Thread(target=self._beside, args=[steps], name="proberlib-memcheck", daemon=True)
             self._thread.start()
 

@@ -62,11 +62,13 @@ def plan(named: Collection[str], workloads: Sequence[Workload], width: int = WID
     return [*mixed, *steps]
 
 
+def in_pieces(parts: Sequence[Workload], count: int) -> list[Sequence[Workload]]:
+    """Of equal length, as far as can be."""
+    return [parts[number * len(parts) // count : (number + 1) * len(parts) // count] for number in range(count)]
+
+
 def _in_groups(step: Step, groups: int) -> list[Step]:
-    parts, steps = step.workloads, []
-    for number in range(groups):
-        steps += _steps(step, parts[number * len(parts) // groups : (number + 1) * len(parts) // groups])
-    return steps
+    return [each for piece in in_pieces(step.workloads, groups) for each in _steps(step, piece)]
 
 
 def _narrower(step: Step) -> list[Step]:

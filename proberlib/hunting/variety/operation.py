@@ -34,7 +34,6 @@ from proberlib.verdict.coverage import Landing
 from proberlib.verdict.doubts import Doubt
 from proberlib.verdict.findings import Finding, Key, Label
 from proberlib.verdict.observations import NotRun, Settled
-from proberlib.verdict.wording import few
 
 _KEPT_WAITING = "clients are kept waiting there, which --op hold is for"
 _TIMED_TOURS = 3
@@ -224,8 +223,8 @@ class Variety(RequestOperation):
     def left_out(self) -> Sequence[NotRun]:
         found, places = [], {part.name for part in plan.parts_of(self.step)}
         for reason, parts in self._left_out.items():
-            names = [part.name for part in parts]
-            where = few(names) if set(names) != places or self.step.workload.seen else None
+            names = dict.fromkeys(part.name for part in parts)
+            where = ", ".join(names) if set(names) != places or self.step.workload.seen else None
             found.append(plan.not_sent([part.shape.name for part in parts], reason, where))
         if self._server.foreign_upstreams:
             directive = self._server.foreign_upstreams[0]
