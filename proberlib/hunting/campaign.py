@@ -97,11 +97,11 @@ class Campaign:
     def run(self, started: Callable[[str], object] = str, finished: Callable[[str], object] = str) -> None:
         ground = self._ground
         with ExitStack() as opened:
-            # They get a copy of the spec, so no pass may be changing its line counter yet.
-            under_way = [
-                opened.enter_context(closing(shares.Share(steps, ground.spec, ground.options, self._excuses)))
-                for steps in self._itinerary.shares
-            ]
+            # The shares start first. Each gets a copy of the spec, whose line counter a pass could be changing.
+            under_way = []
+            for steps in self._itinerary.shares:
+                share = shares.RunningShare(steps, ground.spec, ground.options, self._excuses)
+                under_way.append(opened.enter_context(closing(share)))
             kinds: list[type[Pass]] = [DetectorPass, *self._passes]
             passes = [opened.enter_context(closing(kind(ground.spec, ground.options))) for kind in kinds]
             for one in passes:

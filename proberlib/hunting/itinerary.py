@@ -18,6 +18,8 @@ from proberlib.verdict.observations import NotRun
 
 # The server of each share takes the memory of the whole conf.
 _MOST_SHARES_BY_DEFAULT = 4
+# In another process, such a path leads to another file.
+_OUR_DESCRIPTORS = ("/dev/stdin", "/dev/fd/", "/proc/self/")
 
 
 class Itinerary:
@@ -72,5 +74,7 @@ class Itinerary:
         jobs = self._options.jobs or min(len(os.sched_getaffinity(0)), _MOST_SHARES_BY_DEFAULT)
         count = min(jobs, len(workloads) // mixes.WIDEST)
         if count < 2 or not (self._spec.is_real_conf and hunted.can_have_company(self._spec)):
+            return []
+        if str(self._spec.conf_file).startswith(_OUR_DESCRIPTORS):
             return []
         return mixes.in_pieces(workloads, count)

@@ -40,7 +40,7 @@ class _News(NamedTuple):
     missing_code: MissingCode | None
 
 
-class Share:
+class RunningShare:
     """The caller's side of one share. Its trials begin at once."""
 
     def __init__(self, steps: Sequence[Step], spec: ServerSpec, options: HuntOptions, excuses: Excuses) -> None:
@@ -81,10 +81,12 @@ class Share:
         self._assistant.close()
 
 
-def await_all(shares: Sequence[Share], started: Callable[[str], object], finished: Callable[[str], object]) -> None:
+def await_all(
+    shares: Sequence[RunningShare], started: Callable[[str], object], finished: Callable[[str], object]
+) -> None:
     """Raises ProberError."""
 
-    def announce(share: Share, tell: Callable[[str], object]) -> None:
+    def announce(share: RunningShare, tell: Callable[[str], object]) -> None:
         if step := share.step_in_hand:
             tell(str(step.label()))
 

@@ -7,6 +7,7 @@ import subprocess
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 import psutil
 import pytest
@@ -21,9 +22,10 @@ from proberlib.probe import procfs
 from proberlib.process.confinement import Confinement
 from proberlib.server.spec import ServerSpec
 from proberlib.settings import Settings
-from proberlib.verdict.findings import ConfPlace
 from proberlib.waiting import wait_until
 from tests import modules, support
+from tests.conf import large
+from tests.conf.test_large import planned
 from tests.hunting.test_mixes import locations
 
 pytestmark = pytest.mark.skipif(not Confinement().guards_files, reason="an unconfined hunt is never divided")
@@ -59,16 +61,13 @@ def test_a_hunt_stays_whole_where_two_servers_could_meet_or_there_is_nothing_to_
     assert not itinerary(199).shares
     assert not itinerary(200, confinement=Confinement(opened=[tmp_path])).shares
     assert not itinerary(200, is_real_conf=False).shares
+    assert not itinerary(200, conf_file=Path("/dev/stdin")).shares
     assert not itinerary(200, named=["reload"]).shares
 
 
-def alike(kinds, servers=None):
+def alike(kinds):
     """A location of each of these kinds."""
-    found = []
-    for number, (location, kind) in enumerate(zip(locations(len(kinds)), kinds, strict=True)):
-        place = ConfPlace(servers[number] if servers else "shop", location.name, "nginx.conf", number, 0)
-        found.append(replace(location, likeness=f"kind {kind}", places=(place,)))
-    return found
+    return [replace(one, likeness=f"kind {kind}") for one, kind in zip(locations(len(kinds)), kinds, strict=True)]
 
 
 def names_in(steps, operation):
@@ -87,9 +86,13 @@ def test_a_pass_sends_the_plain_request_everywhere_and_the_rest_to_each_kind(siz
     assert (len(aborted), len({one.likeness for one in aborted})) == (min(100, sum(sizes)), len(sizes))
 
 
-def test_locations_of_other_servers_are_of_other_kinds():
-    steps = mixes.plan(["abort"], alike([0] * 150, servers=[f"site {number}" for number in range(150)]))
-    assert thinning.thinned(steps) == (steps, [])
+def test_a_server_with_other_directives_is_of_another_kind_but_one_with_another_name_is_not(tmp_path):
+    odd = "server { listen 80; server_name odd.example; gzip on; location / { leak none; } }"
+    conf = large.with_servers(tmp_path, 150)
+    (tmp_path / "sites" / "z.conf").write_text(odd)
+    (tmp_path / "sites" / "zz.conf").write_text(odd.replace("odd", "usual").replace("gzip on;", ""))
+    spared = names_in(thinning.thinned(mixes.plan(["abort"], planned(conf).workloads)).spared, "abort")
+    assert (len(spared), "odd.example/" in spared, "usual.example/" in spared) == (52, False, True)
 
 
 def test_a_location_with_a_bug_is_spared_nothing():
@@ -132,7 +135,7 @@ def test_a_lua_library_that_only_a_share_misses_gives_no_green(hunt, tmp_path):
 
 @pytest.mark.weekly
 def test_a_default_hunt_gives_an_odd_location_all_that_its_passes_send(hunt, tmp_path):
-    write_conf(tmp_path, "manners harmless;", {140: "manners usleep;"}, count=150)
+    write_conf(tmp_path, "manners on_nothing;", {140: "manners usleep;"}, count=150)
     done = hunt("nginx.conf", "--load", modules.compiled("manners", "-O2", "-w"), "--ops", "20", "--settle", "60")
     assert [(one["kind"], one["locations"][0]["location"]) for one in done.report["causes"]] == [("blocking", "/p140/")]
     assert any(remark.startswith("At 50 locations, memcheck") for remark in done.report["remarks"]), done
@@ -178,3 +181,12 @@ def test_a_share_that_dies_leaves_no_verdict(tmp_path):
         stderr = hunting.communicate(timeout=60)[1]
     assert (hunting.returncode, "has died; try --jobs 1" in stderr) == (2, True), stderr
     assert wait_until(lambda: is_all_gone(started, tmp_path), 60)
+
+
+@pytest.mark.weekly
+def test_each_kind_of_user_gets_shares(python, public_folder):
+    write_conf(public_folder, "leak none;", {163: "leak file;"})
+    flags = ("--load", support.LEAKY, "--op", "get", *TWO_SHARES, "-v")
+    done = support.command("/usr/bin/env", *python, "-m", "proberlib", "hunt", "nginx.conf", *flags, cwd=public_folder)
+    assert (done.returncode, done.stderr.count("supervisor: worker: ")) == (1, 2), done
+    assert "in location /p163/ of " in done.stdout

@@ -250,6 +250,7 @@ class Finder:
             places=self._places([*aims, *(visit.trail or ())]),
             seen=seen,
             likeness=_likeness([*aims, *visit.locations]),
+            server_likeness=_server_likeness(visit),
         )
         if seen is Seen.SERVED and any(is_pass(one) for last in visit.locations[-1:] for one in last.children()):
             self._proxied.add(workload)
@@ -284,6 +285,7 @@ class Finder:
             seen = self._how_it_fared(visits[0]) if workload.seen else None
             likeness = _likeness([block for visit in visits for block in visit.locations])
             aimed = replace(aimed, has_http2_off=self._doors.has_http2_off(door, visits[0]))
+            aimed = replace(aimed, server_likeness=_server_likeness(visits[0]))
             tried.append(replace(aimed, listener=door.listener, seen=seen, places=places, likeness=likeness))
             if visits[0].trail is None or self._is_served(visits[0]):
                 return tried[-1]
@@ -316,10 +318,20 @@ class Finder:
             self.obstacles[place] = self.obstacles[place] or obstacle
 
 
+def _server_likeness(visit: Visit) -> str:
+    servers = [block for block in visit.trail or () if block.name == "server"]
+    return "\n".join(server.remembered(_likeness_of_one) for server in servers)
+
+
+def _likeness_of_one(block: Directive) -> str:
+    return _likeness([block])
+
+
 def _likeness(blocks: Sequence[Directive]) -> str:
     """Their own directives, without the paths, hosts and numbers in which like locations differ."""
     own = (directive for block in dict.fromkeys(blocks) for directive in block.children() if directive.span)
-    words = [word for one in own for word in (*one.written, one.script or "") if one.name != "location"]
+    telling = (directive for directive in own if directive.name not in ("location", "server_name"))
+    words = [word for one in telling for word in (*one.written, one.script or "")]
     return (
         re.sub(r"\d+", "", " ".join(word for word in words if "/" not in word or "\n" in word or " " in word)) or "none"
     )

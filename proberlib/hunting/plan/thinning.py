@@ -1,7 +1,8 @@
 """What the passes send to a conf with more locations than a mix holds. It touches no server.
 
-A pass is slow, and locations of one server that have the same directives run the same code. So a hundred of them, and
-at least one of each kind, get every operation. The others get the plain request, unless a trial finds a bug there.
+A pass is slow, and locations run the same code if they and their servers have the same directives. So a hundred
+locations, and at least one of each kind, get every operation. The others get the plain request, unless a trial finds a
+bug there.
 """
 
 from __future__ import annotations
@@ -57,7 +58,7 @@ def _representatives(workloads: Sequence[Workload]) -> set[Workload]:
     """The kinds take turns to name one."""
     kinds: defaultdict[object, list[Workload]] = defaultdict(list)
     for workload in workloads:
-        servers = frozenset(place.server for place in workload.places)
-        kinds[workload.likeness or workload.name, servers, workload.listener, workload.seen].append(workload)
+        directives = workload.likeness or workload.name, workload.server_likeness
+        kinds[directives, workload.listener, workload.seen].append(workload)
     in_turn = [workload for turn in itertools.zip_longest(*kinds.values()) for workload in turn if workload]
     return set(in_turn[: max(WIDEST, len(kinds))])

@@ -82,6 +82,8 @@ class Workload(ABC):
     """The further ones that they pass if the upstream closes without a reply."""
     likeness: str = ""
     """Equal for workloads whose locations have the same directives."""
+    server_likeness: str = ""
+    """The same, of the directives that their servers have outside the locations."""
 
     @property
     @abstractmethod
