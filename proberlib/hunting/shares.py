@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import NamedTuple
@@ -101,13 +102,16 @@ def await_all(
                 announce(share, started)
 
 
-def _serve(caller: Connection, _: Path, orders: tuple[Sequence[Step], ServerSpec, HuntOptions, Excuses]) -> None:
+def _serve(caller: Connection, folder: Path, orders: tuple[Sequence[Step], ServerSpec, HuntOptions, Excuses]) -> None:
     """The assistant's side."""
     steps, spec, options, excuses = orders
     try:
         # This process finds out for itself what the kernel can enforce.
         if not hunted.can_have_company(spec):
             raise ProberError("a second process cannot confine its server here; try --jobs 1")
+        assert spec.confinement
+        # The prefixes lie in this folder, which the workers must be able to enter.
+        spec = replace(spec, confinement=replace(spec.confinement, own=[*spec.confinement.own, folder]))
         with closing(Ground(spec, options, excuses, ())) as ground:
             _take_steps(steps, ground, caller)
     except (ProberError, CheckFailed, OSError) as error:

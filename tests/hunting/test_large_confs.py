@@ -36,7 +36,7 @@ TWO_SHARES = ("--jobs", "2", "--ops", "20", "--settle", "60")
 def write_conf(folder, usual, odd, count=200):
     """`odd` has the directives of some locations, by their numbers."""
     blocks = "\n".join(f"location /p{number}/ {{ {odd.get(number, usual)} }}" for number in range(count))
-    (folder / "nginx.conf").write_text(f"events {{}}\nhttp {{ server {{ listen 80;\n{blocks}\n}} }}\n")
+    (folder / "nginx.conf").write_text(f"user www-data;\nevents {{}}\nhttp {{ server {{ listen 80;\n{blocks}\n}} }}\n")
 
 
 def sent(steps):
@@ -105,7 +105,8 @@ def test_named_operations_are_never_thinned():
 
 
 def test_a_share_reports_its_bugs_and_its_lines(hunt, tmp_path):
-    write_conf(tmp_path, "leak none;", {163: "leak file;"})
+    # A worker that runs as another user must reach the file that the hunt supplies.
+    write_conf(tmp_path, "leak none;", {5: "root /srv/missing; try_files $uri =404;", 163: "leak file;"})
     done = hunt("nginx.conf", "--load", support.LEAKY, "--op", "get", "--ignore", "blocking_calls", *TWO_SHARES, "-v")
     found = [(cause["stack"][0]["function"], cause["locations"][0]["location"]) for cause in done.report["causes"]]
     assert (done.returncode, found) == (1, [("leaky_plant_file", "/p163/")]), done
