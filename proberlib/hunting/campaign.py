@@ -166,9 +166,8 @@ class Campaign:
     def observed(self) -> Run:
         """Also after `run` was interrupted."""
         ground = self._ground
-        observations = [*ground.observations, *filter(None, [ground.unfinished])]
         return Run(
-            observations,
+            ground.observed_by_now(),
             ground.not_run,
             locations=self._locations,
             changes=ground.changes,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from proberlib.conf.flags import Flag
@@ -32,9 +32,11 @@ class Ground:
         self.options = options
         self.observations: list[Observation] = []
         self.not_run: list[NotRun] = []
-        self.unfinished: Observation | None = None
-        """What the trial in hand has found by now."""
         self.changes: Mapping[str, int] = {}
+        self.on_finding: Callable[[], None] | None = None
+        """Called as soon as `observed_by_now` has a new finding, and again once that is traced."""
+        self._unfinished: Observation | None = None
+        """What the trial in hand has found by now."""
         self._supply = ServerSupply(spec)
         self._server: tuple[ServerKind, Sequence[Flag]] = (ServerKind.PLAIN, ())
         """Which one the supply has."""
@@ -44,6 +46,11 @@ class Ground:
 
     def failing_causes(self) -> list[Cause]:
         return [cause for cause in causes.group(self._sightings, self._excuses) if not cause.is_excused]
+
+    def observed_by_now(self) -> list[Observation]:
+        if self._unfinished:
+            return [*self.observations, self._unfinished]
+        return list(self.observations)
 
     def move_to(self, step: Step) -> str | None:
         """Boot the kind of server that it needs, or return why not."""
@@ -75,11 +82,13 @@ class Ground:
         self._supply.close()
 
     def record(self, taken: Observation | NotRun) -> None:
-        self.unfinished = None
+        self._unfinished = None
         if isinstance(taken, Observation):
             if self._built_in_module:
                 taken = built_in.with_its_owner(taken, self._built_in_module)
             self.observations.append(taken)
+            if taken.findings and self.on_finding:
+                self.on_finding()
         elif taken not in self.not_run:
             self.not_run.append(taken)
 
@@ -92,7 +101,9 @@ class Ground:
         self.changes = self.changes or changes
 
     def _note_unfinished(self, observation: Observation) -> None:
-        self.unfinished = observation
+        self._unfinished = observation
+        if self.on_finding:
+            self.on_finding()
 
     def take_where_it_belongs(self, step: Step) -> Observation | NotRun:
         if reason := self.move_to(step):

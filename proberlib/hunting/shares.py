@@ -30,11 +30,16 @@ from proberlib.verdict.observations import NotRun, Observation
 
 
 class _News(NamedTuple):
-    """What an assistant tells after each step, and once more when its server has quit."""
+    """What an assistant tells whenever it has got further, since the caller may be interrupted at any moment."""
 
+    steps_done: int
+    has_server_quit: bool
     first: int
     observations: Sequence[Observation]
-    """Those from number `first` on. One is told again, since it is charged with what a server logs as it quits."""
+    """Those from number `first` on, and then what the trial in hand has found by now.
+
+    One is told again, since it is charged with what a server logs as it quits.
+    """
     not_run: Sequence[NotRun]
     changes: Mapping[str, int]
     tally: Tally | None
@@ -48,18 +53,12 @@ class RunningShare:
         self.observations: list[Observation] = []
         self.not_run: Sequence[NotRun] = ()
         self.changes: Mapping[str, int] = {}
-        self.is_done = False
-        self._steps = steps
-        self._steps_done = 0
+        self.has_server_quit = False
+        self.steps_done = 0
+        self.steps = steps
         self._spec = spec
         self._assistant = Assistant(_serve, Limits(), (steps, spec, options, excuses))
         self.connection = self._assistant.connection
-
-    @property
-    def step_in_hand(self) -> Step | None:
-        if self._steps_done < len(self._steps):
-            return self._steps[self._steps_done]
-        return None
 
     def take_news(self) -> None:
         """It waits for some. Raises ProberError."""
@@ -75,8 +74,7 @@ class RunningShare:
             self._spec.line_counter.add(news.tally)
         if self._spec.missing_code and news.missing_code:
             self._spec.missing_code.add(news.missing_code)
-        self.is_done = self.step_in_hand is None
-        self._steps_done += 1
+        self.steps_done, self.has_server_quit = news.steps_done, news.has_server_quit
 
     def close(self) -> None:
         self._assistant.close()
@@ -87,19 +85,22 @@ def await_all(
 ) -> None:
     """Raises ProberError."""
 
-    def announce(share: RunningShare, tell: Callable[[str], object]) -> None:
-        if step := share.step_in_hand:
-            tell(str(step.label()))
+    def announce_step_in_hand(share: RunningShare) -> None:
+        if share.steps_done < len(share.steps):
+            started(str(share.steps[share.steps_done].label()))
 
     for share in shares:
-        announce(share, started)
-    while busy := [share for share in shares if not share.is_done]:
+        announce_step_in_hand(share)
+    while busy := [share for share in shares if not share.has_server_quit]:
         ready = wait([share.connection for share in busy])
         for share in busy:
-            if share.connection in ready:
-                announce(share, finished)
-                share.take_news()
-                announce(share, started)
+            if share.connection not in ready:
+                continue
+            done_before = share.steps_done
+            share.take_news()
+            if share.steps_done > done_before:
+                finished(str(share.steps[done_before].label()))
+                announce_step_in_hand(share)
 
 
 def _serve(caller: Connection, folder: Path, orders: tuple[Sequence[Step], ServerSpec, HuntOptions, Excuses]) -> None:
@@ -121,18 +122,23 @@ def _serve(caller: Connection, folder: Path, orders: tuple[Sequence[Step], Serve
 def _take_steps(steps: Sequence[Step], ground: Ground, caller: Connection) -> None:
     splitter = mixes.Splitter(ground.options, ground.take_alone, ground.attempt)
     counter, missing_code = ground.spec.line_counter, ground.spec.missing_code
-    first = 0
+    first = steps_done = 0
 
-    def tell() -> None:
+    def tell(*, has_server_quit: bool = False) -> None:
         nonlocal first
         tally = counter.take_tally() if counter else None
-        caller.send(_News(first, ground.observations[first:], ground.not_run, ground.changes, tally, missing_code))
+        seen = ground.observed_by_now()[first:]
+        caller.send(
+            _News(steps_done, has_server_quit, first, seen, ground.not_run, ground.changes, tally, missing_code)
+        )
         first = max(0, len(ground.observations) - 1)
 
+    ground.on_finding = tell
     for step in steps:
         ground.move_to(step)
         for taken in splitter.take(step):
             ground.record(taken)
+        steps_done += 1
         tell()
     ground.retire_last_server()
-    tell()
+    tell(has_server_quit=True)

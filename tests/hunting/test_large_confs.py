@@ -5,7 +5,7 @@ import os
 import signal
 import subprocess
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,10 +18,15 @@ from proberlib.hunting.itinerary import Itinerary
 from proberlib.hunting.options import HuntOptions
 from proberlib.hunting.plan import mixes, thinning
 from proberlib.hunting.plan.discovery import Discovered
+from proberlib.hunting.plan.step import Step
+from proberlib.hunting.plan.workload import PathWorkload
+from proberlib.hunting.shares import RunningShare, await_all
 from proberlib.probe import procfs
 from proberlib.process.confinement import Confinement
+from proberlib.server.server import target_of
 from proberlib.server.spec import ServerSpec
 from proberlib.settings import Settings
+from proberlib.verdict.causes import Excuses
 from proberlib.waiting import wait_until
 from tests import modules, support
 from tests.conf import large
@@ -115,6 +120,19 @@ def test_a_share_reports_its_bugs_and_its_lines(hunt, tmp_path):
     assert "listeners moved to loopback ports" in " ".join(done.stdout.split())
     not_run = {function["function"] for function in done.report["code"][0]["not_run"]}
     assert ("leaky_plant_file" in not_run, "leaky_plant_socket" in not_run) == (False, True)
+
+
+def test_a_share_tells_of_a_leak_before_it_has_traced_it(serve):
+    spec = replace(target_of(serve("leak file;")).spec, confinement=Confinement())
+    step = Step("get", (PathWorkload.of_path("/"),))
+    with closing(RunningShare([step], spec, HuntOptions(ops=20, settle=60), Excuses((), ()))) as share:
+        share.take_news()
+        [early] = share.observations
+        assert ([one.gauge for one in early.findings], early.sightings, share.steps_done) == (["fds"], (), 0)
+        finished = []
+        await_all([share], str, finished.append)
+    [traced] = share.observations
+    assert (traced.findings, len(traced.sightings), finished) == (early.findings, 1, ["get /"])
 
 
 @pytest.mark.weekly
