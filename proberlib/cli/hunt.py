@@ -30,6 +30,7 @@ from proberlib.hunting import schedule
 from proberlib.hunting.operations.catalogue import OPERATIONS
 from proberlib.hunting.options import MAX_SECONDS, NOT_GAUGES
 from proberlib.interruptions import interruptions_held
+from proberlib.upstream.script import PROTOCOLS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -69,8 +70,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--backend",
-        metavar="http|memcached|redis|echo|FILE",
-        help="the protocol or the script of the fake upstream on @BACKEND_PORT@ (what the conf speaks to it)",
+        metavar="PROTOCOL|FILE",
+        help=f"the script of the fake upstream on @BACKEND_PORT@, or one of {', '.join(PROTOCOLS)}"
+        " (what the conf speaks to it)",
     )
     add(
         "--fail-in",

@@ -10,7 +10,7 @@ from proberlib.hunting.measure.trial import Trial
 from proberlib.hunting.operations.base import DoesNotApply, Operation
 from proberlib.hunting.operations.catalogue import OPERATIONS
 from proberlib.hunting.operations.mix import Mix
-from proberlib.hunting.options import HuntOptions
+from proberlib.hunting.options import TRACING_IS_OFF, HuntOptions
 from proberlib.hunting.plan.step import Step
 from proberlib.hunting.servers import Rig, ServerSupply
 from proberlib.server.target import Target
@@ -54,7 +54,7 @@ def examine(
         if not seen.findings:
             return seen
         if rig.operation.options.no_trace:
-            return replace(seen, untraced="tracing is turned off (--no-trace)")
+            return replace(seen, untraced=TRACING_IS_OFF)
         if not seen.is_provisional:
             so_far(replace(seen, untraced="the run was interrupted first"))
 

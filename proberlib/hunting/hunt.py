@@ -62,6 +62,7 @@ def hunt(
     workload = PathWorkload.of_path(path)
     taken: list[Observation | NotRun] = []
     if isinstance(operation, str):
+        _refuse_what_needs_the_command(operation)
 
         def take(step: Step) -> Observation | NotRun:
             with closing(ServerSupply.lending(target)) as supply:
@@ -85,6 +86,12 @@ def hunt(
     if check:
         report.check()
     return report
+
+
+def _refuse_what_needs_the_command(name: str) -> None:
+    entry = catalogue.OPERATIONS.get(name)
+    if entry and entry.runs_on in (catalogue.RunsOn.LINES, catalogue.RunsOn.STEPS):
+        raise UsageError(f"{name} boots servers of its own, so it needs the command: proberlib hunt --op {name}")
 
 
 def _listed(patterns: Collection[str] | str) -> Collection[str]:

@@ -13,6 +13,7 @@ from proberlib.probe.snapshot import Detail
 from proberlib.verdict.findings import Incident
 
 MAX_SECONDS = 60
+TRACING_IS_OFF = "tracing is turned off (--no-trace)"
 # Besides the gauges, --ignore takes these names.
 SCRIPT_ERRORS, REFUSED_WRITES, MISSING_FILES = "script_errors", "refused_writes", "missing_files"
 NOT_GAUGES = (SCRIPT_ERRORS, REFUSED_WRITES, MISSING_FILES, Incident.MISSING_LOCK.value, Incident.BLOCKING_CALL.value)

@@ -177,7 +177,7 @@ class _RequestWatcher(Watcher):
 
 
 def _tracing(server: OwnServer) -> Diagnosis:
-    watcher, cure = _RequestWatcher(), "remove that obstacle, or hunt with --no-trace: the verdicts are the same"
+    watcher, cure = _RequestWatcher(), "remove that obstacle; until then, a hunt still finds leaks by their gauges"
     try:
         with Tracer(server.master(), [worker.pid for worker in server.snapshot(["pid"]).workers], [watcher]):
             server.get("/")

@@ -50,6 +50,13 @@ def test_each_blocking_call_is_one_cause_at_its_line(hunt_manners):
     assert (done.returncode, done.report["verdict"], set(done.gauges)) == (1, "leak", {"blocking_calls"})
 
 
+def test_without_tracing_the_report_says_that_neither_ran(hunt_manners):
+    done = hunt_manners("usleep unlocks_early", *BRIEFLY, "--no-trace")
+    left_out = {one["operation"]: one["reason"] for one in done.report["not_run"]}
+    assert left_out == dict.fromkeys(["lock", "blocking"], "tracing is turned off (--no-trace)")
+    assert (done.returncode, done.report["causes"]) == (0, [])
+
+
 def test_calls_that_would_not_wait_and_a_mutex_of_its_own_leave_no_trace_in_the_report(hunt_manners):
     done = hunt_manners("harmless own_mutex")
     assert (done.returncode, "blocking" in done.stdout, done.report["not_run"]) == (0, False, []), done.stdout
@@ -100,7 +107,6 @@ def test_of_calls_that_share_no_lock_those_with_none_are_blamed():
         (("--ignore", "blocking_calls"), 1, {"lock"}),
         (("--ignore", "missing_locks"), 1, {"blocking"}),
         (("--accept", "manners_block", "--accept", "manners_lock"), 0, {"lock", "blocking"}),
-        (("--no-trace",), 0, set()),
     ],
 )
 def test_each_can_be_accepted_or_switched_off(hunt_manners, flags, status, kinds):

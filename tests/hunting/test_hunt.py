@@ -37,6 +37,12 @@ def test_an_operation_that_never_reaches_nginx_proves_nothing(serve):
         proberlib.hunt(serve(), lambda: None)
 
 
+@pytest.mark.parametrize("name", ["explore", "memcheck"])
+def test_an_operation_that_boots_its_own_servers_is_refused_with_the_command_for_it(serve, name):
+    with pytest.raises(proberlib.ProberError, match=f"proberlib hunt --op {name}"):
+        proberlib.hunt(serve(), name, check=False)
+
+
 def test_the_operations_own_error_is_passed_on(serve):
     with pytest.raises(FileNotFoundError):
         proberlib.hunt(serve(), lambda: open("/nonexistent"))  # noqa: SIM115

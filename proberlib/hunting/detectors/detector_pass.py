@@ -11,6 +11,7 @@ from proberlib.conf.flags import Flag
 from proberlib.errors import ProberError
 from proberlib.hunting.detectors import imports
 from proberlib.hunting.operations.catalogue import PLAIN_OPERATIONS
+from proberlib.hunting.options import TRACING_IS_OFF
 from proberlib.hunting.passes import Pass
 from proberlib.hunting.plan.step import ServerKind, Step
 from proberlib.hunting.servers import spec_for
@@ -34,6 +35,9 @@ class DetectorPass(Pass):
         incidents = self._sought([str(module) for module in self.spec.modules] if is_known else None)
         by_server = _by_server(_worth_sending(steps, earlier))
         if not (incidents and by_server):
+            return
+        if self.options.no_trace:
+            yield from (NotRun(one.kind.value, None, TRACING_IS_OFF) for one in incidents)
             return
 
         # A hunt with no call to watch for never loads the tracer.
@@ -68,8 +72,6 @@ class DetectorPass(Pass):
 
     def _sought(self, modules: Sequence[str] | None) -> list[Incident]:
         """What these files could do wrong. None stands for any."""
-        if self.options.no_trace:
-            return []
         could = {Incident.MISSING_LOCK: imports.may_skip_a_lock, Incident.BLOCKING_CALL: imports.may_block}
         wanted = [incident for incident in could if incident not in self.options.ignore]
         if modules is None or self._has_built_in_modules:

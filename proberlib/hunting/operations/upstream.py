@@ -30,6 +30,10 @@ from proberlib.verdict.doubts import Doubt, DoubtKind
 from proberlib.verdict.observations import Settled
 from proberlib.waiting import wait_until
 
+_NO_UPSTREAM = (
+    "the conf has no proxy_pass or the like; to reach the fake upstream from --location or a template,"
+    " pass to 127.0.0.1:@BACKEND_PORT@"
+)
 _MOST_AIMS = 12
 _POLL_SECONDS = 0.001
 # A reply that is this much later than a correct upstream's may be waiting for a timer, as a retry after a pause does.
@@ -67,7 +71,7 @@ class Upstream(RequestOperation):
         super().__init__(target, step, options)
         self._backends = list(target.backends.running.values()) if isinstance(target, OwnServer) else []
         if not self._backends:
-            raise DoesNotApply("the conf passes nothing to the fake upstream, which a template names as @BACKEND_PORT@")
+            raise DoesNotApply(_NO_UPSTREAM)
         self._timers = self._open_timers()
         self._attempts: list[_Attempt] = []
         self._exits = itertools.cycle((Client.close, Client.reset, Client.close))
