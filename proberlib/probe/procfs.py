@@ -99,7 +99,7 @@ def anonymous_kb(pid: int) -> int:
     return int(_field(text, b"RssAnon")) + int(_field(text, b"VmSwap"))
 
 
-def _state(pid: int) -> bytes:
+def state_of(pid: int) -> bytes:
     """As `status(pid).state`, in a third of the time. A hunt asks several times for each request."""
     state = read(pid, "stat").rpartition(b")")[2][1:2]
     if state in b"ZX":
@@ -109,7 +109,7 @@ def _state(pid: int) -> bytes:
 
 def is_alive(pid: int) -> bool:
     try:
-        _state(pid)
+        state_of(pid)
     except Gone:
         return False
     return True
@@ -131,7 +131,7 @@ def rest_mark(pid: int) -> int | None:
 
 
 def are_at_rest(pids: Iterable[int]) -> bool:
-    return all(_state(pid) == b"S" and is_in_event_wait(pid) for pid in pids)
+    return all(state_of(pid) == b"S" and is_in_event_wait(pid) for pid in pids)
 
 
 def is_in_event_wait(pid: int) -> bool:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
 
 from proberlib.hunting.operations.base import DoesNotApply
-from proberlib.probe import procfs
 from proberlib.probe.memory import Unreadable
-from proberlib.trace.timers import TimerTree
+from proberlib.trace.timers import TimerTree, run_timers
 
 
 class WorkerTimers:
@@ -25,19 +24,11 @@ class WorkerTimers:
 
     def run_all(self) -> int:
         """Return how many were pending."""
-        return self._run(TimerTree.run_all)
+        return run_timers(self._trees, max, self._timeout)
 
     def run_next(self) -> int:
         """Only the one that is due first in each worker. Return how many were pending."""
-        return self._run(TimerTree.run_next)
-
-    def _run(self, run: Callable[[TimerTree, float], int]) -> int:
-        pending = 0
-        for tree in self._trees:
-            # The trial learns of a dead worker from the log.
-            with suppress(procfs.Gone):
-                pending += run(tree, self._timeout)
-        return pending
+        return run_timers(self._trees, min, self._timeout)
 
     def close(self) -> None:
         self._opened.close()
