@@ -18,6 +18,10 @@ def checkpoint() -> None:
         action()
 
 
+def are_in_use() -> bool:
+    return _action.get() is not None
+
+
 @contextmanager
 def at_each_checkpoint(action: Callable[[], None] | None) -> Iterator[None]:
     """It holds for this thread only. An inner block replaces the action of an outer one until it ends."""

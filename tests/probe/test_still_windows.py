@@ -1,4 +1,4 @@
-"""A series of readings may leave out what holds still in a large heap, but must end with the exact numbers."""
+"""Readings of a large heap may leave out what holds still, or read ahead, but must end with the exact numbers."""
 
 import os
 import struct
@@ -6,8 +6,8 @@ from contextlib import closing
 
 import pytest
 
-from proberlib.probe import cycle
-from proberlib.probe.allocators import glibc, still_windows
+from proberlib.probe import checkpoints, cycle
+from proberlib.probe.allocators import glibc, read_ahead, still_windows
 from proberlib.probe.memory import Memory
 
 BLOCKS = 250_000
@@ -63,3 +63,17 @@ def test_a_series_that_missed_a_change_is_done_again(server):
 
     assert still_windows.left_out_during(series) == [5, 6, 7, 8, 9]
     assert runs[0] == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) == 1, reason="one core reads nothing ahead")
+def test_a_heap_that_is_read_ahead_shows_each_change(server, monkeypatch):
+    monkeypatch.setattr(read_ahead, "_FEWEST_WINDOWS", 1)
+    [before], worker = blocks_after_requests(server, 1), server.snapshot("pid")["pid"]
+    with closing(Memory(worker)) as memory:
+        assert sum(span.size for span in read_ahead.checksums(memory)) > 24 * BLOCKS
+        with checkpoints.at_each_checkpoint(lambda: None):
+            assert read_ahead.checksums(memory) == {}
+
+    assert blocks_after_requests(server, 2) == [before + 1, before + 2]
+    cut_an_old_block_in_two(worker)
+    assert blocks_after_requests(server, 1) == [before + 4]

@@ -17,7 +17,7 @@ from pathlib import Path
 from xxhash import xxh3_64_intdigest
 
 from proberlib.probe import procfs
-from proberlib.probe.allocators import chunks, still_windows
+from proberlib.probe.allocators import chunks, read_ahead, still_windows
 from proberlib.probe.allocators.blocks import Blocks
 from proberlib.probe.allocators.chunks import HEADER, MIN_CHUNK, Window
 from proberlib.probe.gauges import UnavailableKind
@@ -121,6 +121,8 @@ def _is_live(memory: Memory, chunk: Span) -> bool:
 def _windows(memory: Memory, heap: Span) -> Iterator[tuple[Span, Window]]:
     """Each starts with a chunk, and goes a little beyond the next multiple of its width."""
     still = still_windows.of(memory.pid)
+    checksums = read_ahead.checksums(memory)
+    to_read_again: list[Span] = []
     start, width = heap.start, _NARROW
     windows = blocks = 0
     while start < heap.end:
@@ -129,11 +131,12 @@ def _windows(memory: Memory, heap: Span) -> Iterator[tuple[Span, Window]]:
         span = Span(start, start + ((min(boundary + HEADER, heap.end) - start) & ~7))
         window = still.left_out.get(span) if still else None
         if window is None:
-            data = memory.read(span.start, span.size)
-            checksum = xxh3_64_intdigest(data)
-            window = _window(span.start, data, checksum, with_numpy=width == _WIDE and blocks >= _MANY_BLOCKS)
+            with_numpy = width == _WIDE and blocks >= _MANY_BLOCKS
+            checksum, window = _window(memory, span, checksums.get(span), with_numpy=with_numpy)
             if still and width == _WIDE and _is_full(memory, window, heap):
                 still.note(span, checksum, window)
+        if not (still and span in still.left_out):
+            to_read_again.append(span)
         yield span, window
         start = window.last.end
         windows += 1
@@ -141,13 +144,20 @@ def _windows(memory: Memory, heap: Span) -> Iterator[tuple[Span, Window]]:
         # Among large chunks, a wide window would read much and find little.
         width = _WIDE if windows >= _MOST_NARROW and window.last.size < _NARROW else _NARROW
     require(start == heap.end, _ENDS_AT_BREAK)
+    read_ahead.expect(memory.pid, to_read_again)
 
 
 def _is_full(memory: Memory, window: Window, heap: Span) -> bool:
     return not window.tells_of_free and window.last.end < heap.end and _is_live(memory, window.last)
 
 
-def _window(start: int, data: bytes, checksum: int, *, with_numpy: bool) -> Window:
+def _window(memory: Memory, span: Span, checksum: int | None, *, with_numpy: bool) -> tuple[int, Window]:
+    """Its checksum, and what it holds. The given checksum is the one that was read ahead, if any."""
+    start = span.start
+    if checksum is not None and (window := _remembered.get((start, checksum))):
+        return checksum, window
+    data = memory.read(start, span.size)
+    checksum = xxh3_64_intdigest(data)
     key = (start, checksum)
     if (window := _remembered.get(key)) is None:
         if with_numpy:
@@ -159,7 +169,7 @@ def _window(start: int, data: bytes, checksum: int, *, with_numpy: bool) -> Wind
         if len(_remembered) >= _MAX_REMEMBERED:
             _remembered.clear()
         _remembered[key] = window
-    return window
+    return checksum, window
 
 
 def require_tunables(memory: Memory) -> None:
