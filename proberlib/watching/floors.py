@@ -28,6 +28,8 @@ _IDLE = 10
 LEAST_RISES = 3
 # A steady rise of less than this part of the slack would not pass the slack even in a far longer watch.
 _LEAST_CREEP = 1 / 16
+# The load may be off by so many clients, since it is read a moment before or after a gauge.
+_STRAY_CLIENTS = 2
 # A long history also keeps its end in more detail, with a point for so many readings.
 _STRIDES_OF_THE_END = (1, 16, 256)
 # So many low readings in a row are a fall, for a gauge that may read too low.
@@ -205,12 +207,19 @@ def _judge(points: Sequence[Moment], margin: Margin) -> Trend:
     wobble = median_low(map(_largest_fall, _windows(points, WINDOWS // 2)))
     noise = margin.slack + 2 * wobble
 
-    def by_load(earlier: int, later: int) -> int:
-        """What the load can have added between two windows. It is not read at the same instant as the gauge."""
+    def more_load(earlier: int, later: int) -> int:
+        """Its rise between two windows. It is not read at the same instant as the gauge."""
         before, after = ([point.load for point in windows[index]] for index in (earlier, later))
-        return margin.per_load * max(0, min(after) - min(before), median_low(after) - median_low(before))
+        return max(0, min(after) - min(before), median_low(after) - median_low(before))
+
+    def by_load(earlier: int, later: int) -> int:
+        """What the load can have added between two windows."""
+        return margin.per_load * more_load(earlier, later)
 
     def follows_load(earlier: int, step: int, growth: int) -> bool:
+        # Clients drift between workers at no steady pace. A count that gains one with each of them is no leak.
+        if by_load(earlier, -1) and growth <= more_load(earlier, -1) + _STRAY_CLIENTS:
+            return True
         loads = [median_low(point.load for point in window) for window in windows[earlier::step]]
         return growth <= noise + by_load(earlier, -1) and all(a < b for a, b in pairwise(loads))
 

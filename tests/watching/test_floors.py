@@ -167,6 +167,19 @@ def test_load_that_merely_wanders_explains_no_steady_growth():
     assert state(lambda n: 10 * n, Margin(0, 1000), load=lambda n: 5 + (n >= 28)) == "growing"
 
 
+@pytest.mark.parametrize(("beside_clients", "expected"), [(2, "with load"), (3, "growing")])
+def test_clients_that_drift_to_a_worker_unevenly_are_no_leak(beside_clients, expected):
+    def load(n):
+        return (1, 6, 6, 9)[n // 8]
+
+    assert state(lambda n: (1, 3, 6, 9)[n // 8] + beside_clients * (n >= 16), Margin(2, 2), load=load) == expected
+
+
+def test_a_slow_leak_under_a_steady_load_is_no_drift():
+    assert state(lambda n: n // 8, Margin(2, 2), load=lambda n: 5) == "growing"
+    assert state(lambda n: n // 8, Margin(4, 2), load=lambda n: 5) == "rising"
+
+
 @pytest.mark.parametrize(("rise", "expected"), [(20, "flat"), (21, "settled")])
 def test_load_that_came_early_explains_its_share_of_an_early_rise(rise, expected):
     assert state(lambda n: rise * (n >= 12), Margin(0, 2), load=lambda n: 10 * (n >= 12)) == expected
