@@ -13,9 +13,7 @@ class Target(NamedTuple):
     """Mutants that can change no verdict, as a survivor is printed, each with the reason."""
 
 
-_EXCUSING = (
-    *("known", "accepted_by", "accepted", "is_excused", "can_be_accepted", "can_be_accepted_by_owner", "unexplained"),
-)
+_EXCUSING = ("known", "accepted_by", "is_excused", "can_be_accepted", "can_be_accepted_by_owner", "unexplained")
 
 TARGETS = [
     Target(
@@ -29,7 +27,7 @@ TARGETS = [
     Target("verdict/code.py", ["verdict/test_code.py"], ["percent", "tested", "lack_of_requests", "lack_of_coverage"]),
     Target("verdict/known.py", ["verdict/test_decide.py"]),
     Target("verdict/doubts.py", ["verdict/test_decide.py"]),
-    Target("verdict/report.py", ["verdict/test_decide.py"], ["exit_code", "verdict", "is_in_the_claims", "doubts"]),
+    Target("verdict/report.py", ["verdict/test_decide.py"], ["verdict", "is_in_the_claims", "doubts"]),
     Target("verdict/causes.py", ["verdict/test_decide.py", "verdict/test_causes.py"], _EXCUSING),
     Target(
         "report/cases.py",
@@ -50,7 +48,7 @@ TARGETS = [
         "watching/floors.py",
         ["watching/test_floors.py"],
         harmless={
-            "add: self._pending + 1 -> self._pending - 1": "Counting down comes back to zero as soon as counting up.",
+            "_keep: self._pending + 1 -> self._pending - 1": "Counting down comes back to zero as soon as counting up.",
             "_largest_fall: True -> False": "Both sides of the strict zip are made from one list.",
             "_has_stalled: True -> False": "Both sides of the strict zip are made from one list.",
         },
