@@ -13,6 +13,10 @@ from tests import support, warm
 
 pytest_plugins = ["pytester", "tests.users"]
 
+_FILES_TO_RUN_FIRST = ("test_packaging.py", "test_watch.py", "test_memory_gauges.py", "test_halts.py", "test_leaks.py")
+# With Python's default of 700, a hunt inside a test spends a fifteenth of its time in the collector.
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
+
 # A shell starts a background job with Ctrl-C ignored, and the commands that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # Hypothesis mixes in the literals of whichever of our modules are imported. A seeded test would then get other examples
@@ -20,9 +24,15 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 providers.is_local_module_file = lambda path: False
 
 
+def pytest_collection_modifyitems(items):
+    """A long file that came last would run while the other cores had nothing to do."""
+    items.sort(key=lambda item: item.path.name not in _FILES_TO_RUN_FIRST)
+
+
 def pytest_collection_finish():
     """Each full garbage collection would walk all the collected tests again, and stall a test for up to a second."""
     gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
 @pytest.fixture(autouse=True)

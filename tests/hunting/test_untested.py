@@ -94,7 +94,9 @@ def test_keepalive_does_not_apply_where_nginx_keeps_none_alive(hunt):
 
 
 @pytest.mark.parametrize(("kind", "verdict"), [("large", "inconclusive"), ("none", "clean")])
-def test_a_connection_that_a_callers_server_closes_cannot_hide_growth(serve, kind, verdict):
+def test_a_connection_that_a_callers_server_closes_cannot_hide_growth(serve, monkeypatch, kind, verdict):
+    # Slow replies, as on a busy machine, spread the requests over so many connections that nginx closes none.
+    monkeypatch.setattr("proberlib.hunting.operations.request.SLOW_SECONDS", float("inf"))
     server = serve(f"keepalive_requests 100; leak {kind} on=keepalive;")
     report = proberlib.hunt(server, "keepalive", ops=200, settle=400, check=False)
     assert report.verdict == verdict
