@@ -90,6 +90,9 @@ class _Upstream(BaseHTTPRequestHandler):
 
     do_POST = do_GET
 
+    def log_message(self, *_):
+        """A line for each refused method would bury the report of a hunt that went wrong."""
+
 
 class _QuietServer(ThreadingHTTPServer):
     request_queue_size = 128
