@@ -175,6 +175,10 @@ def test_clients_that_drift_to_a_worker_unevenly_are_no_leak(beside_clients, exp
     assert state(lambda n: (1, 3, 6, 9)[n // 8] + beside_clients * (n >= 16), Margin(2, 2), load=load) == expected
 
 
+def test_clients_explain_nothing_of_a_gauge_that_they_do_not_use():
+    assert state(lambda n: n, Margin(4, 0), load=lambda n: n) == "growing"
+
+
 def test_a_slow_leak_under_a_steady_load_is_no_drift():
     assert state(lambda n: n // 8, Margin(2, 2), load=lambda n: 5) == "growing"
     assert state(lambda n: n // 8, Margin(4, 2), load=lambda n: 5) == "rising"
