@@ -41,11 +41,11 @@ def checksums(memory: Memory) -> dict[Span, int]:
         return {}
     from concurrent.futures import ThreadPoolExecutor
 
-    def of_share(number: int) -> dict[Span, int]:
+    def of_part(number: int) -> dict[Span, int]:
         return {span: xxh3_64_intdigest(memory.read_up_to(span.start, span.size)) for span in windows[number::threads]}
 
     found: dict[Span, int] = {}
     with ThreadPoolExecutor(threads) as pool:
-        for share in pool.map(of_share, range(threads)):
-            found.update(share)
+        for part in pool.map(of_part, range(threads)):
+            found.update(part)
     return found
