@@ -10,7 +10,7 @@ from proberlib.hunting.measure.judge import Acquittal, Conviction, Judge
 from proberlib.hunting.measure.sampler import Sample
 from proberlib.hunting.measure.series import Point, Series
 from proberlib.hunting.schedule import Schedule
-from proberlib.probe.snapshot import Snapshot
+from proberlib.probe.snapshot import Item, ProcessSnapshot, Snapshot
 from proberlib.verdict.findings import Key
 
 SEEDED = settings(derandomize=True, max_examples=200, deadline=None, database=None)
@@ -121,6 +121,50 @@ def test_what_a_timer_frees_is_no_leak():
 def test_bytes_that_wander_within_mallocs_padding_are_clean():
     assert not convicted(heap_bytes=lambda ops: min(ops, 1024))
     assert convicted(heap_bytes=lambda ops: 16 * ops) == {"heap_bytes"}
+
+
+class Heap:
+    """A worker whose blocks are a function from the operations so far to the count of each size."""
+
+    def __init__(self, blocks):
+        self.blocks, self.ops = blocks, 0
+
+    def sample_after(self, more_ops, previous=None, *, patient=False):
+        self.ops += more_ops
+        blocks = self.blocks(self.ops)
+        worker = ProcessSnapshot(2, "worker", {}, {Item("heap", str(size)): count for size, count in blocks.items()})
+        total = sum(size * count for size, count in blocks.items())
+        return Sample(self.ops, Snapshot([worker]), {Key("worker", "heap_bytes"): (total,)})
+
+
+def ruling_on_heap(schedule, blocks):
+    heap = Heap(blocks)
+    return Judge(schedule, heap.sample_after(0)).decide(heap), heap.ops
+
+
+def ever_more_padded(ops):
+    return {32: 10**6 - 500 * ops, 48: 10**6 + 300 * ops, 64: 10**6 + 200 * ops}
+
+
+def test_padding_that_drifts_from_reload_to_reload_is_no_growth():
+    assert ruling_on_heap(Schedule.for_reloads(), ever_more_padded) == (Acquittal(quiet_since=0), 6)
+
+
+@pytest.mark.parametrize(
+    "leak",
+    [
+        pytest.param(lambda ops: {**ever_more_padded(ops), 10_000 + 4096 * ops: 1}, id="one block grows"),
+        pytest.param(lambda ops: {**ever_more_padded(ops), 1024 + 16 * ops: 1000}, id="many blocks grow a little"),
+        pytest.param(lambda ops: {**ever_more_padded(ops), 80: 200 * ops}, id="new blocks of a neighbouring size"),
+    ],
+)
+def test_such_padding_hides_no_leak(leak):
+    assert isinstance(ruling_on_heap(Schedule.for_reloads(), leak)[0], Conviction)
+
+
+def test_without_reloads_many_blocks_that_grow_a_little_are_a_leak():
+    ruling, _ = ruling_on_heap(Schedule.for_requests(), lambda ops: {32: 10**6 - ops, 48: ops})
+    assert isinstance(ruling, Conviction)
 
 
 def test_growth_that_neither_persists_nor_stops_gets_no_verdict():

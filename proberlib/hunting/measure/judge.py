@@ -103,17 +103,21 @@ class Judge:
 
     def series(self) -> dict[Key, Series]:
         """One for each gauge that every sample holds."""
-
-        def point(sample: Sample, key: Key) -> Point:
-            # Across reloads there is no "same worker" to follow.
-            values = (sum(sample.values[key]),) if self._schedule.replaces_workers else sample.values[key]
-            return Point(sample.ops - self.samples[0].ops, values)
-
         return {
-            key: Series([point(s, key) for s in self.samples], self._noise(key))
+            key: Series([self._point(sample, key) for sample in self.samples], self._noise(key))
             for key in self.samples[0].values
             if all(key in sample.values for sample in self.samples)
         }
+
+    def _point(self, sample: Sample, key: Key) -> Point:
+        origin = self.samples[0]
+        if not self._schedule.replaces_workers:
+            return Point(sample.ops - origin.ops, sample.values[key])
+        # Across reloads there is no "same worker" to follow, and a module allocates all of its blocks anew.
+        total = sum(sample.values[key])
+        if key.gauge == "heap_bytes":
+            total -= sample.bytes_of_padding_since(origin, key)
+        return Point(sample.ops - origin.ops, (total,))
 
     def _noise(self, key: Key) -> int:
         """Where few blocks changed their size, padding explains little, and one that grows by a byte stands out."""

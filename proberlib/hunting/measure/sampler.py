@@ -41,6 +41,9 @@ class Sample(NamedTuple):
     def padding_since(self, earlier: Sample, key: Key) -> int:
         return heap.padding(Change(earlier.processes(key), self.processes(key)))
 
+    def bytes_of_padding_since(self, earlier: Sample, key: Key) -> int:
+        return heap.bytes_of_padding(Change(earlier.processes(key), self.processes(key)))
+
 
 def _ignored(names: Collection[str]) -> dict[str, str]:
     reasons = dict.fromkeys(names, "ignored on request")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from itertools import islice
 
 from proberlib.probe import cycle
@@ -16,6 +17,7 @@ from proberlib.probe.sections import Process, Reading, unavailable
 from proberlib.probe.snapshot import Item
 
 _MALLOC_STEP = 16
+_FEW_BLOCKS = 4
 _MAX_PREVIEWS = 200_000
 
 
@@ -56,10 +58,40 @@ def padding(change: Change) -> int:
     return MAX_PADDING * min(change.gained("heap").total(), change.lost("heap").total())
 
 
+def bytes_of_padding(change: Change) -> int:
+    """The bytes that were gained, or if negative lost, because the same blocks were allocated anew.
+
+    Which blocks malloc pads depends on the free chunks that it finds. So among millions, thousands move to a
+    neighbouring size and back. A single block that grows is no such move, and neither is a new block.
+    """
+    counts = {int(block.label): count for block, count in change.gained("heap").items()}
+    counts |= {int(block.label): -count for block, count in change.lost("heap").items()}
+    total = 0
+    for sizes in _neighbours(sorted(counts)):
+        gained = sum(counts[size] for size in sizes if counts[size] > 0)
+        lost = -sum(counts[size] for size in sizes if counts[size] < 0)
+        moved = min(gained, lost)
+        added = sum(counts[size] * (size - sizes[0]) for size in sizes)
+        if moved > _FEW_BLOCKS and abs(added) <= MAX_PADDING * moved:
+            total += added
+    return total
+
+
+def _neighbours(sizes: Sequence[int]) -> list[list[int]]:
+    """The sorted sizes, divided wherever padding could not lead from one to the next."""
+    groups: list[list[int]] = []
+    for size in sizes:
+        if groups and size - groups[-1][-1] <= MAX_PADDING:
+            groups[-1].append(size)
+        else:
+            groups.append([size])
+    return groups
+
+
 def _multiplied(change: Change) -> Counter[Item]:
     """Count the padded blocks of a leak with its other blocks. malloc pads a few blocks, and memalign may pad all."""
     blocks, aligned = change.gained("heap"), change.gained("aligned")
-    many = [block for block, count in blocks.items() if count > 4]
+    many = [block for block, count in blocks.items() if count > _FEW_BLOCKS]
     from_memalign = {block for block in many if aligned[Item("aligned", block.label)] > 0.9 * blocks[block]}
     for block in sorted(blocks, key=lambda block: int(block.label)):
         exact = blocks[block]
