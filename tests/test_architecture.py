@@ -1,4 +1,5 @@
 import ast
+import configparser
 import graphlib
 import re
 import sys
@@ -168,6 +169,21 @@ def nodes():
 def files_with(is_one):
     """The modules with such a node in their syntax tree."""
     return {file for file, node in nodes() if is_one(node)}
+
+
+def test_the_libraries_that_are_imported_are_those_that_an_install_brings():
+    imported = set()
+    for _, node in nodes():
+        if isinstance(node, ast.Import):
+            imported.update(alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            imported.add(node.module.partition(".")[0])
+    # Only pytest loads the plugin.
+    libraries = imported - sys.stdlib_module_names - {"proberlib", "pytest", "_pytest"}
+    setup = configparser.ConfigParser()
+    setup.read(support.ROOT / "setup.cfg")
+    required = re.findall(r"^\w+", setup["options"]["install_requires"].replace("pyelftools", "elftools"), re.MULTILINE)
+    assert libraries == set(required)
 
 
 def test_only_the_settings_read_the_environment():

@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+import sysconfig
 import zipfile
 
 import pytest
@@ -33,11 +34,14 @@ def data_files(package):
     return {os.path.relpath(path, package): os.access(path, os.X_OK) for path in paths if "__pycache__" not in path}
 
 
-def install_and_use(requirement, source, folder):
+def install_and_use(requirement, source, folder, *, borrows_dependencies):
     venv = folder / "a venv"
     check(sys.executable, "-m", "venv", "--without-pip", venv, cwd=folder)
-    check(sys.executable, "-m", "pip", "--python", venv, "install", "--quiet", "--no-compile", requirement, cwd=folder)
+    flags = ["--quiet", "--no-compile", *(["--no-deps"] if borrows_dependencies else [])]
+    check(sys.executable, "-m", "pip", "--python", venv, "install", *flags, requirement, cwd=folder)
     [installed] = venv.glob("lib/python*/site-packages/proberlib")
+    if borrows_dependencies:
+        installed.with_name("borrowed.pth").write_text(sysconfig.get_path("purelib"))
     assert data_files(installed) == data_files(source / "proberlib")
     assert {"py.typed", "scenario/compat/lib.sh", "server/nginx.supp"} <= set(data_files(installed))
     shutil.rmtree(source)
@@ -61,14 +65,14 @@ def test_a_wheel_built_from_the_sdist(source, tmp_path):
     [wheel] = (tmp_path / "dist").glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         assert {name.partition("/")[0].partition("-")[0] for name in archive.namelist()} == {"proberlib"}
-    install_and_use(wheel, source, tmp_path)
+    install_and_use(wheel, source, tmp_path, borrows_dependencies=True)
 
 
 @pytest.mark.weekly
 @support.needs("git")
 def test_a_git_url(source, tmp_path):
-    """pip builds this wheel straight from the tree."""
+    """pip builds this wheel straight from the tree, and fetches the dependencies."""
     git = ("/usr/bin/env", "-i", shutil.which("git"), "-c", "user.name=test", "-c", "user.email=test@example.invalid")
     for words in (("init",), ("add", "--all"), ("commit", "--message", "The working tree")):
         check(*git, *words, cwd=source)
-    install_and_use(f"git+{source.as_uri()}", source, tmp_path)
+    install_and_use(f"git+{source.as_uri()}", source, tmp_path, borrows_dependencies=False)

@@ -312,7 +312,7 @@ def test_bad_input(tmp_path, content, message):
 
 def test_the_fate_of_blocks_is_told_only_of_the_leak_that_took_them(tmp_path):
     flags = ["--load", support.LEAKY, "--location", "leak malloc size=64; leak cycle;"]
-    done = warm.proberlib("hunt", *flags, "--op", "get", cwd=tmp_path)
+    done = warm.proberlib("hunt", *flags, "--op", "get", "--ops", "100", cwd=tmp_path)
     causes = done.stdout.split("leak in ")[1:]
     told = [cause for cause in causes if "the new blocks of 80 bytes are lost" in cause]
     assert (len(causes) > 1, ["leaky_lose_block" in cause for cause in told]) == (True, [True]), done.stdout

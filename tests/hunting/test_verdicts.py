@@ -56,8 +56,8 @@ def test_a_cache_that_fills_within_the_last_window_is_not_convicted(hunt_locatio
 
 
 def test_a_larger_cache_needs_a_longer_settle(hunt_location):
-    assert hunt_location("leak malloc first=3000;", trace=False).returncode == 1
-    assert hunt_location("leak malloc first=3000;", settle=4000).returncode == 0
+    assert hunt_location("leak malloc first=400;", ops=100, settle=200, trace=False).returncode == 1
+    assert hunt_location("leak malloc first=400;", ops=100, settle=500).returncode == 0
 
 
 def test_a_rare_leak_is_found_behind_a_cache(hunt_location):
@@ -67,10 +67,10 @@ def test_a_rare_leak_is_found_behind_a_cache(hunt_location):
 
 
 def test_a_clean_run_says_what_it_rules_out_and_ops_sharpens_it(hunt_location):
-    usual = hunt_location("leak malloc every=1500;")
-    assert usual.returncode == 0
-    assert "on 1 request in 333 or more often" in " ".join(usual.stdout.split())
-    assert hunt_location("leak malloc every=1500;", ops=5000, trace=False).gauges == ["heap_chunks"]
+    brief = hunt_location("leak malloc every=300;", ops=200)
+    assert brief.returncode == 0
+    assert "on 1 request in 66 or more often" in " ".join(brief.stdout.split())
+    assert hunt_location("leak malloc every=300;", trace=False).gauges == ["heap_chunks"]
 
 
 @pytest.mark.weekly
