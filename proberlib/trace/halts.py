@@ -6,6 +6,7 @@ import os
 import signal
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from proberlib.probe.activity import signal_name
@@ -61,12 +62,18 @@ class Halts(Watcher):
     def where_stuck(self, pid: int, timeout: float) -> tuple[Place, ...]:
         """Sample the stack several times, to find the function that loops. Do not call this from a watcher."""
         samples = self._samples[pid] = []
+
+        def has_more_than(count: int) -> bool:
+            if len(samples) > count:
+                return True
+            # A worker that takes too much memory is stopped again and again, perhaps before it has heard the doorbell.
+            os.kill(pid, signal.SIGCONT)
+            return False
+
         with suppress(ProcessLookupError):
             for count in range(_SAMPLES):
                 os.kill(pid, DOORBELL)
-                # It may have been stopped for taking too much memory.
-                os.kill(pid, signal.SIGCONT)
-                if not wait_until(lambda: len(samples) > count, timeout, interval=0.0005):  # noqa: B023
+                if not wait_until(partial(has_more_than, count), timeout, interval=0.0005):
                     break
         return _in_common(self._samples.pop(pid))
 
