@@ -17,6 +17,7 @@ _FILES_TO_RUN_FIRST = ("test_packaging.py", "test_watch.py", "test_memory_gauges
 # With Python's default of 700, a hunt inside a test spends a fifteenth of its time in the collector.
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
+gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 # A shell starts a background job with Ctrl-C ignored, and the commands that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # Hypothesis mixes in the literals of whichever of our modules are imported. A seeded test would then get other examples
@@ -32,7 +33,6 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     """Each full garbage collection would walk all the collected tests again, and stall a test for up to a second."""
     gc.freeze()
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
 @pytest.fixture(autouse=True)

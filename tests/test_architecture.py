@@ -19,11 +19,12 @@ LAYERS = [
     *("scenario", "report", "cli", "pytest_support", "pytest_plugin", "__main__", "__init__"),
 ]
 PACKAGE = support.ROOT / "proberlib"
-SOURCES = {
-    str(path.relative_to(PACKAGE)): ast.parse(path.read_text())
-    for path in PACKAGE.rglob("*.py")
-    if "bundled" not in path.parts
-}
+
+
+@cache
+def syntax_trees():
+    paths = [path for path in PACKAGE.rglob("*.py") if "bundled" not in path.parts]
+    return {str(path.relative_to(PACKAGE)): ast.parse(path.read_text()) for path in paths}
 
 
 def module_name(file):
@@ -55,9 +56,12 @@ def layer(file):
 
 def test_imports_point_one_way():
     upward = [
-        (file, used) for file, all_used in imports(SOURCES).items() for used in all_used if layer(used) > layer(file)
+        (file, used)
+        for file, all_used in imports(syntax_trees()).items()
+        for used in all_used
+        if layer(used) > layer(file)
     ]
-    assert len(SOURCES) > 50
+    assert len(syntax_trees()) > 50
     assert upward == []
 
 
@@ -65,7 +69,7 @@ def test_the_verdict_touches_no_server():
     """Of the packages that can reach a server, it may import only the files that hold data types and their words."""
     data = {"probe/gauges.py", "probe/snapshot.py", "probe/evidence.py", "trace/stack.py", "traffic/request.py"}
     data.add("trace/code_map.py")
-    used = set().union(*(used for file, used in imports(SOURCES).items() if file.startswith("verdict/")))
+    used = set().union(*(used for file, used in imports(syntax_trees()).items() if file.startswith("verdict/")))
     assert used
     assert {file for file in used if LAYERS.index("waiting") <= layer(file) < LAYERS.index("verdict")} <= data
 
@@ -79,7 +83,7 @@ def import_cycle(sources):
 
 
 def test_there_is_no_import_cycle():
-    assert import_cycle(SOURCES) == []
+    assert import_cycle(syntax_trees()) == []
 
 
 @pytest.mark.parametrize(
@@ -163,7 +167,7 @@ def test_planted_golf_is_found(code, is_golfed):
 
 @cache
 def nodes():
-    return [(file, node) for file, tree in SOURCES.items() for node in ast.walk(tree)]
+    return [(file, node) for file, tree in syntax_trees().items() for node in ast.walk(tree)]
 
 
 def files_with(is_one):
@@ -248,6 +252,6 @@ def test_the_package_and_the_helpers_load_nothing_heavy(module):
 
 
 def test_no_two_classes_share_a_name():
-    classes = [node for tree in SOURCES.values() for node in tree.body if isinstance(node, ast.ClassDef)]
+    classes = [node for tree in syntax_trees().values() for node in tree.body if isinstance(node, ast.ClassDef)]
     names = Counter(node.name for node in classes if not node.name.startswith("_"))
     assert [name for name, count in names.items() if count > 1] == []
