@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import proberlib
@@ -50,17 +51,23 @@ def complaints(copy, target):
             yield f"proberlib/{target.file}:{mutant.line}: survived: {name}"
 
 
+def check(target):
+    """Prints what is wrong, and returns whether all is well."""
+    is_well = True
+    with tempfile.TemporaryDirectory(prefix="mutants.") as folder:
+        shutil.copytree(ROOT / "proberlib", Path(folder, "proberlib"))
+        for complaint in complaints(Path(folder), target):
+            print(complaint, flush=True)
+            is_well = False
+    return is_well
+
+
 parser = argparse.ArgumentParser(prog="ci/mutate", description=__doc__)
 parser.add_argument("files", metavar="FILE", nargs="*", help="some of the targets, such as oracles/slope.py (all)")
 files = parser.parse_args().files
 if unknown := set(files) - {target.file for target in TARGETS}:
     parser.error(f"{', '.join(unknown)} is not in ci/mutation/targets.py")
 
-failed = False
-for target in [target for target in TARGETS if not files or target.file in files]:
-    with tempfile.TemporaryDirectory(prefix="mutants.") as folder:
-        shutil.copytree(ROOT / "proberlib", Path(folder, "proberlib"))
-        for complaint in complaints(Path(folder), target):
-            print(complaint, flush=True)
-            failed = True
-sys.exit(failed)
+with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    passed = list(pool.map(check, [target for target in TARGETS if not files or target.file in files]))
+sys.exit(not all(passed))
