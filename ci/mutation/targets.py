@@ -14,6 +14,8 @@ class Target(NamedTuple):
 
 
 _EXCUSING = ("known", "accepted_by", "is_excused", "can_be_accepted", "can_be_accepted_by_owner", "unexplained")
+_NO_WRAP = "If all floors climb, the last is not below the first, so the loop ends there anyway."
+_SENT_TWICE = "A request that is sent twice gets the same first answer."
 
 TARGETS = [
     Target(
@@ -22,7 +24,7 @@ TARGETS = [
         harmless={"_still_growing: 4 -> 5": "It only sets how many samples the same stretch takes."},
     ),
     Target("hunting/measure/series.py", ["hunting/test_judge.py"]),
-    Target("verdict/decide.py", ["verdict/test_decide.py"]),
+    Target("verdict/decide.py", ["verdict/test_decide.py", "verdict/test_no_stack.py"]),
     Target("verdict/coverage.py", ["verdict/test_decide.py"], ["reaches", "_why_not"]),
     Target("verdict/code.py", ["verdict/test_code.py"], ["percent", "tested", "lack_of_requests", "lack_of_coverage"]),
     Target("verdict/known.py", ["verdict/test_decide.py"]),
@@ -46,9 +48,13 @@ TARGETS = [
     Target("hunting/variety/shape.py", ["hunting/test_shapes.py"], ["could_change_things"]),
     Target(
         "watching/floors.py",
-        ["watching/test_floors.py"],
+        ["watching/test_floors.py", "watching/test_history.py"],
         harmless={
             "_keep: self._pending + 1 -> self._pending - 1": "Counting down comes back to zero as soon as counting up.",
+            "_keep: self._readings += 1 -> self._readings -= 1": "Only the multiples of a stride matter.",
+            "_climb: start > 0 -> start >= 0": _NO_WRAP,
+            "_climb: start > 0 and floors[start - 1].value < floors[start].value"
+            " -> floors[start - 1].value < floors[start].value": _NO_WRAP,
             "_largest_fall: True -> False": "Both sides of the strict zip are made from one list.",
             "_has_stalled: True -> False": "Both sides of the strict zip are made from one list.",
         },
@@ -66,9 +72,21 @@ TARGETS = [
         },
     ),
     Target("scenario/driver_tap.py", ["scenario/test_driver_tap.py"]),
-    Target("oracles/growth.py", ["oracles/test_baseline.py"]),
-    Target("oracles/baseline.py", ["oracles/test_baseline.py"]),
+    Target("oracles/growth.py", ["oracles/test_growth.py", "oracles/test_baseline.py"]),
+    Target(
+        "oracles/baseline.py",
+        ["oracles/test_baseline.py"],
+        harmless={"__init__: not master -> True": "Waiting for the workers' timers changes nothing in the master."},
+    ),
     Target("oracles/slope.py", ["oracles/test_slope.py"]),
-    Target("oracles/starvation.py", ["oracles/test_starvation.py"]),
-    Target("probe/outside.py", ["probe/test_rest.py"], ["_read_settled"]),
+    Target(
+        "oracles/starvation.py",
+        ["oracles/test_starvation.py"],
+        harmless={
+            "check_limit: not self._target.outside -> True": "Both ways lead to the same workers.",
+            "_answer: False -> True": _SENT_TWICE,
+            "_answer: fresh or self._target.endpoint.tls -> True": _SENT_TWICE,
+        },
+    ),
+    Target("probe/outside.py", ["probe/test_rest.py", "probe/test_still_windows.py"], ["_read_settled"]),
 ]

@@ -144,7 +144,7 @@ def judge(points: Sequence[Moment], margin: Margin) -> Trend:
 def judge_history(history: History, margin: Margin) -> Trend:
     """The last eighth of a long watch may be a day, and its floor says nothing of a leak that began within it."""
     trend, ends = judge(history.points, margin), history.finer_ends
-    if trend.state not in ("flat", "settled", "rising") or not ends:
+    if trend.state not in ("flat", "settled", "rising"):
         return trend
     # What has been as high before, as with the traffic of each day, is left to the judge of the whole.
     highest = max(floor.value for floor in thinned(history.points, WINDOWS)[:-1])

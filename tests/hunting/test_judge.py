@@ -336,3 +336,28 @@ def test_growth_persists_only_above_every_earlier_high_and_in_the_leading_worker
 )
 def test_quiet_takes_a_whole_stretch_or_a_leader_that_has_stopped(one, quiet, horizon, is_quiet):
     assert one.is_quiet(quiet, horizon) == is_quiet
+
+
+def test_the_quiet_share_counts_from_the_last_gauge_that_rose():
+    subject = Formulas({"fds": lambda ops: min(ops, 210), "timers": lambda _: 0})
+    judge = Judge(Schedule.for_requests(), subject.sample_after(10))
+    judge.decide(subject)
+    assert judge.quiet_share == (1000 - 200) / 800
+
+
+def test_across_reloads_the_points_count_from_the_origin_and_only_the_bytes_lose_their_padding():
+    class WithBlocks(Heap):
+        def sample_after(self, *arguments, **keywords):
+            sample = super().sample_after(*arguments, **keywords)
+            return sample._replace(values={**sample.values, FDS: (7,)})
+
+    heap = WithBlocks(ever_more_padded)
+    judge = Judge(Schedule.for_reloads(), heap.sample_after(1))
+    judge.decide(heap)
+    assert judge.series()[FDS].points == [Point(ops, (7,)) for ops in (0, 1, 3, 6)]
+
+
+def test_the_effect_of_a_familiar_leak_is_familiar_too():
+    gauges = {"heap_chunks": lambda ops: ops, "heap_bytes": lambda ops: 64 * ops}
+    ruling, ops = decide(familiar=[Key("worker", "heap_chunks")], **gauges)
+    assert (ruling.is_provisional, ops) == (True, 200)

@@ -161,3 +161,18 @@ def test_another_gauge_is_named_however_many_locations_leaked_the_first():
         return replace(seen, findings=[replace(seen.findings[0], gauge="threads")]) if 77 in numbers else clean(label)
 
     assert "/77" in convicted(Hunt(observe).take())
+
+
+@pytest.mark.parametrize(
+    ("operation", "count", "width", "steps"),
+    [("get", 1000, 50, 20), ("get", 1001, 100, 10), ("keepalive", 1001, 100, 11)],
+)
+def test_past_a_thousand_locations_the_mixes_get_wider_unless_they_hold_connections(operation, count, width, steps):
+    assert len(mixes.plan([operation], locations(count), width)) == steps
+
+
+@pytest.mark.parametrize(("count", "expected"), [(50, (48, 40, 60)), (100, (24, 20, 60)), (300, (24, 20, 180))])
+def test_in_a_very_wide_mix_each_location_keeps_its_rounds_and_its_time(count, expected):
+    hunt = Hunt(leaks_in(), count)
+    hunt.take()
+    assert [(options.ops, options.settle, options.max_seconds) for _, options in hunt.trials] == [expected]

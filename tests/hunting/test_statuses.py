@@ -4,6 +4,7 @@ import pytest
 
 from proberlib.hunting.operations import statuses
 from proberlib.traffic.request import NO_STATUS
+from proberlib.verdict.doubts import DoubtKind
 
 
 @pytest.mark.parametrize(
@@ -31,3 +32,8 @@ def test_half_of_the_requests_is_enough():
 def test_a_refusal_gives_its_cause_and_its_cure(seen, cause, cure):
     doubt = statuses.refusal(Counter(seen), ())
     assert doubt.startswith(cause) and cure in doubt
+
+
+@pytest.mark.parametrize(("is_guessed", "kind"), [(True, DoubtKind.UNEXERCISED), (False, DoubtKind.REFUSED)])
+def test_only_a_request_that_we_made_up_may_be_refused(is_guessed, kind):
+    assert statuses.doubt_of("it was refused", Counter({404: 3}), is_guessed=is_guessed).kind is kind

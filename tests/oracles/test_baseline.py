@@ -3,6 +3,8 @@ from contextlib import nullcontext
 import pytest
 
 import proberlib
+from proberlib.oracles import baseline as baselines
+from proberlib.oracles.growth import Growth
 from tests import support
 
 
@@ -120,3 +122,21 @@ def test_a_star_says_what_it_leaves_out(serve):
     assert list(proberlib.Baseline(server, "*").not_measured) == ["heap_chunks", "heap_bytes"]
     with pytest.warns(UserWarning, match="heap_.* is not measured"), proberlib.no_growth(server, "*"):
         pass
+
+
+def test_by_default_the_workers_timers_are_checked_and_the_masters_gauges_are_its_own(serve):
+    server = serve("leak timer; leak file;", tunables=False)
+    workers, master = proberlib.Baseline(server), proberlib.Baseline(server, master=True)
+    server.get()
+    assert (workers.check(at_most=10**6)["timers"], master.check()["fds"], workers.not_measured) == (1, 0, {})
+
+
+def test_a_master_does_not_miss_the_gauges_that_only_a_worker_has(serve, monkeypatch):
+    server = serve()
+    monkeypatch.setattr(baselines, "unreadable", lambda _: {"timers": "why", "fds": "why"})
+    left_out = [list(proberlib.Baseline(server, "*", master=master).not_measured) for master in (False, True)]
+    assert left_out == [["timers", "fds"], ["fds"]]
+
+
+def test_a_counter_of_a_modules_own_leaks_by_rising():
+    assert baselines._leaked(Growth("zone.foo_nodes", 5, 7)) == 2

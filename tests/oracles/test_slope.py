@@ -1,3 +1,4 @@
+from collections import Counter
 from fractions import Fraction
 
 import pytest
@@ -5,7 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import proberlib
+from proberlib.errors import UsageError
+from proberlib.oracles import slope
 from proberlib.oracles.slope import Slope
+from proberlib.server.server import target_of
 
 
 @settings(derandomize=True, deadline=None, database=None)
@@ -59,3 +63,50 @@ def test_a_shared_zone_is_not_counted_once_per_worker(serve):
 def test_the_heap_is_read_from_outside_beside_a_modules_probe(serve):
     with pytest.raises(AssertionError, match=r"\+60 total(.|\n)*blocks of 32 bytes"):
         proberlib.slope_check(serve("leak malloc size=16;", probe=True), "heap_chunks")
+
+
+@pytest.mark.parametrize(
+    ("gauge", "keywords", "error"),
+    [
+        ("fds", {"max_per_op": "0kB"}, UsageError),
+        ("fds", {"max_per_op": float("nan")}, UsageError),
+        ("", {}, UsageError),
+        ("fds", {"warmup": -1}, UsageError),
+        ("fds", {"ops": 0}, proberlib.CheckFailed),
+    ],
+)
+def test_a_check_that_could_prove_nothing_is_refused_before_any_request(gauge, keywords, error):
+    with pytest.raises(error, match=r"must be|needs the name"):
+        proberlib.slope_check(None, gauge, **keywords)
+
+
+def test_one_operation_is_enough_and_the_bound_is_kept_as_a_decimal(serve):
+    server = serve()
+    bounds = [proberlib.slope_check(server, "fds", ops=1, max_per_op=bound).max_per_op for bound in (1e-7, "0.50")]
+    assert bounds == ["0.0000001", "0.50"]
+
+
+@pytest.mark.parametrize(("status", "is_noted"), [(199, True), (200, False), (399, False), (400, True)])
+def test_a_status_that_may_have_missed_the_code_is_noted(status, is_noted):
+    assert bool(slope._status_notes("/", Counter({204: 5, status: 1}))) == is_noted
+
+
+@pytest.mark.parametrize(("gauge", "is_noted"), [("free", True), ("fds", False), ("zone.foo_nodes", False)])
+def test_a_gauge_that_falls_on_a_leak_is_noted(gauge, is_noted):
+    assert bool(slope._direction_notes(gauge)) == is_noted
+
+
+def test_the_note_counts_the_requests_after_the_warm_up(serve):
+    [note] = proberlib.slope_check(serve("return 404;"), "fds", ops=3).notes
+    assert "answered 404 x3;" in note
+
+
+@pytest.mark.parametrize(("warmup", "when"), [(1, "during the warm-up"), (0, "at sample 1")])
+def test_a_request_that_fails_fails_the_check(serve, monkeypatch, warmup, when):
+    def time_out(_path):
+        raise TimeoutError("no answer")
+
+    server = serve()
+    monkeypatch.setattr(target_of(server), "get", time_out)
+    with pytest.raises(proberlib.CheckFailed, match=f"failed {when}: no answer"):
+        proberlib.slope_check(server, "fds", warmup=warmup)

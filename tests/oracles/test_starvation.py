@@ -190,3 +190,17 @@ def test_a_worker_or_a_server_that_is_gone_fails_the_step(serve):
     assert "refused" in starve(server, before_2=server.stop).said[1]
     with pytest.raises(proberlib.CheckFailed, match="before any pressure"):
         starve(server)
+
+
+@pytest.mark.parametrize("source", ["outside", "probe"])
+def test_the_free_slots_are_those_of_the_worker_that_has_the_fewest(serve, source):
+    server, steps = serve(**STARVABLE, workers=2, listen="reuseport", probe=True), Steps()
+    resource.prlimit(server.snapshot("pid").workers[0].pid, resource.RLIMIT_NOFILE, (28, 32))
+    with proberlib.starve_fds(server if source == "outside" else server_at(server.host, str(server.port)), check=steps):
+        free = [worker.number("free") for worker in server.snapshot("free").workers]
+    assert (steps.red, steps.said[2], max(free) - min(free)) == ([], f"{min(free)} slots free", 4)
+
+
+def test_through_a_probe_a_server_without_a_master_is_starved_too(serve):
+    server = serve(main=f"master_process off; {STARVABLE['main']}", events=STARVABLE["events"], probe=True)
+    assert starve(server_at(server.host, str(server.port))).red == []

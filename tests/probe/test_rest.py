@@ -7,6 +7,7 @@ import pytest
 
 from proberlib.probe import outside, procfs
 from proberlib.probe.gauges import Unavailable
+from proberlib.probe.readers import timers as timers_reader
 from proberlib.waiting import wait_until
 
 
@@ -62,3 +63,21 @@ def test_the_memory_of_a_worker_that_never_rests_is_not_believed(serve):
         timers = reader.snapshot(["timers"])["timers"]
     os.kill(worker, signal.SIGKILL)
     assert isinstance(timers, Unavailable) and "never came to rest" in timers.reason
+
+
+def test_a_reading_is_kept_for_just_as_long_as_the_worker_sleeps(serve, monkeypatch):
+    server, read, pids = serve("leak timer;"), timers_reader.read, []
+    assert server.snapshot("timers")["timers"] == 0
+    monkeypatch.setattr(timers_reader, "read", lambda process: pids.append(process.pid) or read(process))
+    assert (server.snapshot("timers")["timers"], pids) == (0, [])
+    server.get()
+    assert server.snapshot("timers")["timers"] == 1
+
+
+def test_a_zone_is_read_again_whichever_worker_has_woken(serve):
+    server = serve("leak slab;", workers=4, listen="reuseport", http="leaky_zone z 1m;")
+    sizes = []
+    for _ in range(20):
+        server.get()
+        sizes.append(server.snapshot("shm_bytes")["shm_bytes"])
+    assert sizes == list(range(sizes[0], sizes[0] + 20 * 32, 32))

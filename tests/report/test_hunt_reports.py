@@ -80,3 +80,9 @@ def test_junit_has_a_case_for_each_trial(checkout):
     assert states(traced_report("foo.c", ["foo.so"])) == ["system-out", "system-out", "skipped"]
     assert states(REPORT) == ["failure", "error"]
     assert states(decided(not_run=checkout.not_run)) == ["skipped", "error"]
+
+
+def test_shapes_that_were_left_out_are_named_in_their_test_case():
+    report = decided(clean(), not_run=[NotRun("variety", None, "no HTTP/2", ("http2", "http2-head"))])
+    [skipped] = [case for case in cases.cases(report) if case.state == "skipped"]
+    assert "http2-head" in skipped.name

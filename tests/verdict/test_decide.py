@@ -5,7 +5,9 @@ from dataclasses import replace
 
 import pytest
 
+from proberlib.trace.code_map import SourceFile
 from proberlib.verdict.causes import Failure
+from proberlib.verdict.code import ModuleCode
 from proberlib.verdict.coverage import Landing, Locations
 from proberlib.verdict.decide import lack_of_blocks
 from proberlib.verdict.doubts import Doubt, DoubtKind
@@ -297,3 +299,31 @@ def test_the_claim_is_the_weakest_of_the_trials_that_tested_something():
     slow = clean(quiet=Quiet(5, clean(one_in=1).quiet.claims, is_shortened=True))
     blocks = [block(clean()), block(clean(), slow), block(clean(one_in=7), leaking())]
     assert claims(blocks=blocks) == [("request", 333)]
+
+
+def test_a_conf_with_a_missing_part_cannot_be_clean():
+    report = decided(clean(), gaps=["site.conf"])
+    assert (report.verdict, "ran without site.conf" in report.shortfalls[0]) == ("inconclusive", True)
+
+
+def test_requests_must_have_run_the_users_module_unless_none_were_meant_to():
+    idle = [ModuleCode("a.so", True)]
+    reloads = clean(RELOAD, traffic=Traffic())
+    assert decided(clean(), reloads, code=idle).verdict == "inconclusive"
+    assert decided(reloads, code=idle).verdict == "clean"
+    assert decided(clean(), code=idle, locations=Locations(is_sought=False)).verdict == "clean"
+
+
+@pytest.mark.parametrize(("least", "verdict"), [(50, "clean"), (51, "inconclusive")])
+def test_too_little_coverage_leaves_no_verdict(least, verdict):
+    half = ModuleCode("a.so", True, lines={SourceFile("a.c", "/a.c"): {1: True, 2: False}}, has_served=True)
+    assert decided(clean(), code=[half], policy={"min_coverage": least}).verdict == verdict
+
+
+def test_a_cpp_function_is_accepted_by_its_name_in_the_file_but_a_line_of_lua_has_no_such_name():
+    def is_accepted(frame, pattern):
+        return bool(decided(leaking((frame,)), accept=[pattern]).causes[0].accepted_by)
+
+    assert is_accepted(own("Cache::put", 88)._replace(lasting_name="put"), "put")
+    assert not is_accepted(own(None, 88)._replace(lasting_name="put"), "put")
+    assert not is_accepted(own("put", 88), "")

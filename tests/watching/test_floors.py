@@ -7,7 +7,7 @@ import pytest
 
 from proberlib.probe.gauges import Margin
 from proberlib.watching import floors
-from proberlib.watching.floors import History, Moment, judge
+from proberlib.watching.floors import Moment, Trend, judge
 
 COUNT = 32
 
@@ -149,6 +149,64 @@ def test_a_rise_has_stalled_only_after_twice_the_most_requests_that_a_step_took(
     assert state(lambda n: 100 * min(n, 28), ops=requests) == expected
 
 
+def in_windows(values, margin, *, wobble=0, loads=(0,) * 8):
+    """The trend of a gauge with these eight floors, above which `wobble` comes and goes."""
+    return judge(series(lambda n: values[n // 4] + wobble * (n % 4 == 1), load=lambda n: loads[n // 4]), margin)
+
+
+STAIRS = (0, 0, 10, 10, 20, 20, 30, 30)
+
+
+def test_a_rise_that_pauses_must_be_more_than_twice_what_comes_and_goes():
+    assert [in_windows(STAIRS, Margin(), wobble=wobble).state for wobble in (14, 15)] == ["growing", "flat"]
+
+
+def test_a_rise_with_the_load_is_flat_within_the_slack():
+    assert [in_windows(STAIRS, Margin(slack, 2), loads=STAIRS).state for slack in (29, 30)] == ["with load", "flat"]
+
+
+def test_a_rise_too_small_to_show_whether_it_has_stalled_could_hide_more():
+    values = (0, 0, 20, 31, 38, 45, 52, 60)
+    trends = [in_windows(values, Margin(4), wobble=wobble) for wobble in (29, 30)]
+    assert [(trend.state, trend.hidden) for trend in trends] == [("rising", 60), ("rising", 60 + 4 + 2 * 30)]
+
+
+@pytest.mark.parametrize(
+    ("end", "more", "expected"),
+    [
+        ((900, 0, 1, 36), {"loads": (0,) * 7 + (10,)}, "flat"),
+        ((900, 0, 1, 37), {"loads": (0,) * 7 + (10,)}, "rising"),
+        ((0, 2, 4, 6), {}, "rising"),
+        ((900, 0, 2, 4), {}, "flat"),
+        ((0, 4, 5, 6), {}, "flat"),
+        ((0, 2, 4, 6), {"loads": (0, 0, 0, 0, 0, 2, 4, 6)}, "flat"),
+        ((0, 4, 8, 12), {"wobble": 5}, "rising"),
+        ((0, 4, 8, 12), {"wobble": 6}, "flat"),
+        ((0, 100, 200, 150), {}, "flat"),
+    ],
+)
+def test_below_an_earlier_high_a_climb_must_be_large_or_else_long_and_steady(end, more, expected):
+    assert in_windows((900, 900, 900, 900, *end), Margin(16, 2), **more).state == expected
+
+
+@pytest.mark.parametrize(
+    ("values", "is_a_cache"),
+    [
+        ((900, 900, 100, 200, 300, 100, 200, 300), True),
+        pytest.param((900, 900, 900, 200, 300, 100, 200, 300), False, id="it rose only once before"),
+        pytest.param((900, 900, 100, 200, 300, 100, 200, 301), False, id="it is higher than before"),
+        ((2000, 2000, 1100, 1200, 1300, 900, 1000, 1100), True),
+        pytest.param((2000, 2000, 1100, 1200, 1300, 899, 999, 1099), False, id="most of what left was a burst"),
+        ((100, 200, 300, 400, 500, 50, 100, 150), True),
+        pytest.param((100, 200, 300, 400, 500, 50, 99, 148), False, id="it is less than half as fast"),
+        ((100, 200, 300, 400, 500, 50, 250, 450), True),
+        pytest.param((100, 200, 300, 400, 500, 50, 251, 452), False, id="it is more than twice as fast"),
+    ],
+)
+def test_a_climb_passes_for_a_cache_only_if_it_repeats_an_earlier_one(values, is_a_cache):
+    assert (in_windows(values, Margin(4)).state != "rising") == is_a_cache
+
+
 def test_the_rate_is_that_of_the_floor():
     trend = judge(series(lambda n: 10 * n + 30 * (n % 2)), Margin())
     assert (trend.per_second, trend.growth / trend.ops) == (40, 0.1)
@@ -211,6 +269,7 @@ def test_load_that_is_seldom_at_its_floor_explains_growth_too():
 
 def test_what_could_hide_is_stated():
     assert judge(series(lambda n: 7), Margin(4, 2)).hidden == 4
+    assert judge(series(lambda n: 5 * (n % 2)), Margin(4, 2)).hidden == 4 + 2 * 5
     assert judge(series(lambda n: n // 20), Margin(4, 2)).hidden == 5
     assert judge(series(lambda n: 90 * (n < 28)), Margin(4, 2)).hidden == 4 + 90
     assert judge(series(lambda n: 7, load=lambda n: 100 - n), Margin(4, 2)).hidden == 4 + 2 * 12
@@ -264,25 +323,6 @@ def test_requests_in_flight_neither_convict_nor_hide_a_leak(in_flight):
     assert leaking.count("growing") >= 196
 
 
-def test_a_day_fits_in_a_bounded_history_that_keeps_the_floor():
-    history = History()
-    for n in range(86400):
-        history.add(Moment(n, n, n % 5, n // 1000 + 1000 * (n % 7)))
-        assert len(history.points) <= floors.MAX_POINTS
-    assert len(history.points) == math.ceil(86400 / 512)
-    assert all(point.value == point.seconds // 1000 and point.load == 0 for point in history.points)
-    trend = judge(history.points, Margin(4, 2))
-    assert (trend.state, round(trend.per_second, 4)) == ("growing", 0.001)
-
-
-def test_a_full_history_keeps_the_lower_of_each_two_readings_old_and_new():
-    readings = series(lambda n: 1000 - n, count=floors.MAX_POINTS + 4)
-    history = History()
-    for reading in readings:
-        history.add(reading)
-    assert history.points == readings[1::2]
-
-
 @pytest.mark.parametrize(("most", "expected"), [(2, [3, 1]), (9, [5, 3, 1, 8])])
 def test_thinning_keeps_the_floors_and_leaves_a_short_series_whole(most, expected):
     points = series(lambda n: [5, 3, 1, 8][n], count=4)
@@ -325,7 +365,36 @@ def test_a_few_readings_are_judged_with_all_of_the_load_as_noise(values, expecte
     assert floors.judge_few(points, Margin(10, 2)).state == expected
 
 
-def test_two_trends_are_compared_over_the_same_requests_or_the_same_time():
-    for ops in (lambda n: 100 * n), (lambda n: 0):
-        short, long = (judge(series(lambda n: 10 * n, ops=ops, count=count), Margin()) for count in (32, 64))
-        assert (short.growth, short.growth_over(long)) == (240, long.growth)
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ([1000, 1005, 1010, 1020], ("unknown", 1000, 0, 0)),
+        ([1000, 1005, 1010, 1020, 1031], ("growing", 1000, 0, 0)),
+        ([1000, 1005, 1010, 1020, 1030], ("rising", 1000, 60, 0)),
+        ([1900, 1900, 1100, 1000, 1031], ("rising", 1100, 31, 0)),
+        ([1000, 900, 1010, 1005, 1020], ("flat", 1010, 45, 0)),
+        ([1000, 1030, 1030, 1030, 1030], ("flat", 1030, 30, 0)),
+        ([1000, 1031, 1031, 1031, 1031], ("settled", 1031, 30, 31)),
+    ],
+)
+def test_a_few_readings_say_what_could_hide_beside_the_highest_load(values, expected):
+    points = series(lambda n: values[n], load=lambda n: 10 * (n == 1), count=len(values))
+    trend = floors.judge_few(points, Margin(10, 2))
+    assert (trend.state, trend.first.value, trend.hidden, trend.settled_growth) == expected
+    assert trend.last.value == values[-1]
+
+
+def test_a_few_readings_do_not_convict_a_rise_that_has_stalled():
+    assert floors.judge_few(series(lambda n: 100 * min(n, 20), count=25), Margin()).state == "rising"
+
+
+def test_in_a_few_readings_a_creep_of_a_sixteenth_of_the_slack_is_flat():
+    creep = series(lambda n: n, count=5)
+    assert [floors.judge_few(creep, Margin(slack)).state for slack in (63, 64)] == ["rising", "flat"]
+
+
+@pytest.mark.parametrize(("own_ops", "other_ops", "growth"), [(1000, 500, 50), (1000, 0, 200), (0, 500, 200)])
+def test_two_trends_are_compared_over_the_same_requests_or_else_the_same_time(own_ops, other_ops, growth):
+    own = Trend("growing", Moment(1, 7, 0, 5), Moment(11, 7 + own_ops, 0, 105))
+    other = Trend("growing", Moment(1, 7, 0, 0), Moment(21, 7 + other_ops, 0, 1))
+    assert own.growth_over(other) == growth
