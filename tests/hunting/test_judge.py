@@ -358,6 +358,6 @@ def test_across_reloads_the_points_count_from_the_origin_and_only_the_bytes_lose
 
 
 def test_the_effect_of_a_familiar_leak_is_familiar_too():
-    gauges = {"heap_chunks": lambda ops: ops, "heap_bytes": lambda ops: 64 * ops}
+    gauges = {"heap_chunks": lambda ops: ops, "heap_bytes": lambda ops: 1000 * ops}
     ruling, ops = decide(familiar=[Key("worker", "heap_chunks")], **gauges)
     assert (ruling.is_provisional, ops) == (True, 200)

@@ -65,6 +65,10 @@ def test_a_leak_that_began_within_the_last_eighth_is_seen_but_a_single_step_is_n
     assert floors.judge_history(history_of(value, LONG), Margin(4)).state == expected
 
 
+def test_a_leak_in_the_last_minute_of_a_shorter_watch_is_rising_too():
+    assert floors.judge_history(history_of(lambda n: max(0, n - 4096 + 256), 4096), Margin(4)).state == "rising"
+
+
 def test_a_leak_that_the_whole_history_shows_is_measured_over_all_of_it():
     trend = floors.judge_history(history_of(lambda n: n, LONG), Margin(4))
     assert (trend.state, trend.growth > LONG / 2) == ("growing", True)
