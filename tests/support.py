@@ -45,6 +45,15 @@ def skip_if_modules_cannot_load(*mentions):
         pytest.skip("the test modules are built for the distribution's nginx")
 
 
+def needs_the_distributions_nginx(why):
+    return pytest.mark.skipif(bool(OTHER_NGINX), reason=f"it needs the distribution's nginx, for {why}")
+
+
+NEEDS_DAV = needs_the_distributions_nginx("DAV")
+NEEDS_MODULES = needs_the_distributions_nginx("its modules")
+NEEDS_A_COPY = needs_the_distributions_nginx("a binary that still finds its libraries once it is copied")
+
+
 def needs(program):
     return pytest.mark.skipif(not shutil.which(program), reason=f"{program} is not installed")
 

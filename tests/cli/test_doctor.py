@@ -139,6 +139,7 @@ def test_tunables_that_setup_cfg_turned_off(tmp_path):
 
 @pytest.mark.weekly
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file to another group")
+@support.NEEDS_A_COPY
 def test_a_binary_that_gains_privileges_is_cured_by_a_plain_copy(tmp_path):
     if os.statvfs(tmp_path).f_flag & os.ST_NOSUID:
         pytest.skip("setgid has no effect here")

@@ -87,6 +87,7 @@ def unreached(discovered):
     return {place.location for place in discovered.locations.obstacles if place not in reached}
 
 
+@support.NEEDS_MODULES
 def test_the_work_grows_with_the_locations_and_no_faster(tmp_path):
     def work(size):
         conf = large.with_mixed_locations(tmp_path / str(size), 10 * size, MORE_LOCATIONS)
@@ -96,6 +97,7 @@ def test_the_work_grows_with_the_locations_and_no_faster(tmp_path):
     assert faster_than_linear(work) == set()
 
 
+@support.NEEDS_MODULES
 def test_the_work_grows_with_the_servers_and_no_faster(tmp_path):
     def work(size):
         assert not unreached(planned(large.with_servers(tmp_path / str(size), 5 * size, MORE_SERVERS)))

@@ -59,12 +59,14 @@ def left_out(report):
     return [shape for skipped in report["not_run"] for shape in skipped.get("shapes", ())]
 
 
+@support.NEEDS_DAV
 def test_dav_really_runs_and_changes_no_file(tmp_path, site):
     done, report = hunt(tmp_path, "--location", f"root {site}; {DAV}")
     assert (done.returncode, left_out(report), is_untouched(site)) == (0, [], True), done.stdout
     assert {"201", "204"} <= set(report["operations"][-1]["statuses"])
 
 
+@support.NEEDS_DAV
 def test_none_goes_to_a_folder_that_is_open_for_real(tmp_path, site):
     done, report = hunt(tmp_path, "--location", f"root {site}; {DAV}", "--allow-write", site)
     assert (done.returncode, left_out(report), is_untouched(site)) == (0, CHANGING, True), done.stdout
@@ -114,6 +116,7 @@ def test_nor_through_a_socket_that_a_script_opens(tmp_path, upstream, shapes, me
     assert "Not exercised: variety / " in done.stdout
 
 
+@support.NEEDS_DAV
 def test_none_goes_to_a_server_in_python(serve, site):
     server = serve(f"root {site}; {DAV}")
     report = proberlib.hunt(server, "variety", shape=SHAPES)

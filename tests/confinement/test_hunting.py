@@ -80,6 +80,7 @@ def test_with_nothing_from_the_kernel_what_could_do_harm_is_refused(hunt, write_
     assert says in done.stderr and UNCONFINED in done.stderr, done
 
 
+@support.NEEDS_DAV
 def test_with_nothing_from_the_kernel_a_harmless_conf_gets_only_methods_that_read(hunt, write_conf, public_folder):
     (site := public_folder / "site").mkdir()
     (site / "a.txt").write_text("mine")

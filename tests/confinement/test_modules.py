@@ -100,6 +100,7 @@ def test_control_dav_deletes_from_a_folder_that_is_opened(hunt_dav, site, way):
 
 @as_root_and_user
 @at_lesser_levels_weekly
+@support.NEEDS_DAV
 def test_dav_can_replace_a_file_and_the_hunt_is_clean(hunt, write_conf, site, python, level):
     before = contents(site)
     conf = write_conf("root site; dav_methods PUT;")
@@ -189,6 +190,7 @@ def test_a_write_that_would_fail_anywhere_casts_no_doubt(hunt, site, level):
 
 @pytest.mark.weekly
 @at_each_level
+@support.NEEDS_DAV
 def test_a_folder_within_a_dav_root_can_be_opened(hunt, write_conf, site, level):
     conf = write_conf("root site; dav_methods PUT;")
     done = hunt(

@@ -13,7 +13,7 @@ from tests.support import weekly
 QUICK = ("--op", "get", "--ops", "20", "--settle", "60")
 UNTRACED = (*QUICK, "--no-trace", "--load", support.LEAKY)
 
-pytestmark = pytest.mark.skipif(bool(support.OTHER_NGINX), reason="the modules are built for the distribution's nginx")
+pytestmark = support.NEEDS_MODULES
 
 
 def reasons(done):

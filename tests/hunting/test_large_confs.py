@@ -91,6 +91,7 @@ def test_a_pass_sends_the_plain_request_everywhere_and_the_rest_to_each_kind(siz
     assert (len(aborted), len({one.likeness for one in aborted})) == (min(100, sum(sizes)), len(sizes))
 
 
+@support.NEEDS_MODULES
 def test_a_server_with_other_directives_is_of_another_kind_but_one_with_another_name_is_not(tmp_path):
     odd = "server { listen 80; server_name odd.example; gzip on; location / { leak none; } }"
     conf = large.with_servers(tmp_path, 150)
@@ -136,6 +137,7 @@ def test_a_share_tells_of_a_leak_before_it_has_traced_it(serve):
 
 
 @pytest.mark.weekly
+@support.NEEDS_MODULES
 def test_what_a_request_leaves_in_a_worker_shows_in_the_reload_of_its_share(hunt, tmp_path):
     sleeps = "ngx.timer.at(0, function() ngx.sleep(600) end)"
     keeps_the_worker = f"content_by_lua_block {{ package.loaded.once = package.loaded.once or {sleeps} ngx.say(1) }}"
@@ -145,6 +147,7 @@ def test_what_a_request_leaves_in_a_worker_shows_in_the_reload_of_its_share(hunt
 
 
 @pytest.mark.weekly
+@support.NEEDS_MODULES
 def test_a_lua_library_that_only_a_share_misses_gives_no_green(hunt, tmp_path):
     needs_it = 'content_by_lua_block { if ngx.req.get_method() == "POST" then require("shop") end ngx.say(1) }'
     write_conf(tmp_path, support.OK, {163: needs_it})

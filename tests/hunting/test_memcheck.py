@@ -152,6 +152,7 @@ def test_what_asan_finds_in_a_trial_has_its_three_stacks(misuse, flags):
 
 @pytest.mark.weekly
 @WITH_VALGRIND
+@support.NEEDS_MODULES
 def test_what_we_build_is_checked_both_ways(hunt, tmp_path):
     env = {"XDG_CACHE_HOME": str(tmp_path / "cache")}
     done = hunt(FOLDER / "misuse", "--location", "misuse overflow;", *QUICK, env=env)
@@ -161,6 +162,7 @@ def test_what_we_build_is_checked_both_ways(hunt, tmp_path):
 @pytest.mark.weekly
 @WITH_VALGRIND
 @pytest.mark.parametrize(("tool", "flags"), [("valgrind", []), ("ASan", []), ("ASan", ["--op", "all"])])
+@support.NEEDS_MODULES
 def test_it_is_a_default_for_each_block_of_a_suite(hunt, tmp_path, tool, flags):
     blocks = [
         f"=== TEST {name}\n--- config\nlocation /t {{ misuse {name}; }}\n--- request\nGET /t\n"

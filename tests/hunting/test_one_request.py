@@ -134,7 +134,7 @@ def test_a_body_that_fills_a_buffer_of_fixed_size_is_no_growth(hunt):
 
 
 @pytest.mark.weekly
-@pytest.mark.skipif(bool(support.OTHER_NGINX), reason="these are bugs of Debian 12's nginx")
+@support.needs_the_distributions_nginx("the bugs that it has in Debian 12")
 class TestBugsOfStockNginx:
     def test_a_malformed_stream_that_error_page_drops_never_ends(self, hunt, tmp_path):
         server = "error_page 400 = /drop; location = /drop { return 444; }"

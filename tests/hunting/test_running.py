@@ -23,7 +23,7 @@ QUICK = ("--op", "get", "--ops", "20", "--settle", "60")
 NO_NGINX = {"PROBER_NGINX": "/nowhere/nginx"}
 TEMP_PATHS = " ".join(f"{name}_temp_path logs;" for name in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
 
-pytestmark = pytest.mark.skipif(bool(support.OTHER_NGINX), reason="the modules are built for the distribution's nginx")
+pytestmark = support.NEEDS_MODULES
 
 
 @contextmanager

@@ -24,6 +24,7 @@ def as_setup_cfg(folder, settings):
 
 
 @pytest.mark.parametrize("give", [support.weekly(as_variables), as_setup_cfg])
+@support.NEEDS_A_COPY
 def test_the_settings_of_a_suite(tmp_path, run, give):
     own_nginx = shutil.copy(support.NGINX, tmp_path / "own-nginx")
     sees = f"""{PASSES}; [[ /proc/$PROBER_SERVER_PID/exe -ef {own_nginx} ]]

@@ -31,6 +31,7 @@ def test_with_no_arguments_it_runs_the_default_files_on_the_nginx_in_the_path(ru
 
 
 @pytest.mark.weekly
+@support.NEEDS_A_COPY
 def test_the_words_name_a_build_and_the_variables_name_the_files(run_sh, tmp_path):
     objs = tmp_path / ".build/angie-1.12.0/objs"
     objs.mkdir(parents=True)

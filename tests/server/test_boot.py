@@ -59,7 +59,7 @@ def test_only_a_server_that_we_booted_is_our_own(serve):
 def test_verbose_shows_the_steps_on_stderr_alone(run):
     quiet, verbose = run("conn-delta"), run("-v", "conn-delta")
     assert quiet.stdout == verbose.stdout and "booting" not in quiet.stderr
-    for step in ("booting nginx", "-c conf/nginx.conf -t", "is ready on 127.0.0.1:", "request.rule", "stopping master"):
+    for step in ("booting nginx", "config test: ", "is ready on 127.0.0.1:", "request.rule", "stopping master"):
         assert step in verbose.stderr
     assert all(line.startswith("# ") for line in verbose.stderr.splitlines())
 

@@ -52,7 +52,8 @@ USES = {
     # As a subrequest, it still marks its last buffer as the end of the whole reply.
     "ngx_http_fancyindex": Use("fancyindex on; index absent;", bug="broken_replies"),
     "ngx_http_geoip": Use('return 200 "$geoip_country_code";'),
-    "ngx_http_geoip2": Use(support.OK, is_idle=True),
+    # Its log handler runs for every request, even with no database.
+    "ngx_http_geoip2": Use(support.OK),
     "ngx_http_headers_more_filter": Use("more_set_headers 'Server: a'; more_set_input_headers 'A: b';"),
     "ngx_http_image_filter": Use("empty_gif; image_filter resize 1 1;", flags=("--expect-status", "415")),
     "ngx_http_js": Use("js_content main.hello;", "js_import FOLDER/main.js;"),
