@@ -142,6 +142,7 @@ def test_a_hunt_that_is_killed_while_tracing_leaves_nothing_running(signum):
 
 
 @pytest.mark.weekly
+@support.needs_the_distributions_nginx("a binary with no module built in")
 def test_a_healthy_hunt_with_no_module_never_loads_the_tracer():
     done = support.command(sys.executable, "-v", "-m", "proberlib", "hunt", "--location", support.OK, "--ops", "40")
     loaded = re.findall(r"^import '(proberlib\S*)'", done.stderr, re.MULTILINE)

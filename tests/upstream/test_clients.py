@@ -35,10 +35,10 @@ def passing(kind):
 @pytest.mark.parametrize(
     ("script", "location", "connections"),
     [
-        ("proto http", "proxy_pass http://pool;", 4),
+        ("proto http", "proxy_pass http://pool; proxy_http_version 1.0;", 4),
         ("proto http", f"proxy_pass http://pool; {KEEP_ALIVE}", 1),
         ("proto http", f"proxy_pass https://pool; {KEEP_ALIVE}", 1),
-        ("proto http\nchunked", "proxy_pass http://pool;", 4),
+        ("proto http\nchunked", "proxy_pass http://pool; proxy_http_version 1.0;", 4),
         ("proto http\ntrailer X-Sum: 1", f"proxy_pass http://pool; {KEEP_ALIVE}", 1),
         ("proto fastcgi", passing("fastcgi"), 4),
         ("proto fastcgi", passing("fastcgi") + "fastcgi_keep_conn on;", 1),
