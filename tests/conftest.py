@@ -13,7 +13,10 @@ from tests import support, warm
 
 pytest_plugins = ["pytester", "tests.users"]
 
-_FILES_TO_RUN_FIRST = ("test_packaging.py", "test_watch.py", "test_memory_gauges.py", "test_halts.py", "test_leaks.py")
+_FILES_TO_RUN_FIRST = (
+    *("test_packaging.py", "test_halts.py", "test_leaks.py"),
+    *("test_watch.py", "test_memory_gauges.py", "test_large_workers.py", "test_old_workers.py", "test_feeds.py"),
+)
 # With Python's default of 700, a hunt inside a test spends a fifteenth of its time in the collector.
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 

@@ -1,4 +1,4 @@
-"""Installs as a user would, into a fresh venv that is never activated. Needs the package index."""
+"""Installs as a user would, into a fresh venv that is never activated. The weekly test needs the package index."""
 
 import os
 import shutil
@@ -61,7 +61,7 @@ def install_and_use(requirement, source, folder, *, borrows_dependencies):
 
 
 def test_a_wheel_built_from_the_sdist(source, tmp_path):
-    check(sys.executable, "-m", "build", "--outdir", "dist", source, cwd=tmp_path)
+    check(sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", source, cwd=tmp_path)
     [wheel] = (tmp_path / "dist").glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         assert {name.partition("/")[0].partition("-")[0] for name in archive.namelist()} == {"proberlib"}

@@ -51,9 +51,10 @@ def test_each_gate_is_passed_and_named_by_no_more_than_it_needs(explore, gate, l
     assert re.fullmatch(pattern, way), way
 
 
-def test_leaks_of_one_size_behind_different_gates_are_all_found(explore):
-    causes = explore(123456, "--op", "explore", "--settle", "60").report["causes"]
-    assert {cause["stack"][0]["line"] for cause in causes} == {line_of(f"gate {gate}") for gate in "123456"}
+@pytest.mark.parametrize("gates", ["136", weekly("123456")])
+def test_leaks_of_one_size_behind_different_gates_are_all_found(explore, gates):
+    causes = explore(gates, "--op", "explore", "--settle", "60").report["causes"]
+    assert {cause["stack"][0]["line"] for cause in causes} == {line_of(f"gate {gate}") for gate in gates}
     assert all(" --op get " in cause["replay"] for cause in causes)
 
 

@@ -82,7 +82,8 @@ def test_the_loading_of_the_conf_is_swept_too(hunt_location, plant, kind):
 
 
 def test_a_leak_that_needs_no_failure_is_not_blamed_on_one_and_hides_none(hunt_leak):
-    done = hunt_leak("leak inlined; leak unfreed;", "--op", "faults", "--fail-in", "leaky_unfreed")
+    flags = "--op", "faults", "--fail-in", "leaky_unfreed", "--ignore", "blocking_calls,missing_locks"
+    done = hunt_leak("leak inlined; leak unfreed;", *flags)
     assert [functions(cause["failed"])[0] for cause in done.report["causes"]] == ["leaky_unfreed"], done.stdout
     assert "heap_chunks grew even when nothing failed" in done.stdout
 

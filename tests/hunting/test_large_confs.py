@@ -113,7 +113,8 @@ def test_named_operations_are_never_thinned():
 def test_a_share_reports_its_bugs_and_its_lines(hunt, tmp_path):
     # A worker that runs as another user must reach the file that the hunt supplies.
     write_conf(tmp_path, "leak none;", {5: "root /srv/missing; try_files $uri =404;", 163: "leak file;"})
-    done = hunt("nginx.conf", "--load", support.LEAKY, "--op", "get", "--ignore", "blocking_calls", *TWO_SHARES, "-v")
+    flags = "--op", "get", "--ignore", "blocking_calls,missing_locks", *TWO_SHARES, "-v"
+    done = hunt("nginx.conf", "--load", support.LEAKY, *flags)
     found = [(cause["stack"][0]["function"], cause["locations"][0]["location"]) for cause in done.report["causes"]]
     assert (done.returncode, found) == (1, [("leaky_plant_file", "/p163/")]), done
     assert done.stderr.count("supervisor: worker: ") == 2

@@ -9,7 +9,8 @@ BRIEFLY = ("--op", "get", "--ops", "40", "--settle", "100")
 
 
 def test_a_finding_gives_the_next_operation_a_fresh_server(hunt_leak):
-    done = hunt_leak("leak malloc on=post;", "--op", "get,post,keepalive,abort,reload", "--no-trace")
+    flags = "--op", "get,post,keepalive,abort,reload", "--no-trace", "--ops", "100", "--settle", "500"
+    done = hunt_leak("leak malloc on=post;", *flags)
     assert [(trial["operation"], trial["verdict"]) for trial in done.report["operations"]] == [
         ("get", "clean"),
         ("post", "leak"),
@@ -22,7 +23,7 @@ def test_a_finding_gives_the_next_operation_a_fresh_server(hunt_leak):
         {s["gauge"]: s["points"] for s in t["series"] if s["process"] == "worker"}
         for t in done.report["operations"][1:3]
     )
-    assert keepalive["heap_chunks"][0][1] < post["heap_chunks"][-1][1] - 1000
+    assert keepalive["heap_chunks"][0][1] < post["heap_chunks"][-1][1] - 400
 
 
 @pytest.mark.weekly

@@ -129,8 +129,7 @@ def hunt_suite(folder):
     skip_without_namespaces()
     (folder / "t").mkdir()
     (folder / "t" / "a.t").write_text(SUITE)
-    support.command("proberlib", "hunt", "t", "--load", support.LEAKY, *QUICK_HUNT, "--json", "hunt.json", cwd=folder)
-    return json.loads((folder / "hunt.json").read_text())
+    return hunt(folder, "t", "--load", support.LEAKY, op="request")[1]
 
 
 def watch(folder):
