@@ -129,7 +129,8 @@ def hunt_suite(folder):
     skip_without_namespaces()
     (folder / "t").mkdir()
     (folder / "t" / "a.t").write_text(SUITE)
-    return hunt(folder, "t", "--load", support.LEAKY, op="request")[1]
+    support.command("proberlib", "hunt", "t", "--load", support.LEAKY, *QUICK_HUNT, "--json", "hunt.json", cwd=folder)
+    return json.loads((folder / "hunt.json").read_text())
 
 
 def watch(folder):
