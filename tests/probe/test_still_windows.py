@@ -77,3 +77,14 @@ def test_a_heap_that_is_read_ahead_shows_each_change(server, monkeypatch):
     assert blocks_after_requests(server, 2) == [before + 1, before + 2]
     cut_an_old_block_in_two(worker)
     assert blocks_after_requests(server, 1) == [before + 4]
+
+
+def test_the_widest_windows_count_the_same_blocks(server, monkeypatch):
+    def blocks():
+        with closing(Memory(server.snapshot("pid")["pid"])) as memory:
+            found = glibc.live_blocks(memory, cycle.pool_of(memory))
+            return found.sizes, found.aligned, found.pool_blocks, found.large
+
+    usual = blocks()
+    monkeypatch.setattr(glibc, "_VERY_WIDE_FROM", glibc._WIDE_FROM)
+    assert (blocks(), usual[0].total() > BLOCKS) == (usual, True)

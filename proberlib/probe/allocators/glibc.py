@@ -30,9 +30,9 @@ TUNABLES = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0:glibc.malloc.mmap_
 _VARIABLE = b"GLIBC_TUNABLES="
 # So many chunks in a row do not look right by chance.
 _CONVINCING = 16
-_NARROW, _WIDE = 64 << 10, 256 << 10
-# Narrow windows are quick to walk again, and wide ones are quick to read. A heap starts with so many narrow ones.
-_MOST_NARROW = 64
+_NARROW, _WIDE, _VERY_WIDE = 64 << 10, 256 << 10, 1 << 20
+# Narrow windows are quick to walk again, and wide ones are quick to read. So they widen after so many windows.
+_WIDE_FROM, _VERY_WIDE_FROM = 64, 128
 # After so many blocks, a heap is worth importing numpy for.
 _MANY_BLOCKS = 30_000
 _MAX_REMEMBERED = 16384
@@ -131,9 +131,9 @@ def _windows(memory: Memory, heap: Span) -> Iterator[tuple[Span, Window]]:
         span = Span(start, start + ((min(boundary + HEADER, heap.end) - start) & ~7))
         window = still.left_out.get(span) if still else None
         if window is None:
-            with_numpy = width == _WIDE and blocks >= _MANY_BLOCKS
+            with_numpy = width > _NARROW and blocks >= _MANY_BLOCKS
             checksum, window = _window(memory, span, checksums.get(span), with_numpy=with_numpy)
-            if still and width == _WIDE and _is_full(memory, window, heap):
+            if still and width > _NARROW and _is_full(memory, window, heap):
                 still.note(span, checksum, window)
         if not (still and span in still.left_out):
             to_read_again.append(span)
@@ -141,10 +141,20 @@ def _windows(memory: Memory, heap: Span) -> Iterator[tuple[Span, Window]]:
         start = window.last.end
         windows += 1
         blocks += sum(window.sizes.values())
-        # Among large chunks, a wide window would read much and find little.
-        width = _WIDE if windows >= _MOST_NARROW and window.last.size < _NARROW else _NARROW
+        width = _width_after(window, windows, blocks)
     require(start == heap.end, _ENDS_AT_BREAK)
     read_ahead.expect(memory.pid, to_read_again)
+
+
+def _width_after(window: Window, windows: int, blocks: int) -> int:
+    """`windows` and `blocks` are all that the walk has passed."""
+    # Among large chunks, a wide window would read much and find little.
+    if windows < _WIDE_FROM or window.last.size >= _NARROW:
+        return _NARROW
+    # Without numpy, a very wide one would take too long to walk again.
+    if windows < _VERY_WIDE_FROM or blocks < _MANY_BLOCKS:
+        return _WIDE
+    return _VERY_WIDE
 
 
 def _is_full(memory: Memory, window: Window, heap: Span) -> bool:
