@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from tests import support
+from tests import support, warm
 from tests.release import observe
 
 SURFACE = observe.recorded("surface.json")
@@ -62,7 +62,11 @@ def test_exit_codes(tmp_path, line, status):
     for name, script in {"passes": PASSES, "fails": "exit 3", "skips": "echo '1..0 # SKIP no'"}.items():
         support.write_scenario(tmp_path / name, {"driver.sh": script})
     (tmp_path / "get.http").write_text("GET /b HTTP/1.1\nHost: a\n\n")
-    done = support.command(*shlex.split(line), cwd=tmp_path)
+    program, *arguments = shlex.split(line)
+    if program == "proberlib":
+        done = warm.proberlib(*arguments, cwd=tmp_path)
+    else:
+        done = support.command(program, *arguments, cwd=tmp_path)
     assert (done.returncode, "Traceback" in done.stderr) == (status, False), done.stdout + done.stderr
 
 

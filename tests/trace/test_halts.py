@@ -7,6 +7,7 @@ from proberlib.probe import procfs
 from proberlib.trace.halts import Halts
 from proberlib.trace.tracer import Tracer
 from proberlib.waiting import wait_until
+from tests.support import weekly
 from tests.trace.conftest import line_of, only_cause
 
 
@@ -27,7 +28,7 @@ def test_a_signal_that_the_worker_raised_has_no_address(trace):
     assert line_of(cause.source_line) == "raise(SIGSEGV);"
 
 
-@pytest.mark.parametrize("kind", ["hang", "spin"])
+@pytest.mark.parametrize("kind", ["hang", weekly("spin")])
 def test_a_hang_names_the_function_that_never_returns(trace, kind):
     cause = only_cause(trace(f"leak {kind};", env={"PROBER_PROBE_TIMEOUT": "0.5"}))
     assert (cause.kind, cause.source_line.function) == ("hang", f"leaky_plant_{kind}")
