@@ -134,7 +134,7 @@ class Heap:
         blocks = self.blocks(self.ops)
         worker = ProcessSnapshot(2, "worker", {}, {Item("heap", str(size)): count for size, count in blocks.items()})
         total = sum(size * count for size, count in blocks.items())
-        return Sample(self.ops, Snapshot([worker]), {Key("worker", "heap_bytes"): (total,)})
+        return Sample(self.ops, Snapshot([worker]), {Key("worker", "heap_bytes"): (total,), FDS: (7,)})
 
 
 def ruling_on_heap(schedule, blocks):
@@ -346,12 +346,7 @@ def test_the_quiet_share_counts_from_the_last_gauge_that_rose():
 
 
 def test_across_reloads_the_points_count_from_the_origin_and_only_the_bytes_lose_their_padding():
-    class WithBlocks(Heap):
-        def sample_after(self, *arguments, **keywords):
-            sample = super().sample_after(*arguments, **keywords)
-            return sample._replace(values={**sample.values, FDS: (7,)})
-
-    heap = WithBlocks(ever_more_padded)
+    heap = Heap(ever_more_padded)
     judge = Judge(Schedule.for_reloads(), heap.sample_after(1))
     judge.decide(heap)
     assert judge.series()[FDS].points == [Point(ops, (7,)) for ops in (0, 1, 3, 6)]

@@ -56,9 +56,13 @@ def test_a_cache_that_fills_within_the_last_window_is_not_convicted(hunt_locatio
     assert hunt_location("leak malloc first=1900;").report["verdict"] == "clean"
 
 
-def test_a_larger_cache_needs_a_longer_settle(hunt_location):
-    assert hunt_location("leak malloc first=400;", ops=100, settle=200, trace=False).returncode == 1
-    assert hunt_location("leak malloc first=400;", ops=100, settle=500).returncode == 0
+@pytest.mark.parametrize(
+    ("size", "short", "longer"),
+    [(400, {"ops": 100, "settle": 200}, {"ops": 100, "settle": 500}), weekly(3000, {}, {"settle": 4000})],
+)
+def test_a_larger_cache_needs_a_longer_settle(hunt_location, size, short, longer):
+    assert hunt_location(f"leak malloc first={size};", **short, trace=False).returncode == 1
+    assert hunt_location(f"leak malloc first={size};", **longer).returncode == 0
 
 
 def test_a_rare_leak_is_found_behind_a_cache(hunt_location):
@@ -67,11 +71,14 @@ def test_a_rare_leak_is_found_behind_a_cache(hunt_location):
     assert any("of 208 bytes" in line for line in done.report["findings"][0]["evidence"])
 
 
-def test_a_clean_run_says_what_it_rules_out_and_ops_sharpens_it(hunt_location):
-    brief = hunt_location("leak malloc every=300;", ops=200)
+@pytest.mark.parametrize(
+    ("every", "fewer", "one_in", "more"), [(300, {"ops": 200}, 66, {}), weekly(1500, {}, 333, {"ops": 5000})]
+)
+def test_a_clean_run_says_what_it_rules_out_and_ops_sharpens_it(hunt_location, every, fewer, one_in, more):
+    brief = hunt_location(f"leak malloc every={every};", **fewer)
     assert brief.returncode == 0
-    assert "on 1 request in 66 or more often" in " ".join(brief.stdout.split())
-    assert hunt_location("leak malloc every=300;", trace=False).gauges == ["heap_chunks"]
+    assert f"on 1 request in {one_in} or more often" in " ".join(brief.stdout.split())
+    assert hunt_location(f"leak malloc every={every};", **more, trace=False).gauges == ["heap_chunks"]
 
 
 @pytest.mark.weekly

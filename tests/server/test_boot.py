@@ -1,6 +1,7 @@
 """Every way in boots from the same spec, and leaves nothing when it is killed."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -59,8 +60,10 @@ def test_only_a_server_that_we_booted_is_our_own(serve):
 def test_verbose_shows_the_steps_on_stderr_alone(run):
     quiet, verbose = run("conn-delta"), run("-v", "conn-delta")
     assert quiet.stdout == verbose.stdout and "booting" not in quiet.stderr
-    for step in ("booting nginx", "config test: ", "is ready on 127.0.0.1:", "request.rule", "stopping master"):
+    for step in ("booting nginx", "is ready on 127.0.0.1:", "request.rule", "stopping master"):
         assert step in verbose.stderr
+    # Some builds need -e too.
+    assert re.search(r"config test: .* -c conf/nginx\.conf( -e \S+)? -t", verbose.stderr)
     assert all(line.startswith("# ") for line in verbose.stderr.splitlines())
 
 

@@ -398,3 +398,9 @@ def test_two_trends_are_compared_over_the_same_requests_or_else_the_same_time(ow
     own = Trend("growing", Moment(1, 7, 0, 5), Moment(11, 7 + own_ops, 0, 105))
     other = Trend("growing", Moment(1, 7, 0, 0), Moment(21, 7 + other_ops, 0, 1))
     assert own.growth_over(other) == growth
+
+
+def test_a_short_trend_scales_up_to_a_long_one_of_the_same_pace():
+    for ops in (lambda n: 100 * n), (lambda n: 0):
+        short, long = (judge(series(lambda n: 10 * n, ops=ops, count=count), Margin()) for count in (32, 64))
+        assert (short.growth, short.growth_over(long)) == (240, long.growth)
