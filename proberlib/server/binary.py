@@ -13,12 +13,13 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from proberlib.building.folder import has_config
 from proberlib.errors import ProberError, UsageError
 from proberlib.interruptions import interruptions_held
 from proberlib.settings import Settings
+from proberlib.waiting import wait_until
 
 if TYPE_CHECKING:
     from proberlib.building.recipe import Built, TargetNginx
@@ -28,6 +29,7 @@ DEFAULT_FLAVOR = "nginx"
 DEFAULT_VERSION = "1.31.3"
 
 _SYSTEM_FOLDERS = ("/usr/sbin", "/usr/local/sbin", "/usr/local/nginx/sbin", os.path.join(sys.prefix, "bin"))
+_VERSION_SECONDS = 30
 _INSTALL_HINT = "install one (`apt-get install nginx`), or name it with --nginx or PROBER_NGINX"
 _checked_builds: ContextVar[dict[tuple[Path, ...], tuple[Built, list[Path]]]] = ContextVar("checked_builds")
 
@@ -284,13 +286,19 @@ def _holds(path: Path, text: bytes, *_version: int) -> bool:
 def _inspect(path: Path, _modified: int) -> Nginx:
     import sh
 
-    try:
-        # If it were interrupted, `sh` would leave a thread behind that keeps us from exiting until the timeout.
-        with interruptions_held():
-            command = sh.Command(str(path))
-            said = command("-V", _err_to_out=True, _tty_out=False, _timeout=30, _ok_code=[*range(-64, 256)])
-    except (sh.ForkException, sh.TimeoutException) as error:
-        raise ProberError(f"cannot run {path}: {str(error).strip().splitlines()[-1:] or 'timed out'}") from None
+    # With its own `_timeout`, or with no file for `_in`, `sh` sleeps for a tenth of a second before it returns.
+    options: dict[str, Any] = {"_bg": True, "_err_to_out": True, "_tty_out": False, "_ok_code": [*range(-64, 256)]}
+    with open(os.devnull) as no_input:
+        try:
+            # If it were interrupted, `sh` would leave a thread behind that keeps us from exiting.
+            with interruptions_held():
+                running = sh.Command(str(path))("-V", _in=no_input, _return_cmd=True, **options)
+                if not wait_until(lambda: not running.is_alive(), _VERSION_SECONDS, interval=0.0005):
+                    running.kill()
+                    raise ProberError(f"cannot run {path}: timed out")
+                said = str(running.wait())
+        except sh.ForkException as error:
+            raise ProberError(f"cannot run {path}: {str(error).strip().splitlines()[-1]}") from None
     return described_by(said, path)
 
 

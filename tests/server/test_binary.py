@@ -1,8 +1,11 @@
 import pytest
 
 from proberlib.errors import ProberError
+from proberlib.probe import procfs
+from proberlib.server import binary
 from proberlib.server.binary import find_nginx, nginx_at
 from proberlib.settings import Settings
+from proberlib.waiting import wait_until
 from tests import support
 
 
@@ -44,3 +47,12 @@ def test_what_is_not_an_nginx(tmp_path, content, mode, message):
     (tmp_path / "nginx").chmod(mode)
     with pytest.raises(ProberError, match=message):
         nginx_at(tmp_path / "nginx")
+
+
+def test_a_binary_that_never_tells_its_version_is_given_up_and_ended(tmp_path, monkeypatch):
+    monkeypatch.setattr(binary, "_VERSION_SECONDS", 1)
+    (tmp_path / "nginx").write_text(f"#!/bin/sh\necho $$ >{tmp_path}/pid; exec sleep 60")
+    (tmp_path / "nginx").chmod(0o755)
+    with pytest.raises(ProberError, match="timed out"):
+        nginx_at(tmp_path / "nginx")
+    assert wait_until(lambda: not procfs.is_alive(int((tmp_path / "pid").read_text())), 10)
