@@ -6,6 +6,7 @@ import socket
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from typing import Literal
 
 from proberlib.traffic.connection import reset
@@ -97,13 +98,19 @@ def unless_broken() -> Iterator[None]:
         pass
 
 
+@lru_cache(maxsize=4)
+def _as_http1(request: Request, default_host: str | None, keep_alive: bool) -> bytes:
+    """Most requests are sent thousands of times in a row."""
+    return request._replace(host=request.host or default_host).http1(keep_alive=keep_alive)
+
+
 class Http1Client(Client):
     def __init__(self, sock: socket.socket, timeout: float, host: str | None) -> None:
         super().__init__(sock, timeout, host)
         self.parser = ResponseParser()
 
     def encode(self, request: Request, keep_alive: bool) -> bytes:
-        return request._replace(host=request.host or self.host).http1(keep_alive=keep_alive)
+        return _as_http1(request, self.host, keep_alive)
 
     def send(self, request: Request, *, keep_alive: bool = False, cut: Cut | None = None) -> None:
         data = self.encode(request, keep_alive)

@@ -41,7 +41,9 @@ class Endpoint(NamedTuple):
 
     def preferring(self, protocol: Protocol) -> Endpoint:
         """The same listener, spoken to in `protocol` if it takes that."""
-        return self._replace(protocols=(protocol,)) if protocol in self.protocols else self
+        if protocol in self.protocols and len(self.protocols) > 1:
+            return self._replace(protocols=(protocol,))
+        return self
 
     def connect(
         self, timeout: float, *, source: str | None = None, rcvbuf: int | None = None, offer_http2: bool = False

@@ -13,7 +13,9 @@ def open_client(endpoint: Endpoint, timeout: float, host: str | None = None, *, 
     """`host` is the SNI and the default Host, in place of the endpoint's server name. Raises OSError."""
     host = host or endpoint.server_name
     is_http2 = endpoint.protocol == "http2"
-    sock = endpoint._replace(server_name=host).connect(timeout, source=source, offer_http2=is_http2)
+    if host != endpoint.server_name:
+        endpoint = endpoint._replace(server_name=host)
+    sock = endpoint.connect(timeout, source=source, offer_http2=is_http2)
     # One of the servers behind a listener may have HTTP/2 off.
     if is_http2 and hasattr(sock, "selected_alpn_protocol"):
         is_http2 = sock.selected_alpn_protocol() == "h2"

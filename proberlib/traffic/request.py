@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 from proberlib.errors import UsageError
@@ -91,8 +93,15 @@ class Request(NamedTuple):
             return self
         return self._replace(headers=(*self.headers, (name, value)))
 
+    @property
+    def has_a_number(self) -> bool:
+        words = " ".join([self.path, self.method, self.host or "", *chain(*self.headers)])
+        return NUMBER in words or NUMBER.encode() in self.body
+
     def numbered(self, number: int) -> Request:
         """With `number` in place of each @N@. Exact bytes stay as they are."""
+        if not self.has_a_number:
+            return self
 
         def fill(text: str) -> str:
             return text.replace(NUMBER, str(number))
@@ -137,12 +146,7 @@ class Response(NamedTuple):
     @property
     def status(self) -> int:
         """The status code, or -1 without a valid status line."""
-        version, _, rest = self.raw[self.start : self.start + 64].partition(b" ")
-        major, _, minor = version.removeprefix(b"HTTP/").partition(b".")
-        well_formed = version.startswith(b"HTTP/") and major.isdigit() and minor.isdigit()
-        if well_formed and len(rest) >= 3 and rest[:3].isdigit() and rest[3:4] in (b" ", b"\r", b""):
-            return int(rest[:3])
-        return NO_STATUS
+        return _status_in(self.raw[self.start : self.start + 64])
 
     @property
     def head(self) -> bytes | None:
@@ -166,10 +170,28 @@ class Response(NamedTuple):
 
     def header(self, name: str) -> str | None:
         """Its value, whatever the name's case. Repeated headers are joined with commas."""
-        values = re.findall(rb"(?i)\r\n%s:([^\r]*)" % re.escape(name.encode()), self.head or b"")
-        if not values:
-            return None
-        return b", ".join(value.strip(b" \t") for value in values).decode("latin-1")
+        return _header_in(self.head or b"", name)
+
+
+# A hunt gets the same reply thousands of times in a row, so these two remember their last answers.
+
+
+@lru_cache(maxsize=8)
+def _status_in(beginning: bytes) -> int:
+    version, _, rest = beginning.partition(b" ")
+    major, _, minor = version.removeprefix(b"HTTP/").partition(b".")
+    well_formed = version.startswith(b"HTTP/") and major.isdigit() and minor.isdigit()
+    if well_formed and len(rest) >= 3 and rest[:3].isdigit() and rest[3:4] in (b" ", b"\r", b""):
+        return int(rest[:3])
+    return NO_STATUS
+
+
+@lru_cache(maxsize=16)
+def _header_in(head: bytes, name: str) -> str | None:
+    values = re.findall(rb"(?i)\r\n%s:([^\r]*)" % re.escape(name.encode()), head)
+    if not values:
+        return None
+    return b", ".join(value.strip(b" \t") for value in values).decode("latin-1")
 
 
 def build_request(path: str, *, keep_alive: bool = False) -> bytes:

@@ -25,10 +25,11 @@ from proberlib.probe.snapshot import ProcessSnapshot
 from proberlib.server.boot import OwnServer
 from proberlib.server.error_log import LogCursor
 from proberlib.server.target import Target
-from proberlib.traffic.client import Client, unless_broken
+from proberlib.traffic.client import Client, Http1Client, unless_broken
 from proberlib.traffic.connection import Protocol
 from proberlib.traffic.dial import open_client
 from proberlib.traffic.request import NO_STATUS, Request
+from proberlib.traffic.usual import PROMPT_SECONDS, UsualExchange, can_repeat
 from proberlib.verdict.coverage import Landing
 from proberlib.verdict.doubts import Doubt, DoubtKind
 from proberlib.verdict.observations import Settled
@@ -78,6 +79,8 @@ class RequestOperation(Operation):
         self._protocols = itertools.cycle(self.endpoint.protocols)
         self._timings: list[float] = []
         self._statuses_by_request: list[Counter[int]] = [Counter() for _ in self.requests]
+        """Kept up only where there are several requests."""
+        self._usual: UsualExchange | None = None
 
     def build(self) -> Sequence[Request]:
         workload = self.step.workload
@@ -86,13 +89,45 @@ class RequestOperation(Operation):
         return workload.requests
 
     def perform(self, count: int) -> int:
+        if self._usual and self._repeat(self._usual):
+            return 1
         numbers = [next(_numbers) for _ in range(min(count, self.width))]
         protocols = [next(self._protocols) for _ in numbers]
         for request, statuses in zip(self.requests, self._statuses_by_request, strict=True):
             with self.connected([request.numbered(number) for number in numbers], protocols) as sending:
                 self.exchange(sending)
                 statuses.update(client.status for client, _ in sending)
+        if sending and self._is_always_alike():
+            self._take_as_usual(sending[0][0])
         return len(numbers)
+
+    def _is_always_alike(self) -> bool:
+        """Whether each operation from now on is one and the same exchange."""
+        if self.provokes_errors or not self.is_timed or self.width > 1 or len(self.requests) > 1:
+            return False
+        return can_repeat(self.endpoint, self.requests[0])
+
+    def _take_as_usual(self, client: Client) -> None:
+        assert isinstance(client, Http1Client)
+        self._usual = UsualExchange.of(client, self.requests[0])
+
+    def _repeat(self, usual: UsualExchange) -> bool:
+        """Any reply but the usual one is judged in full. Returns False if there was no connection to be had at once."""
+        try:
+            sock = self.endpoint.connect_tcp(PROMPT_SECONDS)
+        except OSError:
+            return False
+        with sock:
+            arrived = usual.repeat_on(sock)
+            if arrived == usual.reply:
+                self.statuses[usual.status] += 1
+                return True
+            client = Http1Client(sock, self.timeout, self.endpoint.server_name)
+            client.expect_reply(self.requests[0].method)
+            client.parser.feed(arrived)
+            self._take_reply(client, keep_alive=False)
+        self._take_as_usual(client)
+        return True
 
     def review(self, lately: Counter[int], settled: Sequence[Settled]) -> list[Doubt]:
         """One request of a sequence may be refused every time, while most of all the replies are good."""
@@ -150,25 +185,29 @@ class RequestOperation(Operation):
         for client, request in sending:
             client.send(request, keep_alive=keep_alive)
         for client, _ in sending:
-            try:
-                patiently(client.receive, self.timeout, self.workers, self.target.timeout)
-            except Hung:
-                raise
-            except TimeoutError as error:
-                if not self.provokes_errors:
-                    self.judge_wait(client, client.receive)
-                cure = "if clients are meant to wait here, use --op hold"
-                if self.endpoint.protocol == "stream":
-                    cure = f"give a message that gets an answer with --body; {cure}"
-                raise TimeoutError(f"{error}; {cure}") from None
-            self.statuses[client.status] += 1
-            # nginx may close a connection that it has kept just as the next request is on its way.
-            if self.replies and not self.provokes_errors and (client.response.raw or not keep_alive):
-                self.replies.check(client, self.step.workload.places)
+            self._take_reply(client, keep_alive=keep_alive)
         if not self.is_timed:
             # The median, since a busy machine makes any single request look slow.
             self._timings.append(time.monotonic() - began)
             self.latency = sorted(self._timings)[(len(self._timings) - 1) // 2]
+
+    def _take_reply(self, client: Client, *, keep_alive: bool) -> None:
+        """Read one reply, count its status and judge it."""
+        try:
+            patiently(client.receive, self.timeout, self.workers, self.target.timeout)
+        except Hung:
+            raise
+        except TimeoutError as error:
+            if not self.provokes_errors:
+                self.judge_wait(client, client.receive)
+            cure = "if clients are meant to wait here, use --op hold"
+            if self.endpoint.protocol == "stream":
+                cure = f"give a message that gets an answer with --body; {cure}"
+            raise TimeoutError(f"{error}; {cure}") from None
+        self.statuses[client.status] += 1
+        # nginx may close a connection that it has kept just as the next request is on its way.
+        if self.replies and not self.provokes_errors and (client.response.raw or not keep_alive):
+            self.replies.check(client, self.step.workload.places)
 
     @cached_property
     def replies(self) -> ReplyJudge | None:
