@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
+from proberlib.errors import GaugeUnavailable
 from proberlib.probe.snapshot import OutsideSource, ProcessSnapshot
 from proberlib.waiting import wait_until
 
@@ -34,3 +36,10 @@ def await_short_timers(outside: OutsideSource | None) -> None:
     now = time.monotonic()
     if short := {(pid, due) for pid, due in pending() if abs(due - now) <= _SHORT_SECONDS}:
         wait_until(lambda: not short & pending(), 2 * _SHORT_SECONDS, interval=0.01)
+
+
+def have_no_work_ahead(workers: Sequence[ProcessSnapshot]) -> bool:
+    """Whether they have neither a timer nor a thread, so that only a client can make them do anything."""
+    with suppress(GaugeUnavailable):
+        return all(worker.number("timers") == 0 and worker.number("threads") == 1 for worker in workers)
+    return False

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from proberlib.errors import UsageError
 from proberlib.oracles.growth import LEFT_TO_THE_ALLOCATOR, left_to_the_allocator
-from proberlib.oracles.pending import time_to_last_timer
+from proberlib.oracles.pending import have_no_work_ahead, time_to_last_timer
 from proberlib.probe.evidence import Change
 from proberlib.probe.gauges import WATCHED, Unavailable
 from proberlib.probe.readers import heap, zones
@@ -25,6 +25,7 @@ GRACE_SECONDS = 5.0
 LAG_SECONDS = 0.03
 # A gauge that has not come down after so many waits in a row is no longer waited for.
 _WAITS_IN_VAIN = 2
+_OWN_MEMORY = ("cycle_used", "cycle_large", "pool_bytes", "heap_chunks", "heap_bytes", "mapped_kb", "arena_kb")
 
 
 class Sample(NamedTuple):
@@ -60,6 +61,16 @@ def check_gauges(names: Collection[str]) -> None:
         raise UsageError("with every gauge ignored, there is nothing to measure")
 
 
+def _will_stay(grown: Collection[Key], snapshot: Snapshot) -> bool:
+    """Whether only the workers' own memory is up, and they have neither a timer nor a thread that could free it.
+
+    Work in flight would have a timer or a thread, or show as a connection or a descriptor.
+    """
+    if any(key.process != "worker" or key.gauge not in _OWN_MEMORY for key in grown):
+        return False
+    return have_no_work_ahead(snapshot.workers)
+
+
 class Sampler:
     def __init__(
         self,
@@ -88,8 +99,8 @@ class Sampler:
         return [Doubt(DoubtKind.UNREAD, f"{', '.join(self._unread)} could not be read: {reason}; {cure}")]
 
     def look(self, ops: int) -> Sample:
-        # The timers tell how long to wait, and the heap tells whose allocator this is.
-        snapshot = self.target.snapshot([*self._names, "timers", "heap_chunks"], self._detail)
+        # The timers and threads tell how long to wait, and the heap tells whose allocator this is.
+        snapshot = self.target.snapshot([*self._names, "timers", "threads", "heap_chunks"], self._detail)
         for name in [name for name in left_to_the_allocator(snapshot) if name in self._names]:
             self._names.remove(name)
             self.not_measured[name] = LEFT_TO_THE_ALLOCATOR
@@ -121,6 +132,8 @@ class Sampler:
         awaits_timers = patient or Key("worker", "timers") in grown
         # Before a conviction the judge asks once more, with patience.
         if not grown or (not awaits_timers and all(self._waited_in_vain[key] >= _WAITS_IN_VAIN for key in grown)):
+            return sample
+        if _will_stay(grown, sample.snapshot):
             return sample
         patience = 2 * latency + LAG_SECONDS * self.target.scale
         if awaits_timers:
