@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import errno
+import gc
 import io
 import os
 import select
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from proberlib.errors import CheckFailed, ProberError, UsageError
-from proberlib.interruptions import Interrupted, raise_on_interruption
+from proberlib.interruptions import Interrupted, interruptions_held, raise_on_interruption
 from proberlib.text import one_line
 
 
@@ -51,6 +53,21 @@ def _take_over(name: str, descriptor: int) -> _Output:
         errors = "surrogateescape" if (name, encoding) == ("stdout", "utf-8") else "backslashreplace"
         setattr(sys, name, io.TextIOWrapper(io.BufferedWriter(output), encoding, errors, line_buffering=True))
     return output
+
+
+@contextmanager
+def loading_code() -> Iterator[None]:
+    """For a command's imports. An interruption in the middle of one can be lost, or turn into another error.
+
+    All that they make stays, so the garbage collector is spared from searching it, now and later.
+    """
+    gc.disable()
+    try:
+        with interruptions_held():
+            yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def run_command(

@@ -26,10 +26,10 @@ from __future__ import annotations
 import argparse
 
 from proberlib.cli import flags, hunt_reports, hunt_suite, request_flags
+from proberlib.cli.edge import loading_code
 from proberlib.hunting import schedule
 from proberlib.hunting.operations.catalogue import OPERATIONS
 from proberlib.hunting.options import MAX_SECONDS, NOT_GAUGES
-from proberlib.interruptions import interruptions_held
 from proberlib.upstream.script import PROTOCOLS
 
 
@@ -137,7 +137,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     # --help and a mistake in the flags need none of the hunt itself, which takes long to load.
-    with interruptions_held():
+    with loading_code():
         from proberlib.cli import hunt_run
 
     return hunt_run.run(args)

@@ -22,6 +22,7 @@ from proberlib.process.confinement import Confinement
 from proberlib.report.progress import Progress
 from proberlib.server import advice, hunted, sources
 from proberlib.server.binary import builds_checked_once
+from proberlib.server.boot import one_supervisor_for_all_boots
 from proberlib.server.boot_errors import UnknownName
 from proberlib.server.missing_code import MissingCode
 from proberlib.server.sources import Taken
@@ -102,7 +103,7 @@ def run(args: argparse.Namespace) -> int:
         taken = sources.take(args.conf, settings, confinement, resources)
         reports.root = taken.spec.origin.root
         try:
-            return _hunt_one_server(args, settings, confinement, taken, reports)
+            return _hunt_one_server(args, settings, confinement, taken, reports, resources)
         except ProberError as error:
             error.args = (reports.as_shown(str(error)),)
             if isinstance(error, UnknownName) and (cure := advice.for_unknown(error, taken.spec.nginx)):
@@ -111,7 +112,12 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _hunt_one_server(
-    args: argparse.Namespace, settings: Settings, confinement: Confinement, taken: Taken, reports: hunt_reports.Reports
+    args: argparse.Namespace,
+    settings: Settings,
+    confinement: Confinement,
+    taken: Taken,
+    reports: hunt_reports.Reports,
+    resources: ExitStack,
 ) -> int:
     spec, named = taken.spec, _operations(args)
     # The setting of the same name is for scenarios and blocks.
@@ -121,6 +127,7 @@ def _hunt_one_server(
         spec = replace(spec, workers=integer(args.workers, "--workers", 1, _MOST_WORKERS))
     asked, options = request_flags.read(args), _options(args, settings, schedule.QUIET_OPS)
     spec = hunted.confined(spec, confinement)
+    resources.enter_context(one_supervisor_for_all_boots())
     asked = request_flags.without_harm(asked, spec, args.method)
     if spec.is_real_conf and not args.show_contents:
         reports.secrets = secrets_in(spec)

@@ -10,9 +10,8 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from proberlib.cli.edge import run_command
+from proberlib.cli.edge import loading_code, run_command
 from proberlib.errors import UsageError
-from proberlib.interruptions import interruptions_held
 
 # Each is a module here with `add_arguments` and `run`, imported only when it is chosen.
 COMMANDS = {
@@ -75,8 +74,7 @@ def _parse(parser: argparse.ArgumentParser, name: str, words: Sequence[str]) -> 
 
 
 def _run(name: str, words: Sequence[str]) -> int:
-    # An interruption in the middle of an import can be lost, or turn into another error.
-    with interruptions_held():
+    with loading_code():
         from proberlib.cli import earlier_reports, preconditions
 
         earlier_reports.withdraw(name, words)
@@ -101,6 +99,8 @@ def _run(name: str, words: Sequence[str]) -> int:
 def main() -> int:
     # numpy would start a spinning thread for each core. The programs that we run get `os.environ`, which lacks this.
     os.putenv("OPENBLAS_NUM_THREADS", "1")
+    # Code that is loaded late makes many objects and no garbage, and by default every 700 of them start a search.
+    gc.set_threshold(20_000)
     status = _dispatch(sys.argv[1:])
     # This spares the last collections, which Python makes as it exits.
     gc.freeze()

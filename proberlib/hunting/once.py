@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 
-from proberlib.hunting.explore.operation import Explore
 from proberlib.hunting.operations.base import DoesNotApply, Operation
 from proberlib.hunting.operations.catalogue import OPERATIONS, PLAIN_OPERATIONS
 from proberlib.hunting.operations.replay import traffic_for
@@ -16,7 +14,6 @@ from proberlib.hunting.operations.request import TIMED_IN_A_MIX
 from proberlib.hunting.options import HuntOptions
 from proberlib.hunting.plan.step import Step
 from proberlib.hunting.variety import plan
-from proberlib.hunting.variety.operation import Variety
 from proberlib.server.target import Target
 from proberlib.verdict.findings import Label
 
@@ -36,7 +33,7 @@ def operations(server: Target, steps: Sequence[Step], options: HuntOptions) -> G
     """
     options = replace(options, no_trace=True)
     for step in steps:
-        if step.operation in _TOURS:
+        if step.operation in ("variety", "explore"):
             yield from _shapes(server, step, options)
             continue
         for part in step.parts():
@@ -62,41 +59,14 @@ def _go_round(operation: Operation) -> None:
 
 
 def _shapes(server: Target, step: Step, options: HuntOptions) -> Iterator[Operation]:
-    with suppress(DoesNotApply), closing(_TOURS[step.operation](server, step, options)) as tour:
+    # The shapes take long to load, and a hunt with --op may have none.
+    from proberlib.hunting.tours import TOURS
+
+    times = _ROUND.get(step.operation, 1)
+    with suppress(DoesNotApply), closing(TOURS[step.operation](server, step, options)) as tour:
         for number, part in enumerate(plan.parts_of(step)):
             if tour.sends(number):
-                yield _Once(tour, step.on(part), tour.label_of(number), partial(tour.send, number))
-
-
-class _Tour(Variety):
-    """A tour that is taken one shape at a time."""
-
-    def __init__(self, target: Target, step: Step, options: HuntOptions) -> None:
-        super().__init__(target, step, options)
-        # Only a first tour reads the gauges within a long exchange, which is no work for a pass.
-        self._tours = 1
-
-    def sends(self, number: int) -> bool:
-        return number in self._parts
-
-    def label_of(self, number: int) -> Label:
-        """The one that a trial of that part alone has."""
-        alone, part = copy.copy(self), self._parts[number]
-        alone.step, alone._parts = self.step.on(part), {0: part}
-        return alone.label
-
-    def send(self, number: int) -> None:
-        self.workers = self._living_workers()
-        for _ in range(_ROUND.get(self.step.operation, 1)):
-            if self.sends(number):
-                self._send(number)
-
-
-class _ExploredTour(_Tour, Explore):
-    """The same, of the requests that `explore` has found."""
-
-
-_TOURS = {"variety": _Tour, "explore": _ExploredTour}
+                yield _Once(tour, step.on(part), tour.label_of(number), partial(tour.send, number, times))
 
 
 class _Once(Operation):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import importlib.util
 import logging
 import os
@@ -10,13 +11,14 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from proberlib.errors import ProberError, UsageError
 from proberlib.process.channel import ABORT, ASK, FOLDER, MAX_DESCRIPTORS, START, WARM_UP, Channel
+from proberlib.process.folders import remove_folder
 from proberlib.process.job import Job
 from proberlib.process.limits import Limits
 from proberlib.process.outcome import Ending, MemoryReport, Reaped
@@ -65,9 +67,10 @@ class Supervisor:
     """One run: any number of jobs under one deadline and one memory limit. Safe to share between threads.
 
     Jobs get sessions of their own, unless `foreground` keeps them in our process group, on our terminal.
+    With `in_background`, the caller goes on while the supervisor starts, and uses it only through `part`.
     """
 
-    def __init__(self, limits: Limits = _UNLIMITED, *, foreground: bool = False) -> None:
+    def __init__(self, limits: Limits = _UNLIMITED, *, foreground: bool = False, in_background: bool = False) -> None:
         self._caller = os.getpid()
         self._group = os.getpgrp() if foreground else None
         self._jobs: list[Job] = []
@@ -75,6 +78,8 @@ class Supervisor:
         self._closing = threading.Lock()
         self._last_word: dict[str, Any] | None = None
         self._cgroup: bytes | None = None
+        self._is_ready = False
+        self.mechanism_note: str | None = None
         self.mechanism_cure: str | None = None
         self._lifeline, theirs = Channel.pair()
         with closing(theirs):
@@ -88,27 +93,33 @@ class Supervisor:
                 start_new_session=not foreground,
             )
         try:
-            self.mechanism_note: str | None = self._set_up(limits)
+            self._send_limits(limits)
+            if not in_background:
+                self._await_readiness()
         except BaseException:
             self._lifeline.hang_up()
             self._process.wait()
             self._lifeline.socket.close()
             raise
 
-    def _set_up(self, limits: Limits) -> str | None:
+    def _send_limits(self, limits: Limits) -> None:
         psutil = importlib.util.find_spec("psutil")
         self._lifeline.send(
             caller=self._caller,
             path=[os.fsencode(Path(psutil.origin).parents[1])] if psutil and psutil.origin else [],
             **{**vars(limits), "timeout": limits.timeout and float(limits.timeout)},
         )
+
+    def _await_readiness(self) -> None:
+        if self._is_ready:
+            return
         answer = self._lifeline.receive()
         if "note" not in answer:
             raise ProberError(answer.get("error", f"the supervisor did not start under {sys.executable}"))
         self._cgroup = answer.get("cgroup")
         self.mechanism_cure = answer["cure"]
-        note: str | None = answer["note"]
-        return note
+        self.mechanism_note = answer["note"]
+        self._is_ready = True
 
     def __enter__(self) -> Supervisor:
         return self
@@ -120,6 +131,23 @@ class Supervisor:
                 self.close()
             finally:
                 self._remove_folders()
+
+    @contextmanager
+    def part(self) -> Iterator[Supervisor]:
+        """A handle for some of the run's jobs and folders, which go when the block ends. It is not to be closed."""
+        self._await_readiness()
+        part = copy.copy(self)
+        part._jobs, part._folders = [], []
+        try:
+            yield part
+        finally:
+            if os.getpid() == self._caller:
+                # If we are interrupted here, the end of the run takes care of them.
+                self._folders += part._folders
+                for job in part._jobs:
+                    job.sweep()
+                for folder in part._folders:
+                    remove_folder(folder)
 
     def make_folder(self, stem: str, parent: Path | None = None) -> Path:
         """A private temporary folder. It outlasts `close`, and goes when the `with` block or this process ends."""
@@ -138,8 +166,6 @@ class Supervisor:
 
     def _remove_folders(self) -> None:
         if self._folders:
-            from proberlib.process.folders import remove_folder
-
             for folder in self._folders:
                 remove_folder(folder)
             # It stayed on only to do this in our place.
@@ -249,6 +275,9 @@ class Supervisor:
     def _finish(self) -> dict[str, Any]:
         with self._closing:
             if self._last_word is None:
+                # Its first message must not pass for its last.
+                with suppress(ProberError):
+                    self._await_readiness()
                 self._lifeline.hang_up()
                 self._last_word = self._lifeline.receive()
                 self._lifeline.socket.close()

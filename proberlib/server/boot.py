@@ -7,7 +7,8 @@ import os
 import resource
 import signal
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -39,14 +40,39 @@ from proberlib.waiting import wait_until
 _BOOT_SECONDS = 30
 _STOP_SECONDS = 5
 _NO_WORKERS = "nginx's workers cannot start"
+_shared_supervisor: ContextVar[tuple[Supervisor, str]] = ContextVar("shared_supervisor")
+"""With the network that it was started in."""
 _log = logging.getLogger(__name__)
+
+
+@contextmanager
+def one_supervisor_for_all_boots() -> Iterator[None]:
+    """To start a supervisor takes as long as to start nginx. This thread's servers must end within the block."""
+    with Supervisor(in_background=True) as supervisor:
+        token = _shared_supervisor.set((supervisor, _our_network()))
+        try:
+            yield
+        finally:
+            _shared_supervisor.reset(token)
+
+
+def _our_network() -> str:
+    return os.path.realpath("/proc/self/ns/net")
+
+
+def _supervisor_for_a_boot() -> AbstractContextManager[Supervisor]:
+    """A server runs in its supervisor's network. If we have since moved into a private one, it must be there too."""
+    shared, network = _shared_supervisor.get((None, ""))
+    if shared and network == _our_network():
+        return shared.part()
+    return Supervisor()
 
 
 def boot(spec: ServerSpec) -> OwnServer:
     """Write the spec's conf into a new prefix, and return once the workers wait for clients."""
     with ExitStack() as resources:
         port = spec.port or resources.enter_context(lease_ports())
-        supervisor = resources.enter_context(Supervisor())
+        supervisor = resources.enter_context(_supervisor_for_a_boot())
         prefix = make_prefix(supervisor, spec.prefix_parent, is_private=spec.confinement is not None)
         if spec.confinement:
             supervisor.prepare_to_confine()

@@ -198,3 +198,24 @@ def test_the_supervisor_starts_without_heavy_imports_or_the_callers_preloads(mon
         process = psutil.Process(supervisor.start(["sleep", "60"], phase="test").pid).parents()[1]
         assert "LD_PRELOAD" not in process.environ()
         assert not [mapping.path for mapping in process.memory_maps() if "psutil" in mapping.path]
+
+
+def test_a_part_takes_its_own_processes_and_folders_with_it_and_no_others(tmp_path):
+    def start_in(part):
+        folder = part.make_folder("part", tmp_path)
+        part.start(["sh", "-c", "setsid sleep 60 & echo $! >new; mv new pid; wait"], phase="test", cwd=folder)
+        assert wait_until((folder / "pid").exists, 10)
+        return folder, int((folder / "pid").read_text())
+
+    with Supervisor(in_background=True) as whole, whole.part() as outer:
+        kept_folder, kept = start_in(outer)
+        with whole.part() as inner:
+            folder, escaped = start_in(inner)
+        assert (psutil.pid_exists(escaped), folder.exists()) == (False, False)
+        assert (psutil.pid_exists(kept), kept_folder.exists()) == (True, True)
+    assert (psutil.pid_exists(kept), list(tmp_path.iterdir())) == (False, [])
+
+
+def test_a_supervisor_that_started_in_the_background_may_go_unused():
+    with Supervisor(in_background=True) as unused:
+        assert unused.close().warnings == []

@@ -15,6 +15,7 @@ from proberlib.server.target import Target
 from proberlib.settings import Settings
 from proberlib.waiting import wait_until
 from tests import support, users, warm
+from tests.users import skip_without_namespaces
 
 HUNT = ("hunt", "--op", "get", "--ops", "20", "--settle", "20")
 GREETING = {"PROBER_LOCATION": 'return 201 "$greeting";', "PROBER_HTTP": "map $uri $greeting { default hi; }"}
@@ -94,3 +95,18 @@ def test_sigkill_leaves_no_temporary_folder(public_folder, what):
 def test_a_server_that_is_never_stopped_goes_with_its_process(tmp_path):
     assert support.command(sys.executable, "-c", HOLD, env={"TMPDIR": str(tmp_path)}, input="\n").returncode == 0
     assert wait_until(lambda: not any(tmp_path.iterdir()), 30, interval=0.02)
+
+
+def test_a_shared_supervisor_starts_no_server_in_the_network_that_we_have_left():
+    skip_without_namespaces()
+    script = """
+import os, proberlib
+from proberlib.process.isolation import isolate
+from proberlib.server.boot import one_supervisor_for_all_boots
+with one_supervisor_for_all_boots():
+    assert isolate() is None
+    with proberlib.Server.start() as server:
+        assert os.path.samefile(f"/proc/{server.pid}/ns/net", "/proc/self/ns/net")
+"""
+    done = support.command(sys.executable, "-c", script)
+    assert done.returncode == 0, done.stderr
