@@ -21,10 +21,10 @@ from proberlib.accounting.parts import PartKind
 from proberlib.probe import cycle, procfs
 from proberlib.probe.allocators import luajit
 from proberlib.probe.allocators.chunks import MAX_PADDING
+from proberlib.probe.evidence import LOST
 from proberlib.probe.memory import Memory, Unreadable
 from proberlib.probe.outside import master_of
 
-_LOST = "lost (nothing points to them)"
 # Some of the blocks that were gained may be in flight, or seem held by a stale pointer.
 _ENOUGH = 0.5
 _MOST_NAMED = 3
@@ -68,7 +68,7 @@ def _blocks_by_fate(pid: int, size: int) -> Counter[str]:
         owners = heap.table.owners[blocks[(padding >= 0) & (padding <= MAX_PADDING)]]
         for owner, count in zip(*np.unique(owners, return_counts=True), strict=True):
             if owner == BlockState.UNREACHED:
-                fates[_LOST] += int(count)
+                fates[LOST] += int(count)
             elif holder := holders.get(int(owner)):
                 fates[f"{'held by' if holder.kind is PartKind.HEAP else 'part of'} {holder.name}"] += int(count)
     return fates

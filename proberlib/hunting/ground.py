@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from proberlib.conf.flags import Flag
 from proberlib.errors import ProberError
-from proberlib.hunting import built_in
+from proberlib.hunting import built_in, marks
 from proberlib.hunting.examine import Notify, take_step
 from proberlib.hunting.operations.catalogue import PLAIN_OPERATIONS
 from proberlib.hunting.options import SCRIPT_ERRORS, HuntOptions
 from proberlib.hunting.plan.step import ServerKind, Step
 from proberlib.hunting.servers import ServerSupply, spec_for
+from proberlib.oracles.pending import have_no_work_ahead
+from proberlib.probe.snapshot import NoSnapshot
 from proberlib.server import hunted
 from proberlib.server.boot import OwnServer
 from proberlib.server.spec import ServerSpec
 from proberlib.text import one_line
 from proberlib.verdict import causes
 from proberlib.verdict.causes import Cause, Excuses, Sighting
-from proberlib.verdict.doubts import DoubtKind
 from proberlib.verdict.findings import Incident, Key, Occurrence
 from proberlib.verdict.observations import NotRun, Observation
+
+# A server that has lost so much is replaced, however harmless the loss is to the trials.
+_MOST_LOST_BYTES = 8 << 20
 
 
 class Ground:
@@ -43,6 +48,8 @@ class Ground:
         self._built_in_module = built_in.name_of_module_in(spec.nginx.path)
         self._excuses = excuses
         self._sightings = list(earlier)
+        self._lost_bytes = 0
+        """By the trials on the present server."""
 
     def failing_causes(self) -> list[Cause]:
         return [cause for cause in causes.group(self._sightings, self._excuses) if not cause.is_excused]
@@ -133,9 +140,24 @@ class Ground:
             self.changes = server.conf.changes()
         options = replace(options, are_plain_requests_clean=self._are_plain_requests_clean())
         taken = take_step(self._supply, step, options, familiar, so_far)
-        if isinstance(taken, Observation) and _has_marked_the_server(taken):
+        if isinstance(taken, Observation) and self._needs_a_fresh_server(taken):
             return self._retire_server(taken)
         return taken
+
+    def _needs_a_fresh_server(self, seen: Observation) -> bool:
+        """A server may take long to boot, and a leak in each request would cost a boot for each trial."""
+        if not marks.has_marked_the_server(seen):
+            return False
+        lost = marks.bytes_lost_as_usual(seen, self.failing_causes())
+        if lost is None:
+            return True
+        self._lost_bytes += lost
+        if self._lost_bytes > _MOST_LOST_BYTES:
+            return True
+        # A timer or a thread could go on leaking, and the next trial would get the blame.
+        with suppress(NoSnapshot):
+            return not have_no_work_ahead(self._supply.server.snapshot(["timers", "threads"]).workers)
+        return True
 
     def close(self) -> None:
         self._supply.close()
@@ -146,12 +168,8 @@ class Ground:
 
     def _retire_server(self, last: Observation) -> Observation:
         self._supply.retire()
+        self._lost_bytes = 0
         return _with_last_words(last, self._supply.take_last_words())
-
-
-def _has_marked_the_server(seen: Observation) -> bool:
-    has_doubts = any(doubt.kind is not DoubtKind.UNEXERCISED for doubt in seen.doubts)
-    return bool(seen.findings or has_doubts or (seen.sites and seen.sites.tried))
 
 
 def _with_last_words(seen: Observation, last_words: Sequence[Occurrence]) -> Observation:

@@ -14,6 +14,7 @@ from proberlib.probe import gauges, symbols
 from proberlib.probe.snapshot import Item, ProcessSnapshot
 from proberlib.text import printable
 
+LOST = "lost (nothing points to them)"
 _MAX_LINES_PER_KIND = 5
 _MAX_QUOTATIONS = 3
 

@@ -1,0 +1,90 @@
+"""After a finding the next trial gets a fresh server, unless the finding can do that trial no harm."""
+
+from dataclasses import replace
+
+import pytest
+
+from proberlib.hunting import marks
+from proberlib.probe.evidence import LOST
+from proberlib.trace.stack import Leak
+from proberlib.verdict import causes
+from proberlib.verdict.causes import Excuses, Sighting
+from proberlib.verdict.doubts import Doubt, DoubtKind
+from proberlib.verdict.findings import BlockFate, Finding, Key, Label
+from proberlib.verdict.observations import CallSites, Observation
+from tests import support
+from tests.verdict.made_up import IN_MODULE, own
+
+BLOCKS = Finding("post", "worker", "heap_chunks", 1, [], 100)
+DESCRIPTORS = replace(BLOCKS, gauge="fds")
+
+
+def sighting(*findings, stack=IN_MODULE):
+    return Sighting(Leak("heap block", stack, 8, 128), 8, "worker", findings)
+
+
+def familiar(operation="get", fate=LOST, **changes):
+    finding = replace(BLOCKS, operation=operation, fate=fate and BlockFate(320, f"the new blocks are {fate}"))
+    return causes.group([sighting(finding)._replace(**changes)], Excuses())
+
+
+AGAIN = Observation(
+    Label("post"),
+    findings=[BLOCKS],
+    sightings=[sighting(BLOCKS)],
+    is_provisional=True,
+    series={Key("worker", "heap_bytes"): [(0, 1000), (100, 4200), (200, 7400)]},
+)
+
+
+def test_more_blocks_lost_at_the_line_where_get_loses_them_are_only_counted():
+    assert marks.has_marked_the_server(AGAIN)
+    assert marks.bytes_lost_as_usual(AGAIN, familiar()) == 6400
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"is_provisional": False},
+        {"series": {}},
+        {"sightings": []},
+        {"sightings": [sighting(BLOCKS), sighting(BLOCKS, stack=(own("other", 5),))]},
+        {"findings": [BLOCKS, DESCRIPTORS], "sightings": [sighting(BLOCKS, DESCRIPTORS)]},
+        {"findings": [BLOCKS, replace(BLOCKS, gauge="heap_bytes")]},
+        {"doubts": [Doubt(DoubtKind.CUT_SHORT, "it broke off")]},
+        {"sites": CallSites(tried_ids=frozenset("a"))},
+    ],
+)
+def test_a_trial_that_may_have_left_anything_else_marks_the_server(changes):
+    assert marks.bytes_lost_as_usual(replace(AGAIN, **changes), familiar()) is None
+
+
+@pytest.mark.parametrize(
+    "known",
+    [
+        [],
+        familiar("abort"),
+        familiar(fate=None),
+        familiar(fate="held by cache in foo.so"),
+        familiar(fate=f"held by cache in foo.so, or {LOST}"),
+        familiar(is_one_of_several=True),
+    ],
+)
+def test_so_do_blocks_that_get_is_not_known_to_lose(known):
+    assert marks.bytes_lost_as_usual(AGAIN, known) is None
+
+
+@pytest.mark.parametrize(
+    ("location", "boots"),
+    [
+        ("leak malloc size=16;", 2),
+        support.weekly("leak malloc size=16; leak timer first=1;", 4),
+        support.weekly("leak malloc size=16; leak thread first=1;", 4),
+        support.weekly("leak malloc size=24k;", 3),
+    ],
+)
+def test_a_server_is_kept_while_it_only_loses_a_little_as_usual(hunt_leak, location, boots):
+    operations = ["get", "post", "keepalive", "abort"]
+    done = hunt_leak(location, "--op", ",".join(operations), "--ignore", "missing_locks,blocking_calls", "-v")
+    assert [finding["operation"] for finding in done.report["findings"]] == operations, done.stdout
+    assert done.stderr.count("booting nginx") == boots, done.stderr
