@@ -8,6 +8,7 @@ import pytest
 
 from proberlib.probe import checkpoints, cycle
 from proberlib.probe.allocators import glibc, read_ahead, still_windows
+from proberlib.probe.allocators.glibc import begins_chunks as begins
 from proberlib.probe.memory import Memory
 
 BLOCKS = 250_000
@@ -88,3 +89,29 @@ def test_the_widest_windows_count_the_same_blocks(server, monkeypatch):
     usual = blocks()
     monkeypatch.setattr(glibc, "_VERY_WIDE_FROM", glibc._WIDE_FROM)
     assert (blocks(), usual[0].total() > BLOCKS) == (usual, True)
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) == 1, reason="one core reads nothing ahead")
+@pytest.mark.parametrize("guesses_right", [True, False])
+def test_a_first_reading_in_parts_counts_the_same_blocks(server, monkeypatch, guesses_right):
+    def blocks():
+        monkeypatch.setattr(read_ahead, "_last_windows", {})
+        monkeypatch.setattr(glibc, "_remembered", {})
+        with closing(Memory(worker)) as memory:
+            found = glibc.live_blocks(memory, cycle.pool_of(memory))
+            return found.sizes, found.aligned, found.pool_blocks, found.large
+
+    def noting(*arguments):
+        walked_ahead.append(walk_ahead(*arguments))
+        return walked_ahead[-1]
+
+    worker, walk_ahead, walked_ahead = server.snapshot("pid")["pid"], glibc._walk_ahead, []
+    usual = blocks()
+    monkeypatch.setattr(glibc, "_VERY_WIDE_FROM", glibc._WIDE_FROM)
+    monkeypatch.setattr(read_ahead, "_FEWEST_BYTES", 1)
+    monkeypatch.setattr(glibc, "_walk_ahead", noting)
+    if not guesses_right:
+        monkeypatch.setattr(glibc, "begins_chunks", lambda memory, address, end: not begins(memory, address, end))
+    assert blocks() == usual
+    assert len(walked_ahead) > 1
+    assert all(walked_ahead) or not guesses_right

@@ -11,7 +11,8 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 
 from xxhash import xxh3_64_intdigest
@@ -122,13 +123,16 @@ def _windows(memory: Memory, heap: Span) -> Iterator[tuple[Span, Window]]:
     """Each starts with a chunk, and goes a little beyond the next multiple of its width."""
     still = still_windows.of(memory.pid)
     checksums = read_ahead.checksums(memory)
+    is_new = not read_ahead.has_read(memory.pid)
     to_read_again: list[Span] = []
     start, width = heap.start, _NARROW
     windows = blocks = 0
     while start < heap.end:
         require(heap.end - start >= MIN_CHUNK, _ENDS_AT_BREAK)
-        boundary = start - start % width + width
-        span = Span(start, start + ((min(boundary + HEADER, heap.end) - start) & ~7))
+        if is_new and width == _VERY_WIDE:
+            is_new = False
+            checksums = read_ahead.in_parts(Span(start, heap.end), partial(_walk_ahead, memory, heap))
+        span = _span_at(start, width, heap)
         window = still.left_out.get(span) if still else None
         if window is None:
             with_numpy = width > _NARROW and blocks >= _MANY_BLOCKS
@@ -144,6 +148,29 @@ def _windows(memory: Memory, heap: Span) -> Iterator[tuple[Span, Window]]:
         width = _width_after(window, windows, blocks)
     require(start == heap.end, _ENDS_AT_BREAK)
     read_ahead.expect(memory.pid, to_read_again)
+
+
+def _span_at(start: int, width: int, heap: Span) -> Span:
+    boundary = start - start % width + width
+    return Span(start, start + ((min(boundary + HEADER, heap.end) - start) & ~7))
+
+
+def _walk_ahead(memory: Memory, heap: Span, part: Span) -> dict[Span, int]:
+    """The checksums of the very wide windows that seem to lie in that part, which are then remembered.
+
+    Where the part's first chunk starts is a guess. If it is wrong, the true walk never asks for these windows.
+    """
+    checksums: dict[Span, int] = {}
+    candidates = range(part.start & -HEADER, part.start + PAGE_SIZE, HEADER)
+    start = next((address for address in candidates if begins_chunks(memory, address, heap.end)), part.end)
+    with suppress(Unreadable):
+        while start <= part.end - MIN_CHUNK:
+            span = _span_at(start, _VERY_WIDE, heap)
+            checksums[span], window = _window(memory, span, None, with_numpy=True)
+            if window.last.size >= _NARROW:
+                break
+            start = window.last.end
+    return checksums
 
 
 def _width_after(window: Window, windows: int, blocks: int) -> int:

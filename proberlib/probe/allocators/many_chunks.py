@@ -17,19 +17,25 @@ from proberlib.probe.allocators.blocks import ALIGNED, LARGE, SMALLEST_POOL
 from proberlib.probe.allocators.chunks import HEADER, MAX_PADDING, MIN_CHUNK, Window
 from proberlib.probe.spans import Span
 
-# The bits that may be set in the header of a chunk below 256 kB. A pointer or a piece of text has others.
-_MODEST_HEADER = 0x3FFF7
+# A pointer or a piece of text would pass for the header of a chunk of this size or more.
+_HUGE = 256 << 10
+# Sizes are multiples of 16, and the three lowest bits are flags.
+_NEVER_SET = 8
 # Sizes from here on are counted one by one. A window has room for only a few such chunks.
 _FEW_FROM = 4096
 
 
 def size_indexes(words: NDArray[np.int64]) -> NDArray[np.int64]:
     # A chunk can start at every second word. These are the slots.
-    slots = words[1::2].copy()
-    possible = np.flatnonzero((slots & ~_MODEST_HEADER == 0) & (slots >= MIN_CHUNK))
+    slots = words[1::2]
+    possible = np.flatnonzero((slots >= MIN_CHUNK) & (slots < _HUGE))
+    headers = slots[possible]
+    if np.bitwise_or.reduce(headers) & _NEVER_SET:
+        possible = possible[headers & _NEVER_SET == 0]
+        headers = slots[possible]
     found, end = np.empty(0, np.int64), 0
     if len(possible) and possible[0] == 0:
-        found = _chain(possible, possible + (slots.take(possible) >> 4), len(slots))
+        found = _chain(possible, possible + (headers >> 4), len(slots))
         end = int(found[-1] + (slots[found[-1]] >> 4))
     # A huge chunk may follow.
     rest = [2 * end + index for index in chunks.size_indexes(words[2 * end :].data)]

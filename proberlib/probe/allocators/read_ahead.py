@@ -1,13 +1,16 @@
 """Takes the checksums of a large heap's windows on several cores, before the walk asks for them.
 
 Most of a reading is the kernel's copying. Where a window starts is known only once the one before it has been walked,
-so the windows that are read ahead are those of the process's last reading. A wrong guess costs only time.
+so the windows that are read ahead are those of the process's last reading. In its first reading, each core walks a
+part of the heap from what looks like a chunk. A wrong guess costs only time.
 """
 
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import TypeVar
 
 from xxhash import xxh3_64_intdigest
 
@@ -17,8 +20,11 @@ from proberlib.probe.spans import Span
 
 # Fewer are read in less time than the threads would save.
 _FEWEST_WINDOWS = 128
+_FEWEST_BYTES = 32 << 20
 _MOST_THREADS = 4
 _MOST_PROCESSES = 256
+
+T = TypeVar("T")
 
 _last_windows: dict[int, Sequence[Span]] = {}
 
@@ -30,22 +36,42 @@ def expect(pid: int, windows: Sequence[Span]) -> None:
     _last_windows[pid] = windows if len(windows) >= _FEWEST_WINDOWS else ()
 
 
+def has_read(pid: int) -> bool:
+    return pid in _last_windows
+
+
 def checksums(memory: Memory) -> dict[Span, int]:
     """Of the expected windows, as they are now. Empty if it would not pay."""
     windows = _last_windows.get(memory.pid)
+    if not windows or (threads := _threads()) == 1:
+        return {}
+
+    def of_some(spans: Sequence[Span]) -> dict[Span, int]:
+        return {span: xxh3_64_intdigest(memory.read_up_to(span.start, span.size)) for span in spans}
+
+    return _gathered(of_some, [windows[number::threads] for number in range(threads)])
+
+
+def in_parts(rest: Span, walk: Callable[[Span], dict[Span, int]]) -> dict[Span, int]:
+    """The checksums that `walk` gives for equal parts of the rest of a heap. Empty if it would not pay."""
+    if rest.size < _FEWEST_BYTES or (threads := _threads()) == 1:
+        return {}
+    borders = [rest.start + rest.size * number // threads for number in range(threads + 1)]
+    return _gathered(walk, [Span(start, end) for start, end in pairwise(borders)])
+
+
+def _threads() -> int:
     # A caller that keeps control at the checkpoints, as a watch does, has promised to take little of one core.
-    if not windows or checkpoints.are_in_use():
-        return {}
-    threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
-    if threads == 1:
-        return {}
+    if checkpoints.are_in_use():
+        return 1
+    return min(len(os.sched_getaffinity(0)), _MOST_THREADS)
+
+
+def _gathered(work: Callable[[T], dict[Span, int]], parts: Sequence[T]) -> dict[Span, int]:
     from concurrent.futures import ThreadPoolExecutor
 
-    def of_part(number: int) -> dict[Span, int]:
-        return {span: xxh3_64_intdigest(memory.read_up_to(span.start, span.size)) for span in windows[number::threads]}
-
     found: dict[Span, int] = {}
-    with ThreadPoolExecutor(threads) as pool:
-        for part in pool.map(of_part, range(threads)):
-            found.update(part)
+    with ThreadPoolExecutor(len(parts)) as pool:
+        for some in pool.map(work, parts):
+            found.update(some)
     return found
