@@ -4,13 +4,28 @@ from __future__ import annotations
 
 import select
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
+
+from proberlib.errors import ProberError
 
 T = TypeVar("T")
 
 # Shorter waits are many, and would drown the rest of -v.
 _WORTH_LOGGING_SECONDS = 0.05
+_is_abandoned: ContextVar[Callable[[], bool]] = ContextVar("is_abandoned", default=lambda: False)
+
+
+@contextmanager
+def abandoned_when(condition: Callable[[], bool]) -> Iterator[None]:
+    """Within the block, each `wait_until` of this thread raises ProberError as soon as the condition holds."""
+    token = _is_abandoned.set(condition)
+    try:
+        yield
+    finally:
+        _is_abandoned.reset(token)
 
 
 def pause(seconds: float) -> None:
@@ -35,6 +50,8 @@ def wait_until(condition: Callable[[], T], timeout: float, interval: float = 0.0
 
     def attempt() -> T:
         nonlocal began, result
+        if _is_abandoned.get()():
+            raise ProberError("nobody waits for this any longer")
         began = time.monotonic()
         result = condition()
         return result

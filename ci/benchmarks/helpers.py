@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import statistics
 import subprocess
@@ -53,9 +54,9 @@ def measure_as_driver() -> None:
         os.kill(server.pid, signal.SIGHUP)
         wait_until(lambda: not procfs.is_alive(old), 10, interval=0.0005)
 
-    def helpers_reload() -> None:
-        _run(support.SCRIPTS / "prober_signal_wait", "HUP", server.pid, server.host, server.port, 5000)
-        _run(support.SCRIPTS / "prober_drain_wait", server.pid, 1, 5000)
+    def helpers_reload(folder: Path) -> None:
+        _run(folder / "prober_signal_wait", "HUP", server.pid, server.host, server.port, 5000)
+        _run(folder / "prober_drain_wait", server.pid, 1, 5000)
 
     def empty_scripts_reload() -> None:
         """The script that pip writes for a command imports `re` before it reaches any of our code."""
@@ -63,7 +64,9 @@ def measure_as_driver() -> None:
         nginx_reloads()
         _run(sys.executable, "-c", "import re")
 
-    measured = {"reload": _side_by_side(helpers_reload, nginx_reloads)}
+    on_the_path = Path(shutil.which("prober_signal_wait") or "").parent
+    measured = {"reload": _side_by_side(partial(helpers_reload, on_the_path), nginx_reloads)}
+    measured["installed"] = _side_by_side(partial(helpers_reload, support.SCRIPTS), nginx_reloads)
     measured["empty"] = _side_by_side(empty_scripts_reload, nginx_reloads)
     for ops in (60, 1000):
         ours = partial(
@@ -95,9 +98,10 @@ def figures() -> Iterator[Figure]:
                 yield _ratio(
                     f"`prober_slope_check`, {ops} operations, {source}, against a bare script", measured[ops], 1.5
                 )
-            yield _ratio(
-                f"`prober_signal_wait` and `prober_drain_wait`, {source}, against the reload", measured["reload"], 1.3
-            )
+            name = f"`prober_signal_wait` and `prober_drain_wait` in a driver, {source}, against the reload"
+            yield _ratio(name, measured["reload"], 1.3)
+            name = f"the same, by the paths of the scripts that pip installs, {source}"
+            yield Figure(name, f"{measured['installed'][0]:.2f}x", "-", None)
             name = f"two Python commands that do nothing, around the reload, {source}"
             yield Figure(name, f"{measured['empty'][0]:.2f}x", "-", None)
 

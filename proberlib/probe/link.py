@@ -2,25 +2,16 @@
 
 from __future__ import annotations
 
-import json
-import os
-import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from proberlib.errors import ProberError
 from proberlib.probe.gauges import Unavailable, UnavailableKind
 from proberlib.probe.snapshot import Detail, Item, NoSnapshot, ProcessSnapshot, Snapshot
+from proberlib.process.channel import ask
 from proberlib.settings import Settings
 
-
-def with_short_address(path: str, use: Callable[[str], None]) -> None:
-    """Bind or connect to `path` by way of its folder, since an address holds only 107 bytes."""
-    folder = os.open(os.path.dirname(path), os.O_PATH)
-    try:
-        use(f"/proc/self/fd/{folder}/{os.path.basename(path)}")
-    finally:
-        os.close(folder)
+_NO_ANSWER = "the runner named by PROBER_SOCKET does not answer"
 
 
 class RunnerLink:
@@ -33,15 +24,12 @@ class RunnerLink:
         return cls(settings.runner_socket) if settings.runner_socket else None
 
     def call(self, verb: str, **arguments: object) -> Any:
-        # A connection per call: there is nothing to close, and no descriptor for a child to inherit.
         try:
-            with socket.socket(socket.AF_UNIX) as sock:
-                with_short_address(self._path, sock.connect)
-                sock.sendall(json.dumps([verb, arguments]).encode() + b"\n")
-                with sock.makefile("rb") as stream:
-                    reply = json.loads(stream.readline())
-        except (OSError, ValueError) as error:
-            raise NoSnapshot(f"the runner named by PROBER_SOCKET does not answer: {error}") from None
+            reply = ask(self._path, verb, arguments)
+        except OSError as error:
+            raise NoSnapshot(f"{_NO_ANSWER}: {error}") from None
+        if not reply:
+            raise NoSnapshot(f"{_NO_ANSWER}: it hung up")
         if "error" not in reply:
             return reply["result"]
         if verb == "snapshot":
@@ -51,10 +39,11 @@ class RunnerLink:
     def snapshot(
         self, names: Sequence[str] | None = None, detail: Detail = "numbers", worker: int | None = None
     ) -> Snapshot:
-        return from_json(self.call("snapshot", names=names, detail=detail, worker=worker))
+        names = None if names is None else list(names)
+        return from_message(self.call("snapshot", names=names, detail=detail, worker=worker))
 
 
-def to_json(snapshot: Snapshot) -> list[Any]:
+def to_message(snapshot: Snapshot) -> list[Any]:
     """What the runner sends. Unlike a saved snapshot, it has the inventories, and its form may change."""
     processes = []
     for pid, role, values, inventory in snapshot.processes:
@@ -62,11 +51,11 @@ def to_json(snapshot: Snapshot) -> list[Any]:
         for path, value in values.items():
             if isinstance(value, Unavailable):
                 sent[path] = {"reason": value.reason, "kind": value.kind.value}
-        processes.append([pid, role, sent, list(inventory.items())])
+        processes.append([pid, role, sent, [(tuple(item), count) for item, count in inventory.items()]])
     return processes
 
 
-def from_json(received: list[Any]) -> Snapshot:
+def from_message(received: list[Any]) -> Snapshot:
     processes = []
     for pid, role, values, inventory in received:
         for path, value in values.items():

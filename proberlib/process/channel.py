@@ -1,17 +1,19 @@
-"""Messages between a caller and its supervisor. Both ends run one interpreter, so marshal is enough."""
+"""Messages between our own processes: a caller and its supervisor, or a driver's helpers and the runner.
+
+They hold only built-in types, so marshal is enough. Start-up is most of some senders' time, so this imports little.
+"""
 
 from __future__ import annotations
 
 import marshal
 import os
 import select
-from contextlib import suppress
 
 from proberlib.process.light import socket
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from collections.abc import Callable, Iterable
     from typing import Any
 
 # One-byte requests on the lifeline. All but ABORT and WARM_UP bring a socket for their answers, so that
@@ -34,6 +36,27 @@ def readable(descriptors: Iterable[int], timeout: float | None) -> list[int]:
     return [descriptor for descriptor, _ in poller.poll(milliseconds)]
 
 
+def with_short_address(path: str, use: Callable[[str], None]) -> None:
+    """Bind or connect to `path` by way of its folder, since an address holds only 107 bytes."""
+    folder = os.open(os.path.dirname(path), os.O_PATH)
+    try:
+        use(f"/proc/self/fd/{folder}/{os.path.basename(path)}")
+    finally:
+        os.close(folder)
+
+
+def ask(path: str, verb: str, arguments: dict[str, object]) -> dict[str, Any]:
+    """The answer of whoever listens at `path`; an empty one if it hangs up. Raises OSError."""
+    # A connection per call: there is nothing to close later, and no descriptor for a child to inherit.
+    channel = Channel(socket.socket(socket.AF_UNIX))
+    try:
+        with_short_address(path, channel.socket.connect)
+        channel.send(verb=verb, arguments=arguments)
+        return channel.receive()
+    finally:
+        channel.socket.close()
+
+
 class Channel:
     def __init__(self, connection: socket.socket) -> None:
         # socket.setdefaulttimeout() in the caller must not apply.
@@ -52,8 +75,10 @@ class Channel:
     def send(self, **message: object) -> None:
         """A peer that is gone is no error here: the next `receive` says so."""
         body = marshal.dumps(message)
-        with suppress(ConnectionError):
+        try:
             self.socket.sendall(len(body).to_bytes(_HEADER, "big") + body, socket.MSG_NOSIGNAL)
+        except ConnectionError:
+            return
 
     def receive(self) -> dict[str, Any]:
         """The next message; an empty one once the peer is gone."""
@@ -76,8 +101,10 @@ class Channel:
 
     def hang_up(self) -> None:
         """Unlike closing, this reaches the peer even if a fork of ours holds the socket too."""
-        with suppress(OSError):
+        try:
             self.socket.shutdown(socket.SHUT_WR)
+        except OSError:
+            return
 
     def _read(self, size: int) -> bytes:
         data = b""

@@ -1,4 +1,4 @@
-import json
+import marshal
 import operator
 
 import pytest
@@ -6,7 +6,7 @@ import pytest
 import proberlib
 from proberlib.probe import document
 from proberlib.probe.gauges import UnavailableKind
-from proberlib.probe.link import from_json, to_json
+from proberlib.probe.link import from_message, to_message
 from proberlib.probe.snapshot import NoSnapshot, ProcessSnapshot, Snapshot
 
 OPERATORS = [
@@ -37,7 +37,7 @@ def test_unavailable_is_not_truth_or_a_number(convert):
 
 def test_the_kind_of_an_unavailable_gauge_survives_the_runners_socket():
     sent = Snapshot([ProcessSnapshot(7, "worker", {"fds": proberlib.Unavailable("because", UnavailableKind.DENIED)})])
-    received = from_json(json.loads(json.dumps(to_json(sent))))["fds"]
+    received = from_message(marshal.loads(marshal.dumps(to_message(sent))))["fds"]
     assert (received.reason, received.kind) == ("because", UnavailableKind.DENIED)
 
 

@@ -29,6 +29,7 @@ class Kit:
         self.bin.mkdir()
         for name in _COMMANDS:
             (self.bin / name).symlink_to(LIB.with_name("launcher.sh"))
+        (private / "ask_to_wait").symlink_to(LIB.with_name("ask_to_wait.py"))
         (self.folder / "prober").symlink_to(self.bin / "prober")
         (self.folder / "lib.sh").symlink_to(LIB)
 

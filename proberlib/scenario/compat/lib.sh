@@ -6,6 +6,15 @@ _prober_python() { "${PROBER_PYTHON:-python3}" -m proberlib.cli.lib "$@"; }
 # A preloaded libfaketime would also step the clock that our deadlines follow.
 _prober() { FAKETIME_DONT_FAKE_MONOTONIC=1 _prober_python "$@"; }
 
+# The runner does these waits itself, since it has their code loaded.
+_prober_wait() {
+    if [[ -n ${PROBER_SOCKET-} && -e ${PROBER_SOCKET%/*}/ask_to_wait ]]; then
+        FAKETIME_DONT_FAKE_MONOTONIC=1 "${PROBER_PYTHON:-python3}" -I -S "${PROBER_SOCKET%/*}/ask_to_wait" "$@"
+    else
+        _prober "$@"
+    fi
+}
+
 # Has the runner act for this shell, which is why even unexported settings go along. The reply is shell code.
 _prober_runner() {
     local _name _reply _settings=()
@@ -15,8 +24,8 @@ _prober_runner() {
 }
 
 prober_slope_check() { _prober prober_slope_check "$@"; }
-prober_signal_wait() { _prober prober_signal_wait "$@"; }
-prober_drain_wait() { _prober prober_drain_wait "$@"; }
+prober_signal_wait() { _prober_wait prober_signal_wait "$@"; }
+prober_drain_wait() { _prober_wait prober_drain_wait "$@"; }
 prober_probe_body() { _prober probe_body "$@"; }
 prober_probe_pid() { _prober probe_pid "$@"; }
 prober_probe_normalize() { printf %s "$1" | _prober probe_normalize; }

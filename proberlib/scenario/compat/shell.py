@@ -47,7 +47,7 @@ class Shell:
     """Every PROBER_* variable, exported or not."""
 
     @classmethod
-    def from_json(cls, state: Mapping[str, Any], inherited: Mapping[str, str]) -> Shell:
+    def from_message(cls, state: Mapping[str, Any], inherited: Mapping[str, str]) -> Shell:
         rlimits = {which: (soft, hard) for which, soft, hard in state["rlimits"]}
         return cls(Context(state["env"], state["cwd"], rlimits, state["umask"]), {**inherited, **state["variables"]})
 

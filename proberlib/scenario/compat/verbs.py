@@ -13,13 +13,14 @@ from proberlib.conf.copies import Copies
 from proberlib.conf.prepare import prepare_scenario
 from proberlib.errors import ProberError
 from proberlib.probe import procfs
-from proberlib.probe.link import to_json
+from proberlib.probe.link import to_message
 from proberlib.probe.snapshot import Detail
 from proberlib.process.supervisor import Supervisor
 from proberlib.scenario.compat import backend
 from proberlib.scenario.compat.gates import check_conf, log_gates
 from proberlib.scenario.compat.kit import Kit
 from proberlib.scenario.compat.shell import Shell
+from proberlib.scenario.compat.waits import WAITS
 from proberlib.scenario.transcript import Transcript
 from proberlib.server import configure
 from proberlib.server.binary import nginx_at
@@ -128,6 +129,7 @@ class Verbs:
             "snapshot": self._snapshot,
             "before_reload": self._before_reload,
             "shell": self._shell_function,
+            **WAITS,
         }
 
     def _describe(self, host: str, port: int | None) -> dict[str, object] | None:
@@ -143,7 +145,7 @@ class Verbs:
         return {"port": port, "tls": tls, "prefix": server.prefix, "has_probe": server.has_probe, "scale": server.scale}
 
     def _snapshot(self, names: Sequence[str] | None, detail: Detail, worker: int | None) -> object:
-        return to_json(self._server(self.shell).reader.snapshot(names, detail, worker))
+        return to_message(self._server(self.shell).reader.snapshot(names, detail, worker))
 
     def _before_reload(self) -> None:
         # A conf that is missing or unreadable is nginx's to reject.
@@ -156,7 +158,7 @@ class Verbs:
         # a driver's prober_backend_stop leaves the runner's backend alone.
         unseen = self.shell.variables.keys() - self.shell.context.env.keys() - {"PROBER_BACKEND_PID"}
         inherited = {key: self.shell.variables[key] for key in unseen} if self.env_is_sourced else {}
-        shell = Shell.from_json(state, inherited)
+        shell = Shell.from_message(state, inherited)
         variables: dict[str, str] = {}
         gates: list[Gate] = []
         match [name, *arguments]:
