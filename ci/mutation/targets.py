@@ -24,6 +24,7 @@ TARGETS = [
         harmless={"_still_growing: 4 -> 5": "It only sets how many samples the same stretch takes."},
     ),
     Target("hunting/measure/series.py", ["hunting/test_judge.py"]),
+    Target("hunting/marks.py", ["hunting/test_marks.py"]),
     Target("verdict/decide.py", ["verdict/test_decide.py", "verdict/test_no_stack.py"]),
     Target("verdict/coverage.py", ["verdict/test_decide.py"], ["reaches", "_why_not"]),
     Target("verdict/code.py", ["verdict/test_code.py"], ["percent", "tested", "lack_of_requests", "lack_of_coverage"]),

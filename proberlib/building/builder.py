@@ -17,6 +17,7 @@ from pathlib import Path
 from proberlib.building import arguments, failures, loading, sources
 from proberlib.building.cache import Cache, digest, file_digest
 from proberlib.building.folder import addon_name
+from proberlib.building.installed import exporter_of, installed_modules
 from proberlib.building.packages import NoPackage, Packages
 from proberlib.building.recipe import Built, Recipe, TargetNginx, read_manifest, write_manifest
 from proberlib.building.shell import find_compiler, toolchain
@@ -160,17 +161,17 @@ class Builder:
 
     def _provide(self, symbol: str, recipe: Recipe) -> Path | None:
         """The module that defines a symbol: the user's, else NDK from its sources, else a packaged one."""
-        if found := loading.exporter_of(symbol, self._loaded):
+        if found := exporter_of(symbol, self._loaded):
             return found
         for folder in recipe.earlier:
             if symbol.startswith("ndk_") and (folder / "src" / "ndk.c").is_file():
                 ndk = self.compile(replace(recipe, folder=folder, earlier=[], is_helper=True))
-                return loading.exporter_of(symbol, ndk.modules)
-        if found := loading.exporter_of(symbol, loading.installed_modules(self._nginx.module_folders)):
+                return exporter_of(symbol, ndk.modules)
+        if found := exporter_of(symbol, installed_modules(self._nginx.module_folders)):
             return found
         for start, package in _BASE_MODULES.items():
             if symbol.startswith(start):
                 with suppress(NoPackage):
                     folder = self._packages.unpacked(package) / "usr" / "lib" / "nginx" / "modules"
-                    return loading.exporter_of(symbol, loading.installed_modules([folder]))
+                    return exporter_of(symbol, installed_modules([folder]))
         return None

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from proberlib.building import failures
 from proberlib.building.recipe import UNDEFINED_SYMBOL, Recipe
 from proberlib.building.workshop import NeedsStaticBuild, Workshop
-from proberlib.probe import symbols
 
 # nginx stops at this word, so it opens no file and no socket.
 _END = "all_modules_are_loaded"
@@ -18,14 +17,6 @@ _FOR_A_STATIC_BUILD = {
     "is not binary compatible": "this nginx does not accept it as a dynamic module",
     'unknown directive "load_module"|is not supported on this platform': "this nginx loads no dynamic modules",
 }
-
-
-def installed_modules(folders: Iterable[Path]) -> list[Path]:
-    return [module for folder in folders for module in sorted(folder.glob("*.so"))]
-
-
-def exporter_of(symbol: str, modules: Iterable[Path]) -> Path | None:
-    return next((module for module in modules if symbols.exported(str(module), (symbol,))), None)
 
 
 def modules_needed(

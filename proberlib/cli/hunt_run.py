@@ -19,6 +19,7 @@ from proberlib.hunting.plan.discovery import discover
 from proberlib.hunting.variety import catalogue as shapes
 from proberlib.parsing import parse_list, parse_seconds
 from proberlib.process.confinement import Confinement
+from proberlib.process.own_heap import reuse_freed_memory
 from proberlib.report.progress import Progress
 from proberlib.server import advice, hunted, sources
 from proberlib.server.binary import builds_checked_once
@@ -128,6 +129,7 @@ def _hunt_one_server(
     asked, options = request_flags.read(args), _options(args, settings, schedule.QUIET_OPS)
     spec = hunted.confined(spec, confinement)
     resources.enter_context(one_supervisor_for_all_boots())
+    reuse_freed_memory()
     asked = request_flags.without_harm(asked, spec, args.method)
     if spec.is_real_conf and not args.show_contents:
         reports.secrets = secrets_in(spec)

@@ -6,9 +6,9 @@ import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from proberlib.conf.tree import Conf
-from proberlib.hunting import shares
 from proberlib.hunting.built_in import name_of_module_in
 from proberlib.hunting.detectors.detector_pass import DetectorPass
 from proberlib.hunting.ground import Ground
@@ -29,6 +29,9 @@ from proberlib.server.spec import ServerSpec
 from proberlib.verdict.causes import Excuses, Sighting
 from proberlib.verdict.known import known_leaks
 from proberlib.verdict.observations import NotRun, Observation, Run
+
+if TYPE_CHECKING:
+    from proberlib.hunting.shares import RunningShare
 
 _log = logging.getLogger(__name__)
 
@@ -98,20 +101,14 @@ class Campaign:
         ground = self._ground
         with ExitStack() as opened:
             # The shares start first. Each gets a copy of the spec, whose line counter a pass could be changing.
-            under_way = []
-            for steps in self._itinerary.shares:
-                share = shares.RunningShare(steps, ground.spec, ground.options, self._excuses)
-                under_way.append(opened.enter_context(closing(share)))
+            under_way = [opened.enter_context(closing(self._start_share(steps))) for steps in self._itinerary.shares]
             kinds: list[type[Pass]] = [DetectorPass, *self._passes]
             passes = [opened.enter_context(closing(kind(ground.spec, ground.options))) for kind in kinds]
             for one in passes:
                 one.begin(self._toured)
             with closing(ground):
-                try:
-                    shares.await_all(under_way, started, finished)
-                finally:
-                    for share in under_way:
-                        ground.adopt(share.observations, share.not_run, share.changes)
+                if under_way:
+                    self._await_shares(under_way, started, finished)
                 self._run_trials(started, finished)
                 guilty = {finding.path for seen in ground.observations for finding in seen.findings}
                 self._toured += self._itinerary.for_passes.spared_at(guilty)
@@ -121,6 +118,23 @@ class Campaign:
                 for taken in one.run(self._toured, list(ground.observations)):
                     ground.record(taken)
         self._is_done = True
+
+    def _start_share(self, steps: Sequence[Step]) -> RunningShare:
+        # Only a very large conf has shares, and no other hunt loads their code.
+        from proberlib.hunting.shares import RunningShare
+
+        return RunningShare(steps, self._ground.spec, self._ground.options, self._excuses)
+
+    def _await_shares(
+        self, under_way: Sequence[RunningShare], started: Callable[[str], object], finished: Callable[[str], object]
+    ) -> None:
+        from proberlib.hunting.shares import await_all
+
+        try:
+            await_all(under_way, started, finished)
+        finally:
+            for share in under_way:
+                self._ground.adopt(share.observations, share.not_run, share.changes)
 
     def _run_trials(self, started: Callable[[str], object], finished: Callable[[str], object]) -> None:
         ground = self._ground

@@ -148,7 +148,7 @@ class Ground:
         """A server may take long to boot, and a leak in each request would cost a boot for each trial."""
         if not marks.has_marked_the_server(seen):
             return False
-        lost = marks.bytes_lost_as_usual(seen, self.failing_causes())
+        lost = marks.bytes_lost_as_usual(seen, self._sightings)
         if lost is None:
             return True
         self._lost_bytes += lost

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from proberlib.building import loading
+from proberlib.building.installed import exporter_of
 from proberlib.probe.directives import directives_of
 from proberlib.server.binary import file_holds
 from proberlib.server.boot_errors import MisplacedDirective, UnknownName, UnknownSymbol
@@ -78,7 +78,7 @@ class HelperModules:
                 self._definers.setdefault(error.name, []).append(definer)
                 wanted.append(definer)
             except UnknownSymbol as error:
-                if not (wanted and (base := loading.exporter_of(error.name, self._all_but(self._bases)))):
+                if not (wanted and (base := exporter_of(error.name, self._all_but(self._bases)))):
                     raise
                 self._bases.insert(0, base)
 

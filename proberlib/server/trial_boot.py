@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from proberlib.building import loading
+from proberlib.building.installed import installed_modules
 from proberlib.conf import definitions, languages, versions
 from proberlib.conf.envsubst import StandIn, may_be_secret
 from proberlib.conf.prepare import Edit
@@ -98,7 +98,7 @@ def _helpers_for(spec: ServerSpec) -> HelperModules:
     """This machine's modules are not for a container's nginx."""
     if spec.origin.root:
         return HelperModules([])
-    return HelperModules(loading.installed_modules(spec.nginx.module_folders()))
+    return HelperModules(installed_modules(spec.nginx.module_folders()))
 
 
 def _boot_once(spec: ServerSpec, own_modules: Sequence[Path]) -> Bootable:

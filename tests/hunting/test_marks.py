@@ -7,8 +7,7 @@ import pytest
 from proberlib.hunting import marks
 from proberlib.probe.evidence import LOST
 from proberlib.trace.stack import Leak
-from proberlib.verdict import causes
-from proberlib.verdict.causes import Excuses, Sighting
+from proberlib.verdict.causes import Sighting
 from proberlib.verdict.doubts import Doubt, DoubtKind
 from proberlib.verdict.findings import BlockFate, Finding, Key, Label
 from proberlib.verdict.observations import CallSites, Observation
@@ -25,14 +24,13 @@ def sighting(*findings, stack=IN_MODULE):
 
 def familiar(operation="get", fate=LOST, **changes):
     finding = replace(BLOCKS, operation=operation, fate=fate and BlockFate(320, f"the new blocks are {fate}"))
-    return causes.group([sighting(finding)._replace(**changes)], Excuses())
+    return [sighting(finding)._replace(**changes)]
 
 
 AGAIN = Observation(
     Label("post"),
     findings=[BLOCKS],
     sightings=[sighting(BLOCKS)],
-    is_provisional=True,
     series={Key("worker", "heap_bytes"): [(0, 1000), (100, 4200), (200, 7400)]},
 )
 
@@ -40,12 +38,14 @@ AGAIN = Observation(
 def test_more_blocks_lost_at_the_line_where_get_loses_them_are_only_counted():
     assert marks.has_marked_the_server(AGAIN)
     assert marks.bytes_lost_as_usual(AGAIN, familiar()) == 6400
+    (own_sighting,) = familiar()
+    first = replace(AGAIN, findings=own_sighting.findings, sightings=[own_sighting])
+    assert marks.bytes_lost_as_usual(first, []) == 6400
 
 
 @pytest.mark.parametrize(
     "changes",
     [
-        {"is_provisional": False},
         {"series": {}},
         {"sightings": []},
         {"sightings": [sighting(BLOCKS), sighting(BLOCKS, stack=(own("other", 5),))]},
@@ -77,7 +77,7 @@ def test_so_do_blocks_that_get_is_not_known_to_lose(known):
 @pytest.mark.parametrize(
     ("location", "boots"),
     [
-        ("leak malloc size=16;", 2),
+        ("leak malloc size=16;", 1),
         support.weekly("leak malloc size=16; leak timer first=1;", 4),
         support.weekly("leak malloc size=16; leak thread first=1;", 4),
         support.weekly("leak malloc size=24k;", 3),

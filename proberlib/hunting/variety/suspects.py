@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from fractions import Fraction
+from math import gcd
 
 from proberlib.hunting.measure.sampler import Sample
 from proberlib.hunting.plan.step import Step
@@ -43,8 +43,8 @@ def _grouped(rises: dict[int, dict[Key, int]]) -> list[list[int]]:
     for number, by_gauge in rises.items():
         if by_gauge:
             # A shape that makes three requests leaks three times as much, in the same proportions.
-            unit = min(by_gauge.values())
-            groups[frozenset((key, Fraction(rise, unit)) for key, rise in by_gauge.items())].append(number)
+            unit = gcd(*by_gauge.values())
+            groups[frozenset((key, rise // unit) for key, rise in by_gauge.items())].append(number)
     return list(groups.values())
 
 
