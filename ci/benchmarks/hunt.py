@@ -124,7 +124,7 @@ def figures() -> Iterator[Figure]:
     yield Figure("smallest `malloc` leak caught", f"hunt: {by_hunt}; the `private_dirty` slope: {by_rss}", "-", None)
 
     ours, theirs = medians(_line_by_hunt, _line_by_valgrind, rounds=7)
-    measured = f"{ours / theirs:.2f}x ({ours:.1f} s against {theirs:.1f} s)"
+    measured = f"{ours / theirs:.2f}x ({ours:.2f} s against {theirs:.2f} s)"
     name = "the line of a 16-byte leak, against plain `valgrind --leak-check=full` on one process and 2,000 requests"
     yield Figure(name, measured, "at most 0.5x", ours <= theirs / 2)
 

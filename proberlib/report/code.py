@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -119,21 +120,23 @@ def marked_source(module: ModuleCode, file: SourceFile) -> list[MarkedLine]:
 def as_json(module: ModuleCode) -> dict[str, object]:
     if module.unknown:
         return {"object": module.object, "unknown": module.unknown, "unused_directives": module.unused_directives}
+    # To find a file takes long, and many functions share one.
+    name_of = cache(shown_name)
     return {
         "object": module.object,
         "unit": module.unit,
         "total": module.share.total,
         "run": module.share.run,
         "unused_directives": module.unused_directives,
-        "not_run": [_function_as_json(function) for function in module.not_run],
+        "not_run": [_function_as_json(function, name_of) for function in module.not_run],
     }
 
 
-def _function_as_json(function: Function) -> dict[str, object]:
+def _function_as_json(function: Function, name_of: Callable[[SourceFile], str]) -> dict[str, object]:
     if function.declared is None:
         return {"function": function.name, "bytes": function.size}
     file, line = function.declared
-    return measured({"function": function.name, "file": shown_name(file), "line": line, "lines": function.size})
+    return measured({"function": function.name, "file": name_of(file), "line": line, "lines": function.size})
 
 
 def as_lcov(report: Report) -> str:

@@ -23,7 +23,7 @@ from proberlib.conf.tree import Directive
 from proberlib.errors import ProberError, UsageError
 from proberlib.probe import procfs, sockets
 from proberlib.probe.generation import GenerationCounter
-from proberlib.probe.outside import SETTLE_SECONDS, OutsideReader
+from proberlib.probe.outside import SETTLE_SECONDS, OutsideReader, members_of
 from proberlib.process.supervisor import Job, Supervisor
 from proberlib.server import boot_errors, configure, instruments
 from proberlib.server.backends import Backends
@@ -38,6 +38,7 @@ from proberlib.traffic.connection import Endpoint
 from proberlib.waiting import wait_until
 
 _BOOT_SECONDS = 30
+_SETUP_SECONDS = 1
 _STOP_SECONDS = 5
 _NO_WORKERS = "nginx's workers cannot start"
 _shared_supervisor: ContextVar[tuple[Supervisor, str]] = ContextVar("shared_supervisor")
@@ -297,6 +298,10 @@ class OwnServer(Target):
         interval = 0.02 if self.spec.wrapper or self.spec.stand_in else 0.002
         if not wait_until(lambda: self._is_ready(log), seconds, interval):
             raise self._boot_failure(f"nginx was not ready after {seconds} s", log)
+        with suppress(procfs.Gone):
+            # A snapshot looks so often that it would take a core from workers that are still setting themselves up.
+            if len(members := members_of(self._first_master)) > 1:
+                wait_until(lambda: procfs.are_at_rest(members), _SETUP_SECONDS, interval)
         with suppress(ProberError):
             if self.reader.snapshot(["config_generation"]).workers:
                 return

@@ -43,12 +43,17 @@ def has_read(pid: int) -> bool:
 def checksums(memory: Memory) -> dict[Span, int]:
     """Of the expected windows, as they are now. Empty if it would not pay."""
     windows = _last_windows.get(memory.pid)
-    if not windows or (threads := _threads()) == 1:
+    if not windows or _threads() == 1:
         return {}
+    return checksums_of(memory, windows)
 
+
+def checksums_of(memory: Memory, windows: Sequence[Span]) -> dict[Span, int]:
     def of_some(spans: Sequence[Span]) -> dict[Span, int]:
         return {span: xxh3_64_intdigest(memory.read_up_to(span.start, span.size)) for span in spans}
 
+    if (threads := _threads()) == 1:
+        return of_some(windows)
     return _gathered(of_some, [windows[number::threads] for number in range(threads)])
 
 

@@ -12,9 +12,8 @@ from contextlib import closing
 from contextvars import ContextVar
 from typing import TypeVar
 
-from xxhash import xxh3_64_intdigest
-
 from proberlib.probe import procfs
+from proberlib.probe.allocators import read_ahead
 from proberlib.probe.allocators.chunks import Window
 from proberlib.probe.memory import Memory
 from proberlib.probe.spans import Span
@@ -38,12 +37,10 @@ class StillWindows:
     def are_unchanged_in(self, pid: int) -> bool:
         try:
             with closing(Memory(pid)) as memory:
-                for span in self.left_out:
-                    if xxh3_64_intdigest(memory.read_up_to(span.start, span.size)) != self._checksums[span]:
-                        return False
+                now = read_ahead.checksums_of(memory, list(self.left_out))
         except (procfs.Gone, PermissionError):
             return False
-        return True
+        return all(checksum == self._checksums[span] for span, checksum in now.items())
 
 
 _by_pid: ContextVar[dict[int, StillWindows] | None] = ContextVar("still windows", default=None)
