@@ -83,7 +83,9 @@ class Channel:
     def receive(self) -> dict[str, Any]:
         """The next message; an empty one once the peer is gone."""
         try:
-            message: dict[str, Any] = marshal.loads(self._read(int.from_bytes(self._read(_HEADER), "big")))
+            # A message is taken in one piece. If Ctrl-C came after its header, its body would pass for the next header.
+            size = int.from_bytes(self.socket.recv(_HEADER, socket.MSG_PEEK), "big")
+            message: dict[str, Any] = marshal.loads(self._read(_HEADER + size)[_HEADER:])
         except (EOFError, ConnectionError):
             return {}
         return message

@@ -17,7 +17,8 @@ class Job:
         self.phase = phase
         self.warnings: list[str] = []
         self._keeper = keeper
-        self._listening = threading.Lock()
+        # A thread that is interrupted just as it has taken the lock still holds it when it comes to sweep.
+        self._listening = threading.RLock()
         self._returncode: int | None = None
         self._reaped: list[Reaped] = []
         self._over = False

@@ -75,6 +75,8 @@ class Supervisor:
         self._group = os.getpgrp() if foreground else None
         self._jobs: list[Job] = []
         self._folders: list[str] = []
+        """Those of the whole run. Its parts share this list."""
+        self._folders_of_part: list[str] = []
         self._closing = threading.Lock()
         self._last_word: dict[str, Any] | None = None
         self._cgroup: bytes | None = None
@@ -137,16 +139,15 @@ class Supervisor:
         """A handle for some of the run's jobs and folders, which go when the block ends. It is not to be closed."""
         self._await_readiness()
         part = copy.copy(self)
-        part._jobs, part._folders = [], []
+        part._jobs, part._folders_of_part = [], []
         try:
             yield part
         finally:
             if os.getpid() == self._caller:
                 # If we are interrupted here, the end of the run takes care of them.
-                self._folders += part._folders
                 for job in part._jobs:
                     job.sweep()
-                for folder in part._folders:
+                for folder in part._folders_of_part:
                     remove_folder(folder)
 
     def make_folder(self, stem: str, parent: Path | None = None) -> Path:
@@ -156,9 +157,9 @@ class Supervisor:
         folder = Path(parent or tempfile.gettempdir(), f"{stem}.{os.urandom(5).hex()}").absolute()
         # The supervisor learns of it before it exists, so that a kill at any moment leaves nothing.
         self._folders.append(str(folder))
-        channel = self._request(FOLDER)
+        self._folders_of_part.append(str(folder))
+        channel = self._request(FOLDER, folder=os.fsencode(folder))
         with closing(channel.socket):
-            channel.send(folder=os.fsencode(folder))
             if not channel.receive():
                 raise RunEnded(f"cannot make {folder}: the run has ended")
         folder.mkdir(0o700)
@@ -218,15 +219,20 @@ class Supervisor:
                 raise CannotStart(f"run {argv[0]}", answer["errno"])
             if "pid" not in answer:
                 raise RunEnded(f"cannot run {argv[0]}: the run has ended ({self.ended_early or 'closed'})")
-            job = Job(answer["pid"], phase, keeper)
-            self._jobs.append(job)
             undo.pop_all()
+        job = Job(answer["pid"], phase, keeper)
+        self._jobs.append(job)
         return job
 
-    def _request(self, verb: bytes, *descriptors: int) -> Channel:
-        """The channel for the answer. It is at its end if the supervisor is gone."""
+    def _request(self, verb: bytes, *descriptors: int, **details: object) -> Channel:
+        """The channel for the answer. It is at its end if the supervisor is gone.
+
+        `details` are in the channel before the supervisor has it, so it never waits for a caller that was interrupted.
+        """
         ours, theirs = Channel.pair()
         with closing(theirs):
+            if details:
+                ours.send(**details)
             try:
                 socket.send_fds(self._lifeline.socket, [verb], [theirs.fileno(), *descriptors])
             except OSError as error:
@@ -275,11 +281,12 @@ class Supervisor:
     def _finish(self) -> dict[str, Any]:
         with self._closing:
             if self._last_word is None:
-                # Its first message must not pass for its last.
-                with suppress(ProberError):
-                    self._await_readiness()
                 self._lifeline.hang_up()
-                self._last_word = self._lifeline.receive()
+                message = self._lifeline.receive()
+                if "note" in message or "error" in message:
+                    # That was its first message, for which nobody had waited.
+                    message = self._lifeline.receive()
+                self._last_word = message
                 self._lifeline.socket.close()
                 if not self._last_word and self._cgroup:
                     from proberlib.process.resident.cgroup import remove

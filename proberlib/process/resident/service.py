@@ -188,5 +188,7 @@ def main() -> None:
     finally:
         mechanism.release()
     lifeline.send(**ending, memory=memory, memory_warnings=mechanism.warnings)
+    # A caller that was interrupted as it took that message would otherwise wait for it again.
+    lifeline.hang_up()
     if service.folders:
         _remove_after(setup["caller"], service.folders, wakeup)
