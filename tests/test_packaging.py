@@ -34,7 +34,8 @@ def data_files(package):
     return {os.path.relpath(path, package): os.access(path, os.X_OK) for path in paths if "__pycache__" not in path}
 
 
-def install_and_use(requirement, source, folder, *, borrows_dependencies):
+def install(requirement, source, folder, *, borrows_dependencies):
+    """Returns the words that run the installed command in a bare environment."""
     venv = folder / "a venv"
     check(sys.executable, "-m", "venv", "--without-pip", venv, cwd=folder)
     flags = ["--quiet", "--no-compile", *(["--no-deps"] if borrows_dependencies else [])]
@@ -45,11 +46,17 @@ def install_and_use(requirement, source, folder, *, borrows_dependencies):
     assert data_files(installed) == data_files(source / "proberlib")
     assert {"py.typed", "scenario/compat/lib.sh", "server/nginx.supp"} <= set(data_files(installed))
     shutil.rmtree(source)
+    return "/usr/bin/env", "-i", "PATH=/usr/bin:/bin", f"PROBER_NGINX={support.NGINX}", venv / "bin" / "proberlib"
 
-    bare = ("/usr/bin/env", "-i", "PATH=/usr/bin:/bin", f"PROBER_NGINX={support.NGINX}", venv / "bin" / "proberlib")
-    assert "ok 6 - the same worker is back at its baseline" in check(*bare, "run", "fd-starve", cwd=folder)
-    # A driver.sh, which needs its execute bit, lib.sh and the helpers.
+
+def run_a_shell_driver(bare, folder):
+    """It needs its execute bit, lib.sh and the helpers."""
     assert '# slope: "cycle_used"' in check(*bare, "run", "rss-slope", cwd=folder)
+
+
+def use_all_that_needs_data_files(bare, folder):
+    run_a_shell_driver(bare, folder)
+    assert "ok 6 - the same worker is back at its baseline" in check(*bare, "run", "fd-starve", cwd=folder)
     check(*bare, "hunt", "--location", support.OK, "--op", "get", "--html", "hunt.html", cwd=folder)
     assert "</html>" in (folder / "hunt.html").read_text()
     if not support.OTHER_NGINX:
@@ -65,7 +72,7 @@ def test_a_wheel_built_from_the_sdist(source, tmp_path):
     [wheel] = (tmp_path / "dist").glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         assert {name.partition("/")[0].partition("-")[0] for name in archive.namelist()} == {"proberlib"}
-    install_and_use(wheel, source, tmp_path, borrows_dependencies=True)
+    run_a_shell_driver(install(wheel, source, tmp_path, borrows_dependencies=True), tmp_path)
 
 
 @pytest.mark.weekly
@@ -75,4 +82,5 @@ def test_a_git_url(source, tmp_path):
     git = ("/usr/bin/env", "-i", shutil.which("git"), "-c", "user.name=test", "-c", "user.email=test@example.invalid")
     for words in (("init",), ("add", "--all"), ("commit", "--message", "The working tree")):
         check(*git, *words, cwd=source)
-    install_and_use(f"git+{source.as_uri()}", source, tmp_path, borrows_dependencies=False)
+    bare = install(f"git+{source.as_uri()}", source, tmp_path, borrows_dependencies=False)
+    use_all_that_needs_data_files(bare, tmp_path)

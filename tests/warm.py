@@ -22,6 +22,8 @@ _IMPORTS = (
     # A hunt loads these only once it needs them.
     *("proberlib.cli.hunt_run", "proberlib.trace.code_reader", "proberlib.trace.line_wires"),
     *("proberlib.hunting.explain.explain", "proberlib.hunting.detectors.patrol", "proberlib.accounting.growth"),
+    *("proberlib.traffic.http2", "proberlib.upstream.fake", "proberlib.hunting.memcheck.outcome"),
+    *("proberlib.hunting.memcheck.crashes", "proberlib.hunting.explore.trials", "h11", "statistics"),
 )
 _LONGEST_MESSAGE = 1 << 17
 

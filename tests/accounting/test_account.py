@@ -180,6 +180,7 @@ def traffic(server, *paths):
             thread.join()
 
 
+@pytest.mark.weekly
 def test_on_a_busy_worker_only_what_is_lost_is_called_so(tmp_path):
     requests = ["list?count=20000&size=200", "lose?count=200&size=16376"]
     with (
@@ -254,6 +255,7 @@ def test_lua_is_named_by_its_path_and_a_dict_by_its_prefixes(tmp_path):
     assert zone.contents[1].startswith('1,000 keys that begin with "rate/"')
 
 
+@pytest.mark.weekly
 def test_showing_a_dicts_keys_does_not_map_the_dict_into_a_worker(tmp_path):
     fill = """for i = 1, 20000 do ngx.shared.cache:set("user:" .. i, ("x"):rep(500)) end"""
     http = f"{support.LUA['http']} lua_shared_dict cache 32m; init_by_lua_block {{ {fill} }}"
@@ -285,7 +287,7 @@ def test_a_server_in_a_container_is_read_from_the_host(tmp_path):
 
 @pytest.mark.parametrize(
     ("path", "fate"),
-    [("/list", f"held by hoarder_list in {MODULE}"), ("/lose", "lost (nothing points to them)")],
+    [support.weekly("/list", f"held by hoarder_list in {MODULE}"), ("/lose", "lost (nothing points to them)")],
 )
 def test_a_hunt_tells_lost_from_held(tmp_path, path, fate):
     flags = ["--load", hoarder(), "--location", "hoarder;", "--op", "get", "--path", path, "--ops", "300"]
@@ -310,6 +312,7 @@ def test_bad_input(tmp_path, content, message):
     assert (done.returncode, done.stdout, message in done.stderr) == (2, "", True), done
 
 
+@pytest.mark.weekly
 def test_the_fate_of_blocks_is_told_only_of_the_leak_that_took_them(tmp_path):
     flags = ["--load", support.LEAKY, "--location", "leak malloc size=64; leak cycle;"]
     done = warm.proberlib("hunt", *flags, "--op", "get", "--ops", "100", cwd=tmp_path)

@@ -89,6 +89,7 @@ def hunt_with_less(level, *words):
     return support.command(sys.executable, levels, level, support.SCRIPTS / "proberlib", "hunt", *words)
 
 
+@pytest.mark.weekly
 def test_a_build_is_confined_without_namespaces_and_refused_with_nothing(tmp_path):
     folder = greeting(tmp_path / "module", {"config": f"touch {tmp_path}/harm\n{CONFIG}"})
     refused = hunt_with_less("nothing", folder)

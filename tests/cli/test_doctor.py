@@ -30,6 +30,7 @@ def test_it_names_the_nginx_every_gauge_and_the_mechanism_that_a_run_gets(run):
     assert any(f"memory limit {mechanism}:" in finding for finding in findings)
 
 
+@pytest.mark.weekly
 def test_an_unreadable_heap_is_a_gap_and_no_failure():
     status, findings = doctor("--no-tunables")
     assert status == 0
@@ -46,6 +47,7 @@ def test_no_nginx_fails_and_the_rest_is_still_examined(tmp_path):
     assert "not found" in about(findings, "gap bash")
 
 
+@pytest.mark.weekly
 def test_a_module_that_does_not_load_fails_in_the_words_of_nginx(tmp_path):
     (tmp_path / "broken.so").write_text("not a module")
     status, findings = doctor("--load", tmp_path / "broken.so")

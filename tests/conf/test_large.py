@@ -87,6 +87,7 @@ def unreached(discovered):
     return {place.location for place in discovered.locations.obstacles if place not in reached}
 
 
+@pytest.mark.weekly
 @support.NEEDS_MODULES
 def test_the_work_grows_with_the_locations_and_no_faster(tmp_path):
     def work(size):
@@ -97,6 +98,7 @@ def test_the_work_grows_with_the_locations_and_no_faster(tmp_path):
     assert faster_than_linear(work) == set()
 
 
+@pytest.mark.weekly
 @support.NEEDS_MODULES
 def test_the_work_grows_with_the_servers_and_no_faster(tmp_path):
     def work(size):

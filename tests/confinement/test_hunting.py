@@ -110,12 +110,13 @@ def test_allow_write_takes_only_a_folder_below_the_root(hunt, folder, says):
     assert says in done.stderr
 
 
+@pytest.mark.weekly
 @pytest.mark.parametrize(
     ("level", "says"),
     [
-        support.weekly("everything", "ok confinement by namespaces, Landlock"),
-        support.weekly("no-landlock", "gap confinement by namespaces, seccomp"),
-        support.weekly("no-namespaces", "gap confinement by Landlock"),
+        ("everything", "ok confinement by namespaces, Landlock"),
+        ("no-landlock", "gap confinement by namespaces, seccomp"),
+        ("no-namespaces", "gap confinement by Landlock"),
         ("nothing", "gap confinement none"),
     ],
 )

@@ -37,7 +37,7 @@ def test_accepting_nginx_does_not_excuse_a_module_and_is_mentioned_as_unused(hun
 @pytest.mark.parametrize(
     ("known", "other", "function"),
     [
-        ("malloc", "large every=100", "leaky_plant_large"),
+        weekly("malloc", "large every=100", "leaky_plant_large"),
         weekly("large", "malloc every=100", "leaky_plant_malloc"),
         weekly("cleanup", "cycle size=1", "leaky_plant_cycle"),
         weekly("cycle size=900", "malloc size=16 every=50", "leaky_plant_malloc"),
@@ -53,6 +53,7 @@ def test_an_accepted_cause_hides_no_other(hunt_location, known, other, function)
     assert hunt_location(f"leak {known};", **QUICK, accept=accept).returncode == 0
 
 
+@pytest.mark.weekly
 def test_an_accepted_cause_does_not_hide_a_buffer_that_doubles(hunt_location):
     done = hunt_location("leak malloc size=40; leak doubling;", accept="leaky_plant_malloc")
     assert (done.returncode, "heap_bytes" in done.gauges) == (1, True), done.stdout

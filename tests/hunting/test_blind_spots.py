@@ -40,6 +40,7 @@ def test_a_lua_leak_is_named_by_its_file_and_line(serve, tmp_path, leak):
     assert ("more entries in _G.T" in "".join(report.in_words())) == ("next" not in leak)
 
 
+@pytest.mark.weekly
 def test_a_rare_lua_leak_has_its_line_and_cannot_be_accepted(hunt):
     code = "content_by_lua_block { N = N + 1 if N % 150 == 0 then T[#T + 1] = {} end }"
     load = [word for module in support.LUA["load"] for word in ("--load", module)]
@@ -90,6 +91,7 @@ def test_a_rule_and_the_slope_check_take_the_newer_gauges(serve, run_scenario):
     assert (done.red, "delta temp_files: 0 -> 1" in done.stdout) == ([1], True), done
 
 
+@pytest.mark.weekly
 def test_lua_with_pending_timers_can_be_read(serve):
     server = with_lua(serve, "ngx.timer.at(100, function() end) ngx.say('x')")
     readings = []

@@ -9,6 +9,7 @@ from proberlib.verdict.findings import Key, Label
 from tests.support import weekly
 
 
+@pytest.mark.weekly
 def test_a_familiar_bug_is_not_hunted_at_length_again_and_a_new_one_beside_it_is(hunt_leak):
     done = hunt_leak("leak malloc; leak large on=post every=20;", "--op", "get,post,keepalive", "--settle", "1000")
     assert [trial["ops"] > 1000 for trial in done.report["operations"]] == [True, True, False]

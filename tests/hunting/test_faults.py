@@ -39,7 +39,7 @@ def test_a_careful_module_is_clean_and_sees_the_errno_of_the_real_call(hunt_loca
         weekly("unclosed", "leak", "read(unclosed", 'open("/dev/zero"'),
         weekly("unreturned", "leak", "ngx_pool_cleanup_add(", "ngx_slab_alloc("),
         weekly("unfinished", "leak", "ngx_palloc(", "r->main->count++"),
-        ("locked", "leak", "ngx_slab_alloc_locked(", "ngx_shmtx_lock("),
+        weekly("locked", "leak", "ngx_slab_alloc_locked(", "ngx_shmtx_lock("),
         weekly("stuck", "hang", "ngx_pcalloc(", "while (awaited == NULL)"),
     ],
 )
@@ -81,6 +81,7 @@ def test_the_loading_of_the_conf_is_swept_too(hunt_location, plant, kind):
     assert [(finding["way"], finding["process"]) for finding in done.report["findings"]] == [("reload", "master")]
 
 
+@pytest.mark.weekly
 def test_a_leak_that_needs_no_failure_is_not_blamed_on_one_and_hides_none(hunt_leak):
     flags = "--op", "faults", "--fail-in", "leaky_unfreed", "--ignore", "blocking_calls,missing_locks"
     done = hunt_leak("leak inlined; leak unfreed;", *flags)

@@ -25,6 +25,7 @@ def test_without_check_the_report_is_returned(serve):
     assert [(f.gauge, f.per_op) for f in report.findings] == [("cycle_used", 1.0)]
 
 
+@pytest.mark.weekly
 def test_a_callable_that_reloads_is_paced_as_reloads(serve):
     server = serve("leak none;", http="leak_on_reload eventfd;")
     report = proberlib.hunt(server, server.reload, check=False)

@@ -91,6 +91,7 @@ def test_a_pass_sends_the_plain_request_everywhere_and_the_rest_to_each_kind(siz
     assert (len(aborted), len({one.likeness for one in aborted})) == (min(100, sum(sizes)), len(sizes))
 
 
+@pytest.mark.weekly
 @support.NEEDS_MODULES
 def test_a_server_with_other_directives_is_of_another_kind_but_one_with_another_name_is_not(tmp_path):
     odd = "server { listen 80; server_name odd.example; gzip on; location / { leak none; } }"
@@ -110,6 +111,7 @@ def test_named_operations_are_never_thinned():
     assert not itinerary(300).for_passes.spared
 
 
+@pytest.mark.weekly
 def test_a_share_reports_its_bugs_and_its_lines(hunt, tmp_path):
     # A worker that runs as another user must reach the file that the hunt supplies.
     write_conf(tmp_path, "leak none;", {5: "root /srv/missing; try_files $uri =404;", 163: "leak file;"})

@@ -85,12 +85,13 @@ def test_each_quiet_mistake_is_one_cause_with_its_lines(hunt, tmp_path, tool):
         assert (cause["kind"], cause["owner"], lines_of(cause, name)) == ("memory", OWNER, marked(name))
 
 
+@pytest.mark.weekly
 @pytest.mark.parametrize("tool", VALGRIND_FIRST)
 @pytest.mark.parametrize(
     ("name", "headline"),
     [
         ("second_finalize", "use after free: nginx goes on with a request that has ended"),
-        weekly("dead_event", "use after free: an event is still pending in a pool allocation"),
+        ("dead_event", "use after free: an event is still pending in a pool allocation"),
     ],
 )
 def test_a_crash_in_nginx_after_a_mistake_is_the_modules(misuse, tool, name, headline):

@@ -28,7 +28,8 @@ def test_a_token_in_a_logged_query(hunt_leak, tmp_path, shown):
     assert (SECRET in written, "/a?token=" in written) == (shown, True)
 
 
-@pytest.mark.parametrize("shown", [False, weekly(True)])
+@pytest.mark.weekly
+@pytest.mark.parametrize("shown", [False, True])
 def test_the_command_that_replays_a_failure(hunt_leak, tmp_path, shown):
     asked = ("--header", f"Authorization: Bearer {SECRET}", "--path", f"/?key={SECRET}", "--body", f"pin={SECRET}")
     flags = ["--show-contents"] if shown else []

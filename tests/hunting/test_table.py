@@ -9,8 +9,8 @@ EACH_GAUGE = [
 ]
 
 
-def runs(cases, *with_four_workers, kept):
-    """ci/test runs only the one that is kept, and ci/bench runs every case with four workers too."""
+def runs(cases, *with_four_workers, kept=None):
+    """ci/test runs only the one that is kept, if any, and ci/bench runs every case with four workers too."""
     pairs = [*((name, 1) for name in cases), *((name, 4) for name in with_four_workers)]
     rows = []
     for name, workers in pairs:
@@ -61,7 +61,7 @@ def test_a_cache_that_fills_in_each_of_four_workers_is_no_leak(hunt, tmp_path, t
     assert (done.returncode, done.gauges, "Settled: get /" in done.stdout) == (0, [], True), done.stdout + done.stderr
 
 
-@runs(HEALTHY, "proxy-keepalive", kept=("static", 1))
+@runs(HEALTHY, "proxy-keepalive")
 def test_a_healthy_server_is_clean(hunt, tmp_path, tls, case, workers):
     with conf_for(case, tmp_path, workers, tls) as arguments:
         done = hunt(*arguments)

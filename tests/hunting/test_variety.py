@@ -8,7 +8,7 @@ import pytest
 from tests import support
 from tests.hunting.cases import MODULE
 from tests.hunting.test_real_leaks import LUA, LUA_ENV, LUA_PATH
-from tests.support import weekly, weekly_except
+from tests.support import weekly
 
 PASS = "proxy_pass http://127.0.0.1:@BACKEND_PORT@;"
 # The first shape that a cause names is enough here, and a leak needs no long proof.
@@ -41,7 +41,8 @@ def shapes_in(report):
     return {finding["way"] for finding in report["findings"]}
 
 
-@pytest.mark.parametrize("family", weekly_except(TRIGGERS, "method"))
+@pytest.mark.weekly
+@pytest.mark.parametrize("family", TRIGGERS)
 def test_a_crash_is_pinned_on_the_shapes_that_set_it_off(hunt, family):
     variables, value, shapes = TRIGGERS[family]
     *flags, location = when(variables, value, "null")
@@ -105,7 +106,7 @@ def test_an_explicit_operation_sends_no_shapes(hunt):
 @pytest.mark.parametrize(
     ("location", "shape"),
     [
-        ("leaky_filter again;", "slow-reader"),
+        weekly("leaky_filter again;", "slow-reader"),
         weekly("leaky_filter again;", "stops-reading"),
         weekly("leaky_filter again;", "http2-slow-reader"),
         ("leaky_filter subrequest;", "subrequest"),
@@ -179,6 +180,7 @@ def test_the_locations_within_location_are_visited(hunt_leak):
     assert [(place["location"], place["file"]) for place in cause["locations"]] == [("/status", "--location")]
 
 
+@pytest.mark.weekly
 def test_a_path_of_the_users_does_not_cost_a_filter_its_replies(hunt_leak):
     done = hunt_leak("leaky_filter short;", "--path", "/index.html", "--shape", "plain,reply-megabytes", "--no-trace")
     assert (done.returncode, done.gauges) == (1, ["broken_replies"]), done.stdout
@@ -198,11 +200,12 @@ def test_where_the_plain_request_never_ends_no_shape_is_sent(hunt_leak):
     assert "Does not apply: variety /: the plain request goes wrong there." in done.stdout
 
 
+@pytest.mark.weekly
 @pytest.mark.parametrize(
     ("cache", "scope"),
     [
         (50, ("--shape", "plain,head,query,range-suffix", "--ops", "100", "--settle", "200")),
-        weekly(500, ("--op", "variety")),
+        (500, ("--op", "variety")),
     ],
 )
 def test_a_cache_that_fills_does_not_hide_a_shape_that_leaks_blocks_of_the_same_size(hunt, cache, scope):

@@ -173,16 +173,17 @@ def test_the_evidence_of_a_leaked_request_lacks_the_values_of_its_query(hunt_loc
     assert ('"GET /' in evidence, "hunter2" in evidence) == (True, False), evidence
 
 
+@pytest.mark.weekly
 @pytest.mark.parametrize(
     ("flags", "env", "unread"),
     [
-        weekly(["--load", support.LEAKY, "--no-tunables"], {}, {"heap_chunks", "heap_bytes"}),
+        (["--load", support.LEAKY, "--no-tunables"], {}, {"heap_chunks", "heap_bytes"}),
         (
             ["--load", support.LEAKY],
             {"LD_PRELOAD": str(support.LIBRARIES / "libjemalloc.so.2")},
             {"heap_chunks", "heap_bytes", "pool_bytes", "arena_kb", "mapped_kb", "mapped_other_kb"},
         ),
-        weekly(
+        (
             ["--load", support.LEAKY, "--ignore", "heap_chunks,heap_bytes"],
             {},
             {"heap_chunks", "heap_bytes", "pool_bytes", "arena_kb"},
@@ -206,7 +207,8 @@ def test_a_leak_is_found_over_tls(hunt, tmp_path, tls):
     assert (done.gauges, done.report["operations"][0]["statuses"].keys()) == (["timers"], {"200"})
 
 
-@pytest.mark.parametrize(("kind", "gauges"), [weekly("none", []), ("slab", ["shm_bytes"])])
+@pytest.mark.weekly
+@pytest.mark.parametrize(("kind", "gauges"), [("none", []), ("slab", ["shm_bytes"])])
 def test_the_tls_session_cache_is_no_leak_and_hides_none(hunt, tmp_path, tls, kind, gauges):
     http = "ssl_session_cache shared:sessions:4m; ssl_session_tickets off; leaky_zone z 4m;"
     (tmp_path / "a.conf").write_text(support.conf(f"leak {kind};", http=http, **tls))

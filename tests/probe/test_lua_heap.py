@@ -95,7 +95,7 @@ SHAPES = {
 }
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", support.weekly_except(SHAPES, "tables", "a list", "closures", "cdata", "weak keys"))
 def test_the_live_bytes_are_what_a_collection_leaves(serve, request, shape):
     """Lua's count lacks each block's header of 8 bytes, and rounding. We read while the garbage is still there."""
     statement, blocks = SHAPES[shape]

@@ -13,7 +13,7 @@ from tests.support import weekly
 # For each line that a run passes, a fork does that run and is interrupted there. Lines that are passed again are
 # counted once for each function that they were called from.
 CALLER = """
-import os, signal, sys
+import os, re, signal, sys
 from pathlib import Path
 from proberlib.process.supervisor import Supervisor
 
@@ -33,7 +33,7 @@ def use(supervisor, folder):
 
 def run(work, folder, at_place):
     def trace(frame, event, _):
-        if os.path.basename(frame.f_code.co_filename) not in sys.argv[3:]:
+        if not re.search(sys.argv[3], f"{frame.f_code.co_filename} {frame.f_code.co_name}"):
             return None
         if event == "line":
             at_place(f"{frame.f_back.f_code.co_name}>{frame.f_code.co_name}:{frame.f_lineno}")
@@ -61,18 +61,18 @@ for place in dict.fromkeys(places):
 
 
 @pytest.mark.parametrize(
-    ("work", "files"),
+    ("work", "functions"),
     [
-        ("in_parts", ["supervisor.py"]),
-        weekly("in_parts", ["channel.py", "job.py"]),
-        weekly("alone", ["supervisor.py", "channel.py", "job.py"]),
+        ("in_parts", r"supervisor\.py (make_folder|_request|part)"),
+        weekly("in_parts", r"(supervisor|channel|job)\.py"),
+        weekly("alone", r"(supervisor|channel|job)\.py"),
     ],
 )
-def test_a_caller_that_is_interrupted_at_any_line_ends_and_leaves_nothing(tmp_path, work, files):
-    done = subprocess.run([sys.executable, "-c", CALLER, work, tmp_path, *files], capture_output=True, text=True)
+def test_a_caller_that_is_interrupted_at_any_line_ends_and_leaves_nothing(tmp_path, work, functions):
+    done = subprocess.run([sys.executable, "-c", CALLER, work, tmp_path, functions], capture_output=True, text=True)
     statuses = dict(line.split() for line in done.stdout.splitlines())
     # A line that only some runs pass may be missed.
     assert {place: status for place, status in statuses.items() if status not in ("130", "0")} == {}, done.stderr
-    assert list(statuses.values()).count("130") > 30
+    assert list(statuses.values()).count("130") > 20
     assert all_end([int(pid) for pid in done.stderr.split()])
     assert wait_until(lambda: os.listdir(tmp_path) == [], 10)

@@ -35,7 +35,9 @@ def test_the_comparison_sees_a_dropped_key_a_new_type_and_a_new_name():
     assert facts(old) - facts(new) == {("/a[]/b", "number"), ("/a[]/c", "number"), ("/a[]/role", "'x'")}
 
 
-@pytest.mark.parametrize("name", observe.DOCUMENTS)
+@pytest.mark.parametrize(
+    "name", [support.weekly(name) if name == "hunt-suite.json" else name for name in observe.DOCUMENTS]
+)
 def test_a_document_keeps_its_keys(name, tmp_path):
     released, now = observe.recorded(name), observe.DOCUMENTS[name](tmp_path)
     assert facts(released) - facts(now) == set()
@@ -124,6 +126,7 @@ def shipped(tmp_path):
     return tmp_path / "scenarios"
 
 
+@pytest.mark.weekly
 def test_the_shipped_scenarios_pass(run, shipped):
     done = run(shipped, "--no-skips")
     assert (done.returncode, done.outcomes["summary"]["passed"]) == (0, 8), done

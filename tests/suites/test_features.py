@@ -125,6 +125,7 @@ def test_a_block_that_never_gets_its_body_is_not_clean(write, hunt):
     assert "has 'failed to connect' where the block expects 'connected'" in done.rows["fails"]
 
 
+@pytest.mark.weekly
 def test_a_script_may_fail_only_in_a_block_that_expects_it_to(write, hunt):
     failing = "return 200; log_by_lua_block { error('meant') }"
     write(

@@ -66,6 +66,7 @@ STYLES = r"""
     """
 
 
+@pytest.mark.weekly
 def test_one_cause_in_several_blocks_is_reported_once(write, hunt, tmp_path):
     write(block("healthy", "leak none;"), *(block(f"leaky {n}", "leak malloc;") for n in range(3)))
     done = hunt("t", "--op", "request", "--jobs", "1", "--junit", tmp_path / "r.xml", "--html", tmp_path / "r.html")
@@ -86,6 +87,7 @@ def test_a_cause_comes_with_a_command_that_reruns_one_block_and_can_be_accepted(
     assert hunt("t", "--op", "request", "--accept", "leaky_lose_block").returncode == 0
 
 
+@pytest.mark.weekly
 def test_the_summary_and_the_table_say_the_kinds_of_bug(write, hunt):
     write(block("leaks", "leak file;"), block("healthy", "leak none;"))
     write(block("crashes", "leak null;"), name="t/b.t")

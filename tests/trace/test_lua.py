@@ -35,6 +35,7 @@ def line_with(text, path):
     return next(number for number, line in enumerate(path.read_text().split("\n"), 1) if text in line)
 
 
+@pytest.mark.weekly
 def test_each_call_through_the_ffi_has_its_line_however_hot_it_is(tmp_path):
     location = """content_by_lua_block {
         C.malloc(700)

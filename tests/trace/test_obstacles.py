@@ -16,7 +16,7 @@ from proberlib.probe import procfs
 from proberlib.trace import ptrace
 from proberlib.waiting import wait_until
 from tests import support
-from tests.support import weekly, weekly_except
+from tests.support import weekly
 
 BRIEFLY = ("--op", "get", "--ops", "40", "--settle", "50")
 HUNT = (support.SCRIPTS / "proberlib", "hunt", "--load", support.LEAKY, "--location", "leak file;", *BRIEFLY)
@@ -43,7 +43,8 @@ def reason_for_no_stack(done):
     return line
 
 
-@pytest.mark.parametrize("obstacle", weekly_except(OBSTACLES, "a filter that refuses"))
+@pytest.mark.weekly
+@pytest.mark.parametrize("obstacle", OBSTACLES)
 def test_the_hunt_and_the_doctor_name_the_obstacle(obstacle):
     wrapper, reason = OBSTACLES[obstacle]
     done = support.command(*wrapper, *HUNT)

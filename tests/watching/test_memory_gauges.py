@@ -85,6 +85,7 @@ def test_a_cache_of_open_files_that_is_filling_is_no_leak(tmp_path):
     assert "what open_file_cache holds, which is 1280 entries of at most 5000" in report.run.remarks[0]
 
 
+@pytest.mark.weekly
 @pytest.mark.parametrize(
     ("leak", "gauge", "evidence"),
     [
@@ -98,6 +99,7 @@ def test_a_leak_beside_that_cache_is_named_alone(tmp_path, leak, gauge, evidence
     assert re.fullmatch(evidence, found(report)[gauge])
 
 
+@pytest.mark.weekly
 @pytest.mark.parametrize(
     ("earlier_clients", "trend", "verdict"), [(0, "filling", "inconclusive"), (32, "growing", "leak")]
 )

@@ -35,7 +35,7 @@ def has_read_enough(report):
     return "heap_chunks" in trends and "unknown" not in trends.values() and not report.not_measured
 
 
-@pytest.mark.parametrize("name", support.weekly_except(HEALTHY, "keepalive", "tls", "cache-that-fills"))
+@pytest.mark.parametrize("name", support.weekly_except(HEALTHY, "keepalive", "cache-that-fills"))
 def test_a_busy_healthy_server_raises_no_alarm(tmp_path, tls, name):
     with start(HEALTHY[name], tmp_path, tls) as server, busy(server, HEALTHY[name]):
         report = watch_until(server, lambda so_far: so_far.run.observations[0].ops > 100 and has_read_enough(so_far))
@@ -50,10 +50,10 @@ def test_a_busy_healthy_server_raises_no_alarm(tmp_path, tls, name):
         support.weekly(
             "file path=/etc/passwd every=4", 1, "fds", r"(?s)descriptors: /etc/passwd\n.*it reaches its limit of"
         ),
-        ("timer", 1, "timers", "timers with handler leaky_forgotten_timer"),
-        ("slab", 5, "shm_bytes", r'slots of 32 bytes in zone "z"\n.* its limit of 67108864 in \d+ '),
-        ("pool size=200", 5, "pool_bytes", "which outlives requests"),
-        ("cycle", 1, "cycle_used", "bytes of the cycle pool"),
+        support.weekly("timer", 1, "timers", "timers with handler leaky_forgotten_timer"),
+        support.weekly("slab", 5, "shm_bytes", r'slots of 32 bytes in zone "z"\n.* its limit of 67108864 in \d+ '),
+        support.weekly("pool size=200", 5, "pool_bytes", "which outlives requests"),
+        support.weekly("cycle", 1, "cycle_used", "bytes of the cycle pool"),
     ],
 )
 def test_a_leak_under_load_is_named(tmp_path, kind, times, gauge, evidence):
