@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from proberlib.probe import procfs
-from proberlib.waiting import pause
 from tests import support
 
 from .figure import Figure
 from .hunt import TRIALS
+from .runs import peak_megabytes
 
 TABLES = "init_worker_by_lua_block { TABLES = {} for i = 1, %d do TABLES[i] = { i } end }"
 
@@ -25,16 +24,12 @@ class Cost(NamedTuple):
 
 def _cost(*flags: object, status: int, env: dict[str, str] | None = None) -> Cost:
     command = [support.SCRIPTS / "proberlib", "hunt", *map(str, flags)]
-    began, peak = time.perf_counter(), 0
+    began = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, env={**os.environ, **(env or {})}) as running:
-        while running.poll() is None:
-            # The kernel's figure at the exit would be that of the largest descendant, which is nginx.
-            if kilobytes := procfs.status_field(running.pid, "VmHWM"):
-                peak = int(kilobytes.split()[0])
-            pause(0.02)
+        megabytes = peak_megabytes(running.pid)
     if running.returncode != status:
         raise RuntimeError(f"the hunt with {flags} ended with {running.returncode}")
-    return Cost(time.perf_counter() - began, peak >> 10)
+    return Cost(time.perf_counter() - began, megabytes)
 
 
 def _beside_blocks(location: str, status: int, count: int) -> Cost:

@@ -17,6 +17,7 @@ from tests import support
 from tests.accounting import hoards
 
 from .figure import Figure
+from .runs import peak_megabytes
 from .timing import seconds
 
 SESSIONS = """init_worker_by_lua_block {
@@ -54,7 +55,7 @@ def figures() -> Iterator[Figure]:
             command = [support.SCRIPTS / "proberlib", "memory", str(worker), "--json", report]
             began = time.perf_counter()
             with subprocess.Popen(command, stdout=subprocess.DEVNULL) as running:
-                megabytes = os.wait4(running.pid, 0)[2].ru_maxrss >> 10
+                megabytes = peak_megabytes(running.pid)
             taken = time.perf_counter() - began
             [process] = json.loads(report.read_text())["processes"]
         yield Figure(

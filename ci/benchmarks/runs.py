@@ -2,6 +2,7 @@
 
 import compileall
 import json
+import os
 import statistics
 import subprocess
 import tempfile
@@ -10,6 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from proberlib.probe import procfs
+from proberlib.waiting import pause
 from tests import support
 
 from .timing import seconds
@@ -38,6 +41,19 @@ def the_release() -> Iterator[Path]:
         subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
         compileall.compile_dir(folder, quiet=1)
         yield Path(folder)
+
+
+def peak_megabytes(pid: int) -> int:
+    """Waits until that child of ours has exited, and does not reap it.
+
+    The kernel's figure at the exit would include the size of this process at the fork, and of the child's descendants.
+    """
+    peak = 0
+    while not os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+        if kilobytes := procfs.status_field(pid, "VmHWM"):
+            peak = int(kilobytes.split()[0])
+        pause(0.02)
+    return peak >> 10
 
 
 def medians(*works: Callable[[], object], rounds: int) -> list[float]:

@@ -25,6 +25,7 @@ from tests.watching.cases import HEALTHY, Case, busy, repeating, start
 
 from .figure import Figure
 from .memory import LUA
+from .runs import peak_megabytes
 
 PAIRS, WATCHES, LEAKS, SECONDS = 60, 50, 5, 8
 _START_UP_SECONDS = 1
@@ -78,10 +79,10 @@ def large_worker(name: str, folder: Path) -> Figure:
         with repeating(lambda: server.get("/ready")):
             began = time.perf_counter()
             with subprocess.Popen([*command, "--json", folder / "large.json"], stdout=subprocess.DEVNULL) as watching:
-                usage = os.wait4(watching.pid, 0)[2]
+                megabytes, usage = peak_megabytes(watching.pid), os.wait4(watching.pid, 0)[2]
             taken = time.perf_counter() - began
     report = json.loads((folder / "large.json").read_text())
-    share, megabytes = (usage.ru_utime + usage.ru_stime) / taken, usage.ru_maxrss >> 10
+    share = (usage.ru_utime + usage.ru_stime) / taken
     trends = {row["gauge"]: row["trend"] for row in report["watch"]["gauges"] if row["process"] == "worker"}
     is_sound = not report["findings"] and trends["fds"] == "flat"
     too_costly = ", ".join(report["not_measured"]) or "none"

@@ -38,7 +38,7 @@ class FreedBlocks:
             parts.append(as_words(self._memory.read_up_to(heap.start & -PAGE_SIZE, heap.start % PAGE_SIZE)))
         self._own_words = np.concatenate(parts)
         """malloc's variables are among these."""
-        self._random_keys = np.unique(self._own_words[(self._own_words < 0) | (self._own_words > _HIGHEST_ADDRESS)])
+        self._random_keys = np.sort(self._own_words[(self._own_words < 0) | (self._own_words > _HIGHEST_ADDRESS)])
         self._address_keys = numbers(heap.start + HEADER for heap in heaps)
 
     def in_thread_caches(
@@ -49,7 +49,9 @@ class FreedBlocks:
         The second word of each is a key, which malloc clears as it hands the block out. That is a random number
         or, before glibc 2.34, the address of the heap's first block.
         """
-        has_random_key = np.isin(second, self._random_keys)
+        keys = self._random_keys
+        # `np.isin` is no faster, and would load `numpy.ma`, which takes longer than to search a small heap.
+        has_random_key = np.searchsorted(keys, second, "left") < np.searchsorted(keys, second, "right")
         is_cached = (sizes <= _LARGEST_IN_THREAD_CACHE) & (has_random_key | np.isin(second, self._address_keys))
         found = np.flatnonzero(is_cached & has_random_key)
         following = first[found] ^ addresses[found] >> _MIXED_SHIFT

@@ -60,10 +60,10 @@ def _go_round(operation: Operation) -> None:
 
 def _shapes(server: Target, step: Step, options: HuntOptions) -> Iterator[Operation]:
     # The shapes take long to load, and a hunt with --op may have none.
-    from proberlib.hunting.tours import TOURS
+    from proberlib.hunting.tours import tour_for
 
     times = _ROUND.get(step.operation, 1)
-    with suppress(DoesNotApply), closing(TOURS[step.operation](server, step, options)) as tour:
+    with suppress(DoesNotApply), closing(tour_for(server, step, options)) as tour:
         for number, part in enumerate(plan.parts_of(step)):
             if tour.sends(number):
                 yield _Once(tour, step.on(part), tour.label_of(number), partial(tour.send, number, times))

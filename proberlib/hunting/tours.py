@@ -40,4 +40,7 @@ class _ExploredTour(_Tour, Explore):
     """The same, of the requests that `explore` has found."""
 
 
-TOURS = {"variety": _Tour, "explore": _ExploredTour}
+def tour_for(target: Target, step: Step, options: HuntOptions) -> _Tour:
+    if step.operation == "explore":
+        return _ExploredTour(target, step, options)
+    return _Tour(target, step, options)

@@ -22,7 +22,7 @@ SETTINGS: dict[str, tuple[str, Any, str]] = {
     "blocks": ("", "bool", "also collect the blocks of Test::Nginx files (*.t), and hunt each"),
     "op": ("LIST", "linelist", "operations to hunt each block with, beside its own requests; repeatable"),
     "min_blocks": ("PERCENT", "string", "the share of the blocks that must reach a verdict (80)"),
-    "allow_unisolated": ("", "bool", "hunt blocks even where the kernel gives no private network"),
+    "allow_unisolated": ("", "bool", "hunt blocks even where the kernel cannot confine the server"),
 }
 _OF_THE_RUN = ("scenarios", "output", "blocks", "op", "min_blocks", "allow_unisolated")
 MARKER_SETTINGS = tuple(name for name in SETTINGS if name not in _OF_THE_RUN)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import NamedTuple
 
-from proberlib.probe.evidence import LOST, counted
+from proberlib.probe.evidence import counted
 
 
 class TextEnum(str, Enum):
@@ -107,11 +107,8 @@ class BlockFate(NamedTuple):
     size: int
     """Of one block, with malloc's header."""
     words: str
-
-    @property
-    def is_lost(self) -> bool:
-        """Not if something may hold them instead."""
-        return self.words.endswith(f" are {LOST}")
+    is_lost: bool
+    """Not if something may hold them instead."""
 
 
 @dataclass(frozen=True)

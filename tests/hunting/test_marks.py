@@ -5,11 +5,13 @@ from dataclasses import replace
 import pytest
 
 from proberlib.hunting import marks
-from proberlib.probe.evidence import LOST
+from proberlib.hunting.measure.suspects import fate_in
+from proberlib.probe.evidence import LOST, Leftover
+from proberlib.probe.snapshot import Item
 from proberlib.trace.stack import Leak
 from proberlib.verdict.causes import Sighting
 from proberlib.verdict.doubts import Doubt, DoubtKind
-from proberlib.verdict.findings import BlockFate, Finding, Key, Label
+from proberlib.verdict.findings import Finding, Key, Label
 from proberlib.verdict.observations import CallSites, Observation
 from tests import support
 from tests.verdict.made_up import IN_MODULE, own
@@ -23,7 +25,10 @@ def sighting(*findings, stack=IN_MODULE):
 
 
 def familiar(operation="get", fate=LOST, **changes):
-    finding = replace(BLOCKS, operation=operation, fate=fate and BlockFate(320, f"the new blocks are {fate}"))
+    facts = [Leftover(Item("heap", "320"), 100)]
+    if fate:
+        facts.append(Leftover(Item("heap fate", "the new blocks", fate), 100))
+    finding = replace(BLOCKS, operation=operation, fate=fate_in(facts))
     return [sighting(finding)._replace(**changes)]
 
 

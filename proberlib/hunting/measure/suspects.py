@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from proberlib.hunting.measure.judge import Conviction
 from proberlib.hunting.measure.sampler import GAUGES, Sample
-from proberlib.probe.evidence import Leftover, in_words, left_behind
+from proberlib.probe.evidence import LOST, Leftover, in_words, left_behind
 from proberlib.probe.gauges import WATCHED
 from proberlib.probe.snapshot import Item
 from proberlib.verdict.findings import BlockFate, Finding, Key, Label
@@ -43,7 +43,7 @@ def convict(
                 facts = suspects.with_their_fate(key.gauge, facts)
             ops = last.ops - first.ops
             finding = label.growth(key, suspects.gained(key.gauge), ops, in_words(facts), _contents(facts))
-            findings.append(replace(finding, fate=_fate(facts)))
+            findings.append(replace(finding, fate=fate_in(facts)))
     return findings
 
 
@@ -51,12 +51,12 @@ def _contents(facts: Sequence[Leftover]) -> list[str]:
     return in_words(fact for fact in facts if fact.item.kind.endswith((" text", "lua table")))
 
 
-def _fate(facts: Sequence[Leftover]) -> BlockFate | None:
-    lines = in_words(fact for fact in facts if fact.item.kind == "heap fate")
-    if not lines:
+def fate_in(facts: Sequence[Leftover]) -> BlockFate | None:
+    fates = [fact for fact in facts if fact.item.kind == "heap fate"]
+    if not fates:
         return None
     commonest = next(fact for fact in facts if fact.item.kind == "heap")
-    return BlockFate(int(commonest.item.label), lines[0])
+    return BlockFate(int(commonest.item.label), in_words(fates)[0], is_lost=fates[0].item.note == LOST)
 
 
 class Suspects(NamedTuple):
