@@ -40,6 +40,20 @@ AGAIN = Observation(
 )
 
 
+@pytest.mark.parametrize(
+    ("changes", "is_marked"),
+    [
+        ({}, False),
+        ({"doubts": [Doubt(DoubtKind.UNEXERCISED, "only errors came")]}, False),
+        ({"doubts": [Doubt(DoubtKind.CUT_SHORT, "it broke off")]}, True),
+        ({"sites": CallSites(ids=frozenset("a"))}, False),
+        ({"sites": CallSites(tried_ids=frozenset("a"))}, True),
+    ],
+)
+def test_without_a_finding_it_is_marked_by_a_trial_that_broke_off_or_made_a_call_fail(changes, is_marked):
+    assert marks.has_marked_the_server(Observation(Label("post"), **changes)) is is_marked
+
+
 def test_more_blocks_lost_at_the_line_where_get_loses_them_are_only_counted():
     assert marks.has_marked_the_server(AGAIN)
     assert marks.bytes_lost_as_usual(AGAIN, familiar()) == 6400
@@ -53,6 +67,7 @@ def test_more_blocks_lost_at_the_line_where_get_loses_them_are_only_counted():
     [
         {"series": {}},
         {"sightings": []},
+        {"findings": [], "sightings": []},
         {"sightings": [sighting(BLOCKS), sighting(BLOCKS, stack=(own("other", 5),))]},
         {"findings": [BLOCKS, DESCRIPTORS], "sightings": [sighting(BLOCKS, DESCRIPTORS)]},
         {"findings": [BLOCKS, replace(BLOCKS, gauge="heap_bytes")]},
