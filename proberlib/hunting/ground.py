@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 
 from proberlib.conf.flags import Flag
 from proberlib.errors import ProberError
 from proberlib.hunting import built_in, marks
 from proberlib.hunting.examine import Notify, take_step
+from proberlib.hunting.measure.sampler import LAG_SECONDS
 from proberlib.hunting.operations.catalogue import PLAIN_OPERATIONS
 from proberlib.hunting.options import SCRIPT_ERRORS, HuntOptions
 from proberlib.hunting.plan.step import ServerKind, Step
 from proberlib.hunting.servers import ServerSupply, spec_for
 from proberlib.oracles.pending import have_no_work_ahead
+from proberlib.probe import procfs
+from proberlib.probe.allocators import luajit
+from proberlib.probe.memory import Memory, Unreadable
 from proberlib.probe.snapshot import NoSnapshot
 from proberlib.server import hunted
 from proberlib.server.boot import OwnServer
@@ -24,6 +28,7 @@ from proberlib.verdict import causes
 from proberlib.verdict.causes import Cause, Excuses, Sighting
 from proberlib.verdict.findings import Incident, Key, Occurrence
 from proberlib.verdict.observations import NotRun, Observation
+from proberlib.waiting import wait_until
 
 # A server that has lost so much is replaced, however harmless the loss is to the trials.
 _MOST_LOST_BYTES = 8 << 20
@@ -154,9 +159,18 @@ class Ground:
         self._lost_bytes += lost
         if self._lost_bytes > _MOST_LOST_BYTES:
             return True
-        # A timer or a thread could go on leaking, and the next trial would get the blame.
-        with suppress(NoSnapshot):
-            return not have_no_work_ahead(self._supply.server.snapshot(["timers", "threads"]).workers)
+        server = self._supply.server
+
+        def is_at_rest() -> bool:
+            return have_no_work_ahead(server.snapshot(["timers", "threads"]).workers)
+
+        with suppress(NoSnapshot, procfs.Gone, PermissionError, Unreadable):
+            with closing(Memory(server.master())) as memory:
+                # The search for the line has turned off Lua's compiler, and some bugs show only in compiled code.
+                if luajit.is_loaded(memory):
+                    return True
+            # A timer or a thread could go on leaking, and the next trial would get the blame.
+            return not wait_until(is_at_rest, LAG_SECONDS * server.scale)
         return True
 
     def close(self) -> None:

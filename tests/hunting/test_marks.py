@@ -14,6 +14,7 @@ from proberlib.verdict.doubts import Doubt, DoubtKind
 from proberlib.verdict.findings import Finding, Key, Label
 from proberlib.verdict.observations import CallSites, Observation
 from tests import support
+from tests.hunting.test_real_leaks import LUA, LUA_ENV, LUA_PATH
 from tests.verdict.made_up import IN_MODULE, own
 
 BLOCKS = Finding("post", "worker", "heap_chunks", 1, [], 100)
@@ -108,3 +109,11 @@ def test_a_server_is_kept_while_it_only_loses_a_little_as_usual(hunt_leak, locat
     done = hunt_leak(location, "--op", ",".join(operations), "--ignore", "missing_locks,blocking_calls", "-v")
     assert [finding["operation"] for finding in done.report["findings"]] == operations, done.stdout
     assert done.stderr.count("booting nginx") == boots, done.stderr
+
+
+def test_a_server_with_lua_is_not_kept_since_tracing_has_turned_off_its_compiler(hunt_leak):
+    location = "leak malloc size=16; log_by_lua_block { if not jit.status() then error('interpreted') end }"
+    flags = "--op", "get,post", "--ignore", "missing_locks,blocking_calls", "-v"
+    done = hunt_leak(location, *LUA, "--http", LUA_PATH, *flags, env=LUA_ENV)
+    assert [finding["operation"] for finding in done.report["findings"]] == ["get", "post"], done.stdout
+    assert (done.stderr.count("booting nginx"), "interpreted" in done.stdout) == (2, False), done
