@@ -14,8 +14,10 @@ from functools import cache
 
 from proberlib.process.sandbox import namespaces
 from proberlib.process.sandbox.libc import keep_capabilities
+from proberlib.waiting import wait_until
 
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
+_THREAD_EXIT_SECONDS = 2
 
 
 @cache
@@ -24,7 +26,8 @@ def isolate() -> str | None:
 
     Call this before any thread is started or any socket is opened.
     """
-    if len(os.listdir("/proc/self/task")) > 1:
+    # A thread that has done its work, such as a timer that `sh` has cancelled, may not have left yet.
+    if not wait_until(lambda: len(os.listdir("/proc/self/task")) == 1, _THREAD_EXIT_SECONDS):
         return "this process already has threads"
     if reason := why_not_isolate():
         return reason

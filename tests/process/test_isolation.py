@@ -5,7 +5,7 @@ from tests import support
 from tests.users import WITHOUT_NAMESPACES, skip_without_namespaces
 
 PROGRAM = """
-import os, socket, sys
+import os, socket, sys, threading
 from proberlib.process.isolation import isolate
 
 def reaches(family, address):
@@ -15,6 +15,8 @@ def reaches(family, address):
 def reached():
     return reaches(socket.AF_INET, ("127.0.0.1", int(sys.argv[1]))), reaches(socket.AF_UNIX, "\\0" + sys.argv[2])
 
+# This thread is about to leave, as one of `sh` may be.
+threading.Timer(0.05, int).start()
 uid, before, reason = os.geteuid(), reached(), isolate()
 with socket.create_server(("127.0.0.1", 0)) as own:
     print(before, reached(), reaches(socket.AF_INET, own.getsockname()), os.geteuid() == uid, reason)
