@@ -28,6 +28,12 @@ def abandoned_when(condition: Callable[[], bool]) -> Iterator[None]:
         _is_abandoned.reset(token)
 
 
+def stop_if_abandoned() -> None:
+    """Raises ProberError. See `abandoned_when`."""
+    if _is_abandoned.get()():
+        raise ProberError("nobody waits for this any longer")
+
+
 def pause(seconds: float) -> None:
     # time.sleep() waits for an absolute time, which fails under a preloaded libfaketime.
     select.select([], [], [], max(seconds, 0))
@@ -50,8 +56,7 @@ def wait_until(condition: Callable[[], T], timeout: float, interval: float = 0.0
 
     def attempt() -> T:
         nonlocal began, result
-        if _is_abandoned.get()():
-            raise ProberError("nobody waits for this any longer")
+        stop_if_abandoned()
         began = time.monotonic()
         result = condition()
         return result

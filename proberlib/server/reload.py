@@ -15,7 +15,7 @@ from proberlib.probe.snapshot import NoSnapshot
 from proberlib.server.drain import require_pid
 from proberlib.server.error_log import LogCursor
 from proberlib.server.target import Target
-from proberlib.waiting import wait_until
+from proberlib.waiting import stop_if_abandoned, wait_until
 
 RELOAD_SECONDS = 10
 # An old worker needs one turn of its event loop to stop accepting. One that is stuck must not hold us up.
@@ -113,6 +113,8 @@ def _signal_and_wait(
     if signum == signal.SIGHUP:
         target.before_reload()
     log = LogCursor(target.log_path(pid))
+    # To get this far can take seconds, and a driver that has given up is by now at its next step.
+    stop_if_abandoned()
     try:
         os.kill(pid, signum)
     except OSError as error:

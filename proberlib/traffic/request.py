@@ -68,7 +68,7 @@ class Request(NamedTuple):
             )
         if host is not None and not (_is_one_word(host) and "/" not in host):
             raise UsageError(f"{host!r} is not a host name, such as shop.example")
-        return cls(path, method, tuple(fields), body, host)
+        return cls(path, method, tuple(fields), bytes(body), host)
 
     def header(self, name: str) -> str | None:
         return next((value for field, value in self.headers if field.lower() == name.lower()), None)

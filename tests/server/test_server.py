@@ -4,7 +4,9 @@ import threading
 import pytest
 
 import proberlib
+from proberlib.errors import ProberError
 from proberlib.probe import procfs
+from proberlib.waiting import abandoned_when
 
 
 def test_stop_leaves_no_process_folder_thread_or_descriptor(serve):
@@ -55,3 +57,16 @@ def test_a_rejected_reload_raises(serve):
 def test_current_needs_a_runner():
     with pytest.raises(proberlib.ProberError, match="only in a driver"):
         proberlib.Server.current()
+
+
+def test_a_body_may_be_a_bytearray(serve):
+    server = serve("return 200 $content_length;")
+    assert server.request("POST", "/", body=bytearray(b"abc")).body == b"3"
+
+
+def test_a_reload_that_nobody_waits_for_any_longer_is_not_begun(serve):
+    server = serve()
+    with abandoned_when(lambda: True), pytest.raises(ProberError, match="nobody waits"):
+        server.reload()
+    server.reload()
+    assert server.snapshot().workers[0].number("config_generation") == 2
