@@ -196,7 +196,12 @@ def test_only_the_settings_read_the_environment():
 
     # These hand the environment on to a command whole, or ask what kind of terminal this is.
     no_settings = {"process/assistant.py", "process/bounded.py", "process/inherited.py", "process/supervisor.py"}
-    no_settings |= {"scenario/compat/ask_to_wait.py", "report/hunt_text.py", "report/progress.py"}
+    no_settings |= {
+        "process/launcher.py",
+        "scenario/compat/ask_to_wait.py",
+        "report/hunt_text.py",
+        "report/progress.py",
+    }
     assert files_with(reads) - no_settings == {"settings.py"}
 
 

@@ -40,11 +40,7 @@ TARGETS = [
     ),
     Target("hunting/explain/accounts.py", ["hunting/test_accounts.py"]),
     Target("hunting/plan/mixes.py", ["hunting/test_mixes.py"]),
-    Target(
-        "hunting/variety/suspects.py",
-        ["hunting/test_shapes.py"],
-        harmless={"_grouped: min(by_gauge.values()) -> max(by_gauge.values())": "Any one rise will do as the unit."},
-    ),
+    Target("hunting/variety/suspects.py", ["hunting/test_shapes.py"]),
     Target("hunting/variety/long_exchanges.py", ["hunting/test_shapes.py"], ["keeps_pace"]),
     Target("hunting/variety/shape.py", ["hunting/test_shapes.py"], ["could_change_things"]),
     Target(

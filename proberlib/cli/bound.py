@@ -25,9 +25,10 @@ from proberlib.errors import UsageError
 from proberlib.interruptions import interruptions_held
 from proberlib.process import inherited
 from proberlib.process.bounded import fit_limits
+from proberlib.process.launcher import CannotStart, RunEnded
 from proberlib.process.limits import Limits
 from proberlib.process.outcome import ProcessOutcome, write_outcomes
-from proberlib.process.supervisor import CannotStart, RunEnded, Supervisor
+from proberlib.process.supervisor import Supervisor
 from proberlib.report.files import refuse_foreign
 from proberlib.scenario.output import OUTCOMES, claim_output
 from proberlib.settings import Settings

@@ -14,10 +14,11 @@ from typing import IO, Any, NamedTuple
 
 from proberlib.errors import ProberError
 from proberlib.parsing import parse_size
+from proberlib.process.launcher import RunEnded, command_words
 from proberlib.process.limits import Limits
 from proberlib.process.outcome import ProcessOutcome
 from proberlib.process.sandbox.plan import Plan
-from proberlib.process.supervisor import RunEnded, Supervisor, command_words
+from proberlib.process.supervisor import Supervisor
 from proberlib.process.tail import Tail
 from proberlib.settings import Settings
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 # One-byte requests on the lifeline. All but ABORT and WARM_UP bring a socket for their answers, so that
 # threads need no lock and an interrupted request leaves no stale answer for the next.
-START, ASK, ABORT, FOLDER, WARM_UP = b"s", b"?", b"!", b"f", b"w"
+START, ASK, ABORT, FOLDER, FORGET_FOLDER, WARM_UP = b"s", b"?", b"!", b"f", b"g", b"w"
 
 # The kernel passes at most 253 descriptors in one message.
 MAX_DESCRIPTORS = 250

@@ -30,6 +30,9 @@ def let_enter(folder: os.PathLike[str], uid: int, gid: int) -> None:
 
 def remove_folder(folder: str) -> None:
     """Scenarios lock folders to make nginx fail, and only root could delete those without unlocking them."""
+    # `os.walk` would follow a link that has taken the folder's place.
+    if os.path.islink(folder):
+        return
     _unlock(folder)
     for parent, names, _ in os.walk(folder):
         for name in names:

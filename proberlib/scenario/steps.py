@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from proberlib import tap
 from proberlib.errors import ProberError
-from proberlib.process.supervisor import Job, Supervisor
+from proberlib.process.job import Job
+from proberlib.process.supervisor import Supervisor
 from proberlib.scenario.compat import backend, variables
 from proberlib.scenario.compat.gates import check_conf, excuse, log_gates
 from proberlib.scenario.compat.kit import LIB, Kit

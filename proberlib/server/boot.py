@@ -24,7 +24,9 @@ from proberlib.errors import ProberError, UsageError
 from proberlib.probe import procfs, sockets
 from proberlib.probe.generation import GenerationCounter
 from proberlib.probe.outside import SETTLE_SECONDS, OutsideReader, members_of
-from proberlib.process.supervisor import Job, Supervisor
+from proberlib.process.job import Job
+from proberlib.process.launcher import Launcher
+from proberlib.process.supervisor import Supervisor
 from proberlib.server import boot_errors, configure, instruments
 from proberlib.server.backends import Backends
 from proberlib.server.configure import ConfFacts
@@ -61,7 +63,7 @@ def _our_network() -> str:
     return os.path.realpath("/proc/self/ns/net")
 
 
-def _supervisor_for_a_boot() -> AbstractContextManager[Supervisor]:
+def _supervisor_for_a_boot() -> AbstractContextManager[Launcher]:
     """A server runs in its supervisor's network. If we have since moved into a private one, it must be there too."""
     shared, network = _shared_supervisor.get((None, ""))
     if shared and network == _our_network():
@@ -101,7 +103,7 @@ def boot(spec: ServerSpec) -> OwnServer:
         return server
 
 
-def boot_in(prefix: Path, port: int, spec: ServerSpec, supervisor: Supervisor, written: Copies | None) -> OwnServer:
+def boot_in(prefix: Path, port: int, spec: ServerSpec, supervisor: Launcher, written: Copies | None) -> OwnServer:
     """Boot the conf that a scenario has put into `prefix`, under the scenario's own limits. The prefix stays.
 
     `written` leads from nginx's messages back to the template, if the conf came from one.
@@ -126,7 +128,7 @@ def _explained_by(copies: Copies) -> Iterator[None]:
 
 
 @contextmanager
-def _testing_conf(spec: ServerSpec, context: Context, supervisor: Supervisor, copies: Copies) -> Iterator[None]:
+def _testing_conf(spec: ServerSpec, context: Context, supervisor: Launcher, copies: Copies) -> Iterator[None]:
     """A start that succeeds proves the conf, so as a rule the test runs only to say whether the conf is to blame."""
     if spec.wrapper:
         # valgrind would take seconds to fail.
@@ -139,7 +141,7 @@ def _testing_conf(spec: ServerSpec, context: Context, supervisor: Supervisor, co
         raise
 
 
-def make_prefix(supervisor: Supervisor, parent: Path | None = None, *, is_private: bool = False) -> Path:
+def make_prefix(supervisor: Launcher, parent: Path | None = None, *, is_private: bool = False) -> Path:
     """A folder for one nginx to run in, which is deleted however the run ends."""
     prefix = supervisor.make_folder("prober", parent)
     if not is_private:
@@ -153,7 +155,7 @@ def make_prefix(supervisor: Supervisor, parent: Path | None = None, *, is_privat
 def _start(
     spec: ServerSpec,
     context: Context,
-    supervisor: Supervisor,
+    supervisor: Launcher,
     copies: Copies,
     port: int,
     resources: ExitStack,
@@ -214,7 +216,7 @@ def _with_server_variables(spec: ServerSpec, context: Context) -> Context:
     return replace(context, env=instruments.server_variables(context.env, spec.modules, spec.tunables))
 
 
-def _test_conf(spec: ServerSpec, context: Context, supervisor: Supervisor, copies: Copies) -> None:
+def _test_conf(spec: ServerSpec, context: Context, supervisor: Launcher, copies: Copies) -> None:
     """Raises BootFailed unless `nginx -t` accepts it."""
     if spec.stand_in:
         return

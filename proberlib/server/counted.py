@@ -12,7 +12,7 @@ from pathlib import Path
 from proberlib.building.built import origin_of
 from proberlib.conf.copies import CONF, Copies
 from proberlib.probe import procfs
-from proberlib.process.supervisor import Job
+from proberlib.process.job import Job
 from proberlib.server.spec import ServerSpec
 from proberlib.trace.line_counter import Identity, LineCounter
 from proberlib.trace.stack import Untraceable

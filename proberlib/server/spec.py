@@ -16,8 +16,9 @@ from proberlib.conf.prepare import Edit
 from proberlib.conf.tree import Conf
 from proberlib.probe.document import STUB_DIRECTIVES
 from proberlib.process.confinement import Confinement
+from proberlib.process.job import Job
+from proberlib.process.launcher import Launcher
 from proberlib.process.sandbox.plan import Plan
-from proberlib.process.supervisor import Job, Supervisor
 from proberlib.server import instruments
 from proberlib.server.backends import Backends
 from proberlib.server.binary import Nginx, file_holds, find_server_files
@@ -41,7 +42,7 @@ class Context:
     plan: Plan | None = None
     """What confines them."""
 
-    def start(self, supervisor: Supervisor, argv: Sequence[object], phase: str, **streams: int) -> Job:
+    def start(self, supervisor: Launcher, argv: Sequence[object], phase: str, **streams: int) -> Job:
         stdin, stdout, stderr = map(streams.get, ("stdin", "stdout", "stderr"))
         return supervisor.start(
             [str(word) for word in argv],
@@ -129,7 +130,7 @@ class ServerSpec:
     has_files_to_touch: bool = False
     furnish: Callable[[Path], None] | None = None
     """Puts files into each new prefix, before the conf is read."""
-    attend: Callable[[Path, Supervisor, Backends], AbstractContextManager[Attendants]] | None = None
+    attend: Callable[[Path, Launcher, Backends], AbstractContextManager[Attendants]] | None = None
     """Entered for each new prefix after `furnish`, and left once its server has ended."""
     prefix_parent: Path | None = None
     """Where the prefix is made, so that `..` leads somewhere. By default, among the temporary files."""

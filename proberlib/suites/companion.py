@@ -20,7 +20,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from proberlib.process.supervisor import Supervisor
+from proberlib.process.launcher import Launcher
 from proberlib.suites.block import Block, Skip, Value, is_function
 from proberlib.suites.program import Program, as_value
 from proberlib.verdict.doubts import DoubtKind
@@ -39,7 +39,7 @@ def is_needed(block: Block) -> bool:
 class Companion:
     """Its methods raise Skip if the program fails."""
 
-    def __init__(self, program: Program, block: Block, prefix: Path, supervisor: Supervisor) -> None:
+    def __init__(self, program: Program, block: Block, prefix: Path, supervisor: Launcher) -> None:
         self._program = program
         self._stderr = prefix / "logs" / "perl.err"
         self._unread = bytearray()

@@ -13,9 +13,9 @@ from typing import Any
 from proberlib.errors import ProberError, UsageError
 from proberlib.process.bounded import Completed, run_within
 from proberlib.process.job import Job
+from proberlib.process.launcher import Launcher
 from proberlib.process.limits import Limits
 from proberlib.process.sandbox.plan import Plan
-from proberlib.process.supervisor import Supervisor
 from proberlib.suites.block import Block, Skip, Value
 from proberlib.suites.stage import Stage
 from proberlib.text import read_up_to
@@ -91,7 +91,7 @@ class Program:
                     moved[_text(name)] = str(self.stage.scratch / path.relative_to(_TMP))
         return moved
 
-    def start_for(self, block: Block, supervisor: Supervisor, channel: int, stderr: int) -> Job:
+    def start_for(self, block: Block, supervisor: Launcher, channel: int, stderr: int) -> Job:
         """Run it again, as the `Companion` of this block."""
         return supervisor.start(
             self._command(),

@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from proberlib.process.supervisor import Supervisor
+from proberlib.process.launcher import Launcher
 from proberlib.server.backends import Backends
 from proberlib.server.spec import Attendants, ServerSpec
 from proberlib.suites import companion, history, layout, mocks
@@ -51,7 +51,7 @@ class Surroundings:
             raise self._failure
 
     @contextmanager
-    def attend(self, prefix: Path, supervisor: Supervisor, backends: Backends) -> Iterator[Attendants]:
+    def attend(self, prefix: Path, supervisor: Launcher, backends: Backends) -> Iterator[Attendants]:
         with ExitStack() as running:
             if companion.is_needed(self.block):
                 self._companion = Companion(self._program, self.block, prefix, supervisor)

@@ -119,7 +119,7 @@ def test_a_share_reports_its_bugs_and_its_lines(hunt, tmp_path):
     done = hunt("nginx.conf", "--load", support.LEAKY, *flags)
     found = [(cause["stack"][0]["function"], cause["locations"][0]["location"]) for cause in done.report["causes"]]
     assert (done.returncode, found) == (1, [("leaky_plant_file", "/p163/")]), done
-    assert done.stderr.count("supervisor: worker: ") == 2
+    assert done.stderr.count("launcher: worker: ") == 2
     assert [row.get("reason") for row in done.report["coverage"]] == [None] * 200
     assert "listeners moved to loopback ports" in " ".join(done.stdout.split())
     not_run = {function["function"] for function in done.report["code"][0]["not_run"]}
@@ -213,5 +213,5 @@ def test_each_kind_of_user_gets_shares(python, public_folder):
     write_conf(public_folder, "leak none;", {163: "leak file;"})
     flags = ("--load", support.LEAKY, "--op", "get", *TWO_SHARES, "-v")
     done = support.command("/usr/bin/env", *python, "-m", "proberlib", "hunt", "nginx.conf", *flags, cwd=public_folder)
-    assert (done.returncode, done.stderr.count("supervisor: worker: ")) == (1, 2), done
+    assert (done.returncode, done.stderr.count("launcher: worker: ")) == (1, 2), done
     assert "in location /p163/ of " in done.stdout

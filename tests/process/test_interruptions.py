@@ -63,9 +63,9 @@ for place in dict.fromkeys(places):
 @pytest.mark.parametrize(
     ("work", "functions"),
     [
-        ("in_parts", r"supervisor\.py (make_folder|_request|part)"),
-        weekly("in_parts", r"(supervisor|channel|job)\.py"),
-        weekly("alone", r"(supervisor|channel|job)\.py"),
+        ("in_parts", r"(launcher|supervisor)\.py (make_folder|_request|part)"),
+        weekly("in_parts", r"(launcher|supervisor|channel|job)\.py"),
+        weekly("alone", r"(launcher|supervisor|channel|job)\.py"),
     ],
 )
 def test_a_caller_that_is_interrupted_at_any_line_ends_and_leaves_nothing(tmp_path, work, functions):

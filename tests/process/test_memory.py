@@ -8,9 +8,10 @@ import pytest
 
 from proberlib import ProberError, run_bounded
 from proberlib.process.bounded import describe_mechanism
+from proberlib.process.launcher import RunEnded
 from proberlib.process.limits import Limits
 from proberlib.process.resident import choice
-from proberlib.process.supervisor import RunEnded, Supervisor
+from proberlib.process.supervisor import Supervisor
 from tests.process.trees import MIB, allocator, allocators, bash, existing, python
 
 

@@ -10,8 +10,9 @@ import psutil
 import pytest
 
 from proberlib.errors import ProberError, UsageError
+from proberlib.process.launcher import CannotStart, RunEnded
 from proberlib.process.limits import Limits
-from proberlib.process.supervisor import CannotStart, RunEnded, Supervisor
+from proberlib.process.supervisor import Supervisor
 from proberlib.waiting import wait_until
 from tests.process.trees import MIB, all_end, bash, existing, recorded
 
@@ -214,6 +215,42 @@ def test_a_part_takes_its_own_processes_and_folders_with_it_and_no_others(tmp_pa
         assert (psutil.pid_exists(escaped), folder.exists()) == (False, False)
         assert (psutil.pid_exists(kept), kept_folder.exists()) == (True, True)
     assert (psutil.pid_exists(kept), list(tmp_path.iterdir())) == (False, [])
+
+
+@pytest.mark.parametrize("ending", ["pass", "os.kill(os.getpid(), 9)"])
+def test_the_name_of_a_folder_that_went_with_its_part_is_left_to_whoever_takes_it(tmp_path, ending):
+    code = f"""
+import os, pathlib, sys
+from proberlib.process.supervisor import Supervisor
+with Supervisor() as whole:
+    whole.make_folder("whole", pathlib.Path(sys.argv[1]))
+    with whole.part() as part:
+        folder = part.make_folder("part", pathlib.Path(sys.argv[1]))
+    folder.mkdir()
+    {ending}
+"""
+    # The supervisor holds stderr too, so this waits for its end.
+    done = subprocess.run([sys.executable, "-c", code, tmp_path], stderr=subprocess.PIPE)
+    assert (done.stderr, [folder.stem for folder in tmp_path.iterdir()]) == (b"", ["part"])
+
+
+def test_a_link_in_the_place_of_a_folder_is_not_followed(tmp_path):
+    (tmp_path / "other" / "inner").mkdir(parents=True)
+    (tmp_path / "other" / "inner").chmod(0o755)
+    with Supervisor() as supervisor:
+        folder = supervisor.make_folder("ours", tmp_path)
+        folder.rmdir()
+        folder.symlink_to(tmp_path / "other")
+    assert (tmp_path / "other" / "inner").stat().st_mode & 0o777 == 0o755
+
+
+def test_a_part_says_that_the_run_has_ended_once_the_supervisor_is_killed(tmp_path):
+    with pytest.raises(RunEnded), Supervisor() as whole, whole.part() as part:
+        part.make_folder("part", tmp_path)
+        whole._process.kill()
+        whole._process.wait()
+        part.start(["true"], phase="test")
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_a_supervisor_that_started_in_the_background_may_go_unused():

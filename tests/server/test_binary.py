@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from proberlib.errors import ProberError
@@ -51,8 +53,9 @@ def test_what_is_not_an_nginx(tmp_path, content, mode, message):
 
 def test_a_binary_that_never_tells_its_version_is_given_up_and_ended(tmp_path, monkeypatch):
     monkeypatch.setattr(binary, "_VERSION_SECONDS", 1)
-    (tmp_path / "nginx").write_text(f"#!/bin/sh\necho $$ >{tmp_path}/pid; exec sleep 60")
+    (tmp_path / "nginx").write_text("#!/bin/sh\nexec sleep 60")
     (tmp_path / "nginx").chmod(0o755)
+    earlier = set(procfs.children(os.getpid()))
     with pytest.raises(ProberError, match="timed out"):
         nginx_at(tmp_path / "nginx")
-    assert wait_until(lambda: not procfs.is_alive(int((tmp_path / "pid").read_text())), 10)
+    assert wait_until(lambda: not any(map(procfs.is_alive, set(procfs.children(os.getpid())) - earlier)), 10)

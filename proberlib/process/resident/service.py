@@ -7,7 +7,7 @@ import sys
 import time
 
 from proberlib.errors import ProberError
-from proberlib.process.channel import ABORT, FOLDER, START, WARM_UP, Channel, readable
+from proberlib.process.channel import ABORT, FOLDER, FORGET_FOLDER, START, WARM_UP, Channel, readable
 from proberlib.process.light import signal
 from proberlib.process.resident import tree
 from proberlib.process.resident.keeper import keep
@@ -36,7 +36,7 @@ class _Service:
         self._grace = grace
         self._keepers: set[int] = set()
         self._stop, self._hurry = _Alarm(), _Alarm()
-        self.folders: list[bytes] = []
+        self.folders: set[bytes] = set()
         self._closing = False
         self._ended: str | None = None
         self._next_check = 0.0
@@ -102,8 +102,10 @@ class _Service:
             if verb == START and not self._ended:
                 self._fork_keeper(asker, descriptors)
             else:
-                if verb == FOLDER and (folder := asker.receive().get("folder")):
-                    self.folders.append(folder)
+                if verb == FOLDER:
+                    self.folders.add(asker.receive()["folder"])
+                elif verb == FORGET_FOLDER:
+                    self.folders.discard(asker.receive()["folder"])
                 asker.send(ended=self._ended)
             asker.socket.close()
         for descriptor in descriptors:
@@ -148,7 +150,7 @@ class _Service:
         return bool(strays)
 
 
-def _remove_after(caller: int, folders: list[bytes], wakeup: Wakeup) -> None:
+def _remove_after(caller: int, folders: set[bytes], wakeup: Wakeup) -> None:
     """A caller that lives copies what it wants from the folders, deletes them itself and kills us."""
     while os.getppid() == caller:
         readable([wakeup.descriptor], None)
