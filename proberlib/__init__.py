@@ -3,8 +3,6 @@
 The names here are the whole public interface. Each is imported on first use, so that `import proberlib` is free.
 """
 
-import importlib
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from proberlib.accounting.account import memory as memory
@@ -59,6 +57,8 @@ if not TYPE_CHECKING:
     def __getattr__(name):
         if name not in _HOMES:
             raise AttributeError(f"module 'proberlib' has no attribute {name!r}")
+        import importlib
+
         return getattr(importlib.import_module(f"proberlib.{_HOMES[name]}"), name)
 
     def __dir__():
