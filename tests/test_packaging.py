@@ -67,12 +67,13 @@ def use_all_that_needs_data_files(bare, folder):
         assert "leaky_lose_block      memory.c:" in check(*bare, "hunt", "t", *flags, cwd=folder)
 
 
-def test_a_wheel_built_from_the_sdist(source, tmp_path):
+@pytest.mark.parametrize("use", [run_a_shell_driver, support.weekly(use_all_that_needs_data_files)])
+def test_a_wheel_built_from_the_sdist(source, tmp_path, use):
     check(sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", source, cwd=tmp_path)
     [wheel] = (tmp_path / "dist").glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         assert {name.partition("/")[0].partition("-")[0] for name in archive.namelist()} == {"proberlib"}
-    run_a_shell_driver(install(wheel, source, tmp_path, borrows_dependencies=True), tmp_path)
+    use(install(wheel, source, tmp_path, borrows_dependencies=True), tmp_path)
 
 
 @pytest.mark.weekly
