@@ -141,8 +141,8 @@ class _LineReader:
 
 def _declarations(scope: DwarfEntry) -> Iterator[DwarfEntry]:
     """The functions and the global variables that a unit defines."""
-    for entry in scope.children(_DECLARING):
+    for entry in scope.children(_DECLARING, with_declarations=False):
         if entry.tag == Tag.NAMESPACE:
             yield from _declarations(entry)
-        elif Attribute.IS_DECLARATION not in entry.attributes:
+        else:
             yield entry

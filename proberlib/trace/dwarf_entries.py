@@ -95,6 +95,7 @@ class _Abbreviation(NamedTuple):
     """The attributes whose value is the same in all its entries."""
     size: int | None
     """The bytes of the attributes, if that is the same in all its entries."""
+    is_declaration: bool
 
 
 class DwarfUnit:
@@ -144,7 +145,8 @@ class DwarfUnit:
             size = None
             if all(form in sizes for _, form in stored):
                 size = sum(sizes[form] for _, form in stored)
-            found[number] = _Abbreviation(tag, has_children, stored, constants, size)
+            is_declaration = Attribute.IS_DECLARATION in dict(stored) or Attribute.IS_DECLARATION in constants
+            found[number] = _Abbreviation(tag, has_children, stored, constants, size, is_declaration)
         return found
 
     def text_of(self, value: Stored, section: str = "info") -> bytes | None:
@@ -240,7 +242,7 @@ class DwarfEntry:
         self._has_children = abbreviation.has_children
         self._end_of_attributes = cursor.position
 
-    def children(self, tags: Collection[int]) -> Iterator[DwarfEntry]:
+    def children(self, tags: Collection[int], *, with_declarations: bool = True) -> Iterator[DwarfEntry]:
         """Those with one of these tags."""
         if not self._has_children:
             return
@@ -252,8 +254,8 @@ class DwarfEntry:
                 # This ends a row of children.
                 depth -= 1
                 continue
-            tag, has_children, stored, _, size = abbreviations[number]
-            if depth == 0 and tag in tags:
+            tag, has_children, stored, _, size, is_declaration = abbreviations[number]
+            if depth == 0 and tag in tags and (with_declarations or not is_declaration):
                 yield DwarfEntry(unit, offset)
             sibling = 0
             if size is None:
