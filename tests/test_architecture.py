@@ -198,7 +198,6 @@ def test_only_the_settings_read_the_environment():
     no_settings = {"process/assistant.py", "process/bounded.py", "process/inherited.py", "process/supervisor.py"}
     no_settings |= {
         "process/launcher.py",
-        "scenario/compat/ask_to_wait.py",
         "report/hunt_text.py",
         "report/progress.py",
     }

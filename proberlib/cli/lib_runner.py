@@ -18,10 +18,9 @@ _RLIMITS = {value for name, value in vars(resource).items() if name.startswith("
 
 def _inherited_state(variables: Sequence[str]) -> dict[str, object]:
     """This process has just inherited all that a command started by the shell would."""
-    # Not os.environ, to which Python may have added a locale.
-    exported = os.fsdecode(procfs.read(os.getpid(), "environ")).split("\0")[:-1]
     return {
-        "env": dict(entry.partition("=")[::2] for entry in exported),
+        # Not os.environ, to which Python may have added a locale.
+        "env": procfs.environment(os.getpid()),
         "variables": dict(entry.partition("=")[::2] for entry in variables),
         "cwd": os.getcwd(),
         "rlimits": [[which, *resource.getrlimit(which)] for which in _RLIMITS],

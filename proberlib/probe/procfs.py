@@ -45,6 +45,17 @@ def read(pid: int, name: str) -> bytes:
         raise Gone(pid) from None
 
 
+def arguments(pid: int) -> list[str]:
+    """Raises Gone or PermissionError."""
+    return os.fsdecode(read(pid, "cmdline")).split("\0")[:-1]
+
+
+def environment(pid: int) -> dict[str, str]:
+    """As it was when the process started its program. Raises Gone or PermissionError."""
+    pairs = (entry.partition("=") for entry in os.fsdecode(read(pid, "environ")).split("\0"))
+    return {name: value for name, equals, value in pairs if name and equals}
+
+
 def _field(text: bytes, name: bytes) -> bytes:
     return text[text.index(b"\n" + name + b":") :].split(maxsplit=2)[1]
 

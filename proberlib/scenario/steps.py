@@ -20,7 +20,7 @@ from proberlib.scenario.compat.kit import LIB, Kit
 from proberlib.scenario.compat.service import RunnerService
 from proberlib.scenario.compat.shell import Shell
 from proberlib.scenario.compat.verbs import Verbs
-from proberlib.scenario.compat.waits import WAITS
+from proberlib.scenario.compat.wait_service import WaitService
 from proberlib.scenario.directory import Scenario
 from proberlib.scenario.transcript import Transcript
 from proberlib.server.logs import read_lines, valgrind_gate
@@ -81,7 +81,8 @@ class Steps:
         verbs = Verbs(self._supervisor, found, shell, self._kit, self._transcript, must_load=bool(settings.load))
         # Once more, for a server that a helper was still booting when the run was cut short.
         self._cleanup.callback(verbs.stop_all)
-        self._cleanup.callback(RunnerService(str(self._kit.socket), verbs.table(), WAITS).close)
+        self._cleanup.callback(RunnerService(str(self._kit.socket), verbs.table()).close)
+        self._cleanup.callback(WaitService(self._kit.waits).close)
         with ExitStack() as running:
             running.callback(verbs.stop_all)
             if (status := self._source_env(verbs, running)) is not None:

@@ -134,7 +134,7 @@ def _launch_below(pid: int, ours: list[str], given: Mapping[str, str]) -> Launch
         for process in (script, *script.children(recursive=True)):
             binary = process.exe()
             if symbols.exported(binary, ("ngx_cycle",)) and set(ours) <= set(words := process.cmdline()):
-                pairs = (os.fsdecode(one).partition("=") for one in procfs.read(process.pid, "environ").split(b"\0"))
-                added = tuple((name, value) for name, _, value in pairs if name and given.get(name) != value)
+                pairs = procfs.environment(process.pid).items()
+                added = tuple((name, value) for name, value in pairs if given.get(name) != value)
                 return Launch(Path(binary), tuple(word for word in words[1:] if word not in ours), added)
     return None

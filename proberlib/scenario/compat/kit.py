@@ -21,6 +21,7 @@ class Kit:
     def __init__(self, private: Path) -> None:
         self.private = private
         self.socket = private / "socket"
+        self.waits = private / "waits"
         self.folder = private / "kit"
         # Launchers of our own, since the venv that holds the console scripts need not be on PATH.
         self.bin = private / "bin"
@@ -29,7 +30,6 @@ class Kit:
         self.bin.mkdir()
         for name in _COMMANDS:
             (self.bin / name).symlink_to(LIB.with_name("launcher.sh"))
-        (private / "ask_to_wait").symlink_to(LIB.with_name("ask_to_wait.py"))
         (self.folder / "prober").symlink_to(self.bin / "prober")
         (self.folder / "lib.sh").symlink_to(LIB)
 

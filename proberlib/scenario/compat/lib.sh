@@ -6,10 +6,10 @@ _prober_python() { "${PROBER_PYTHON:-python3}" -m proberlib.cli.lib "$@"; }
 # A preloaded libfaketime would also step the clock that our deadlines follow.
 _prober() { FAKETIME_DONT_FAKE_MONOTONIC=1 _prober_python "$@"; }
 
-# The runner does these waits itself, since it has their code loaded.
+# In a scenario, the launchers of these two have the runner do the waiting.
 _prober_wait() {
-    if [[ -n ${PROBER_SOCKET-} && -e ${PROBER_SOCKET%/*}/ask_to_wait ]]; then
-        FAKETIME_DONT_FAKE_MONOTONIC=1 "${PROBER_PYTHON:-python3}" -I -S "${PROBER_SOCKET%/*}/ask_to_wait" "$@"
+    if [[ -n ${PROBER_SOCKET-} && -x ${PROBER_SOCKET%/*}/bin/$1 ]]; then
+        "${PROBER_SOCKET%/*}/bin/$1" "${@:2}"
     else
         _prober "$@"
     fi

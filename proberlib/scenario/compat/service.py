@@ -4,24 +4,17 @@ from __future__ import annotations
 
 import socket
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from proberlib.errors import CheckFailed, ProberError
-from proberlib.process.channel import Channel, readable, with_short_address
-from proberlib.waiting import abandoned_when
+from proberlib.process.channel import Channel, with_short_address
 
 
 class RunnerService:
-    """`path` must lie in a folder that only we can enter: whoever connects can read nginx and start it.
+    """`path` must lie in a folder that only we can enter: whoever connects can read nginx and start it."""
 
-    The verbs in `only_for_the_asker` stop waiting when their client has gone. Any other is carried out to its end.
-    """
-
-    def __init__(
-        self, path: str, verbs: Mapping[str, Callable[..., object]], only_for_the_asker: Collection[str]
-    ) -> None:
-        self._only_for_the_asker = only_for_the_asker
+    def __init__(self, path: str, verbs: Mapping[str, Callable[..., object]]) -> None:
         self._verbs = verbs
         self._listener = socket.socket(socket.AF_UNIX)
         with_short_address(path, self._listener.bind)
@@ -43,16 +36,9 @@ class RunnerService:
             if not (request := channel.receive()):
                 return
             try:
-                channel.send(result=self._carry_out(request["verb"], request["arguments"], client))
+                channel.send(result=self._verbs[request["verb"]](**request["arguments"]))
             except (ProberError, CheckFailed, OSError) as error:
                 channel.send(error=str(error))
-
-    def _carry_out(self, verb: str, arguments: Mapping[str, object], client: socket.socket) -> object:
-        if verb not in self._only_for_the_asker:
-            return self._verbs[verb](**arguments)
-        # A client sends nothing after its request, so all that there can be to read is its end.
-        with abandoned_when(lambda: bool(readable([client.fileno()], 0))):
-            return self._verbs[verb](**arguments)
 
     def close(self) -> None:
         """Call it once the helpers are swept, since it waits for the answers under way."""

@@ -20,7 +20,6 @@ from proberlib.scenario.compat import backend
 from proberlib.scenario.compat.gates import check_conf, log_gates
 from proberlib.scenario.compat.kit import Kit
 from proberlib.scenario.compat.shell import Shell
-from proberlib.scenario.compat.waits import WAITS
 from proberlib.scenario.transcript import Transcript
 from proberlib.server import configure
 from proberlib.server.binary import nginx_at
@@ -129,7 +128,6 @@ class Verbs:
             "snapshot": self._snapshot,
             "before_reload": self._before_reload,
             "shell": self._shell_function,
-            **WAITS,
         }
 
     def _describe(self, host: str, port: int | None) -> dict[str, object] | None:

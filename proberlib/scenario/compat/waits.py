@@ -1,8 +1,7 @@
-"""The two waits of a reload, as the runner does them for `ask_to_wait`.
+"""The two waits of a reload, as the runner does them for a driver.
 
-Each returns True once it has waited, and raises what the command would print. It takes only the usual call, which is
-about the scenario's own master. For any other it does nothing and returns False, and the command itself then runs,
-with the driver's own rights and its messages for a mistake.
+It takes only the usual call, which is about the scenario's own master. It declines any other, and the command itself
+then runs, with the driver's own rights and its messages for a mistake.
 """
 
 from __future__ import annotations
@@ -10,6 +9,7 @@ from __future__ import annotations
 import re
 import signal
 from collections.abc import Mapping, Sequence
+from enum import Enum
 
 from proberlib.errors import ProberError
 from proberlib.server.drain import wait_drained
@@ -20,22 +20,39 @@ from proberlib.settings import Settings
 _MAX_PORT = 65535
 
 
-def _signal_wait(words: Sequence[str], environment: Mapping[str, str]) -> bool:
+class WaitOutcome(Enum):
+    """The values are the words that `launcher.sh` knows."""
+
+    DONE = "done"
+    FAILED = "failed"
+    DECLINED = "declined"
+
+
+def wait_for_driver(command: str, words: Sequence[str], environment: Mapping[str, str]) -> WaitOutcome:
+    """A wait that fails raises what the command would print."""
+    if command == "prober_signal_wait":
+        return _signal_wait(words, environment)
+    if command == "prober_drain_wait":
+        return _drain_wait(words, environment)
+    return WaitOutcome.DECLINED
+
+
+def _signal_wait(words: Sequence[str], environment: Mapping[str, str]) -> WaitOutcome:
     match words:
         case ["HUP" | "SIGHUP", pid, host, port, timeout_ms] if _are_numbers(pid, port, timeout_ms):
             if 0 < int(port) <= _MAX_PORT and (target := _own_server(int(pid), host, int(port), environment)):
                 signal_until_answered(target, signal.SIGHUP, int(pid), int(timeout_ms) / 1000 * target.scale)
-                return True
-    return False
+                return WaitOutcome.DONE
+    return WaitOutcome.DECLINED
 
 
-def _drain_wait(words: Sequence[str], environment: Mapping[str, str]) -> bool:
+def _drain_wait(words: Sequence[str], environment: Mapping[str, str]) -> WaitOutcome:
     match words:
         case [pid, workers, timeout_ms] if _are_numbers(pid, workers, timeout_ms):
             if _own_server(int(pid), LOOPBACK, None, environment):
                 wait_drained(int(pid), int(workers), int(timeout_ms) / 1000 * Settings(environment).scale)
-                return True
-    return False
+                return WaitOutcome.DONE
+    return WaitOutcome.DECLINED
 
 
 def _are_numbers(*words: str) -> bool:
@@ -52,6 +69,3 @@ def _own_server(master: int, host: str, port: int | None, environment: Mapping[s
     except ProberError:
         return None
     return None
-
-
-WAITS = {"prober_signal_wait": _signal_wait, "prober_drain_wait": _drain_wait}
