@@ -1,8 +1,11 @@
 """The two waits of a reload, which the runner does for a driver."""
 
 import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -33,6 +36,8 @@ def test_the_runner_reloads_for_a_driver_and_tells_it_what_went_wrong(run_scenar
         PROBER_TIMEOUT_SCALE=x gives 64 {way} prober_drain_wait $PROBER_SERVER_PID 1 10
         gives 64 {way} prober_signal_wait HUP $PROBER_SERVER_PID 127.0.0.1 70000 10
         PROBER_SOCKET= gives 0 {way} prober_drain_wait $PROBER_SERVER_PID 1 9000
+        export -n PROBER_PYTHON
+        gives 64 prober_drain_wait
     """
     assert_held(run_scenario({"driver.sh": asserting(driver)}))
 
@@ -129,4 +134,20 @@ def test_the_runner_declines_a_pid_that_is_not_the_launchers(launcher, tmp_path)
     os.mkfifo(answers)
     with open(answers, "r+b", buffering=0) as answer:
         (tmp_path / "waits").write_text(f"{os.getppid()}\n")
-        assert answer.readline() == b"declined \n"
+        assert (answer.readline(), answer.readline()) == (b"\n", b"declined \n")
+
+
+@pytest.mark.parametrize("shell", ["sh", "bash"])
+def test_a_launcher_does_not_wait_for_a_runner_that_is_gone(tmp_path, shell):
+    kit = Kit(tmp_path)
+    os.mkfifo(kit.waits)
+    command = [shutil.which(shell), "-u", kit.bin / "prober_drain_wait", "word"]
+    environment = {"PROBER_SOCKET": str(kit.socket), "PROBER_PYTHON": "echo"}
+    done = support.command(*command, env=environment)
+    assert (done.stdout, done.stderr) == ("-m proberlib.cli.lib prober_drain_wait word\n", "")
+
+    with open(kit.waits, "r+b", buffering=0) as requests, ThreadPoolExecutor() as pool:
+        running = pool.submit(support.command, *command, env=environment)
+        Path(f"{kit.waits}.{int(requests.readline())}").write_text("\n")
+    done = running.result()
+    assert (done.returncode, done.stderr) == (1, "prober_drain_wait: the runner hung up\n")

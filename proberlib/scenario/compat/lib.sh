@@ -9,7 +9,7 @@ _prober() { FAKETIME_DONT_FAKE_MONOTONIC=1 _prober_python "$@"; }
 # In a scenario, the launchers of these two have the runner do the waiting.
 _prober_wait() {
     if [[ -n ${PROBER_SOCKET-} && -x ${PROBER_SOCKET%/*}/bin/$1 ]]; then
-        "${PROBER_SOCKET%/*}/bin/$1" "${@:2}"
+        PROBER_PYTHON=${PROBER_PYTHON:-python3} "${PROBER_SOCKET%/*}/bin/$1" "${@:2}"
     else
         _prober "$@"
     fi

@@ -4,7 +4,8 @@ Even a Python that loads nothing takes a tenth as long to start as the reload th
 times as fast, but cannot use the runner's socket. So a launcher makes a FIFO for its answer, which is named after its
 pid, and writes that pid to ours. Its words and its environment are read from /proc, so nothing needs quoting.
 
-The answer is one line: an outcome and, for a failure, its message as `printf %b` reads it.
+We answer at once with an empty line, and in the end with another: an outcome and, for a failure, its message as
+`printf %b` reads it.
 """
 
 from __future__ import annotations
@@ -54,7 +55,8 @@ class WaitService:
             finally:
                 path.unlink()
             os.set_blocking(descriptor, True)
-            with open(descriptor, "wb") as answer:
+            with open(descriptor, "wb", buffering=0) as answer:
+                answer.write(b"\n")
                 answer.write(_carry_out(pid, descriptor))
 
     def close(self) -> None:
@@ -82,7 +84,7 @@ def _carry_out(pid: int, answer: int) -> bytes:
     except (ProberError, CheckFailed, OSError) as error:
         return _line(WaitOutcome.FAILED, str(error))
     except Exception as error:
-        # The launcher holds both ends of its FIFO, so with no answer it would wait for ever.
+        # The executor would keep this to itself.
         return _line(WaitOutcome.FAILED, f"internal error: {error!r}")
 
 
